@@ -1,0 +1,1 @@
+//! Foreign layouts in and out: Hugging Face checkpoints, GGUF and imatrix files.

@@ -1,0 +1,52 @@
+//! The one way the rest of qconv reads a model, whether it is a checkpoint or an artifact.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use anyhow::Result;
+use qconv_kernels::{DType, blocks};
+
+use crate::{Architecture, TensorSpec};
+
+/// The small files that travel with the weights, where the source has them.
+pub const MODEL_FILES: [&str; 10] = [
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "chat_template.jinja",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "processor_config.json",
+    "LICENSE",
+    "NOTICE",
+];
+
+/// Canonical tensors: those of [`Architecture::tensors`], in GGUF's head order, with norms as `1 + w` where the
+/// family adds one, and DeltaNet's decay rate as `-exp(A_log)`.
+///
+/// Opening a source checks every name and shape, so reading fails only on the contents.
+pub trait TensorSource: Send + Sync {
+    fn architecture(&self) -> &Architecture;
+
+    /// The type in which [`read_rows`](Self::read_rows) gives one of the architecture's tensors.
+    fn dtype(&self, spec: &TensorSpec) -> DType;
+
+    /// Some of a tensor's [`rows`](TensorSpec::rows), as stored. Memory used is in proportion to the range.
+    fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>>;
+
+    /// One of [`MODEL_FILES`], if the model has it.
+    fn file(&self, name: &str) -> Result<Option<Vec<u8>>>;
+
+    fn read(&self, spec: &TensorSpec) -> Result<Cow<'_, [u8]>> {
+        self.read_rows(spec, 0..spec.rows())
+    }
+
+    fn read_rows_f32(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Vec<f32>> {
+        Ok(blocks::decode(self.dtype(spec), &self.read_rows(spec, rows)?))
+    }
+
+    fn read_f32(&self, spec: &TensorSpec) -> Result<Vec<f32>> {
+        self.read_rows_f32(spec, 0..spec.rows())
+    }
+}

@@ -1,0 +1,1 @@
+//! Pulling from a Hugging Face hub.

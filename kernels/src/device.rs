@@ -1,0 +1,206 @@
+//! The operations of a forward pass.
+
+use crate::{DType, KvCache, Matrix, RecurrentCache, Routing, WeightShape, Weights};
+
+/// Tokens in one page of a [`KvCache`].
+pub const PAGE_TOKENS: usize = 16;
+
+/// Output rows in one group of [`Device::linear_groups`].
+pub const ROW_GROUP: usize = 16;
+
+#[derive(Debug, thiserror::Error)]
+pub enum DeviceError {
+    #[error(
+        "{device} has no room for {bytes} more bytes of {purpose}\nhint: use a smaller model, context or number of parallel requests"
+    )]
+    OutOfMemory { device: String, bytes: usize, purpose: &'static str },
+}
+
+/// How exactly a linear layer reads its input. Sums are `f32` either way.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Precision {
+    /// As `f32`. Block types may be expanded to `f32` for it, so it is meant for small tensors and for checks.
+    Full,
+    /// For block types, the device may round it to 8 bits in runs of 32.
+    #[default]
+    Reduced,
+}
+
+/// How keys and values are stored.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum KvType {
+    F32,
+    #[default]
+    Bf16,
+    /// 8 bits, with an `f32` scale for each run of up to 32 values.
+    Q8,
+}
+
+/// One sequence's consecutive rows in a ragged batch. A sequence appears at most once in a batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Span<'a> {
+    pub rows: usize,
+    /// Index in the sequence of the first row. At 0 the recurrent state starts afresh.
+    pub start: usize,
+    /// The pages that hold the sequence, in order, up to and including these rows.
+    pub pages: &'a [u32],
+    /// The recurrent state's slot.
+    pub slot: usize,
+    /// How many of the last rows are drafts, which enter the recurrent state only through [`Device::accept`].
+    pub tentative: usize,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct AttentionShape {
+    pub heads: usize,
+    pub kv_heads: usize,
+    /// A multiple of 16.
+    pub head_size: usize,
+    /// Whether each query head is followed by a gate of the same size.
+    pub gated: bool,
+}
+
+impl AttentionShape {
+    /// Bytes that one page of one layer takes.
+    pub fn page_bytes(&self, kv_type: KvType) -> usize {
+        let vector = match kv_type {
+            KvType::F32 => 4 * self.head_size,
+            KvType::Bf16 => 2 * self.head_size,
+            KvType::Q8 => self.head_size + 4 * self.head_size.div_ceil(32),
+        };
+        2 * self.kv_heads * PAGE_TOKENS * vector
+    }
+}
+
+pub struct AttentionInputs<'a> {
+    pub query: &'a Matrix,
+    pub key: &'a Matrix,
+    pub value: &'a Matrix,
+    /// Weights of the per-head RMS norms of query and key.
+    pub norms: Option<(&'a Matrix, &'a Matrix)>,
+    pub eps: f32,
+    /// Per row, the cosines and then the sines of the rotary angles.
+    pub rotary: &'a Matrix,
+    /// Whether pair `j` is dimensions `2j` and `2j + 1`, not `j` and `j + pairs`.
+    pub adjacent_pairs: bool,
+    /// The first index that holds a key. The MTP head has none at 0.
+    pub first_key: usize,
+}
+
+/// Value head `j` reads key head `j % key_heads`, as in GGUF.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeltaShape {
+    pub key_heads: usize,
+    pub value_heads: usize,
+    /// Of keys and values alike; a multiple of 32.
+    pub head_size: usize,
+    pub conv_kernel: usize,
+}
+
+impl DeltaShape {
+    /// Width of the convolution: queries, keys, then values.
+    pub fn channels(&self) -> usize {
+        (2 * self.key_heads + self.value_heads) * self.head_size
+    }
+
+    /// Bytes that one slot of one layer takes.
+    pub fn slot_bytes(&self) -> usize {
+        4 * (self.value_heads * self.head_size * self.head_size + (self.conv_kernel - 1) * self.channels())
+    }
+}
+
+pub struct DeltaInputs<'a> {
+    pub qkv: &'a Matrix,
+    pub gate: &'a Matrix,
+    pub alpha: &'a Matrix,
+    pub beta: &'a Matrix,
+    /// A row per tap, oldest first.
+    pub conv: &'a Matrix,
+    /// `-exp(A_log)` per value head.
+    pub decay_rate: &'a Matrix,
+    pub dt_bias: &'a Matrix,
+    pub norm: &'a Matrix,
+    pub eps: f32,
+}
+
+/// A [`Routing`] on the host: `active` entries per token, best first.
+#[derive(Clone, Debug, PartialEq)]
+pub struct Routes {
+    pub active: usize,
+    pub experts: Vec<u32>,
+    pub shares: Vec<f32>,
+}
+
+/// A processor and its memory.
+///
+/// A row's result never depends on the other rows of its batch, nor on the number of threads. Operations may run
+/// asynchronously, so their failures surface where data comes back. Shapes that disagree are a caller's bug and panic.
+pub trait Device: Send + Sync {
+    /// What to call the device in messages, such as `cpu (avx2, 8 threads)`.
+    fn name(&self) -> String;
+
+    fn upload(&self, rows: usize, columns: usize, values: Vec<f32>) -> Matrix;
+
+    fn download(&self, matrix: &Matrix) -> Result<Vec<f32>, DeviceError>;
+
+    /// Takes weights as they are stored: experts one after another, row by row.
+    fn load(
+        &self,
+        shape: WeightShape,
+        dtype: DType,
+        precision: Precision,
+        bytes: &[u8],
+    ) -> Result<Weights, DeviceError>;
+
+    /// The rows of `table` that `tokens` name.
+    fn embed(&self, table: &Weights, tokens: &[u32]) -> Matrix;
+
+    /// Stacks the named rows of matrices of one width. There must be at least one.
+    fn gather(&self, rows: &[(&Matrix, usize)]) -> Matrix;
+
+    /// Each row of `left` followed by the same row of `right`.
+    fn join(&self, left: &Matrix, right: &Matrix) -> Matrix;
+
+    /// `sum += addend`; an addend of one row goes to every row.
+    fn add(&self, sum: &mut Matrix, addend: &Matrix);
+
+    fn rms_norm(&self, input: &Matrix, weight: &Matrix, eps: f32) -> Matrix;
+
+    /// `silu(gate) * up`.
+    fn swiglu(&self, gate: &Matrix, up: &Matrix) -> Matrix;
+
+    /// `input` times the transpose of each of `weights`.
+    fn linear(&self, input: &Matrix, weights: &[&Weights]) -> Vec<Matrix>;
+
+    /// [`linear`](Self::linear) for some groups of [`ROW_GROUP`] outputs only, side by side in the order given.
+    /// Outputs past the last row are zero.
+    fn linear_groups(&self, input: &Matrix, weights: &Weights, groups: &[u32]) -> Matrix;
+
+    /// Picks each row's `active` largest logits, or the `forced` experts, and shares the output by their softmax.
+    fn route(&self, logits: &Matrix, active: usize, forced: Option<&[u32]>) -> Routing;
+
+    fn routes(&self, routing: &Routing) -> Result<Routes, DeviceError>;
+
+    /// Gives a row per token and chosen expert, in the order of [`Routes`]. `input` has such rows, or one per token.
+    fn expert_linear(&self, input: &Matrix, routing: &Routing, weights: &[&Weights]) -> Vec<Matrix>;
+
+    /// Per token, its experts' rows by their shares, plus `sigmoid(shared_gate) * shared`.
+    fn combine(&self, experts: &Matrix, routing: &Routing, shared: &Matrix, shared_gate: &Matrix) -> Matrix;
+
+    fn kv_cache(&self, shape: AttentionShape, kv_type: KvType, pages: usize) -> Result<KvCache, DeviceError>;
+
+    fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32);
+
+    /// Norms and rotates queries and keys, stores keys and values, attends causally to what is stored, and gates.
+    fn attention(&self, inputs: &AttentionInputs, cache: &mut KvCache, spans: &[Span]) -> Matrix;
+
+    fn recurrent_cache(&self, shape: DeltaShape, slots: usize) -> Result<RecurrentCache, DeviceError>;
+
+    fn copy_slot(&self, cache: &mut RecurrentCache, from: usize, to: usize);
+
+    /// Convolution, the gated delta rule token by token, and the gated norm.
+    fn delta_net(&self, inputs: &DeltaInputs, cache: &mut RecurrentCache, spans: &[Span]) -> Matrix;
+
+    /// Moves the first `rows` tentative rows of the slot's latest span into its state. Without it they are all dropped.
+    fn accept(&self, cache: &mut RecurrentCache, slot: usize, rows: usize);
+}

@@ -1,0 +1,99 @@
+//! Data that lives on a device. Only the device that made a handle can look inside it.
+
+use std::any::Any;
+
+use crate::DType;
+
+pub(crate) struct Opaque(Box<dyn Any + Send + Sync>);
+
+impl Opaque {
+    pub(crate) fn new(contents: impl Any + Send + Sync) -> Self {
+        Self(Box::new(contents))
+    }
+
+    pub(crate) fn get<T: Any>(&self) -> &T {
+        self.0.downcast_ref().expect("the handle belongs to another device")
+    }
+
+    pub(crate) fn get_mut<T: Any>(&mut self) -> &mut T {
+        self.0.downcast_mut().expect("the handle belongs to another device")
+    }
+}
+
+/// Row-major `f32` values: activations, with a row per token, and small parameters.
+pub struct Matrix {
+    rows: usize,
+    columns: usize,
+    data: Opaque,
+}
+
+impl Matrix {
+    pub fn rows(&self) -> usize {
+        self.rows
+    }
+
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    pub(crate) fn on_host(rows: usize, columns: usize, values: Vec<f32>) -> Self {
+        assert_eq!(values.len(), rows * columns, "values of a {rows} x {columns} matrix");
+        Self { rows, columns, data: Opaque::new(values) }
+    }
+
+    pub(crate) fn host_zeros(rows: usize, columns: usize) -> Self {
+        Self::on_host(rows, columns, vec![0.0; rows * columns])
+    }
+
+    pub(crate) fn host(&self) -> &[f32] {
+        self.data.get::<Vec<f32>>()
+    }
+
+    pub(crate) fn host_mut(&mut self) -> &mut [f32] {
+        self.data.get_mut::<Vec<f32>>()
+    }
+
+    pub(crate) fn host_row(&self, row: usize) -> &[f32] {
+        &self.host()[row * self.columns..][..self.columns]
+    }
+}
+
+/// `experts` matrices of `rows` outputs by `columns` inputs; a dense layer is one expert.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct WeightShape {
+    pub experts: usize,
+    pub rows: usize,
+    pub columns: usize,
+}
+
+impl WeightShape {
+    pub fn dense(rows: usize, columns: usize) -> Self {
+        Self { experts: 1, rows, columns }
+    }
+}
+
+/// The weights of a linear layer, in whatever layout the device multiplies fastest.
+pub struct Weights {
+    pub(crate) shape: WeightShape,
+    pub(crate) dtype: DType,
+    pub(crate) data: Opaque,
+}
+
+impl Weights {
+    pub fn shape(&self) -> WeightShape {
+        self.shape
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+}
+
+/// The experts chosen for each token, and their shares of its output.
+pub struct Routing(pub(crate) Opaque);
+
+/// One attention layer's pool of key and value pages.
+pub struct KvCache(pub(crate) Opaque);
+
+/// One DeltaNet layer's pool of state slots, each with its convolution history.
+pub struct RecurrentCache(pub(crate) Opaque);

@@ -1,0 +1,1 @@
+//! The forward pass, sequence state, tokenizer and chat template.

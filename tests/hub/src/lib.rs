@@ -1,0 +1,1 @@
+//! A local Hugging Face hub that misbehaves on request, for tests.
