@@ -4,7 +4,9 @@ pub mod blocks;
 mod device;
 mod dtype;
 mod handles;
+mod solver;
 
 pub use device::*;
 pub use dtype::{DType, UnknownType};
 pub use handles::{KvCache, Matrix, RecurrentCache, Routing, WeightShape, Weights};
+pub use solver::{Factor, Regularization, Search, Solver, SolverError};

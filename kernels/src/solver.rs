@@ -1,0 +1,136 @@
+//! The operations of quantization: statistics, factorization and rounding.
+
+use crate::handles::Opaque;
+use crate::{DType, DeviceError, Matrix};
+
+#[derive(Debug, thiserror::Error)]
+pub enum SolverError {
+    /// The caller knows the tensor, and adds its name.
+    #[error("a NaN or an infinity appeared in the {0}")]
+    NotFinite(&'static str),
+    #[error(transparent)]
+    Device(#[from] DeviceError),
+}
+
+/// How hard rounding looks for good scales and codes.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Search {
+    /// A few candidates: enough to compare tensors and types, not to ship.
+    Quick,
+    #[default]
+    Normal,
+    /// Several times the work of `Normal`, for a few percent less error.
+    Thorough,
+}
+
+/// How a Gram matrix `H` of few tokens becomes the `Hd` that rounding can trust.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Regularization {
+    /// Entries off the diagonal are multiplied by `1 - shrink`.
+    pub shrink: f32,
+    /// This fraction of the diagonal's mean is added to the diagonal.
+    pub damping: f32,
+}
+
+impl Default for Regularization {
+    fn default() -> Self {
+        Self { shrink: 0.25, damping: 0.01 }
+    }
+}
+
+/// A regularized Gram matrix `Hd`, factorized in the order in which its columns will be rounded.
+pub struct Factor {
+    pub(crate) columns: usize,
+    pub(crate) damping: f32,
+    pub(crate) data: Opaque,
+}
+
+impl Factor {
+    pub fn columns(&self) -> usize {
+        self.columns
+    }
+
+    /// The damping used, which is more than was asked for if the factorization failed with that.
+    pub fn damping(&self) -> f32 {
+        self.damping
+    }
+}
+
+/// The heavy steps of quantization.
+///
+/// Weights have a row per output, inputs a row per token, and a vector is a matrix of one row. A *Gram matrix* is
+/// `XᵀX`, of which only the lower triangle and the diagonal mean anything. No result depends on the number of threads.
+/// Rows of weights are independent, so a large tensor can be passed in slabs of rows and gives the same bytes. Shapes
+/// that disagree, or a type that does not fit the row, are a caller's bug and panic.
+pub trait Solver: Send + Sync {
+    /// Adds each column's sum of squares to the vector `sums`.
+    fn add_column_squares(&self, sums: &mut Matrix, input: &Matrix);
+
+    /// `gram += inputᵀ input`. Fastest with some hundreds of rows or more at a time.
+    fn add_gram(&self, gram: &mut Matrix, input: &Matrix);
+
+    /// `sum += leftᵀ right`, for matrices with the same rows.
+    fn add_cross(&self, sum: &mut Matrix, left: &Matrix, right: &Matrix);
+
+    /// `input weightsᵀ`: a linear layer whose weights are a matrix.
+    fn product(&self, input: &Matrix, weights: &Matrix) -> Matrix;
+
+    /// `sum += factor * addend`, for matrices of one shape.
+    fn add_scaled(&self, sum: &mut Matrix, factor: f32, addend: &Matrix);
+
+    /// Multiplies row `i` by `factors[i]`.
+    fn scale_rows(&self, matrix: &mut Matrix, factors: &[f32]);
+
+    /// Multiplies column `j` by `factors[j]`.
+    fn scale_columns(&self, matrix: &mut Matrix, factors: &[f32]);
+
+    /// A vector of each row's root mean square.
+    fn row_rms(&self, matrix: &Matrix) -> Matrix;
+
+    /// A square matrix's diagonal as a vector. That of a Gram matrix is the columns' importance.
+    fn diagonal(&self, matrix: &Matrix) -> Matrix;
+
+    /// Regularizes and factorizes a Gram matrix, for rounding to any of `dtypes`: the types of all the tensors that
+    /// read this input. Each further block or group length constrains the order of columns a little.
+    ///
+    /// A singular matrix is fine, as damping grows tenfold until the factorization succeeds. A matrix of zeros gives
+    /// a factor that rounds without feedback and solves to zero.
+    fn factorize(&self, gram: &Matrix, dtypes: &[DType], regularization: Regularization)
+    -> Result<Factor, SolverError>;
+
+    /// `rows Hd⁻¹`, with the columns in their original order.
+    fn solve(&self, rows: &Matrix, factor: &Factor) -> Matrix;
+
+    /// Stores `weights` as `dtype`, seeking the least squared error, weighted by column if there is an `importance`.
+    ///
+    /// The vector's scale does not matter, and it may hold zeros. Float types are simply converted. Every block is
+    /// finite: weights beyond the type's reach are clipped, and those too small for it become zero.
+    fn round(
+        &self,
+        weights: &Matrix,
+        dtype: DType,
+        importance: Option<&Matrix>,
+        search: Search,
+    ) -> Result<Vec<u8>, SolverError>;
+
+    /// Like [`round`](Self::round), but seeks the least `tr(E Hd Eᵀ)`: columns not yet rounded make up for the error
+    /// `E` of those before them. `dtype` is a float type or one that the factor was made for.
+    fn round_with_feedback(
+        &self,
+        weights: &Matrix,
+        dtype: DType,
+        factor: &Factor,
+        search: Search,
+    ) -> Result<Vec<u8>, SolverError>;
+
+    /// The error `E` of storing `weights` as `bytes`: the decoded values minus `weights`.
+    fn rounding_error(&self, weights: &Matrix, dtype: DType, bytes: &[u8]) -> Matrix;
+
+    /// The sum of all squares, each times its column's `importance` if there is one.
+    ///
+    /// Of `E`, this is what [`round`](Self::round) minimizes; of `product(inputs, E)`, the error of the layer's output.
+    fn sum_of_squares(&self, matrix: &Matrix, importance: Option<&Matrix>) -> Result<f64, DeviceError>;
+
+    /// `tr(rows gram rowsᵀ)`. Of `E`, this is the error of the layer's output on the tokens behind `gram`.
+    fn quadratic_form(&self, rows: &Matrix, gram: &Matrix) -> Result<f64, DeviceError>;
+}
