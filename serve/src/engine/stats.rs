@@ -1,0 +1,31 @@
+//! What the engine is doing, and where its memory is.
+
+use serde::Serialize;
+
+/// The pages or state slots of a pool. Each is counted where it is found, so a leak shows as a wrong sum.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct PoolStats {
+    pub total: usize,
+    pub free: usize,
+    /// Held by running requests.
+    pub running: usize,
+    /// Held by the prompt cache alone.
+    pub cached: usize,
+    /// How many have ever been used, which is what occupies memory.
+    pub touched: usize,
+}
+
+/// The engine's state after its latest step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Stats {
+    pub running: usize,
+    pub waiting: usize,
+    pub pages: PoolStats,
+    pub slots: PoolStats,
+    /// Passes through the main model.
+    pub steps: u64,
+    /// Tokens that went through those passes, drafts included.
+    pub rows: u64,
+    /// Times that a running request gave up its memory and went back to the queue.
+    pub preemptions: u64,
+}
