@@ -1,1 +1,5 @@
 //! The forward pass, sequence state, tokenizer and chat template.
+
+mod text;
+
+pub use text::{ChatTemplate, Conversation, Tokenizer};

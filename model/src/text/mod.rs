@@ -1,0 +1,26 @@
+//! Text in and out: the model's tokenizer and its chat template.
+
+mod clock;
+mod escape;
+mod python;
+mod template;
+mod tokenizer;
+mod vocabulary;
+
+use anyhow::{Context, Result};
+use qconv_format::TensorSource;
+use serde_json::Value;
+
+pub use template::{ChatTemplate, Conversation};
+pub use tokenizer::Tokenizer;
+
+/// One of the model's JSON files, or null if it has none of that name.
+fn read_json(source: &dyn TensorSource, name: &str) -> Result<Value> {
+    let Some(bytes) = source.file(name)? else { return Ok(Value::Null) };
+    serde_json::from_slice(&bytes).with_context(|| format!("the model's `{name}` is not valid JSON"))
+}
+
+/// The text of a token that `tokenizer_config.json` names, such as `eos_token`: a string, or an object around one.
+fn named_token<'a>(config: &'a Value, name: &str) -> Option<&'a str> {
+    config[name].as_str().or(config[name]["content"].as_str())
+}

@@ -1,0 +1,119 @@
+//! The model's Jinja chat template, rendered as transformers renders it.
+
+use anyhow::{Context, Result, anyhow};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind};
+use qconv_format::TensorSource;
+use serde_json::{Map, Value};
+
+use super::escape::Escaper;
+use super::{Tokenizer, clock, named_token, python, read_json};
+
+/// Bounds a render's time and memory. A unit is one instruction or 64 bytes; a short message takes about 100.
+const FUEL: u64 = 10_000_000;
+const DEFAULT: &str = "default";
+/// Some models have a second template, for conversations with tools.
+const TOOL_USE: &str = "tool_use";
+const TOKEN_VARIABLES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
+
+/// What a template is given. Tool call arguments are objects here, not JSON strings.
+#[derive(Clone, Debug, Default)]
+pub struct Conversation {
+    pub messages: Vec<Value>,
+    pub tools: Vec<Value>,
+    /// Whether to end with the opening of the assistant's turn.
+    pub add_generation_prompt: bool,
+    /// Further variables, such as `enable_thinking`.
+    pub options: Map<String, Value>,
+}
+
+pub struct ChatTemplate {
+    environment: Environment<'static>,
+}
+
+impl ChatTemplate {
+    /// `None` for a model that has no template.
+    pub fn from_source(source: &dyn TensorSource) -> Result<Option<Self>> {
+        let config = read_json(source, "tokenizer_config.json")?;
+        let mut environment = environment()?;
+        for (name, text) in template_texts(source, &config)? {
+            environment.add_template_owned(name, without_generation_tags(&text)).map_err(|error| {
+                anyhow!(
+                    "the model's chat template is not valid Jinja: {error}\n\
+                     hint: put a corrected `chat_template.jinja` in the checkpoint's folder"
+                )
+            })?;
+        }
+        for name in TOKEN_VARIABLES {
+            if let Some(text) = named_token(&config, name) {
+                environment.add_global(name, text);
+            }
+        }
+        Ok(environment.get_template(DEFAULT).is_ok().then_some(Self { environment }))
+    }
+
+    pub fn render(&self, conversation: &Conversation) -> Result<String> {
+        let has_tools = !conversation.tools.is_empty();
+        let mut variables = conversation.options.clone();
+        variables.insert("messages".into(), conversation.messages.clone().into());
+        variables.insert("tools".into(), has_tools.then(|| conversation.tools.clone()).into());
+        variables.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
+        let name = if has_tools && self.environment.get_template(TOOL_USE).is_ok() { TOOL_USE } else { DEFAULT };
+        let template = self.environment.get_template(name)?;
+        template.render(Serde(&variables)).map_err(|error| {
+            let reason = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+            anyhow!("the model's chat template refuses this conversation: {reason}")
+        })
+    }
+
+    /// Renders and tokenizes. Only the template can write a special token: in the conversation, its name is text.
+    pub fn encode(&self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
+        let escaper = Escaper::new(tokenizer.special_texts(), conversation)?;
+        let text = self.render(&escaper.conversation(conversation))?;
+        tokenizer.encode_marked(&text, Some(escaper.mark).filter(|&mark| text.contains(mark)))
+    }
+}
+
+fn environment() -> Result<Environment<'static>> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_fuel(Some(FUEL));
+    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.add_filter("tojson", python::tojson);
+    environment.add_filter("trim", python::trim);
+    environment.add_filter("string", python::string);
+    environment.add_function("strftime_now", clock::strftime_now);
+    environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
+        Err(Error::new(ErrorKind::InvalidOperation, message))
+    });
+    Ok(environment)
+}
+
+/// The templates by name: the `.jinja` file, else the config's string or list of named templates.
+fn template_texts(source: &dyn TensorSource, config: &Value) -> Result<Vec<(String, String)>> {
+    if let Some(file) = source.file("chat_template.jinja")? {
+        let text = String::from_utf8(file).context("the model's `chat_template.jinja` is not UTF-8")?;
+        return Ok(vec![(DEFAULT.into(), text)]);
+    }
+    let named = |entry: &Value| Some((entry["name"].as_str()?.into(), entry["template"].as_str()?.into()));
+    Ok(match &config["chat_template"] {
+        Value::String(text) => vec![(DEFAULT.into(), text.clone())],
+        Value::Array(entries) => entries.iter().filter_map(named).collect(),
+        _ => Vec::new(),
+    })
+}
+
+/// `{% generation %}` is transformers' way to mark the assistant's text for training. It renders its body.
+fn without_generation_tags(template: &str) -> String {
+    let parts = template.split("{%").enumerate().map(|(index, part)| {
+        let tag = part.split_once("%}").filter(|_| index > 0).map(|(tag, _)| tag);
+        match tag.map(|tag| tag.trim_matches(['-', '+']).trim()) {
+            Some("generation") => part.replacen("generation", "if true", 1),
+            Some("endgeneration") => part.replacen("endgeneration", "endif", 1),
+            _ => part.to_owned(),
+        }
+    });
+    parts.collect::<Vec<_>>().join("{%")
+}
