@@ -1,0 +1,125 @@
+//! A Hugging Face checkpoint folder as a source of canonical tensors.
+
+mod inventory;
+mod matrix;
+mod names;
+mod reader;
+mod shards;
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail, ensure};
+use qconv_format::{Architecture, MODEL_FILES, TensorSource, TensorSpec};
+use qconv_kernels::DType;
+
+use crate::config::{Config, ORIGINAL_HINT, refuse_lfs_pointer, without_bom};
+use inventory::Inventory;
+use reader::TensorReader;
+use shards::{Shards, cannot_use, is_present, map_file};
+
+const CONFIG: &str = "config.json";
+
+/// A checkpoint's memory-mapped shards. Rows that need no transform are borrowed from the map.
+pub struct Checkpoint {
+    dir: PathBuf,
+    architecture: Architecture,
+    /// By canonical name.
+    readers: HashMap<String, TensorReader>,
+    files: Vec<PathBuf>,
+    warnings: Vec<String>,
+}
+
+impl Checkpoint {
+    /// Checks every name, shape and type. The values are checked as they are read.
+    pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
+        let dir = dir.as_ref();
+        require_checkpoint_folder(dir)?;
+        let config = dir.join(CONFIG);
+        let Config { mut architecture, fp8_block } =
+            Config::parse(&map_file(&config)?).with_context(|| cannot_use(&config))?;
+        let mut warnings = Vec::new();
+        let shards = Shards::open(dir, &mut warnings)?;
+        let readers = Inventory::new(shards.tensors, fp8_block)
+            .and_then(|inventory| bind(inventory, &mut architecture, &mut warnings))
+            .with_context(|| cannot_use(dir))?;
+        let mut files = model_files(dir)?;
+        files.extend(shards.files);
+        Ok(Self { dir: dir.to_owned(), architecture, readers, files, warnings })
+    }
+
+    /// What the user should know, such as a part that the config declares and the tensors lack.
+    pub fn warnings(&self) -> &[String] {
+        &self.warnings
+    }
+
+    /// Every file that the model is read from, each as the opened folder joined with its name.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+}
+
+fn require_checkpoint_folder(dir: &Path) -> Result<()> {
+    const HINT: &str = "hint: give the folder that holds config.json and the safetensors files";
+    let shown = dir.display();
+    match dir.metadata() {
+        Ok(metadata) => ensure!(metadata.is_dir(), "{shown} is a file, not a checkpoint folder\n{HINT}"),
+        Err(error) => bail!("cannot open {shown}: {error}\n{HINT}"),
+    }
+    ensure!(is_present(&dir.join(CONFIG)), "{shown} has no {CONFIG}\n{HINT}");
+    ensure!(
+        !is_present(&dir.join("hf_quant_config.json")),
+        "{shown} is already quantized: it has an hf_quant_config.json\n{ORIGINAL_HINT}"
+    );
+    Ok(())
+}
+
+fn bind(
+    mut inventory: Inventory,
+    architecture: &mut Architecture,
+    warnings: &mut Vec<String>,
+) -> Result<HashMap<String, TensorReader>> {
+    inventory.settle(architecture, warnings)?;
+    let mut readers = HashMap::new();
+    for spec in architecture.tensors() {
+        let reader = inventory.reader(architecture, &spec)?;
+        readers.insert(spec.name, reader);
+    }
+    inventory.refuse_leftovers()?;
+    Ok(readers)
+}
+
+/// Checked on opening, so that a tokenizer that never arrived is not found out after hours of work.
+fn model_files(dir: &Path) -> Result<Vec<PathBuf>> {
+    let paths: Vec<_> = MODEL_FILES.iter().map(|name| dir.join(name)).filter(|path| is_present(path)).collect();
+    for path in &paths {
+        refuse_lfs_pointer(&map_file(path)?).with_context(|| cannot_use(path))?;
+    }
+    Ok(paths)
+}
+
+impl TensorSource for Checkpoint {
+    fn architecture(&self) -> &Architecture {
+        &self.architecture
+    }
+
+    fn dtype(&self, spec: &TensorSpec) -> DType {
+        self.readers.get(&spec.name).map_or(DType::F32, |reader| reader.dtype)
+    }
+
+    fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        let reader = self.readers.get(&spec.name).with_context(|| format!("the model has no `{}`", spec.name))?;
+        ensure!(rows.start <= rows.end && rows.end <= reader.rows(), "`{}` has no rows {rows:?}", spec.name);
+        reader.read(rows)
+    }
+
+    fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let path = self.dir.join(name);
+        if !MODEL_FILES.contains(&name) || !self.files.contains(&path) {
+            return Ok(None);
+        }
+        Ok(Some(without_bom(&map_file(&path)?).to_vec()))
+    }
+}

@@ -1,0 +1,211 @@
+//! How one canonical tensor comes from stored ones: which rows, in which order, with what done to the values.
+
+use std::borrow::Cow;
+use std::ops::Range;
+
+use anyhow::{Result, bail};
+use qconv_format::{Architecture, DeltaNet, Family, Role, TensorSpec};
+use qconv_kernels::{DType, blocks};
+
+use super::matrix::{StoredMatrix, all_finite};
+use super::names::{ExpertLayout, patch_frame};
+
+/// Where each canonical row or column is in the checkpoint.
+#[derive(Clone, Copy, PartialEq)]
+enum Order {
+    Same,
+    /// From `start` on, heads of `size` go from grouped by key head to tiled over the key heads.
+    TiledHeads {
+        start: usize,
+        size: usize,
+        key_heads: usize,
+        group: usize,
+    },
+    /// The two halves of each head are interleaved.
+    RotaryPairs {
+        head_size: usize,
+    },
+    /// Runs of `length` take turns between `count` tensors, of which this is number `index`.
+    Slice {
+        length: usize,
+        count: usize,
+        index: usize,
+    },
+}
+
+impl Order {
+    fn tiled(delta: DeltaNet, start: usize, size: usize) -> Self {
+        match delta.value_heads / delta.key_heads {
+            1 => Self::Same,
+            group => Self::TiledHeads { start, size, key_heads: delta.key_heads, group },
+        }
+    }
+
+    fn of_rows(architecture: &Architecture, spec: &TensorSpec, layout: ExpertLayout) -> Self {
+        if let (Some(index), Some(vision)) = (patch_frame(spec), architecture.vision) {
+            return Self::Slice { length: vision.patch_size, count: vision.temporal_patch_size, index };
+        }
+        match (spec.role, architecture.delta_net) {
+            (Role::DeltaQkv | Role::DeltaConv, Some(delta)) => {
+                Self::tiled(delta, 2 * delta.key_heads * delta.head_size, delta.head_size)
+            }
+            (Role::DeltaGate, Some(delta)) => Self::tiled(delta, 0, delta.head_size),
+            (Role::DeltaAlpha | Role::DeltaBeta, Some(delta)) => Self::tiled(delta, 0, 1),
+            (Role::Query | Role::Key, _) if architecture.family == Family::Llama => {
+                Self::RotaryPairs { head_size: architecture.attention.head_size }
+            }
+            (Role::ExpertGate | Role::ExpertUp, _) if layout == ExpertLayout::Fused => {
+                Self::Slice { length: spec.shape[1], count: 2, index: usize::from(spec.role == Role::ExpertUp) }
+            }
+            _ => Self::Same,
+        }
+    }
+
+    fn of_columns(architecture: &Architecture, role: Role) -> Self {
+        match (role, architecture.delta_net) {
+            (Role::DeltaOutput, Some(delta)) => Self::tiled(delta, 0, delta.head_size),
+            (Role::DeltaDecayRate | Role::DeltaDtBias, Some(delta)) => Self::tiled(delta, 0, 1),
+            _ => Self::Same,
+        }
+    }
+
+    /// The stored position of canonical position `at`, and how many from there on stay together.
+    fn run(self, at: usize) -> (usize, usize) {
+        match self {
+            Self::Same => (at, usize::MAX),
+            Self::TiledHeads { start, .. } if at < start => (at, start - at),
+            Self::TiledHeads { start, size, key_heads, group } => {
+                let (head, within) = ((at - start) / size, (at - start) % size);
+                (start + (head % key_heads * group + head / key_heads) * size + within, size - within)
+            }
+            Self::RotaryPairs { head_size } => {
+                let within = at % head_size;
+                (at - within + within / 2 + within % 2 * (head_size / 2), 1)
+            }
+            Self::Slice { length, count, index } => {
+                ((at / length * count + index) * length + at % length, length - at % length)
+            }
+        }
+    }
+
+    /// The stored ranges that make up a canonical one.
+    fn runs(self, mut range: Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        std::iter::from_fn(move || {
+            let (start, length) = (!range.is_empty()).then(|| self.run(range.start))?;
+            let length = length.min(range.len());
+            range.start += length;
+            Some(start..start + length)
+        })
+    }
+}
+
+fn value_transform(family: Family, role: Role) -> Option<fn(f32) -> f32> {
+    use Role::*;
+    match role {
+        // In f64, so that the rounded result does not depend on the platform's `expf`.
+        DeltaDecayRate => Some(|log| -f64::from(log).exp() as f32),
+        OutputNorm | MixerNorm | FfnNorm | QueryNorm | KeyNorm | MtpEmbeddingNorm | MtpHiddenNorm | MtpOutputNorm
+            if family == Family::Qwen35 =>
+        {
+            Some(|weight| 1.0 + weight)
+        }
+        _ => None,
+    }
+}
+
+pub(super) struct TensorReader {
+    pub dtype: DType,
+    /// One tensor, or one per expert.
+    parts: Vec<StoredMatrix>,
+    rows_per_part: usize,
+    columns: usize,
+    row_order: Order,
+    column_order: Order,
+    transform: Option<fn(f32) -> f32>,
+}
+
+impl TensorReader {
+    pub fn new(architecture: &Architecture, spec: &TensorSpec, layout: ExpertLayout, parts: Vec<StoredMatrix>) -> Self {
+        let wide = spec.role.is_always_f32() || parts.iter().any(StoredMatrix::needs_f32);
+        Self {
+            dtype: if wide { DType::F32 } else { DType::Bf16 },
+            rows_per_part: spec.rows() / parts.len(),
+            parts,
+            columns: spec.columns(),
+            row_order: Order::of_rows(architecture, spec, layout),
+            column_order: Order::of_columns(architecture, spec.role),
+            transform: value_transform(architecture.family, spec.role),
+        }
+    }
+
+    pub fn rows(&self) -> usize {
+        self.rows_per_part * self.parts.len()
+    }
+
+    pub fn read(&self, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        let runs = self.stored_runs(rows.clone());
+        if let [(part, run)] = &runs[..]
+            && self.column_order == Order::Same
+        {
+            return self.read_run(part, run.clone());
+        }
+        let (value_bytes, row_bytes) = (self.dtype.block_bytes(), self.dtype.row_bytes(self.columns));
+        let column_runs: Vec<_> = self.column_order.runs(0..self.columns).collect();
+        let mut output = Vec::with_capacity(rows.len() * row_bytes);
+        for (part, run) in runs {
+            for row in self.read_run(part, run)?.chunks_exact(row_bytes) {
+                for columns in &column_runs {
+                    output.extend_from_slice(&row[columns.start * value_bytes..columns.end * value_bytes]);
+                }
+            }
+        }
+        Ok(output.into())
+    }
+
+    fn stored_runs(&self, rows: Range<usize>) -> Vec<(&StoredMatrix, Range<usize>)> {
+        let mut runs = Vec::new();
+        for index in rows.start / self.rows_per_part..rows.end.div_ceil(self.rows_per_part) {
+            let first = index * self.rows_per_part;
+            let within = rows.start.saturating_sub(first)..self.rows_per_part.min(rows.end - first);
+            runs.extend(self.row_order.runs(within).map(|run| (&self.parts[index], run)));
+        }
+        runs
+    }
+
+    /// Consecutive stored rows in the canonical type, with their columns still in stored order.
+    fn read_run<'a>(&self, part: &'a StoredMatrix, rows: Range<usize>) -> Result<Cow<'a, [u8]>> {
+        if part.is(self.dtype) && self.transform.is_none() {
+            let bytes = part.row_bytes(rows.clone(), self.columns);
+            self.require_finite(part, rows.start, self.dtype, bytes)?;
+            return Ok(bytes.into());
+        }
+        let mut output = Vec::with_capacity(rows.len() * self.dtype.row_bytes(self.columns));
+        let mut values = vec![0.0; self.columns];
+        for row in rows.clone() {
+            part.decode_row(row, &mut values);
+            if let Some(transform) = self.transform {
+                // Checked before as well as after, since `exp` makes negative infinity finite.
+                self.require_finite(part, row, DType::F32, &blocks::encode_f32(&values))?;
+                values.iter_mut().for_each(|value| *value = transform(*value));
+            }
+            let encode = if self.dtype == DType::F32 { blocks::encode_f32 } else { blocks::encode_bf16 };
+            output.append(&mut encode(&values));
+        }
+        self.require_finite(part, rows.start, self.dtype, &output)?;
+        Ok(output.into())
+    }
+
+    fn require_finite(&self, part: &StoredMatrix, first_row: usize, dtype: DType, bytes: &[u8]) -> Result<()> {
+        if all_finite(dtype, bytes) {
+            return Ok(());
+        }
+        let rows = bytes.chunks_exact(dtype.row_bytes(self.columns));
+        let row = first_row + rows.take_while(|row| all_finite(dtype, row)).count();
+        bail!(
+            "`{}` in {} has a NaN or infinite weight in row {row}\n\
+             hint: download the file again; if it is intact, the model was saved with broken weights",
+            part.stored.name,
+            part.stored.shard.path.display()
+        )
+    }
+}

@@ -1,0 +1,67 @@
+//! Rotary settings, which transformers has kept in three places over time.
+
+use anyhow::Result;
+use qconv_format::{Family, Rope, RopeScaling};
+
+use super::fields::Fields;
+
+pub(super) fn parse(text: &Fields, family: Family, head_size: usize, context: usize) -> Result<Rope> {
+    let mut settings = text.clone();
+    let mut kind_key = None;
+    // `rope_scaling` wins, because model cards tell people to add it to a config that has the rest.
+    for key in ["rope_parameters", "rope_scaling"] {
+        if let Some(object) = text.object(key)? {
+            settings = object.or(&settings);
+            kind_key = ["rope_type", "type"].into_iter().find(|key| object.has(key)).or(kind_key);
+        }
+    }
+    let scaling = kind_key.map(|key| scaling(&settings, key, context)).transpose()?.flatten();
+    if family != Family::Qwen35 {
+        settings.only("partial_rotary_factor", &[1.0])?;
+        let theta = settings.optional("rope_theta")?.unwrap_or(10_000.0);
+        return Ok(Rope { dims: head_size, theta, sections: None, scaling });
+    }
+    settings.only("mrope_interleaved", &[true])?;
+    let sections = settings.optional::<Vec<usize>>("mrope_section")?.unwrap_or_else(|| vec![11, 11, 10]);
+    let fraction = settings.optional("partial_rotary_factor")?.unwrap_or(0.25);
+    Ok(Rope {
+        dims: (head_size as f64 * fraction) as usize,
+        theta: settings.required("rope_theta")?,
+        sections: Some(sections.try_into().map_err(|_| settings.unsupported("mrope_section"))?),
+        scaling,
+    })
+}
+
+fn scaling(settings: &Fields, kind_key: &str, context: usize) -> Result<Option<RopeScaling>> {
+    let original_context = settings.optional("original_max_position_embeddings")?.unwrap_or(context);
+    Ok(Some(match settings.required(kind_key)? {
+        "default" => return Ok(None),
+        "linear" => RopeScaling::Linear { factor: settings.required("factor")? },
+        "llama3" => RopeScaling::Llama3 {
+            factor: settings.required("factor")?,
+            original_context,
+            low_frequency_factor: settings.required("low_freq_factor")?,
+            high_frequency_factor: settings.required("high_freq_factor")?,
+        },
+        "yarn" => {
+            let factor = settings.required("factor")?;
+            require_default_yarn(settings, factor)?;
+            RopeScaling::Yarn { factor, original_context }
+        }
+        _ => return Err(settings.unsupported(kind_key)),
+    }))
+}
+
+fn require_default_yarn(settings: &Fields, factor: f64) -> Result<()> {
+    settings.only("beta_fast", &[32.0])?;
+    settings.only("beta_slow", &[1.0])?;
+    settings.only("truncate", &[true])?;
+    settings.only("mscale", &[1.0])?;
+    settings.only("mscale_all_dim", &[0.0])?;
+    match settings.optional::<f64>("attention_factor")? {
+        Some(given) if (given - (1.0 + 0.1 * factor.ln())).abs() > 1e-6 => {
+            Err(settings.unsupported("attention_factor"))
+        }
+        _ => Ok(()),
+    }
+}
