@@ -1,11 +1,15 @@
 //! What a model is: its architecture, its canonical tensors, and the artifact that stores them.
 
 mod architecture;
+mod artifact;
 mod fingerprint;
+mod manifest;
 mod source;
 mod tensors;
 
 pub use architecture::*;
+pub use artifact::*;
 pub use fingerprint::{Fingerprint, LayerSummary, TopLogits};
+pub use manifest::{Calibration, FORMAT_VERSION, FileEntry, Manifest, Provenance, Quality, TensorEntry};
 pub use source::{MODEL_FILES, TensorSource};
 pub use tensors::{Role, Section, TensorSpec};

@@ -1,5 +1,7 @@
 //! The canonical tensors of an architecture: GGUF's names, shapes in row-major order.
 
+use std::ops::Range;
+
 use qconv_kernels::{DType, WeightShape};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
@@ -103,6 +105,12 @@ impl TensorSpec {
 
     pub fn bytes(&self, dtype: DType) -> usize {
         self.rows() * dtype.row_bytes(self.columns())
+    }
+
+    /// The rows in ranges of about four million values, for going through a tensor in bounded memory.
+    pub fn slabs(&self) -> impl Iterator<Item = Range<usize>> + use<> {
+        let (rows, step) = (self.rows(), (1usize << 22).div_ceil(self.columns()));
+        (0..rows).step_by(step).map(move |start| start..rows.min(start + step))
     }
 
     pub fn weight_shape(&self) -> WeightShape {

@@ -1,0 +1,140 @@
+//! Reads a manifest and distrusts it once, so that nothing later has to.
+
+use std::collections::{HashMap, HashSet};
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use qconv_kernels::DType;
+use serde::Deserialize;
+
+use super::checksums::{is_hash, is_plain_name};
+use super::{CHECKSUMS_FILE, MANIFEST_FILE, RESTORE_HINT, SIGNATURE_FILE};
+use crate::{FORMAT_VERSION, Manifest, Role, TensorSpec};
+
+/// Version 1 defines no optional feature.
+const KNOWN_FEATURES: [&str; 0] = [];
+const MAX_SMALL_FILE_BYTES: u64 = 256 << 20;
+/// Far above any model, and low enough that no sum of sizes or weights overflows.
+const MAX_TOTAL_BYTES: u128 = 1 << 56;
+
+/// Reads a file that has to fit in memory.
+pub fn read_small(path: &Path) -> io::Result<Vec<u8>> {
+    let metadata = fs::metadata(path)?;
+    if !metadata.is_file() || metadata.len() > MAX_SMALL_FILE_BYTES {
+        return Err(io::Error::other("it is not an ordinary file of at most 256 MiB"));
+    }
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_SMALL_FILE_BYTES).read_to_end(&mut bytes)?;
+    Ok(bytes)
+}
+
+/// The manifest of the artifact in `folder`, with the bytes it was parsed from.
+pub fn read_manifest(folder: &Path) -> Result<(Manifest, Vec<u8>)> {
+    let path = folder.join(MANIFEST_FILE);
+    let bytes = read_small(&path).map_err(|error| {
+        let hint = "hint: name a folder that `qconv convert` or `qconv quantize` wrote";
+        anyhow!("cannot read `{}`: {error}\n{hint}", path.display())
+    })?;
+    let damaged = |error: anyhow::Error| anyhow!("`{}` is damaged: {error:#}\n{RESTORE_HINT}", path.display());
+    let needs: Needs = serde_json::from_slice(&bytes).map_err(|error| damaged(error.into()))?;
+    needs.check(folder)?;
+    let manifest: Manifest = serde_json::from_slice(&bytes).map_err(|error| damaged(error.into()))?;
+    manifest.validate().map_err(damaged)?;
+    Ok((manifest, bytes))
+}
+
+/// The only fields whose meaning a later format keeps for certain.
+#[derive(Deserialize)]
+struct Needs {
+    format_version: u64,
+    #[serde(default)]
+    requires: serde_json::Value,
+}
+
+impl Needs {
+    fn check(&self, folder: &Path) -> Result<()> {
+        let (folder, version) = (folder.display(), self.format_version);
+        let hint = "hint: install a newer qconv, or make the artifact again with this one";
+        ensure!(
+            version <= FORMAT_VERSION.into(),
+            "`{folder}` has format version {version}, but this qconv reads up to version {FORMAT_VERSION}\n{hint}"
+        );
+        let required = self.requires.as_array().into_iter().flatten().filter_map(|feature| feature.as_str());
+        let unknown: Vec<_> = required.filter(|feature| !KNOWN_FEATURES.contains(feature)).collect();
+        ensure!(unknown.is_empty(), "`{folder}` requires features that this qconv lacks: {unknown:?}\n{hint}");
+        Ok(())
+    }
+}
+
+pub fn check_type(spec: &TensorSpec, dtype: DType) -> Result<()> {
+    let TensorSpec { name, role, .. } = spec;
+    ensure!(dtype.fits(spec.columns()), "`{name}` has rows of {} values, which {dtype} cannot hold", spec.columns());
+    ensure!(dtype == DType::F32 || !role.is_always_f32(), "`{name}` is {dtype}, but must be f32");
+    let may_be_rounded = role.is_quantizable() || *role == Role::Vision;
+    ensure!(may_be_rounded || !dtype.is_quantized(), "`{name}` is {dtype}, but must be bf16 or f32");
+    Ok(())
+}
+
+impl Manifest {
+    /// Reads and checks the manifest of the artifact in `folder`, without looking at its other files.
+    pub fn read(folder: impl AsRef<Path>) -> Result<Self> {
+        Ok(read_manifest(folder.as_ref())?.0)
+    }
+
+    pub(super) fn validate(&self) -> Result<()> {
+        ensure!(self.format_version >= 1, "there is no format version 0");
+        self.architecture.validate()?;
+        self.validate_files()?;
+        self.validate_tensors()?;
+        self.validate_offsets()
+    }
+
+    fn validate_files(&self) -> Result<()> {
+        let mut names = HashSet::from([MANIFEST_FILE, CHECKSUMS_FILE, SIGNATURE_FILE]);
+        let mut total = 0;
+        for file in self.shards.iter().chain(&self.files) {
+            let name = file.name.as_str();
+            ensure!(is_plain_name(name), "{name:?} is not the name of a file inside the artifact's folder");
+            ensure!(names.insert(name), "the file name `{name}` is used twice");
+            ensure!(is_hash(&file.sha256), "the hash of `{name}` is not a SHA-256");
+            total += u128::from(file.bytes);
+        }
+        ensure!(total <= MAX_TOTAL_BYTES, "its files add up to an impossible {total} bytes");
+        Ok(())
+    }
+
+    fn validate_tensors(&self) -> Result<()> {
+        let specs = self.architecture.tensors();
+        for (index, spec) in specs.iter().enumerate() {
+            let name = &spec.name;
+            let Some(tensor) = self.tensors.get(index).filter(|tensor| tensor.name == *name) else {
+                bail!("the architecture needs the tensor `{name}` at place {index} in the list, and it is not there");
+            };
+            ensure!(tensor.shape == spec.shape, "`{name}` has shape {:?} instead of {:?}", tensor.shape, spec.shape);
+            ensure!(tensor.spec() == *spec, "`{name}` has the wrong section or role");
+            ensure!(is_hash(&tensor.sha256), "the hash of `{name}` is not a SHA-256");
+            check_type(spec, tensor.dtype)?;
+        }
+        match self.tensors.get(specs.len()) {
+            Some(extra) => bail!("the architecture has no place for the tensor {:?}", extra.name),
+            None => Ok(()),
+        }
+    }
+
+    /// Each shard's tensors follow one another and end where the file does.
+    fn validate_offsets(&self) -> Result<()> {
+        let mut ends: HashMap<&str, Option<u64>> = self.shards.iter().map(|shard| (&*shard.name, None)).collect();
+        for tensor in &self.tensors {
+            let (name, shard) = (&tensor.name, &*tensor.shard);
+            let end = ends.get_mut(shard).with_context(|| format!("`{name}` is in the unlisted shard {shard:?}"))?;
+            ensure!(end.is_none_or(|end| end == tensor.offset), "`{name}` does not start where the last tensor ends");
+            *end = Some(tensor.offset.saturating_add(tensor.bytes()));
+        }
+        for shard in &self.shards {
+            ensure!(ends[&*shard.name] == Some(shard.bytes), "the tensors of `{}` do not fill it", shard.name);
+        }
+        Ok(())
+    }
+}

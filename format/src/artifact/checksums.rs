@@ -1,0 +1,56 @@
+//! SHA-256 of bytes and files, and the `SHA256SUMS` list.
+
+use std::collections::BTreeMap;
+use std::io::{self, Read};
+
+use sha2::{Digest, Sha256};
+
+pub fn hash_bytes(bytes: &[u8]) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+/// Hashes all that `reader` gives, telling `advance` each piece's length.
+pub fn hash_reader(mut reader: impl Read, advance: impl Fn(u64)) -> io::Result<String> {
+    let mut hasher = Sha256::new();
+    let mut buffer = vec![0; 1 << 20];
+    loop {
+        match reader.read(&mut buffer) {
+            Ok(0) => return Ok(hex::encode(hasher.finalize())),
+            Ok(length) => {
+                hasher.update(&buffer[..length]);
+                advance(length as u64);
+            }
+            Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+            Err(error) => return Err(error),
+        }
+    }
+}
+
+pub fn is_hash(text: &str) -> bool {
+    text.len() == 64 && text.bytes().all(|byte| matches!(byte, b'0'..=b'9' | b'a'..=b'f'))
+}
+
+/// Whether `name` stays inside a folder on every system, and needs no escaping in `SHA256SUMS`.
+pub fn is_plain_name(name: &str) -> bool {
+    name.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+}
+
+/// Hashes by file name.
+pub type Checksums = BTreeMap<String, String>;
+
+pub fn format(checksums: &Checksums) -> String {
+    checksums.iter().map(|(name, hash)| format!("{hash}  {name}\n")).collect()
+}
+
+/// `None` unless every line is a hash and a plain name, each name once.
+pub fn parse(text: &str) -> Option<Checksums> {
+    let mut checksums = Checksums::new();
+    for line in text.lines() {
+        let (hash, name) = line.split_once("  ").filter(|(hash, name)| is_hash(hash) && is_plain_name(name))?;
+        if checksums.insert(name.to_owned(), hash.to_owned()).is_some() {
+            return None;
+        }
+    }
+    Some(checksums)
+}

@@ -1,0 +1,108 @@
+//! An artifact on disk as a source of tensors.
+
+use std::borrow::Cow;
+use std::collections::HashMap;
+use std::fs::File;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use memmap2::Mmap;
+use qconv_kernels::DType;
+
+use super::checks::{read_manifest, read_small};
+use super::checksums::hash_bytes;
+use super::{MANIFEST_FILE, RESTORE_HINT, shard, verify};
+use crate::{Architecture, FileEntry, Manifest, TensorEntry, TensorSource, TensorSpec};
+
+#[derive(Debug)]
+pub struct Artifact {
+    folder: PathBuf,
+    manifest: Manifest,
+    manifest_hash: String,
+    shards: HashMap<String, Mmap>,
+    tensor_indices: HashMap<String, usize>,
+}
+
+impl Artifact {
+    /// Whether `folder` has a manifest, readable or not.
+    pub fn is_artifact(folder: impl AsRef<Path>) -> bool {
+        folder.as_ref().join(MANIFEST_FILE).is_file()
+    }
+
+    /// Checks the version and features, then every name, size, shape, type and offset. Reads no weights:
+    /// [`verify`](Self::verify) does.
+    pub fn open(folder: impl AsRef<Path>) -> Result<Self> {
+        let folder = folder.as_ref();
+        let (manifest, manifest_bytes) = read_manifest(folder)?;
+        verify::check_sizes(folder, &manifest)?;
+        let mut shards = HashMap::new();
+        let mut problems = Vec::new();
+        for file in &manifest.shards {
+            match map_shard(folder, &manifest, file) {
+                Ok(map) => drop(shards.insert(file.name.clone(), map)),
+                Err(error) => problems.push(format!("`{}` cannot be read: {error:#}", file.name)),
+            }
+        }
+        verify::report(folder, &problems)?;
+        let tensor_indices = manifest.tensors.iter().map(|tensor| tensor.name.clone()).zip(0..).collect();
+        let manifest_hash = hash_bytes(&manifest_bytes);
+        Ok(Self { folder: folder.to_owned(), manifest, manifest_hash, shards, tensor_indices })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn manifest(&self) -> &Manifest {
+        &self.manifest
+    }
+
+    /// Hashes every file; [`verify_artifact`](crate::verify_artifact) does so with progress.
+    pub fn verify(&self) -> Result<()> {
+        verify::verify(&self.folder, &self.manifest, &self.manifest_hash, &|_, _| {})
+    }
+
+    fn entry(&self, spec: &TensorSpec) -> Option<&TensorEntry> {
+        let entry = &self.manifest.tensors[*self.tensor_indices.get(&spec.name)?];
+        (entry.shape == spec.shape).then_some(entry)
+    }
+}
+
+fn map_shard(folder: &Path, manifest: &Manifest, file: &FileEntry) -> Result<Mmap> {
+    let handle = File::open(folder.join(&file.name))?;
+    // SAFETY: the map is only read, and qconv never changes a finished shard: it replaces whole folders by rename.
+    let map = unsafe { Mmap::map(&handle) }?;
+    let tensors: Vec<_> = manifest.tensors.iter().filter(|tensor| tensor.shard == file.name).collect();
+    shard::check_header(&map, &tensors)?;
+    Ok(map)
+}
+
+impl TensorSource for Artifact {
+    fn architecture(&self) -> &Architecture {
+        &self.manifest.architecture
+    }
+
+    fn dtype(&self, spec: &TensorSpec) -> DType {
+        // A tensor of another architecture has no type here; reading it gives the error.
+        self.entry(spec).map_or(DType::F32, |entry| entry.dtype)
+    }
+
+    fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        let name = &spec.name;
+        let entry = self.entry(spec).with_context(|| format!("the artifact has no `{name}` of {:?}", spec.shape))?;
+        ensure!(rows.start <= rows.end && rows.end <= spec.rows(), "`{name}` has no rows {rows:?}");
+        let position = |row: usize| entry.offset as usize + row * entry.dtype.row_bytes(spec.columns());
+        Ok(Cow::Borrowed(&self.shards[&entry.shard][position(rows.start)..position(rows.end)]))
+    }
+
+    /// These are small, so each is checked against its hash on every read.
+    fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        let Some(file) = self.manifest.files.iter().find(|file| file.name == name) else { return Ok(None) };
+        let path = self.folder.join(name);
+        let bytes =
+            read_small(&path).map_err(|error| anyhow!("cannot read `{}`: {error}\n{RESTORE_HINT}", path.display()))?;
+        ensure!(hash_bytes(&bytes) == file.sha256, "`{}` does not match its hash\n{RESTORE_HINT}", path.display());
+        Ok(Some(bytes))
+    }
+}

@@ -1,0 +1,161 @@
+//! `qconv.json`: what an artifact holds, where it came from and how good it is.
+
+use std::collections::BTreeMap;
+
+use qconv_kernels::DType;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use crate::{Architecture, Fingerprint, Role, Section, TensorSpec};
+
+/// The newest format that this version reads, and the one it writes.
+pub const FORMAT_VERSION: u32 = 1;
+
+/// The contents of an artifact's `qconv.json`. Readers ignore fields they do not know.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Manifest {
+    /// A reader refuses a version newer than its own.
+    pub format_version: u32,
+    /// Features without which the weights cannot be read. A reader refuses any it does not know.
+    pub requires: Vec<String>,
+    pub architecture: Architecture,
+    pub provenance: Provenance,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub quality: Option<Quality>,
+    /// The safetensors files.
+    pub shards: Vec<FileEntry>,
+    /// The tokenizer, template and processor files.
+    pub files: Vec<FileEntry>,
+    /// Exactly the architecture's tensors, in storage order.
+    pub tensors: Vec<TensorEntry>,
+    pub fingerprint: Fingerprint,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct FileEntry {
+    /// A file in the artifact's folder, never a path.
+    pub name: String,
+    pub bytes: u64,
+    pub sha256: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct TensorEntry {
+    /// The tensor's name in GGUF.
+    pub name: String,
+    pub section: Section,
+    pub role: Role,
+    /// In values, row-major.
+    pub shape: Vec<usize>,
+    #[serde(rename = "type")]
+    pub dtype: DType,
+    pub shard: String,
+    /// Where the tensor starts, in bytes from the start of the shard file.
+    pub offset: u64,
+    pub sha256: String,
+    /// Why the tensor has its type.
+    pub reason: String,
+    /// The relative error that rounding left, where it was measured.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub error: Option<f64>,
+}
+
+/// Everything that decides the artifact's bytes.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Provenance {
+    /// The source's hub repository, as `owner/name`; absent for a local folder.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub repository: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub commit: Option<String>,
+    /// The SHA-256 of each source file, by name.
+    pub source_files: BTreeMap<String, String>,
+    /// The options that made the artifact.
+    pub recipe: Map<String, Value>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub calibration: Option<Calibration>,
+    pub qconv_version: String,
+}
+
+impl Default for Provenance {
+    fn default() -> Self {
+        Self {
+            repository: None,
+            commit: None,
+            source_files: BTreeMap::new(),
+            recipe: Map::new(),
+            calibration: None,
+            qconv_version: env!("CARGO_PKG_VERSION").to_owned(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Calibration {
+    /// The hash of the calibration text, or of the imatrix file.
+    pub sha256: String,
+    pub tokens: usize,
+    /// Calibration tokens for each column of the widest matrix.
+    pub tokens_per_column: f64,
+    /// The quantized tensors that saw no calibration data.
+    pub uncalibrated: Vec<String>,
+    /// Experts routed to so rarely that they got a pooled estimate.
+    pub pooled_experts: usize,
+}
+
+/// The artifact measured against its source, on text that calibration never saw.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Quality {
+    /// Mean KL divergence from the source's next-token distribution, in nats.
+    pub kld: f64,
+    pub kld_p99: f64,
+    /// The share of positions, from 0 to 1, where both pick the same best token.
+    pub top1: f64,
+    pub perplexity: f64,
+    pub base_perplexity: f64,
+    /// The share of MTP drafts accepted, from 0 to 1; null without a head.
+    pub mtp_acceptance: Option<f64>,
+    pub base_mtp_acceptance: Option<f64>,
+    /// How many positions were scored.
+    pub tokens: usize,
+}
+
+impl TensorEntry {
+    pub fn spec(&self) -> TensorSpec {
+        TensorSpec { name: self.name.clone(), section: self.section, role: self.role, shape: self.shape.clone() }
+    }
+
+    pub fn elements(&self) -> u64 {
+        self.shape.iter().product::<usize>() as u64
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.elements() / self.dtype.block_len() as u64 * self.dtype.block_bytes() as u64
+    }
+}
+
+impl Manifest {
+    fn language_tensors(&self) -> impl Iterator<Item = &TensorEntry> {
+        self.tensors.iter().filter(|tensor| tensor.section != Section::Vision)
+    }
+
+    /// Weights in the language model, MTP head included.
+    pub fn language_weights(&self) -> u64 {
+        self.language_tensors().map(TensorEntry::elements).sum()
+    }
+
+    /// Tensor bytes of the language model, MTP head included.
+    pub fn language_bytes(&self) -> u64 {
+        self.language_tensors().map(TensorEntry::bytes).sum()
+    }
+
+    pub fn vision_bytes(&self) -> u64 {
+        self.tensors.iter().filter(|tensor| tensor.section == Section::Vision).map(TensorEntry::bytes).sum()
+    }
+
+    /// Over the language model.
+    pub fn bits_per_weight(&self) -> f64 {
+        8.0 * self.language_bytes() as f64 / self.language_weights() as f64
+    }
+}
