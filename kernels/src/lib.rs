@@ -1,11 +1,13 @@
 //! Block types, and the operations a model is made of, behind [`Device`].
 
 pub mod blocks;
+mod cpu;
 mod device;
 mod dtype;
 mod handles;
 mod solver;
 
+pub use cpu::Cpu;
 pub use device::*;
 pub use dtype::{DType, UnknownType};
 pub use handles::{KvCache, Matrix, RecurrentCache, Routing, WeightShape, Weights};

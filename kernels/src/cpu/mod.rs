@@ -1,0 +1,31 @@
+//! The CPU device: SIMD kernels chosen at run time, on a pool of threads.
+
+pub(crate) mod gemm;
+pub(crate) mod pool;
+pub(crate) mod simd;
+mod tile;
+
+use pool::Pool;
+use simd::Isa;
+
+pub struct Cpu {
+    isa: Isa,
+    pool: Pool,
+}
+
+impl Cpu {
+    /// Uses the fastest instruction set that the processor has.
+    pub fn new(threads: usize) -> Self {
+        Self { isa: Isa::available()[0], pool: Pool::new(threads) }
+    }
+
+    /// A device for each instruction set that the processor has, fastest first.
+    pub fn every_variant(threads: usize) -> Vec<Self> {
+        Isa::available().into_iter().map(|isa| Self { isa, pool: Pool::new(threads) }).collect()
+    }
+
+    /// `avx512`, `avx2` or `portable`.
+    pub fn instruction_set(&self) -> &'static str {
+        self.isa.name()
+    }
+}

@@ -1,0 +1,104 @@
+//! AVX2 with FMA and F16C. A vector is a pair of registers.
+
+use std::arch::x86_64::*;
+
+use super::avx512::methods;
+use super::{LANES, Simd};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx2(());
+
+impl Avx2 {
+    pub(crate) fn detect() -> Option<Self> {
+        let found =
+            is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") && is_x86_feature_detected!("f16c");
+        found.then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "avx2,fma,f16c")]
+#[inline(never)]
+fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+type Floats = [__m256; 2];
+type Ints = [__m256i; 2];
+
+/// Applies an instruction to the low halves and to the high halves.
+macro_rules! both {
+    ($instruction:ident($($pair:expr),*)) => { [$instruction($($pair[0]),*), $instruction($($pair[1]),*)] };
+}
+
+impl Simd for Avx2 {
+    type F = Floats;
+    type I = Ints;
+
+    const ROOMY: bool = false;
+    const CENTERS_WIDE_CODES: bool = true;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` exists only where the instructions were detected.
+        unsafe { enter(kernel) }
+    }
+
+    methods! {
+        fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
+        fn load(values: &[f32; LANES]) -> Floats { both!(_mm256_loadu_ps([values.as_ptr(), values[8..].as_ptr()])) }
+        fn unload(vector: Floats) -> [f32; LANES] { std::mem::transmute(vector) }
+        fn add(a: Floats, b: Floats) -> Floats { both!(_mm256_add_ps(a, b)) }
+        fn sub(a: Floats, b: Floats) -> Floats { both!(_mm256_sub_ps(a, b)) }
+        fn mul(a: Floats, b: Floats) -> Floats { both!(_mm256_mul_ps(a, b)) }
+        fn div(a: Floats, b: Floats) -> Floats { both!(_mm256_div_ps(a, b)) }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(_mm256_fmadd_ps(a, b, c)) }
+        fn max(a: Floats, b: Floats) -> Floats { both!(_mm256_max_ps(a, b)) }
+        fn min(a: Floats, b: Floats) -> Floats { both!(_mm256_min_ps(a, b)) }
+
+        fn splat_int(value: i32) -> Ints { [_mm256_set1_epi32(value); 2] }
+        fn load_bytes(bytes: &[u8; 64]) -> Ints {
+            both!(_mm256_loadu_si256([bytes.as_ptr().cast(), bytes[32..].as_ptr().cast()]))
+        }
+        fn widen_bytes(bytes: &[u8; 16]) -> Ints {
+            let halves = both!(_mm_loadl_epi64([bytes.as_ptr().cast(), bytes[8..].as_ptr().cast()]));
+            both!(_mm256_cvtepi8_epi32(halves))
+        }
+        fn widen_f16(bytes: &[u8; 32]) -> Floats {
+            let halves = both!(_mm_loadu_si128([bytes.as_ptr().cast(), bytes[16..].as_ptr().cast()]));
+            both!(_mm256_cvtph_ps(halves))
+        }
+        fn and(a: Ints, b: Ints) -> Ints { both!(_mm256_and_si256(a, b)) }
+        fn or(a: Ints, b: Ints) -> Ints { both!(_mm256_or_si256(a, b)) }
+        fn shift_left(a: Ints, bits: u32) -> Ints { both!(_mm256_sllv_epi32(a, [_mm256_set1_epi32(bits as i32); 2])) }
+        fn shift_right(a: Ints, bits: u32) -> Ints { both!(_mm256_srlv_epi32(a, [_mm256_set1_epi32(bits as i32); 2])) }
+        fn to_float(a: Ints) -> Floats { both!(_mm256_cvtepi32_ps(a)) }
+        fn to_bits(a: Floats) -> Ints { both!(_mm256_castps_si256(a)) }
+        fn with_bits(a: Ints) -> Floats { both!(_mm256_castsi256_ps(a)) }
+
+        fn lookup(table: &[u8; 16], indices: Ints) -> Ints {
+            let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
+            both!(_mm256_shuffle_epi8([table; 2], indices))
+        }
+
+        fn dot(sum: Ints, codes: &[Ints; 4], bytes: &[i32; 4], max_code: u32) -> Ints {
+            // Products are summed in 16 bits for as many steps as cannot overflow.
+            let steps = if max_code < 32 { 4 } else if max_code < 64 { 2 } else { 1 };
+            let (mut sum, mut short) = (sum, [_mm256_setzero_si256(); 2]);
+            for quad in 0..4 {
+                let (mut codes, mut bytes) = (codes[quad], [_mm256_set1_epi32(bytes[quad]); 2]);
+                if max_code > 127 {
+                    // A pair of full-range products would saturate, so the weight's sign moves to the input.
+                    let signed = both!(_mm256_xor_si256(codes, [_mm256_set1_epi8(-128); 2]));
+                    (codes, bytes) = (both!(_mm256_abs_epi8(signed)), both!(_mm256_sign_epi8(bytes, signed)));
+                }
+                let products = both!(_mm256_maddubs_epi16(codes, bytes));
+                short = both!(_mm256_add_epi16(short, products));
+                if (quad + 1) % steps == 0 {
+                    let wide = both!(_mm256_madd_epi16(short, [_mm256_set1_epi16(1); 2]));
+                    (sum, short) = (both!(_mm256_add_epi32(sum, wide)), [_mm256_setzero_si256(); 2]);
+                }
+            }
+            sum
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! AVX-512 with VNNI.
+
+use std::arch::x86_64::*;
+
+use super::{LANES, Simd};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    pub(crate) fn detect() -> Option<Self> {
+        let found = is_x86_feature_detected!("avx512f")
+            && is_x86_feature_detected!("avx512bw")
+            && is_x86_feature_detected!("avx512dq")
+            && is_x86_feature_detected!("avx512vl")
+            && is_x86_feature_detected!("avx512vnni");
+        found.then_some(Self(()))
+    }
+}
+
+#[target_feature(enable = "avx512f,avx512bw,avx512dq,avx512vl,avx512vnni")]
+#[inline(never)]
+fn enter<R>(kernel: impl FnOnce() -> R) -> R {
+    kernel()
+}
+
+macro_rules! methods {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $kind),*) -> $result {
+            // SAFETY: `self` exists only where the instructions were detected, and loads read whole arrays.
+            unsafe { $body }
+        }
+    )*};
+}
+pub(super) use methods;
+
+impl Simd for Avx512 {
+    type F = __m512;
+    type I = __m512i;
+
+    const ROOMY: bool = true;
+    const CENTERS_WIDE_CODES: bool = false;
+
+    #[inline(always)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        // SAFETY: `self` exists only where the instructions were detected.
+        unsafe { enter(kernel) }
+    }
+
+    methods! {
+        fn splat(value: f32) -> __m512 { _mm512_set1_ps(value) }
+        fn load(values: &[f32; LANES]) -> __m512 { _mm512_loadu_ps(values.as_ptr()) }
+        fn unload(vector: __m512) -> [f32; LANES] { std::mem::transmute(vector) }
+        fn add(a: __m512, b: __m512) -> __m512 { _mm512_add_ps(a, b) }
+        fn sub(a: __m512, b: __m512) -> __m512 { _mm512_sub_ps(a, b) }
+        fn mul(a: __m512, b: __m512) -> __m512 { _mm512_mul_ps(a, b) }
+        fn div(a: __m512, b: __m512) -> __m512 { _mm512_div_ps(a, b) }
+        fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
+        fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
+        fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+
+        fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
+        fn load_bytes(bytes: &[u8; 64]) -> __m512i { _mm512_loadu_si512(bytes.as_ptr().cast()) }
+        fn widen_bytes(bytes: &[u8; 16]) -> __m512i { _mm512_cvtepi8_epi32(_mm_loadu_si128(bytes.as_ptr().cast())) }
+        fn widen_f16(bytes: &[u8; 32]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(bytes.as_ptr().cast())) }
+        fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
+        fn shift_left(a: __m512i, bits: u32) -> __m512i { _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32)) }
+        fn shift_right(a: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32)) }
+        fn to_float(a: __m512i) -> __m512 { _mm512_cvtepi32_ps(a) }
+        fn to_bits(a: __m512) -> __m512i { _mm512_castps_si512(a) }
+        fn with_bits(a: __m512i) -> __m512 { _mm512_castsi512_ps(a) }
+
+        fn lookup(table: &[u8; 16], indices: __m512i) -> __m512i {
+            _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
+        }
+
+        fn dot(sum: __m512i, codes: &[__m512i; 4], bytes: &[i32; 4], _max_code: u32) -> __m512i {
+            let mut sum = sum;
+            for quad in 0..4 {
+                sum = _mm512_dpbusd_epi32(sum, codes[quad], _mm512_set1_epi32(bytes[quad]));
+            }
+            sum
+        }
+    }
+}

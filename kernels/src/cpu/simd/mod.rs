@@ -1,0 +1,221 @@
+//! Vectors of sixteen lanes on every processor, so that each kernel is written once and sums in one order.
+//!
+//! Holding a [`Simd`] value proves that the processor has its instructions. Kernels are `#[inline(always)]` functions
+//! generic over it, entered through [`dispatch!`]. A closure inside one is compiled without those instructions unless
+//! it is inlined, so hot loops avoid closures.
+
+#[cfg(target_arch = "x86_64")]
+mod avx2;
+#[cfg(target_arch = "x86_64")]
+mod avx512;
+mod portable;
+
+pub(crate) use portable::Portable;
+#[cfg(target_arch = "x86_64")]
+pub(crate) use {avx2::Avx2, avx512::Avx512};
+
+pub(crate) const LANES: usize = 16;
+
+/// An instruction set that this processor has.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Isa {
+    #[cfg(target_arch = "x86_64")]
+    Avx512(Avx512),
+    #[cfg(target_arch = "x86_64")]
+    Avx2(Avx2),
+    Portable(Portable),
+}
+
+impl Isa {
+    /// Fastest first; never empty.
+    pub(crate) fn available() -> Vec<Self> {
+        let found = [
+            #[cfg(target_arch = "x86_64")]
+            Avx512::detect().map(Self::Avx512),
+            #[cfg(target_arch = "x86_64")]
+            Avx2::detect().map(Self::Avx2),
+            Some(Self::Portable(Portable)),
+        ];
+        found.into_iter().flatten().collect()
+    }
+
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx512(_) => "avx512",
+            #[cfg(target_arch = "x86_64")]
+            Self::Avx2(_) => "avx2",
+            Self::Portable(_) => "portable",
+        }
+    }
+}
+
+/// `dispatch!(isa, |simd| body)` compiles `body` once per instruction set and runs the one that `isa` names.
+macro_rules! dispatch {
+    ($isa:expr, |$simd:ident| $body:expr) => {
+        match $isa {
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::simd::Isa::Avx512($simd) => $crate::cpu::simd::Simd::enter(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            #[cfg(target_arch = "x86_64")]
+            $crate::cpu::simd::Isa::Avx2($simd) => $crate::cpu::simd::Simd::enter(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+            $crate::cpu::simd::Isa::Portable($simd) => $crate::cpu::simd::Simd::enter(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
+        }
+    };
+}
+pub(crate) use dispatch;
+
+pub(crate) trait Simd: Copy + Send + Sync {
+    /// Sixteen `f32`.
+    type F: Copy;
+    /// Sixteen `i32`, or four bytes in each lane.
+    type I: Copy;
+
+    /// Whether 32 whole vectors fit in registers.
+    const ROOMY: bool;
+    /// Whether [`dot`](Self::dot) takes codes above 127 as offset by 128 and subtracts that itself.
+    const CENTERS_WIDE_CODES: bool;
+
+    /// Runs `kernel` in a function of its own that is compiled with these instructions.
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
+
+    fn splat(self, value: f32) -> Self::F;
+    fn load(self, values: &[f32; LANES]) -> Self::F;
+    fn unload(self, vector: Self::F) -> [f32; LANES];
+    fn add(self, a: Self::F, b: Self::F) -> Self::F;
+    fn sub(self, a: Self::F, b: Self::F) -> Self::F;
+    fn mul(self, a: Self::F, b: Self::F) -> Self::F;
+    fn div(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `a * b + c`, rounded once where the processor can.
+    fn mul_add(self, a: Self::F, b: Self::F, c: Self::F) -> Self::F;
+    /// `b` if either is NaN.
+    fn max(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `b` if either is NaN.
+    fn min(self, a: Self::F, b: Self::F) -> Self::F;
+
+    fn splat_int(self, value: i32) -> Self::I;
+    fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Self::I;
+    /// Sign-extends a byte into each lane.
+    fn widen_bytes(self, bytes: &[u8; LANES]) -> Self::I;
+    fn widen_f16(self, bytes: &[u8; 2 * LANES]) -> Self::F;
+    fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn or(self, a: Self::I, b: Self::I) -> Self::I;
+    fn shift_left(self, a: Self::I, bits: u32) -> Self::I;
+    /// Fills with zeros.
+    fn shift_right(self, a: Self::I, bits: u32) -> Self::I;
+    fn to_float(self, a: Self::I) -> Self::F;
+    fn to_bits(self, a: Self::F) -> Self::I;
+    fn with_bits(self, a: Self::I) -> Self::F;
+    /// Replaces each byte, which is below 16, by that entry of `table`.
+    fn lookup(self, table: &[u8; 16], indices: Self::I) -> Self::I;
+    /// Adds to each lane the products of its 16 unsigned codes, none above `max_code`, with 16 signed bytes above -128.
+    fn dot(self, sum: Self::I, codes: &[Self::I; 4], bytes: &[i32; 4], max_code: u32) -> Self::I;
+
+    /// Asks for the cache line at `address`, which need not be valid.
+    #[inline(always)]
+    fn prefetch(self, address: *const u8) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+        unsafe {
+            std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        }
+        let _ = address;
+    }
+
+    /// Loads up to sixteen values; the other lanes are zero.
+    #[inline(always)]
+    fn load_some(self, values: &[f32]) -> Self::F {
+        if let Some(values) = values.first_chunk() {
+            return self.load(values);
+        }
+        let mut padded = [0.0; LANES];
+        padded[..values.len()].copy_from_slice(values);
+        self.load(&padded)
+    }
+
+    /// Stores as many lanes as fit.
+    #[inline(always)]
+    fn store_some(self, vector: Self::F, values: &mut [f32]) {
+        match values.first_chunk_mut() {
+            Some(values) => *values = self.unload(vector),
+            None => values.copy_from_slice(&self.unload(vector)[..values.len()]),
+        }
+    }
+
+    /// The sum of the lanes, by halving.
+    #[inline(always)]
+    fn sum(self, vector: Self::F) -> f32 {
+        let mut lanes = self.unload(vector);
+        for width in [8, 4, 2, 1] {
+            for lane in 0..width {
+                lanes[lane] += lanes[lane + width];
+            }
+        }
+        lanes[0]
+    }
+
+    #[inline(always)]
+    fn sum_of_squares(self, values: &[f32]) -> f32 {
+        let mut squares = self.splat(0.0);
+        for values in values.chunks(LANES) {
+            let values = self.load_some(values);
+            squares = self.mul_add(values, values, squares);
+        }
+        self.sum(squares)
+    }
+
+    /// Within 3e-7 relative from -87 to 88, constant above that, exactly 0 from -88 down, and NaN for NaN.
+    #[inline(always)]
+    fn exp(self, x: Self::F) -> Self::F {
+        // Adding this rounds to a whole number and leaves it, with the exponent's bias, in the lowest bits.
+        const ROUNDER: f32 = 12_582_912.0 + 127.0;
+        const LN2_HIGH: f32 = 355.0 / 512.0;
+        const LN2_LOW: f32 = (std::f64::consts::LN_2 - LN2_HIGH as f64) as f32;
+        let x = self.min(self.splat(88.0), self.max(self.splat(-88.0), x));
+        let rounded = self.mul_add(x, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
+        let doublings = self.sub(rounded, self.splat(ROUNDER));
+        let rest = self.mul_add(doublings, self.splat(-LN2_HIGH), x);
+        let rest = self.mul_add(doublings, self.splat(-LN2_LOW), rest);
+        let mut series = self.splat(1.0 / 5040.0);
+        for term in [1.0 / 720.0, 1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+            series = self.mul_add(series, rest, self.splat(term));
+        }
+        self.mul(series, self.with_bits(self.shift_left(self.to_bits(rounded), 23)))
+    }
+
+    /// `value * sigmoid(gate)`.
+    #[inline(always)]
+    fn gated(self, value: Self::F, gate: Self::F) -> Self::F {
+        // The limit keeps the quotient from becoming subnormal, which is slow.
+        let negated = self.min(self.splat(60.0), self.sub(self.splat(0.0), gate));
+        self.div(value, self.add(self.splat(1.0), self.exp(negated)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn exp_keeps_its_stated_bounds() {
+        for isa in Isa::available() {
+            let exp = |x: f32| dispatch!(isa, |simd| simd.unload(simd.exp(simd.splat(x)))[0]);
+            for x in (-87_000..88_000).step_by(7).map(|x| x as f32 / 1000.0) {
+                assert!((f64::from(exp(x)) / f64::from(x).exp() - 1.0).abs() < 3e-7, "{isa:?} at {x}");
+            }
+            assert_eq!([exp(0.0), exp(-88.0), exp(f32::NEG_INFINITY)], [1.0, 0.0, 0.0]);
+            assert!(exp(f32::NAN).is_nan() && exp(1e9).is_finite());
+        }
+    }
+}

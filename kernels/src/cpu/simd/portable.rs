@@ -1,0 +1,89 @@
+//! Plain arrays, for any processor. The compiler vectorizes what it can.
+
+use std::array::from_fn;
+
+use half::f16;
+
+use super::{LANES, Simd};
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Portable;
+
+type Floats = [f32; LANES];
+type Ints = [i32; LANES];
+
+/// Defines each method by its result in one lane.
+macro_rules! lanewise {
+    ($lane:ident; $(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline]
+        fn $name(self, $($argument: $kind),*) -> $result {
+            from_fn(|$lane| $body)
+        }
+    )*};
+}
+
+impl Simd for Portable {
+    type F = Floats;
+    type I = Ints;
+
+    const ROOMY: bool = false;
+    const CENTERS_WIDE_CODES: bool = false;
+
+    #[inline(never)]
+    fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
+        kernel()
+    }
+
+    #[inline]
+    fn splat(self, value: f32) -> Floats {
+        [value; LANES]
+    }
+
+    #[inline]
+    fn splat_int(self, value: i32) -> Ints {
+        [value; LANES]
+    }
+
+    lanewise! { lane;
+        fn load(values: &Floats) -> Floats { values[lane] }
+        fn unload(vector: Floats) -> Floats { vector[lane] }
+        fn add(a: Floats, b: Floats) -> Floats { a[lane] + b[lane] }
+        fn sub(a: Floats, b: Floats) -> Floats { a[lane] - b[lane] }
+        fn mul(a: Floats, b: Floats) -> Floats { a[lane] * b[lane] }
+        fn div(a: Floats, b: Floats) -> Floats { a[lane] / b[lane] }
+        fn max(a: Floats, b: Floats) -> Floats { if a[lane] > b[lane] { a[lane] } else { b[lane] } }
+        fn min(a: Floats, b: Floats) -> Floats { if a[lane] < b[lane] { a[lane] } else { b[lane] } }
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats {
+            // An x86 processor that ends up here may lack FMA, and emulating it is very slow.
+            if cfg!(target_arch = "aarch64") { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] }
+        }
+
+        fn load_bytes(bytes: &[u8; 64]) -> Ints { i32::from_le_bytes(bytes.as_chunks().0[lane]) }
+        fn widen_bytes(bytes: &[u8; 16]) -> Ints { i32::from(bytes[lane] as i8) }
+        fn widen_f16(bytes: &[u8; 32]) -> Floats { f16::from_le_bytes(bytes.as_chunks().0[lane]).to_f32() }
+        fn and(a: Ints, b: Ints) -> Ints { a[lane] & b[lane] }
+        fn or(a: Ints, b: Ints) -> Ints { a[lane] | b[lane] }
+        fn shift_left(a: Ints, bits: u32) -> Ints { a[lane] << bits }
+        fn shift_right(a: Ints, bits: u32) -> Ints { (a[lane] as u32 >> bits) as i32 }
+        fn to_float(a: Ints) -> Floats { a[lane] as f32 }
+        fn to_bits(a: Floats) -> Ints { a[lane].to_bits() as i32 }
+        fn with_bits(a: Ints) -> Floats { f32::from_bits(a[lane] as u32) }
+    }
+
+    #[inline(never)]
+    fn lookup(self, table: &[u8; 16], indices: Ints) -> Ints {
+        indices.map(|lane| i32::from_le_bytes(lane.to_le_bytes().map(|index| table[usize::from(index & 15)])))
+    }
+
+    #[inline(never)]
+    fn dot(self, mut sum: Ints, codes: &[Ints; 4], bytes: &[i32; 4], _max_code: u32) -> Ints {
+        for (codes, bytes) in codes.iter().zip(bytes) {
+            for (place, byte) in bytes.to_le_bytes().into_iter().enumerate() {
+                for (sum, codes) in sum.iter_mut().zip(codes) {
+                    *sum += (codes >> (8 * place) & 0xff) * i32::from(byte as i8);
+                }
+            }
+        }
+        sum
+    }
+}

@@ -1,0 +1,102 @@
+//! The register tile behind every float product: linear layers, attention and general matrix products.
+
+use super::simd::{LANES, Simd};
+
+/// Bytes of one step of a panel: an `f32` in each lane, or the bf16 values of two consecutive columns.
+pub(super) const STEP_BYTES: usize = 4 * LANES;
+
+/// The most rows, and the most panels, that one tile takes.
+pub(super) const TILE_ROWS: usize = 6;
+pub(super) const TILE_PANELS: usize = 4;
+
+/// Adds to `sums[row][panel]` the products of that row with that panel's sixteen lanes, one column after another.
+///
+/// A row's columns are `stride` apart. The first panel's length sets the number of columns.
+#[inline(always)]
+pub(super) fn accumulate<S: Simd, const BF16: bool, const ROWS: usize, const PANELS: usize>(
+    simd: S,
+    rows: [&[f32]; ROWS],
+    stride: usize,
+    panels: [&[u8]; PANELS],
+    sums: &mut [[S::F; PANELS]; ROWS],
+) {
+    let (steps, per_step) = (panels[0].len() / STEP_BYTES, if BF16 { 2 } else { 1 });
+    for row in rows {
+        assert!(row.len() > (steps * per_step - 1) * stride);
+    }
+    for panel in panels {
+        assert!(panel.len() == steps * STEP_BYTES);
+    }
+    for step in 0..steps {
+        for part in 0..per_step {
+            let mut weights = [simd.splat(0.0); PANELS];
+            for (weights, panel) in weights.iter_mut().zip(panels) {
+                // SAFETY: every panel has `steps` steps, as asserted.
+                let bits = simd.load_bytes(unsafe { &*panel.as_ptr().add(step * STEP_BYTES).cast() });
+                *weights = simd.with_bits(match (BF16, part) {
+                    (false, _) => bits,
+                    (true, 0) => simd.shift_left(bits, 16),
+                    (true, _) => simd.and(bits, simd.splat_int(-1 << 16)),
+                });
+            }
+            for (sums, row) in sums.iter_mut().zip(rows) {
+                // SAFETY: every row reaches the last column, as asserted.
+                let input = simd.splat(unsafe { *row.get_unchecked((step * per_step + part) * stride) });
+                for (sum, weights) in sums.iter_mut().zip(weights) {
+                    *sum = simd.mul_add(input, weights, *sum);
+                }
+            }
+        }
+    }
+}
+
+/// A product that can be computed one tile at a time.
+pub(super) trait Tiled {
+    fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(&mut self, simd: S, row: usize, panel: usize);
+}
+
+/// Covers `rows` by `panels` with the largest tiles that fit, keeping to the same panels for as long as it can.
+#[inline(always)]
+pub(super) fn cover<S: Simd>(simd: S, rows: usize, panels: usize, product: &mut impl Tiled) {
+    let mut panel = 0;
+    while S::ROOMY && panel + TILE_PANELS <= panels {
+        cover_rows::<S, TILE_PANELS>(simd, rows, panel, product);
+        panel += TILE_PANELS;
+    }
+    for panel in panel..panels {
+        cover_rows::<S, 1>(simd, rows, panel, product);
+    }
+}
+
+#[inline(always)]
+fn cover_rows<S: Simd, const PANELS: usize>(simd: S, rows: usize, panel: usize, product: &mut impl Tiled) {
+    let mut row = 0;
+    while row < rows {
+        row += match rows - row {
+            TILE_ROWS.. => run::<S, TILE_ROWS, PANELS>(simd, row, panel, product),
+            4.. => run::<S, 4, PANELS>(simd, row, panel, product),
+            2.. => run::<S, 2, PANELS>(simd, row, panel, product),
+            _ => run::<S, 1, PANELS>(simd, row, panel, product),
+        };
+    }
+}
+
+/// A function per tile shape keeps each one's sums in registers.
+#[inline(always)]
+fn run<S: Simd, const ROWS: usize, const PANELS: usize>(
+    simd: S,
+    row: usize,
+    panel: usize,
+    product: &mut impl Tiled,
+) -> usize {
+    simd.enter(
+        #[inline(always)]
+        || product.tile::<S, ROWS, PANELS>(simd, row, panel),
+    );
+    ROWS
+}
+
+/// Sixteen values on a cache line of their own.
+#[derive(Clone, Copy, Default, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C, align(64))]
+pub(super) struct Line(pub(super) [f32; LANES]);
