@@ -1,0 +1,121 @@
+//! What the user asks for.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use qconv_kernels::{DType, Search};
+use regex::Regex;
+
+/// A request that cannot be met as it was made, as opposed to a failure while carrying it out.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct WrongCall(pub(crate) String);
+
+/// The options that decide an artifact's bytes.
+#[derive(Clone, Debug, Default)]
+pub struct Recipe {
+    pub target: Target,
+    /// Types for single tensors. The last rule that matches a name wins.
+    pub set: Vec<SetRule>,
+    /// Plain text or JSON Lines. With none, the built-in text is used.
+    pub calibration: Vec<PathBuf>,
+    /// The default follows the model's widths and the device.
+    pub calibration_tokens: Option<usize>,
+    /// One length for every calibration sequence, in place of a mix of short and long ones.
+    pub sequence_length: Option<usize>,
+    /// An importance matrix in llama.cpp's format, in place of one measured on the calibration text.
+    pub imatrix: Option<PathBuf>,
+    pub effort: Effort,
+    /// How many chunks of the held-out text the closing evaluation scores, if not the usual number.
+    pub evaluation_chunks: Option<usize>,
+}
+
+/// How large the language model may be, its MTP head included.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub enum Target {
+    /// 4.5 bits per weight, or 6 below a billion parameters.
+    #[default]
+    Default,
+    /// Bits per weight.
+    Bits(f64),
+    /// Bytes.
+    Size(u64),
+    /// This type for every large matrix, or the nearest that fits its rows.
+    Type(DType),
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Default => write!(formatter, "the default size"),
+            Self::Bits(bits) => write!(formatter, "--bits {bits}"),
+            Self::Size(bytes) => write!(formatter, "--size {bytes}"),
+            Self::Type(dtype) => write!(formatter, "--type {dtype}"),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Effort {
+    /// Rounding weighted by the importance matrix.
+    Fast,
+    /// Scale folding, sequential correction and error feedback.
+    #[default]
+    Normal,
+    /// `Normal` with more tokens and a wider search for scales.
+    Max,
+}
+
+impl Effort {
+    pub(crate) fn search(self) -> Search {
+        if self == Self::Max { Search::Thorough } else { Search::Normal }
+    }
+}
+
+impl fmt::Display for Effort {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Fast => "fast",
+            Self::Normal => "normal",
+            Self::Max => "max",
+        })
+    }
+}
+
+impl FromStr for Effort {
+    type Err = WrongCall;
+
+    fn from_str(text: &str) -> Result<Self, WrongCall> {
+        let found = [Self::Fast, Self::Normal, Self::Max].into_iter().find(|effort| effort.to_string() == text);
+        found.ok_or_else(|| WrongCall(format!("`{text}` is not an effort\nhint: use fast, normal or max")))
+    }
+}
+
+/// `REGEX=TYPE`: the type of every large matrix whose canonical name contains a match.
+#[derive(Clone, Debug)]
+pub struct SetRule {
+    pub(crate) pattern: Regex,
+    pub(crate) dtype: DType,
+}
+
+impl fmt::Display for SetRule {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}={}", self.pattern, self.dtype)
+    }
+}
+
+impl FromStr for SetRule {
+    type Err = WrongCall;
+
+    fn from_str(text: &str) -> Result<Self, WrongCall> {
+        let wrong = |cause: &dyn fmt::Display| {
+            WrongCall(format!("--set `{text}`: {cause}\nhint: write REGEX=TYPE, such as 'attn_v=q8_0'"))
+        };
+        let (pattern, dtype) = text.rsplit_once('=').ok_or_else(|| wrong(&"there is no `=`"))?;
+        Ok(Self {
+            pattern: Regex::new(pattern).map_err(|error| wrong(&error))?,
+            dtype: dtype.trim().parse().map_err(|error| wrong(&error))?,
+        })
+    }
+}
