@@ -1,1 +1,201 @@
 //! A local Hugging Face hub that misbehaves on request, for tests.
+
+mod repos;
+mod routes;
+
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard};
+use std::{fs, net, thread};
+
+use serde_json::Value;
+use tokio::sync::{oneshot, watch};
+
+use repos::Repos;
+
+/// What happens to a request in place of a good answer.
+#[derive(Clone, Debug)]
+pub enum Fault {
+    /// This status, with an error message that echoes the `Authorization` header.
+    Status(u16),
+    /// 429 with `Retry-After`.
+    RateLimit { seconds: u64 },
+    /// The connection drops after this many bytes of the body.
+    Cut { after: usize },
+    /// The body pauses after this many bytes, until [`TestHub::release_stalls`].
+    Stall { after: usize },
+    /// One bit of the body is flipped.
+    Corrupt,
+    /// 200 with this body.
+    Body(String),
+    /// The whole file, as a 206 whatever range was asked for.
+    WrongRange,
+    /// 302 to this location.
+    Redirect(String),
+}
+
+#[derive(Clone, Debug)]
+pub struct Request {
+    pub method: String,
+    /// With its query, still percent-encoded.
+    pub path: String,
+    pub range_start: Option<u64>,
+    pub token: Option<String>,
+    /// It came to the second origin, where [`TestHub::redirect_files`] sends downloads.
+    pub to_storage: bool,
+}
+
+type ListingEdit = Box<dyn Fn(&mut Vec<Value>) + Send>;
+
+#[derive(Default)]
+struct State {
+    repos: Repos,
+    token: Option<String>,
+    gated: bool,
+    page_size: Option<usize>,
+    ignore_range: bool,
+    redirect_files: bool,
+    edit_listing: Option<ListingEdit>,
+    /// Part of a path, its fault, and how many more times it strikes.
+    faults: Vec<(String, Fault, usize)>,
+    requests: Vec<Request>,
+}
+
+struct Shared {
+    url: String,
+    storage_url: String,
+    state: Mutex<State>,
+    release: watch::Sender<()>,
+}
+
+impl Shared {
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().expect("no request handler panicked")
+    }
+}
+
+/// Serves on loopback from its own thread until dropped.
+pub struct TestHub {
+    shared: Arc<Shared>,
+    running: Option<(oneshot::Sender<()>, thread::JoinHandle<()>)>,
+}
+
+impl TestHub {
+    pub fn start() -> Self {
+        let listeners = [(); 2].map(|()| net::TcpListener::bind("127.0.0.1:0").expect("a free loopback port"));
+        let [url, storage_url] =
+            listeners.each_ref().map(|listener| format!("http://{}", listener.local_addr().unwrap()));
+        let shared = Arc::new(Shared { url, storage_url, state: Mutex::default(), release: watch::Sender::new(()) });
+        let routers = [false, true].map(|to_storage| routes::router(shared.clone(), to_storage));
+        let (stop, stopped) = oneshot::channel();
+        let thread = thread::spawn(move || {
+            tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+                for (listener, router) in listeners.into_iter().zip(routers) {
+                    listener.set_nonblocking(true).unwrap();
+                    tokio::spawn(
+                        axum::serve(tokio::net::TcpListener::from_std(listener).unwrap(), router).into_future(),
+                    );
+                }
+                let _ = stopped.await;
+            });
+        });
+        Self { shared, running: Some((stop, thread)) }
+    }
+
+    /// The value for `HF_ENDPOINT`.
+    pub fn url(&self) -> &str {
+        &self.shared.url
+    }
+
+    /// Commits exactly these files to `main` of `owner/name`, and returns the commit. Safetensors go into LFS.
+    pub fn add_repo<N: Into<String>, B: Into<Vec<u8>>>(
+        &self,
+        repo: &str,
+        files: impl IntoIterator<Item = (N, B)>,
+    ) -> String {
+        self.shared.state().repos.commit(repo, files.into_iter().map(|(name, bytes)| (name.into(), bytes.into())))
+    }
+
+    /// [`add_repo`](Self::add_repo) with the files in and below a folder.
+    pub fn add_folder(&self, repo: &str, folder: impl AsRef<Path>) -> String {
+        self.add_repo(repo, read_tree(folder.as_ref(), ""))
+    }
+
+    /// Points a branch or tag at a commit.
+    pub fn set_revision(&self, repo: &str, revision: &str, commit: &str) {
+        self.shared.state().repos.set_revision(repo, revision, commit);
+    }
+
+    /// Every request without this token gets 401.
+    pub fn require_token(&self, token: &str) {
+        self.shared.state().token = Some(token.to_owned());
+    }
+
+    /// Listings mask their LFS hashes, and files get 401 without a token and 403 with one.
+    pub fn gate(&self) {
+        self.shared.state().gated = true;
+    }
+
+    pub fn set_page_size(&self, entries: usize) {
+        self.shared.state().page_size = Some(entries);
+    }
+
+    pub fn ignore_range(&self) {
+        self.shared.state().ignore_range = true;
+    }
+
+    /// Downloads are redirected to another origin, as the real hub sends them to its storage.
+    pub fn redirect_files(&self) {
+        self.shared.state().redirect_files = true;
+    }
+
+    /// Changes the entries of every listing before they are sent.
+    pub fn edit_listing(&self, edit: impl Fn(&mut Vec<Value>) + Send + 'static) {
+        self.shared.state().edit_listing = Some(Box::new(edit));
+    }
+
+    /// The next `times` requests whose path contains `path_part` get the fault. Earlier faults go first.
+    pub fn inject(&self, path_part: &str, fault: Fault, times: usize) {
+        self.shared.state().faults.push((path_part.to_owned(), fault, times));
+    }
+
+    pub fn clear_faults(&self) {
+        self.shared.state().faults.clear();
+    }
+
+    /// Lets the bodies that are stalled now go on.
+    pub fn release_stalls(&self) {
+        self.shared.release.send_replace(());
+    }
+
+    /// The requests so far whose path contains `path_part`, in order.
+    pub fn requests(&self, path_part: &str) -> Vec<Request> {
+        self.shared.state().requests.iter().filter(|request| request.path.contains(path_part)).cloned().collect()
+    }
+
+    pub fn clear_requests(&self) {
+        self.shared.state().requests.clear();
+    }
+}
+
+impl Drop for TestHub {
+    fn drop(&mut self) {
+        if let Some((stop, thread)) = self.running.take() {
+            drop(stop);
+            let _ = thread.join();
+        }
+    }
+}
+
+fn read_tree(folder: &Path, prefix: &str) -> Vec<(String, Vec<u8>)> {
+    let mut files = Vec::new();
+    for entry in fs::read_dir(folder).expect("a readable folder") {
+        let entry = entry.unwrap();
+        let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
+        if entry.path().is_dir() {
+            files.extend(read_tree(&entry.path(), &format!("{name}/")));
+        } else {
+            files.push((name, fs::read(entry.path()).unwrap()));
+        }
+    }
+    files
+}

@@ -1,0 +1,168 @@
+//! One repository's part of the cache, in the layout of Python's `huggingface_hub`:
+//!
+//! ```text
+//! models--OWNER--NAME/blobs/HASH                 the bytes; HASH.incomplete while they arrive
+//! models--OWNER--NAME/snapshots/COMMIT/PATH      a relative link to the blob
+//! models--OWNER--NAME/refs/REVISION              the commit
+//! models--OWNER--NAME/.no_exist/COMMIT/PATH      empty: the commit has no such file
+//! .locks/models--OWNER--NAME/HASH.lock           held while the blob is written
+//! ```
+
+use std::fs::{self, File, OpenOptions, TryLockError};
+use std::hash::{BuildHasher, RandomState};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+
+use crate::file::is_commit;
+use crate::{HubFile, RepoId};
+
+pub(crate) struct RepoCache {
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl RepoCache {
+    pub(crate) fn new(root: &Path, repo: &RepoId) -> Self {
+        let name = format!("models--{}--{}", repo.owner(), repo.name());
+        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+    }
+
+    pub(crate) fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub(crate) fn snapshot(&self, commit: &str) -> PathBuf {
+        self.folder.join("snapshots").join(commit)
+    }
+
+    pub(crate) fn blob(&self, file: &HubFile) -> PathBuf {
+        self.folder.join("blobs").join(file.hash.to_string())
+    }
+
+    pub(crate) fn partial_blob(&self, file: &HubFile) -> PathBuf {
+        self.blob(file).with_extension("incomplete")
+    }
+
+    /// The commit that `revision` named when it was last pulled.
+    pub(crate) fn commit_of(&self, revision: &str) -> Option<String> {
+        if is_commit(revision) {
+            return Some(revision.to_owned());
+        }
+        let text = fs::read_to_string(self.folder.join("refs").join(revision)).ok()?;
+        is_commit(text.trim()).then(|| text.trim().to_owned())
+    }
+
+    pub(crate) fn set_commit_of(&self, revision: &str, commit: &str) -> Result<()> {
+        if self.commit_of(revision).as_deref() == Some(commit) {
+            return Ok(());
+        }
+        self.replace(&self.folder.join("refs").join(revision), |path| fs::write(path, commit))
+    }
+
+    /// Lets Python, when offline, tell a file that the repository lacks from one that was never fetched.
+    pub(crate) fn mark_absent(&self, commit: &str, name: &str) {
+        let marker = self.folder.join(".no_exist").join(commit).join(name);
+        // Nothing of ours reads the marker, and the cache may be read-only.
+        let _ = create_parent(&marker).and_then(|()| File::create(&marker));
+    }
+
+    /// Gives a checked blob its name in the snapshot.
+    pub(crate) fn link(&self, commit: &str, file: &HubFile) -> Result<()> {
+        let entry = self.snapshot(commit).join(&file.name);
+        let up = "../".repeat(file.name.matches('/').count() + 2);
+        let target = PathBuf::from(format!("{up}blobs/{}", file.hash));
+        if fs::read_link(&entry).is_ok_and(|current| current == target) {
+            return Ok(());
+        }
+        // Without symbolic links the snapshot holds the bytes themselves, as it does for Python.
+        self.replace(&entry, |path| symlink(&target, path).or_else(|_| fs::rename(self.blob(file), path)))
+    }
+
+    /// Makes `path` appear by rename, so that no reader sees it half made.
+    fn replace(&self, path: &Path, create: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
+        // Random, as containers that share a cache also share process ids.
+        let unique = RandomState::new().hash_one(path);
+        // Python takes everything under `refs` and `snapshots` for a revision or a file, so stage outside them.
+        let staged = self.folder.join(format!(".qconv-{unique:016x}"));
+        create_parent(path).and_then(|()| create(&staged)).and_then(|()| fs::rename(&staged, path)).map_err(|error| {
+            let _ = fs::remove_file(&staged);
+            disk_error("write", path, &error)
+        })
+    }
+
+    /// The right to write a blob, until the result is dropped or the process ends. `None` while another has it.
+    pub(crate) fn try_lock(&self, file: &HubFile) -> Result<Option<File>> {
+        let path = self.locks.join(format!("{}.lock", file.hash));
+        // Another user's lock file may be read-only to us, and can be locked all the same.
+        let lock = open_for_update(&path)
+            .or_else(|error| File::open(&path).map_err(|_| error))
+            .map_err(|error| disk_error("create", &path, &error))?;
+        match lock.try_lock() {
+            Ok(()) => Ok(is_still_at(&lock, &path).then_some(lock)),
+            Err(TryLockError::WouldBlock) => Ok(None),
+            Err(TryLockError::Error(error)) if error.kind() == io::ErrorKind::Unsupported => Ok(Some(lock)),
+            Err(TryLockError::Error(error)) => Err(disk_error("lock", &path, &error)),
+        }
+    }
+
+    /// How much more disk a file will take. A damaged copy counts as present, as it is deleted first.
+    pub(crate) fn missing_bytes(&self, commit: &str, file: &HubFile) -> u64 {
+        let copies = [self.blob(file), self.partial_blob(file), self.snapshot(commit).join(&file.name)];
+        let present = copies.iter().filter_map(|path| Some(fs::metadata(path).ok()?.len())).max();
+        file.size.saturating_sub(present.unwrap_or(0))
+    }
+
+    /// `None` where the system does not say.
+    #[cfg(unix)]
+    pub(crate) fn free_bytes(&self) -> Option<u64> {
+        let disk = self.folder.join("blobs").ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+        // Some network and FUSE file systems report no blocks at all.
+        (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+
+    #[cfg(not(unix))]
+    pub(crate) fn free_bytes(&self) -> Option<u64> {
+        None
+    }
+}
+
+pub(crate) fn disk_error(action: &str, path: &Path, error: &io::Error) -> anyhow::Error {
+    let hint = match error.kind() {
+        io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "free some space and pull again to resume",
+        _ => "check that path and its permissions",
+    };
+    anyhow!("cannot {action} `{}`: {error}\nhint: {hint}, or set HF_HUB_CACHE to another folder", path.display())
+}
+
+pub(crate) fn open_for_update(path: &Path) -> io::Result<File> {
+    create_parent(path)?;
+    OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)
+}
+
+fn create_parent(path: &Path) -> io::Result<()> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)
+}
+
+#[cfg(unix)]
+fn symlink(target: &Path, link: &Path) -> io::Result<()> {
+    std::os::unix::fs::symlink(target, link)
+}
+
+#[cfg(not(unix))]
+fn symlink(_: &Path, _: &Path) -> io::Result<()> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+/// A holder may delete the lock file as it lets go, and a lock on the deleted file excludes nobody.
+#[cfg(unix)]
+fn is_still_at(lock: &File, path: &Path) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    matches!((lock.metadata(), fs::metadata(path)), (Ok(held), Ok(named)) if held.ino() == named.ino())
+}
+
+#[cfg(not(unix))]
+fn is_still_at(_: &File, _: &Path) -> bool {
+    true
+}

@@ -1,0 +1,185 @@
+//! Where the hub and the cache are, read from the variables that Python's `huggingface_hub` reads.
+
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+use std::{env, fmt, fs, io};
+
+use anyhow::{Context, Result, bail, ensure};
+
+use crate::RepoId;
+
+/// An access token. It has no `Display`, and its `Debug` hides it.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Token(String);
+
+impl Token {
+    pub fn new(secret: &str) -> Result<Self> {
+        let secret = secret.trim();
+        ensure!(
+            !secret.is_empty() && secret.bytes().all(|byte| byte.is_ascii_graphic()),
+            "the access token is not one word of printable ASCII\nhint: copy it again from the hub's settings page"
+        );
+        Ok(Self(secret.to_owned()))
+    }
+
+    pub(crate) fn secret(&self) -> &str {
+        &self.0
+    }
+}
+
+impl fmt::Debug for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Token(hidden)")
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct HubConfig {
+    pub endpoint: String,
+    pub token: Option<Token>,
+    /// The folder that holds `models--OWNER--NAME`.
+    pub cache: PathBuf,
+    pub offline: bool,
+    /// Files fetched or checked at once.
+    pub parallel_files: usize,
+    /// How long a connection may stay silent.
+    pub idle_timeout: Duration,
+    /// Tries in a row that may fail without bringing a new byte.
+    pub attempts: u32,
+    /// The wait after the first failure. It doubles with each further one.
+    pub backoff: Duration,
+}
+
+impl HubConfig {
+    /// Online, without a token, and regardless of the environment.
+    pub fn new(endpoint: impl Into<String>, cache: impl Into<PathBuf>) -> Self {
+        Self {
+            endpoint: endpoint.into(),
+            token: None,
+            cache: cache.into(),
+            offline: false,
+            parallel_files: 8,
+            idle_timeout: Duration::from_secs(30),
+            attempts: 6,
+            backoff: Duration::from_millis(500),
+        }
+    }
+
+    pub fn from_env() -> Result<Self> {
+        Self::from_variables(env::home_dir().as_deref(), &|name| env::var_os(name))
+    }
+
+    /// Parses a [`RepoId`], which may also be a URL under this endpoint.
+    pub fn parse_repo(&self, text: &str) -> Result<RepoId> {
+        RepoId::parse(text, Some(&self.endpoint))
+    }
+
+    fn from_variables(home: Option<&Path>, lookup: &dyn Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let value = |name: &str| lookup(name).filter(|value| !value.is_empty());
+        let text = |name: &str| value(name).map(|value| value.to_string_lossy().trim().to_owned());
+        let path = |name: &str| value(name).map(|value| expand_tilde(value.into(), home));
+
+        let cache_home = path("XDG_CACHE_HOME").or_else(|| Some(home?.join(".cache")));
+        let hf_home = path("HF_HOME").or_else(|| Some(cache_home?.join("huggingface")));
+        let in_hf_home = |name: &str| hf_home.as_ref().map(|folder| folder.join(name));
+        let cache = path("HF_HUB_CACHE")
+            .or_else(|| path("HUGGINGFACE_HUB_CACHE"))
+            .or_else(|| in_hf_home("hub"))
+            .context("there is no home folder to keep the download cache in\nhint: set HF_HOME")?;
+
+        let mut config = Self::new(text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()), cache);
+        config.offline = text("HF_HUB_OFFLINE")
+            .is_some_and(|value| ["1", "on", "yes", "true"].iter().any(|yes| value.eq_ignore_ascii_case(yes)));
+        config.token = match text("HF_TOKEN").filter(|secret| !secret.is_empty()) {
+            Some(secret) => Some(Token::new(&secret).context("HF_TOKEN cannot be used")?),
+            None => path("HF_TOKEN_PATH").or_else(|| in_hf_home("token")).map_or(Ok(None), |path| read_token(&path))?,
+        };
+        if let Some(seconds) = text("HF_HUB_DOWNLOAD_TIMEOUT") {
+            config.idle_timeout = parse_timeout(&seconds)?;
+        }
+        Ok(config)
+    }
+}
+
+fn expand_tilde(path: PathBuf, home: Option<&Path>) -> PathBuf {
+    match (path.strip_prefix("~"), home) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path,
+    }
+}
+
+fn read_token(path: &Path) -> Result<Option<Token>> {
+    match fs::read_to_string(path) {
+        Ok(secret) if secret.trim().is_empty() => Ok(None),
+        Ok(secret) => Token::new(&secret).map(Some).with_context(|| format!("`{}` cannot be used", path.display())),
+        Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
+        Err(error) => {
+            bail!("cannot read the token file `{}`: {error}\nhint: repair it, or set HF_TOKEN", path.display())
+        }
+    }
+}
+
+fn parse_timeout(seconds: &str) -> Result<Duration> {
+    match seconds.parse::<u32>() {
+        Ok(seconds @ 1..) => Ok(Duration::from_secs(seconds.into())),
+        _ => {
+            bail!("HF_HUB_DOWNLOAD_TIMEOUT is `{}`\nhint: set it to a whole number of seconds", seconds.escape_debug())
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn config(variables: &[(&str, &str)]) -> Result<HubConfig> {
+        let lookup = |name: &str| variables.iter().find(|(key, _)| *key == name).map(|(_, value)| value.into());
+        HubConfig::from_variables(Some(Path::new("/no/home")), &lookup)
+    }
+
+    #[test]
+    fn the_most_specific_variable_places_the_cache() {
+        let all = [("HF_HUB_CACHE", "~/c"), ("HF_HOME", "/no/hf"), ("XDG_CACHE_HOME", "/no/x"), ("HF_HOME", "")];
+        let expected = ["/no/home/c", "/no/hf/hub", "/no/x/huggingface/hub", "/no/home/.cache/huggingface/hub"];
+        for (first, expected) in expected.iter().enumerate() {
+            assert_eq!(config(&all[first..]).unwrap().cache, Path::new(expected));
+        }
+        assert!(HubConfig::from_variables(None, &|_| None).unwrap_err().to_string().contains("set HF_HOME"));
+    }
+
+    #[test]
+    fn the_token_comes_from_the_variable_then_the_named_file_then_the_usual_file() {
+        let home = tempfile::tempdir().unwrap();
+        let named = home.path().join("named");
+        fs::write(&named, "hf_named\n").unwrap();
+        fs::write(home.path().join("token"), "hf_usual\r\n").unwrap();
+        let all = [
+            ("HF_TOKEN", "hf_variable"),
+            ("HF_TOKEN_PATH", named.to_str().unwrap()),
+            ("HF_HOME", home.path().to_str().unwrap()),
+        ];
+        for (first, expected) in [Some("hf_variable"), Some("hf_named"), Some("hf_usual"), None].iter().enumerate() {
+            let config = config(&all[first..]).unwrap();
+            assert_eq!(config.token.as_ref().map(Token::secret), *expected);
+            assert!(!format!("{config:?}").contains("hf_"));
+        }
+    }
+
+    #[test]
+    fn a_malformed_token_is_refused_without_being_printed() {
+        let error = format!("{:#}", config(&[("HF_TOKEN", "hf_top\nsecret")]).unwrap_err());
+        assert!(error.contains("HF_TOKEN") && !error.contains("hf_top") && !error.contains("secret"), "{error}");
+    }
+
+    #[test]
+    fn endpoint_offline_and_timeout_are_read() {
+        assert_eq!(config(&[]).unwrap().endpoint, "https://huggingface.co");
+        assert_eq!(config(&[("HF_ENDPOINT", "http://mirror.test")]).unwrap().endpoint, "http://mirror.test");
+        for (value, offline) in [("1", true), ("True", true), ("ON", true), ("0", false), ("", false)] {
+            assert_eq!(config(&[("HF_HUB_OFFLINE", value)]).unwrap().offline, offline);
+        }
+        assert_eq!(config(&[("HF_HUB_DOWNLOAD_TIMEOUT", "7")]).unwrap().idle_timeout, Duration::from_secs(7));
+        assert!(config(&[("HF_HUB_DOWNLOAD_TIMEOUT", "0")]).is_err());
+    }
+}

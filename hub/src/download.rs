@@ -1,0 +1,244 @@
+//! Brings one file into the cache: checks the copy there, or downloads, resumes and checks a new one.
+
+use std::fs::{self, File};
+use std::io::{self, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use reqwest::StatusCode;
+use reqwest::blocking::Response;
+
+use crate::cache::{RepoCache, disk_error, open_for_update};
+use crate::file::{CHUNK_BYTES, Hasher};
+use crate::http::{Client, header, root_cause};
+use crate::retry::{Backoff, Failure, retry_notice};
+use crate::{HubConfig, HubFile, Progress, Stage};
+
+/// Whole downloads of one file that may fail its hash. The first may only have resumed from damaged bytes.
+const MAX_DAMAGED_DOWNLOADS: u32 = 3;
+const POLL: Duration = Duration::from_millis(50);
+
+pub(crate) struct Download<'a> {
+    pub config: &'a HubConfig,
+    pub client: &'a Client<'a>,
+    pub cache: &'a RepoCache,
+    pub commit: &'a str,
+    pub file: &'a HubFile,
+    pub progress: &'a dyn Progress,
+    /// Set when another file has failed for good.
+    pub cancelled: &'a AtomicBool,
+}
+
+impl Download<'_> {
+    /// On success the snapshot has the file, with the hub's hash.
+    pub(crate) fn run(&self) -> Result<()> {
+        // Reading takes no lock, so a complete cache may be read-only.
+        if self.use_cached()? {
+            return Ok(());
+        }
+        let _lock = self.lock()?;
+        if self.use_cached()? {
+            return Ok(());
+        }
+        self.discard_damaged()?;
+        self.download()?;
+        self.cache.link(self.commit, self.file)
+    }
+
+    fn report(&self, stage: Stage, bytes: u64) {
+        self.progress.update(&self.file.name, stage, bytes, self.file.size);
+    }
+
+    fn entry(&self) -> PathBuf {
+        self.cache.snapshot(self.commit).join(&self.file.name)
+    }
+
+    fn use_cached(&self) -> Result<bool> {
+        if self.is_intact(&self.cache.blob(self.file))? {
+            self.cache.link(self.commit, self.file)?;
+            return Ok(true);
+        }
+        let entry = self.entry();
+        Ok(!entry.is_symlink() && self.is_intact(&entry)?)
+    }
+
+    fn is_intact(&self, path: &Path) -> Result<bool> {
+        match self.file.matches(path, &|bytes| self.report(Stage::Checking, bytes)) {
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(false),
+            checked => checked.map_err(|error| disk_error("read", path, &error)),
+        }
+    }
+
+    /// A blob may be a link into a store that Python shares between repositories. Only the link goes.
+    fn discard_damaged(&self) -> Result<()> {
+        let copies = [self.entry(), self.cache.blob(self.file)];
+        if copies.iter().any(|path| path.exists()) {
+            let name = &self.file.name;
+            self.progress.warn(&format!("the cached `{name}` is damaged: it fails the hub's hash; fetching it again"));
+        }
+        for path in copies.iter().filter(|path| path.symlink_metadata().is_ok()) {
+            fs::remove_file(path).map_err(|error| disk_error("remove", path, &error))?;
+        }
+        Ok(())
+    }
+
+    fn lock(&self) -> Result<File> {
+        loop {
+            if let Some(lock) = self.cache.try_lock(self.file)? {
+                return Ok(lock);
+            }
+            self.report(Stage::Waiting, 0);
+            self.pause(POLL)?;
+        }
+    }
+
+    fn ensure_wanted(&self) -> Result<()> {
+        ensure!(!self.cancelled.load(Ordering::Relaxed), "cancelled");
+        Ok(())
+    }
+
+    fn pause(&self, wait: Duration) -> Result<()> {
+        let start = Instant::now();
+        while let Some(left) = wait.checked_sub(start.elapsed()) {
+            self.ensure_wanted()?;
+            thread::sleep(left.min(POLL));
+        }
+        Ok(())
+    }
+
+    fn download(&self) -> Result<()> {
+        let HubFile { name, hash: expected, .. } = self.file;
+        let path = self.cache.partial_blob(self.file);
+        let mut partial = Partial::open(path, self.file, &|bytes| self.report(Stage::Checking, bytes))?;
+        let mut damaged = 0;
+        loop {
+            self.fill(&mut partial)?;
+            let found = partial.hasher.hash();
+            if found == *expected {
+                return partial.keep_as(&self.cache.blob(self.file));
+            }
+            partial.restart()?;
+            damaged += 1;
+            ensure!(
+                damaged < MAX_DAMAGED_DOWNLOADS,
+                "`{name}` arrived damaged {damaged} times: its hash is {found}, and the hub lists {expected}\n\
+                 hint: a mirror or proxy may hold a bad copy; check HF_ENDPOINT, or try again later"
+            );
+            self.progress.warn(&format!("`{name}` arrived damaged: it fails the hub's hash; fetching it again"));
+        }
+    }
+
+    /// Transfers until the file has its full length, for as long as transfers keep getting further.
+    fn fill(&self, partial: &mut Partial) -> Result<()> {
+        let subject = format!("`{}` of `{}`", self.file.name, self.client.repo);
+        let mut backoff = Backoff::new(self.config);
+        let mut furthest = partial.length;
+        while partial.length < self.file.size {
+            let failure = match self.transfer(partial, &subject) {
+                Ok(()) => break,
+                Err(Failure::Final(error)) => return Err(error),
+                Err(Failure::Transient(failure)) => failure,
+            };
+            if partial.length > furthest {
+                furthest = partial.length;
+                backoff.reset();
+            }
+            let Some(wait) = backoff.after(&failure) else {
+                bail!(
+                    "cannot download {subject}: {}\n\
+                     hint: check the connection and pull again; the {} of {} bytes so far are kept",
+                    failure.cause,
+                    partial.length,
+                    self.file.size
+                );
+            };
+            self.progress.warn(&retry_notice(&subject, &failure, wait));
+            self.pause(wait)?;
+        }
+        Ok(())
+    }
+
+    fn transfer(&self, partial: &mut Partial, subject: &str) -> Result<(), Failure> {
+        let repo = self.client.repo;
+        let path = [repo.owner(), repo.name(), "resolve", self.commit].into_iter().chain(self.file.name.split('/'));
+        self.report(Stage::Downloading, partial.length);
+        let mut response = self.client.get(self.client.url(path), partial.length, subject)?;
+        self.align(partial, &response)?;
+        let mut buffer = vec![0; CHUNK_BYTES];
+        while partial.length < self.file.size {
+            self.ensure_wanted()?;
+            let wanted = (self.file.size - partial.length).min(CHUNK_BYTES as u64) as usize;
+            match response.read(&mut buffer[..wanted]).map_err(|error| Failure::transient(root_cause(&error)))? {
+                0 => return Err(Failure::transient("the transfer ended early")),
+                count => partial.append(&buffer[..count])?,
+            }
+            self.report(Stage::Downloading, partial.length);
+        }
+        Ok(())
+    }
+
+    /// Makes the partial file end where the response begins.
+    fn align(&self, partial: &mut Partial, response: &Response) -> Result<(), Failure> {
+        let size = self.file.size;
+        if response.status() == StatusCode::OK {
+            // An error page sent as a success must not cost what has already arrived.
+            if let Some(offered) = response.content_length().filter(|&offered| offered != size) {
+                return Err(Failure::transient(format!("the server offers {offered} bytes, and the hub lists {size}")));
+            }
+            return Ok(partial.restart()?);
+        }
+        let range = header(response, "content-range").and_then(|range| range.strip_prefix("bytes ")?.split_once('-'));
+        let start = range.and_then(|(start, _)| start.parse().ok());
+        if response.status() == StatusCode::PARTIAL_CONTENT && start == Some(partial.length) {
+            return Ok(());
+        }
+        partial.restart()?;
+        Err(Failure::transient("the server did not send the range asked for"))
+    }
+}
+
+/// The beginning of a file on disk, and the hash of exactly those bytes.
+struct Partial<'a> {
+    of: &'a HubFile,
+    path: PathBuf,
+    file: File,
+    length: u64,
+    hasher: Hasher,
+}
+
+impl<'a> Partial<'a> {
+    fn open(path: PathBuf, of: &'a HubFile, on_progress: &dyn Fn(u64)) -> Result<Self> {
+        let mut file = open_for_update(&path).map_err(|error| disk_error("create", &path, &error))?;
+        let mut hasher = of.hasher();
+        let length = hasher.read_all(&mut file, on_progress).map_err(|error| disk_error("read", &path, &error))?;
+        let mut partial = Self { of, path, file, length, hasher };
+        if length > of.size {
+            partial.restart()?;
+        }
+        Ok(partial)
+    }
+
+    fn written(&self, outcome: io::Result<()>) -> Result<()> {
+        outcome.map_err(|error| disk_error("write", &self.path, &error))
+    }
+
+    fn restart(&mut self) -> Result<()> {
+        (self.length, self.hasher) = (0, self.of.hasher());
+        let outcome = self.file.set_len(0).and_then(|()| self.file.rewind());
+        self.written(outcome)
+    }
+
+    fn append(&mut self, bytes: &[u8]) -> Result<()> {
+        self.length += bytes.len() as u64;
+        self.hasher.update(bytes);
+        let outcome = self.file.write_all(bytes);
+        self.written(outcome)
+    }
+
+    fn keep_as(self, blob: &Path) -> Result<()> {
+        self.written(self.file.sync_all().and_then(|()| fs::rename(&self.path, blob)))
+    }
+}

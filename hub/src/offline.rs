@@ -1,0 +1,90 @@
+//! A snapshot from the cache alone. A blob's name is its hash, so files can still be checked.
+
+use std::path::PathBuf;
+use std::{fs, slice};
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::cache::{RepoCache, disk_error};
+use crate::pull::{Job, Snapshot};
+use crate::select::{self, CONFIG, INDEX, SINGLE_WEIGHTS};
+use crate::{Hash, HubFile, Stage};
+
+const HINT: &str = "hint: pull it again with the hub reachable and HF_HUB_OFFLINE unset";
+
+pub(crate) struct Cached<'a> {
+    job: &'a Job<'a>,
+    commit: String,
+    folder: PathBuf,
+}
+
+impl<'a> Cached<'a> {
+    pub(crate) fn find(job: &'a Job<'a>, cache: &RepoCache) -> Result<Self> {
+        let commit = cache.commit_of(job.repo.revision()).filter(|commit| cache.snapshot(commit).is_dir());
+        let commit = commit.with_context(|| {
+            format!("`{}` is not in the cache at `{}`\n{HINT}", job.repo, job.config.cache.display())
+        })?;
+        Ok(Self { job, folder: cache.snapshot(&commit), commit })
+    }
+
+    /// Whether every file is there, without the cost of hashing the weights.
+    pub(crate) fn looks_complete(&self) -> bool {
+        self.file(CONFIG).is_ok() && self.other_files().is_ok()
+    }
+
+    pub(crate) fn snapshot(self, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot> {
+        let config = self.file(CONFIG)?;
+        self.verify_all(slice::from_ref(&config))?;
+        self.job.check_config_in(&self.folder, check_config)?;
+        let mut files = self.other_files()?;
+        self.verify_all(&files)?;
+        files.push(config);
+        Ok(Snapshot::new(self.folder, self.job.repo, self.commit, files))
+    }
+
+    /// True also of a link whose blob is gone: that file is missing, not absent from the repository.
+    fn has(&self, name: &str) -> bool {
+        self.folder.join(name).symlink_metadata().is_ok()
+    }
+
+    fn other_files(&self) -> Result<Vec<HubFile>> {
+        let optional = select::optional_files(self.job.model_files).into_iter().filter(|name| self.has(name));
+        let mut names: Vec<String> = optional.map(str::to_owned).collect();
+        if self.has(INDEX) {
+            self.verify(&self.file(INDEX)?, &|_| ())?;
+            names.push(INDEX.to_owned());
+            names.extend(self.job.shards_in(&self.folder)?);
+        } else {
+            names.push(SINGLE_WEIGHTS.to_owned());
+        }
+        names.iter().map(|name| self.file(name)).collect()
+    }
+
+    fn file(&self, name: &str) -> Result<HubFile> {
+        let (path, repo) = (self.folder.join(name), self.job.repo);
+        let size = fs::metadata(&path).map_err(|_| anyhow!("the cache lacks `{name}` of `{repo}`\n{HINT}"))?.len();
+        let hash = fs::read_link(&path).ok().and_then(|blob| Hash::parse(blob.file_name()?.to_str()?));
+        let hash = hash.with_context(|| {
+            format!(
+                "the cached `{name}` of `{repo}` is not a link to a blob, so only the hub knows its hash\n\
+                 hint: pull with the hub reachable, or name the folder `{}` to use it unchecked",
+                self.folder.display()
+            )
+        })?;
+        Ok(HubFile { name: name.to_owned(), size, hash })
+    }
+
+    fn verify_all(&self, files: &[HubFile]) -> Result<()> {
+        self.job.for_each(files, &|file, _| {
+            self.verify(file, &|bytes| self.job.progress.update(&file.name, Stage::Checking, bytes, file.size))
+        })
+    }
+
+    fn verify(&self, file: &HubFile, on_progress: &dyn Fn(u64)) -> Result<()> {
+        let (HubFile { name, hash, .. }, repo) = (file, self.job.repo);
+        let path = self.folder.join(name);
+        let intact = file.matches(&path, on_progress).map_err(|error| disk_error("read", &path, &error))?;
+        ensure!(intact, "the cached `{name}` of `{repo}` is damaged: it fails its hash {hash}\n{HINT}");
+        Ok(())
+    }
+}

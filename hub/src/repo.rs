@@ -1,0 +1,127 @@
+//! Names of repositories. Every name that gets through here is safe in a path and in a URL.
+
+use std::fmt;
+use std::str::FromStr;
+
+use anyhow::{Result, anyhow};
+
+use crate::file::is_contained;
+
+const DEFAULT_REVISION: &str = "main";
+const HOSTS: [&str; 3] = ["huggingface.co", "www.huggingface.co", "hf.co"];
+
+/// A model repository and a branch, tag or commit of it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct RepoId {
+    owner: String,
+    name: String,
+    revision: String,
+}
+
+impl RepoId {
+    /// `owner/name`, without the revision.
+    pub fn full_name(&self) -> String {
+        format!("{}/{}", self.owner, self.name)
+    }
+
+    pub fn owner(&self) -> &str {
+        &self.owner
+    }
+
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn revision(&self) -> &str {
+        &self.revision
+    }
+
+    /// Like `from_str`, and also takes URLs under `endpoint`.
+    pub(crate) fn parse(text: &str, endpoint: Option<&str>) -> Result<Self> {
+        let parsed = match hub_path(text, endpoint) {
+            Some(path) => Self::from_url_path(path),
+            None if text.contains("://") => Err("the URL is on neither huggingface.co nor HF_ENDPOINT"),
+            None => Self::from_name(text),
+        };
+        parsed.map_err(|reason| {
+            anyhow!(
+                "`{}` does not name a model repository: {reason}\n\
+                 hint: write `owner/name`, `owner/name@revision` or the URL of the model's page",
+                text.escape_debug()
+            )
+        })
+    }
+
+    fn from_name(text: &str) -> Result<Self, &'static str> {
+        let (repo, revision) = text.split_once('@').unwrap_or((text, DEFAULT_REVISION));
+        let (owner, name) = repo.split_once('/').ok_or("it has no owner")?;
+        Self::checked(owner, name, revision)
+    }
+
+    fn from_url_path(path: &str) -> Result<Self, &'static str> {
+        let path = path.split(['?', '#']).next().unwrap_or_default().trim_end_matches('/');
+        let segments: Vec<&str> = path.split('/').collect();
+        let (owner, name, page) = match segments.as_slice() {
+            ["datasets" | "spaces" | "collections", ..] => return Err("it is a data set, a space or a collection"),
+            [owner, name, page @ ..] => (owner, name, page),
+            _ => return Err("the URL lacks an owner or a name"),
+        };
+        let revision = match page {
+            [] => DEFAULT_REVISION.to_owned(),
+            ["tree", "refs", kind, id] | ["blob" | "resolve", "refs", kind, id, _] => format!("refs/{kind}/{id}"),
+            ["tree" | "commit", revision] | ["blob" | "resolve", revision, _] => (*revision).to_owned(),
+            _ => return Err("the URL leads to a subfolder or to some other page"),
+        };
+        Self::checked(owner, name, &revision.replace("%2F", "/").replace("%2f", "/"))
+    }
+
+    fn checked(owner: &str, name: &str, revision: &str) -> Result<Self, &'static str> {
+        if !is_name(owner) || !is_name(name) {
+            return Err("an owner and a name are each 1 to 96 letters, digits, `_` and single inner `-` or `.`");
+        }
+        if !is_revision(revision) {
+            return Err("the revision is not the name of a branch, tag or commit");
+        }
+        Ok(Self { owner: owner.to_owned(), name: name.to_owned(), revision: revision.to_owned() })
+    }
+}
+
+/// What follows the host, if `text` is an address on the hub.
+fn hub_path<'a>(text: &'a str, endpoint: Option<&str>) -> Option<&'a str> {
+    let bare = text.strip_prefix("https://").or_else(|| text.strip_prefix("http://")).unwrap_or(text);
+    let under = |text: &'a str, root: &str| text.strip_prefix(root.trim_end_matches('/'))?.strip_prefix('/');
+    endpoint.and_then(|endpoint| under(text, endpoint)).or_else(|| HOSTS.iter().find_map(|host| under(bare, host)))
+}
+
+/// The hub's rule. `--` separates the owner from the name in the cache.
+fn is_name(text: &str) -> bool {
+    (1..=96).contains(&text.len())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_.".contains(&byte))
+        && !text.starts_with(['-', '.'])
+        && !text.ends_with(['-', '.'])
+        && !text.contains("--")
+        && !text.contains("..")
+}
+
+fn is_revision(text: &str) -> bool {
+    text.len() <= 255 && is_contained(text) && !text.contains(|c: char| c.is_whitespace() || "~^?*[".contains(c))
+}
+
+impl FromStr for RepoId {
+    type Err = anyhow::Error;
+
+    /// Takes `owner/name`, `owner/name@revision`, or a URL on huggingface.co.
+    fn from_str(text: &str) -> Result<Self> {
+        Self::parse(text, None)
+    }
+}
+
+impl fmt::Display for RepoId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}", self.owner, self.name)?;
+        if self.revision != DEFAULT_REVISION {
+            write!(f, "@{}", self.revision)?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,56 @@
+//! Which of a repository's files a model needs.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use serde::Deserialize;
+
+use crate::RepoId;
+use crate::file::is_contained;
+
+pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const INDEX: &str = "model.safetensors.index.json";
+pub(crate) const SINGLE_WEIGHTS: &str = "model.safetensors";
+/// Some quantized checkpoints declare themselves only here, and would pass for plain ones without it.
+const QUANTIZATION_CONFIG: &str = "hf_quant_config.json";
+
+/// The small files to take where they exist, besides the config and the index.
+pub(crate) fn optional_files<'a>(model_files: &[&'a str]) -> BTreeSet<&'a str> {
+    let all = model_files.iter().copied().chain([QUANTIZATION_CONFIG]);
+    all.filter(|name| ![CONFIG, INDEX, SINGLE_WEIGHTS].contains(name)).collect()
+}
+
+/// The files that an index names, each safe to join to a folder.
+pub(crate) fn shards(index: &[u8]) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+    const HINT: &str = "hint: the repository is broken; try another revision, or tell its owner";
+
+    let index: Index =
+        serde_json::from_slice(index).map_err(|error| anyhow!("`{INDEX}` is invalid: {error}\n{HINT}"))?;
+    let shards: BTreeSet<String> = index.weight_map.into_values().collect();
+    ensure!(!shards.is_empty(), "`{INDEX}` names no tensors\n{HINT}");
+    for shard in &shards {
+        let shown = shard.escape_debug();
+        ensure!(is_contained(shard), "`{INDEX}` names `{shown}`, which is not a path inside the repository\n{HINT}");
+        ensure!(shard.ends_with(".safetensors"), "`{INDEX}` names `{shown}`, which is not a safetensors file\n{HINT}");
+    }
+    Ok(shards)
+}
+
+/// Refuses a repository that holds no checkpoint, saying what it holds instead.
+pub(crate) fn ensure_checkpoint<'a>(repo: &RepoId, names: impl Iterator<Item = &'a str>) -> Result<()> {
+    const HINT: &str = "hint: pull the original model's repository, which the model card usually names as its base";
+    const OTHER_WEIGHTS: [&str; 6] = [".safetensors", ".gguf", ".bin", ".pt", ".pth", ".onnx"];
+
+    let names: Vec<&str> = names.collect();
+    if !names.contains(&INDEX) && !names.contains(&SINGLE_WEIGHTS) {
+        let other = OTHER_WEIGHTS.iter().find_map(|ending| names.iter().find(|name| name.ends_with(ending)));
+        let other = other.map(|name| format!(", only files such as `{}`", name.escape_debug())).unwrap_or_default();
+        bail!("`{repo}` has no safetensors checkpoint: no `{SINGLE_WEIGHTS}` and no `{INDEX}`{other}\n{HINT}");
+    }
+    ensure!(names.contains(&CONFIG), "`{repo}` has no `{CONFIG}`\n{HINT}");
+    Ok(())
+}

@@ -1,0 +1,183 @@
+//! The hub's read API, and the faults applied to its answers.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::body::{Body, Bytes};
+use axum::extract;
+use axum::response::Response;
+use futures_util::{StreamExt, stream};
+use serde_json::{Value, json};
+
+use crate::repos::Commit;
+use crate::{Fault, Request, Shared, State};
+
+struct Answer {
+    status: u16,
+    headers: Vec<(&'static str, String)>,
+    body: Bytes,
+}
+
+impl Answer {
+    fn new(status: u16, body: impl Into<Bytes>) -> Self {
+        Self { status, headers: Vec::new(), body: body.into() }
+    }
+
+    fn json(value: &Value) -> Self {
+        Self::new(200, value.to_string()).with("content-type", "application/json")
+    }
+
+    fn error(status: u16, code: &str) -> Self {
+        Self::new(status, json!({"error": code}).to_string()).with("x-error-code", code)
+    }
+
+    fn with(mut self, name: &'static str, value: impl ToString) -> Self {
+        self.headers.push((name, value.to_string()));
+        self
+    }
+}
+
+pub(crate) fn router(shared: Arc<Shared>, to_storage: bool) -> Router {
+    Router::new().fallback(move |request: extract::Request| {
+        let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
+        let request = Request {
+            method: request.method().to_string(),
+            path: request.uri().to_string(),
+            range_start: header("range")
+                .and_then(|range| range.strip_prefix("bytes=")?.split('-').next()?.parse().ok()),
+            token: header("authorization").map(|value| value.trim_start_matches("Bearer ").to_owned()),
+            to_storage,
+        };
+        std::future::ready(respond(&shared, request))
+    })
+}
+
+fn respond(shared: &Shared, mut request: Request) -> Response {
+    let mut state = shared.state();
+    state.requests.push(request.clone());
+    let mut answer = route(shared, &state, &request);
+    // A redirect passes its fault on to the request that follows it.
+    let fault = if answer.status == 302 { None } else { take_fault(&mut state, &request.path) };
+    match &fault {
+        Some(Fault::Status(status)) => {
+            let message = format!("injected fault, token {}", request.token.as_deref().unwrap_or("absent"));
+            answer = Answer::new(*status, "injected fault").with("x-error-message", message);
+        }
+        Some(Fault::RateLimit { seconds }) => answer = Answer::new(429, "slow down").with("retry-after", seconds),
+        Some(Fault::Body(body)) => answer = Answer::new(200, body.clone()),
+        Some(Fault::Redirect(location)) => answer = Answer::new(302, "").with("location", location),
+        Some(Fault::WrongRange) => {
+            request.range_start = Some(0);
+            answer = route(shared, &state, &request);
+        }
+        Some(Fault::Corrupt) => {
+            let mut bytes = answer.body.to_vec();
+            if let Some(byte) = bytes.get_mut(answer.body.len() / 2) {
+                *byte ^= 1;
+            }
+            answer.body = bytes.into();
+        }
+        Some(Fault::Cut { .. } | Fault::Stall { .. }) | None => {}
+    }
+    let head = Response::builder().status(answer.status).header("content-length", answer.body.len());
+    let head = answer.headers.into_iter().fold(head, |head, (name, value)| head.header(name, value));
+    head.body(deliver(shared, answer.body, fault)).expect("valid headers")
+}
+
+fn take_fault(state: &mut State, path: &str) -> Option<Fault> {
+    let (_, fault, times) = state.faults.iter_mut().find(|(part, _, times)| *times > 0 && path.contains(part))?;
+    *times -= 1;
+    Some(fault.clone())
+}
+
+fn deliver(shared: &Shared, mut body: Bytes, fault: Option<Fault>) -> Body {
+    let (after, cut) = match fault {
+        Some(Fault::Cut { after }) => (after, true),
+        Some(Fault::Stall { after }) => (after, false),
+        _ => return body.into(),
+    };
+    let first = body.split_to(after.min(body.len()));
+    let mut release = shared.release.subscribe();
+    let rest = async move {
+        if cut {
+            // The pause makes the server flush the first part before it drops the connection.
+            tokio::time::sleep(Duration::from_millis(5)).await;
+            return Err(io::Error::other("injected cut"));
+        }
+        let _ = release.changed().await;
+        Ok(body)
+    };
+    Body::from_stream(stream::iter([Ok(first)]).chain(stream::once(rest)))
+}
+
+fn route(shared: &Shared, state: &State, request: &Request) -> Answer {
+    if !request.to_storage && state.token.is_some() && request.token != state.token {
+        return Answer::new(401, "Invalid credentials");
+    }
+    let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
+    let segments: Vec<String> = path.split('/').skip(1).map(percent_decode).collect();
+    let segments: Vec<&str> = segments.iter().map(String::as_str).collect();
+    let (owner, name, kind, revision, file) = match segments.as_slice() {
+        ["api", "models", owner, name] => (owner, name, "revision", "main", String::new()),
+        ["api", "models", owner, name, kind, revision] => (owner, name, *kind, *revision, String::new()),
+        [owner, name, "resolve", revision, file @ ..] => (owner, name, "resolve", *revision, file.join("/")),
+        _ => return Answer::new(404, "no such route"),
+    };
+    let repo = format!("{owner}/{name}");
+    let commit = match state.repos.find(&repo, revision) {
+        Ok(commit) => commit,
+        Err(code) => return Answer::error(404, code),
+    };
+    match kind {
+        "revision" => {
+            let siblings: Vec<Value> = commit.files.keys().map(|name| json!({"rfilename": name})).collect();
+            Answer::json(&json!({"id": repo, "sha": commit.id, "siblings": siblings}))
+        }
+        "tree" => tree(state, commit, &format!("{}{path}", shared.url), query),
+        "resolve" => resolve(shared, state, commit, &file, request).with("x-repo-commit", &commit.id),
+        _ => Answer::new(404, "no such route"),
+    }
+}
+
+fn tree(state: &State, commit: &Commit, url: &str, query: &str) -> Answer {
+    let mut entries = commit.listing(state.gated);
+    if let Some(edit) = &state.edit_listing {
+        edit(&mut entries);
+    }
+    let start = query.split('&').find_map(|pair| pair.strip_prefix("cursor=")?.parse().ok()).unwrap_or(0);
+    let page: Vec<&Value> = entries.iter().skip(start).take(state.page_size.unwrap_or(1000)).collect();
+    let (answer, end) = (Answer::json(&json!(page)), start + page.len());
+    if end < entries.len() { answer.with("link", format!("<{url}?cursor={end}>; rel=\"next\"")) } else { answer }
+}
+
+fn resolve(shared: &Shared, state: &State, commit: &Commit, file: &str, request: &Request) -> Answer {
+    if state.gated {
+        return Answer::error(if request.token.is_some() { 403 } else { 401 }, "GatedRepo");
+    }
+    let Some(blob) = commit.files.get(file) else { return Answer::error(404, "EntryNotFound") };
+    let size = blob.bytes.len();
+    if state.redirect_files && !request.to_storage {
+        let redirect = Answer::new(302, "").with("location", format!("{}{}", shared.storage_url, request.path));
+        return redirect.with("x-linked-etag", blob.etag()).with("x-linked-size", size);
+    }
+    let answer = match request.range_start.filter(|_| !state.ignore_range).map(|start| start as usize) {
+        None => Answer::new(200, blob.bytes.clone()),
+        Some(start) if start >= size => Answer::new(416, "").with("content-range", format!("bytes */{size}")),
+        Some(start) => Answer::new(206, blob.bytes.slice(start..))
+            .with("content-range", format!("bytes {start}-{}/{size}", size - 1)),
+    };
+    answer.with("etag", blob.etag())
+}
+
+fn percent_decode(text: &str) -> String {
+    let mut parts = text.split('%');
+    let mut bytes = parts.next().unwrap_or_default().as_bytes().to_vec();
+    for part in parts {
+        let (escape, rest) = part.split_at_checked(2).unwrap_or(("", part));
+        bytes.extend(hex::decode(escape).unwrap_or_default());
+        bytes.extend(rest.bytes());
+    }
+    String::from_utf8_lossy(&bytes).into_owned()
+}
