@@ -64,6 +64,11 @@ impl Tokenizer {
         self.bytes.get(id as usize)?.as_deref()
     }
 
+    /// How many ids the model has, those without a token included.
+    pub fn vocab_size(&self) -> usize {
+        self.bytes.len()
+    }
+
     /// The id of an added token, such as `<think>`.
     pub fn added_token(&self, text: &str) -> Option<u32> {
         self.inner.get_added_vocabulary().get_vocab().get(text).copied()
