@@ -1,0 +1,5 @@
+mod damage;
+mod manifests;
+mod model;
+mod replacing;
+mod round_trip;
