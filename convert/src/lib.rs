@@ -2,9 +2,14 @@
 
 mod checkpoint;
 mod config;
+mod export;
+pub mod gguf;
+mod imatrix;
 mod mtp_from;
 pub mod synthetic;
 
 pub use checkpoint::Checkpoint;
 pub use config::parse_config;
+pub use export::{ExportOptions, ExportedFile, export_gguf};
+pub use imatrix::{Imatrix, ImatrixEntry};
 pub use mtp_from::WithMtpFrom;

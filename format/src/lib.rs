@@ -4,6 +4,7 @@ mod architecture;
 mod artifact;
 mod fingerprint;
 mod manifest;
+mod output;
 mod source;
 mod tensors;
 
@@ -11,5 +12,6 @@ pub use architecture::*;
 pub use artifact::*;
 pub use fingerprint::{Fingerprint, LayerSummary, TopLogits};
 pub use manifest::{Calibration, FORMAT_VERSION, FileEntry, Manifest, Provenance, Quality, TensorEntry};
+pub use output::{Outcome, StagedFile};
 pub use source::{MODEL_FILES, TensorSource};
 pub use tensors::{Role, Section, TensorSpec};

@@ -9,7 +9,7 @@ mod verify;
 mod writer;
 
 pub use reader::Artifact;
-pub use staging::{Outcome, check_destination};
+pub use staging::check_destination;
 pub use verify::verify_artifact;
 pub use writer::{ArtifactWriter, Description, TensorNote, write_artifact};
 

@@ -4,25 +4,19 @@
 //! one is being replaced, the `old` one. A kill can leave it at any step, and the next writer picks it up from there.
 
 use std::ffi::{OsStr, OsString};
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use super::checks::read_small;
 use super::checksums::hash_bytes;
 use super::shard::is_shard_name;
 use super::{Artifact, CHECKSUMS_FILE, MANIFEST_FILE, SIGNATURE_FILE, verify_artifact};
 use crate::MODEL_FILES;
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Outcome {
-    Written,
-    /// The destination already held the same artifact, undamaged.
-    AlreadyThere,
-}
+use crate::output::{Outcome, is_same_file, lock_for, staging_paths, sync_folder, write_error};
 
 /// Fails if no artifact can go to `destination`, even by force. Call it before a long job.
 pub fn check_destination(destination: impl AsRef<Path>) -> Result<()> {
@@ -57,26 +51,10 @@ fn holds_artifact(destination: &Path) -> Result<bool> {
     Ok(is_artifact)
 }
 
-fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
-    (a.dev(), a.ino()) == (b.dev(), b.ino())
-}
-
 fn entry_names(folder: &Path) -> io::Result<Vec<OsString>> {
     let mut names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
     names.sort();
     Ok(names)
-}
-
-fn sync_folder(folder: &Path) -> io::Result<()> {
-    match File::open(folder)?.sync_all() {
-        // Some network file systems cannot sync a folder.
-        Err(error) if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) => Ok(()),
-        result => result,
-    }
-}
-
-pub fn write_error(path: &Path, error: io::Error) -> anyhow::Error {
-    anyhow!("cannot write `{}`: {error}\nhint: check the free disk space and the folder's permissions", path.display())
 }
 
 pub struct Staging {
@@ -89,17 +67,9 @@ impl Staging {
     pub fn begin(destination: &Path) -> Result<Self> {
         check_destination(destination)?;
         let failed = |error| write_error(destination, error);
-        // Through a link, the folder it leads to is replaced, and the link stays.
-        let destination = destination.canonicalize().or_else(|_| std::path::absolute(destination)).map_err(failed)?;
-        let name = destination.file_name().with_context(|| {
-            format!("`{}` does not end in a folder's name\nhint: choose another output folder", destination.display())
-        })?;
-        let work = destination.with_file_name(OsString::from_iter([".".as_ref(), name, ".qconv-partial".as_ref()]));
+        let (destination, work) = staging_paths(destination)?;
         fs::create_dir_all(&work).map_err(failed)?;
-        let Some(lock) = lock(&work.join("lock")).map_err(failed)? else {
-            let hint = "hint: wait for it to finish, or choose another output folder";
-            bail!("another qconv is writing `{}`\n{hint}", destination.display());
-        };
+        let lock = lock_for(&destination, &work.join("lock"))?;
         let staging = Self { destination, work, _lock: lock };
         staging.recover().map_err(failed)?;
         fs::create_dir(staging.folder()).map_err(failed)?;
@@ -179,19 +149,6 @@ impl Drop for Staging {
         let _ = fs::remove_file(self.work.join("lock"));
         let _ = fs::remove_dir(&self.work);
     }
-}
-
-/// `None` while another writer holds the lock. The system frees it when its holder dies.
-fn lock(path: &Path) -> io::Result<Option<File>> {
-    let file = File::options().create(true).append(true).open(path)?;
-    match file.try_lock() {
-        Ok(()) => {}
-        Err(TryLockError::WouldBlock) => return Ok(None),
-        Err(TryLockError::Error(error)) => return Err(error),
-    }
-    // A writer that has just finished may have unlinked the file, and a lock on that excludes nobody.
-    let held = file.metadata()?;
-    Ok(fs::metadata(path).is_ok_and(|named| is_same_file(&named, &held)).then_some(file))
 }
 
 /// A template or config that was edited since qconv wrote it is the user's.

@@ -13,8 +13,9 @@ use sha2::{Digest, Sha256};
 use super::checks::check_type;
 use super::checksums::{self, Checksums, hash_bytes};
 use super::shard::{self, ShardPlan};
-use super::staging::{Outcome, Staging, write_error};
+use super::staging::Staging;
 use super::{ByteProgress, CHECKSUMS_FILE, MANIFEST_FILE};
+use crate::output::{Outcome, write_error};
 use crate::{
     Architecture, FORMAT_VERSION, FileEntry, Fingerprint, MODEL_FILES, Manifest, Provenance, Quality, TensorEntry,
     TensorSource, TensorSpec,

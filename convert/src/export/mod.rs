@@ -1,0 +1,156 @@
+//! Writes a model as GGUF for llama.cpp. Blocks are copied, never quantized again.
+
+mod keys;
+mod tokenizer;
+
+use std::borrow::Cow;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+use qconv_format::{ByteProgress, Outcome, Role, Section, TensorSource, TensorSpec};
+use qconv_kernels::{DType, blocks};
+
+use crate::gguf::{self, Metadata, TensorInfo, Value};
+
+#[derive(Clone)]
+pub struct ExportOptions<'a> {
+    /// Whether to write the MTP head, which older readers reject.
+    pub mtp: bool,
+    /// Whether to write the vision tower, as `mmproj-FILE` beside the model.
+    pub vision: bool,
+    /// The model's `general.name`.
+    pub name: Option<String>,
+    /// Whether to replace a different file that is in the way.
+    pub force: bool,
+    pub progress: ByteProgress<'a>,
+}
+
+impl Default for ExportOptions<'_> {
+    fn default() -> Self {
+        Self { mtp: true, vision: true, name: None, force: false, progress: &|_, _| {} }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ExportedFile {
+    pub path: PathBuf,
+    pub outcome: Outcome,
+}
+
+/// Gives the model's file, then the mmproj file if there is one. Each appears by rename.
+pub fn export_gguf(
+    source: &dyn TensorSource,
+    path: impl AsRef<Path>,
+    options: ExportOptions,
+) -> Result<Vec<ExportedFile>> {
+    let plans = plan(source, path.as_ref(), &options)?;
+    // Both files are opened first, so that one in the way is found before the long part.
+    let open = |plan: &FilePlan| gguf::Writer::create(&plan.path, &plan.metadata, plan.infos(source), options.force);
+    let writers = plans.iter().map(open).collect::<Result<Vec<_>>>()?;
+    let total = plans.iter().flat_map(|plan| plan.infos(source)).map(|info| info.bytes() as u64).sum();
+    let (mut files, mut done) = (Vec::new(), 0);
+    for (plan, mut writer) in plans.into_iter().zip(writers) {
+        plan.stream(source, |bytes| {
+            writer.write(bytes)?;
+            done += bytes.len() as u64;
+            (options.progress)(done, total);
+            Ok(())
+        })?;
+        files.push(ExportedFile { path: plan.path, outcome: writer.finish()? });
+    }
+    Ok(files)
+}
+
+fn plan(source: &dyn TensorSource, path: &Path, options: &ExportOptions) -> Result<Vec<FilePlan>> {
+    let mut architecture = source.architecture().clone();
+    architecture.mtp = architecture.mtp.filter(|_| options.mtp);
+    let (vision_specs, specs): (Vec<_>, Vec<_>) =
+        architecture.tensors().into_iter().partition(|spec| spec.section == Section::Vision);
+    let general = |specs: &[TensorSpec]| keys::general(options.name.as_deref(), main_type(source, specs));
+    let sampling = keys::sampling(&json_file(source, "generation_config.json")?);
+    let metadata = [keys::language_model(&architecture)?, general(&specs), sampling, tokenizer::keys(source)?];
+    let rope_factors = keys::rope_factors(&architecture.rope);
+    let metadata = metadata.into_iter().flatten().collect();
+    let mut plans = vec![FilePlan { path: path.to_owned(), metadata, rope_factors, specs }];
+    if let Some(vision) = architecture.vision.filter(|_| options.vision) {
+        let processor = match json_file(source, "preprocessor_config.json")? {
+            serde_json::Value::Null => json_file(source, "processor_config.json")?["image_processor"].clone(),
+            processor => processor,
+        };
+        plans.push(FilePlan {
+            path: path.with_file_name(OsString::from_iter(["mmproj-".as_ref(), path.file_name().unwrap_or_default()])),
+            metadata: [keys::vision_tower(&vision, architecture.hidden_size, &processor)?, general(&vision_specs)]
+                .concat(),
+            rope_factors: None,
+            specs: vision_specs,
+        });
+    }
+    Ok(plans)
+}
+
+struct FilePlan {
+    path: PathBuf,
+    metadata: Metadata,
+    /// The one tensor that llama.cpp wants and the model does not have.
+    rope_factors: Option<Vec<f32>>,
+    specs: Vec<TensorSpec>,
+}
+
+impl FilePlan {
+    fn infos(&self, source: &dyn TensorSource) -> Vec<TensorInfo> {
+        let info = |name: &str, shape: &[usize], dtype| TensorInfo { name: name.into(), shape: shape.into(), dtype };
+        let factors = self.rope_factors.iter().map(|factors| info("rope_freqs.weight", &[factors.len()], DType::F32));
+        factors
+            .chain(self.specs.iter().map(|spec| info(&spec.name, &spec.shape, exported_type(source, spec))))
+            .collect()
+    }
+
+    fn stream(&self, source: &dyn TensorSource, mut write: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
+        if let Some(factors) = &self.rope_factors {
+            write(&blocks::encode_f32(factors))?;
+        }
+        for spec in &self.specs {
+            for rows in spec.slabs() {
+                let bytes = if exported_type(source, spec) == source.dtype(spec) {
+                    source.read_rows(spec, rows)?
+                } else {
+                    Cow::Owned(blocks::encode_f32(&source.read_rows_f32(spec, rows)?))
+                };
+                write(&bytes)?;
+            }
+        }
+        Ok(())
+    }
+}
+
+/// llama.cpp takes some small tensors only as `f32`, to which widening is exact.
+fn exported_type(source: &dyn TensorSource, spec: &TensorSpec) -> DType {
+    let needs_f32 = spec.shape.len() == 1
+        || matches!(spec.role, Role::DeltaConv | Role::Router)
+        || ["v.patch_embd.", "v.position_embd."].iter().any(|prefix| spec.name.starts_with(prefix));
+    if needs_f32 { DType::F32 } else { source.dtype(spec) }
+}
+
+/// The type that holds the most weights.
+fn main_type(source: &dyn TensorSource, specs: &[TensorSpec]) -> DType {
+    let weights = |dtype: &DType| -> usize {
+        specs.iter().filter(|spec| exported_type(source, spec) == *dtype).map(TensorSpec::elements).sum()
+    };
+    DType::ALL.into_iter().max_by_key(weights).unwrap_or(DType::F32)
+}
+
+/// Null where the model has no such file.
+fn json_file(source: &dyn TensorSource, name: &str) -> Result<serde_json::Value> {
+    let Some(bytes) = source.file(name)? else { return Ok(serde_json::Value::Null) };
+    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+        .map_err(|error| anyhow!("the model's `{name}` is not JSON: {error}\nhint: restore it from the model's source"))
+}
+
+fn prefixed<'a>(prefix: &str, keys: impl IntoIterator<Item = (&'a str, Value)>) -> Metadata {
+    keys.into_iter().map(|(key, value)| (format!("{prefix}.{key}"), value)).collect()
+}
+
+fn unsupported(cause: impl std::fmt::Display) -> anyhow::Error {
+    anyhow!("this model cannot be exported to GGUF: {cause}\nhint: run it with `qconv serve`, which needs no export")
+}

@@ -1,0 +1,170 @@
+//! Parses a GGUF file, believing none of its lengths.
+
+use std::collections::{BTreeMap, HashSet};
+
+use anyhow::{Context, Result, bail, ensure};
+use qconv_kernels::DType;
+
+use super::{DEFAULT_ALIGNMENT, MAGIC, MAX_AXES, Metadata, VERSION, Value, kind, type_number};
+
+#[derive(Debug)]
+pub struct Gguf<'a> {
+    pub metadata: Metadata,
+    pub tensors: BTreeMap<String, Tensor<'a>>,
+}
+
+#[derive(Debug, PartialEq)]
+pub struct Tensor<'a> {
+    /// Row-major, the reverse of the file's order.
+    pub shape: Vec<usize>,
+    /// `None` for a type that qconv does not have.
+    pub data: Option<(DType, &'a [u8])>,
+}
+
+impl<'a> Gguf<'a> {
+    pub fn is_gguf(bytes: &[u8]) -> bool {
+        bytes.starts_with(MAGIC)
+    }
+
+    pub fn parse(bytes: &'a [u8]) -> Result<Self> {
+        let mut cursor = Cursor(bytes.strip_prefix(MAGIC).context("it is not a GGUF file")?);
+        let version = cursor.u32()?;
+        // Version 2 has the same layout.
+        ensure!((2..=VERSION).contains(&version), "it has GGUF version {version}, not little-endian version 2 or 3");
+        let (tensor_count, key_count) = (cursor.size()?, cursor.size()?);
+        let mut gguf = Self { metadata: cursor.metadata(key_count)?, tensors: BTreeMap::new() };
+        let entries = cursor.repeat(tensor_count, Cursor::tensor_entry)?;
+        let alignment = match gguf.get("general.alignment") {
+            None => DEFAULT_ALIGNMENT,
+            Some(Value::U32(alignment)) if alignment.is_power_of_two() => *alignment as usize,
+            Some(_) => bail!("its alignment is not a power of two"),
+        };
+        let data = bytes.get((bytes.len() - cursor.0.len()).next_multiple_of(alignment)..).unwrap_or_default();
+        for entry in entries {
+            let name = &entry.name;
+            let tensor = entry.locate(data, alignment).with_context(|| format!("the tensor {name:?}"))?;
+            ensure!(gguf.tensors.insert(name.clone(), tensor).is_none(), "it has the tensor {name:?} twice");
+        }
+        Ok(gguf)
+    }
+
+    pub fn get(&self, key: &str) -> Option<&Value> {
+        self.metadata.iter().find(|(name, _)| name == key).map(|(_, value)| value)
+    }
+}
+
+struct TensorEntry {
+    name: String,
+    shape: Vec<usize>,
+    type_number: u32,
+    offset: usize,
+}
+
+impl TensorEntry {
+    fn locate<'a>(&self, data: &'a [u8], alignment: usize) -> Result<Tensor<'a>> {
+        let shape = self.shape.clone();
+        let elements = shape.iter().try_fold(1usize, |product, &length| product.checked_mul(length));
+        let elements = elements.context("its shape is impossibly large")?;
+        ensure!(self.offset.is_multiple_of(alignment), "its data is not aligned");
+        let Some(dtype) = DType::ALL.into_iter().find(|&dtype| type_number(dtype) == self.type_number) else {
+            return Ok(Tensor { shape, data: None });
+        };
+        ensure!(dtype.fits(shape.last().copied().unwrap_or(1)), "its rows are not whole {dtype} blocks");
+        let length = (elements / dtype.block_len()).checked_mul(dtype.block_bytes());
+        let bytes = length.and_then(|length| data.get(self.offset..)?.get(..length));
+        Ok(Tensor { shape, data: Some((dtype, bytes.context("the file is truncated before its end")?)) })
+    }
+}
+
+/// The bytes not read yet.
+struct Cursor<'a>(&'a [u8]);
+
+impl<'a> Cursor<'a> {
+    fn take(&mut self, length: usize) -> Result<&'a [u8]> {
+        self.0.split_off(..length).context("the file is truncated inside its header")
+    }
+
+    fn fixed<const N: usize>(&mut self) -> Result<[u8; N]> {
+        Ok(self.take(N)?.try_into()?)
+    }
+
+    fn u32(&mut self) -> Result<u32> {
+        self.fixed().map(u32::from_le_bytes)
+    }
+
+    fn i32(&mut self) -> Result<i32> {
+        self.fixed().map(i32::from_le_bytes)
+    }
+
+    fn f32(&mut self) -> Result<f32> {
+        self.fixed().map(f32::from_le_bytes)
+    }
+
+    fn bool(&mut self) -> Result<bool> {
+        self.fixed().map(|[byte]| byte != 0)
+    }
+
+    fn size(&mut self) -> Result<usize> {
+        Ok(self.fixed().map(u64::from_le_bytes)?.try_into()?)
+    }
+
+    /// Lossy, because an imatrix records file names in whatever encoding they had.
+    fn string(&mut self) -> Result<String> {
+        let length = self.size()?;
+        Ok(String::from_utf8_lossy(self.take(length)?).into_owned())
+    }
+
+    /// Memory grows with what was read, never with what `count` claims.
+    fn repeat<T>(&mut self, count: usize, read: impl Fn(&mut Self) -> Result<T>) -> Result<Vec<T>> {
+        ensure!(count <= self.0.len(), "the file is truncated, or too short for a list of {count} entries");
+        (0..count).map(|_| read(self)).collect()
+    }
+
+    fn skip(&mut self, kind: u32, count: usize) -> Result<()> {
+        let width = match kind {
+            0 | 1 => 1,
+            2 | 3 => 2,
+            kind::U32 => 4,
+            10..=12 => 8,
+            _ => bail!("its type, {kind}, is unknown or a nested array"),
+        };
+        self.take(count.saturating_mul(width)).map(drop)
+    }
+
+    fn metadata(&mut self, count: usize) -> Result<Metadata> {
+        let (mut metadata, mut keys) = (Metadata::new(), HashSet::new());
+        for _ in 0..count {
+            let key = self.string()?;
+            ensure!(keys.insert(key.clone()), "it has the key {key:?} twice");
+            let value = self.value().with_context(|| format!("the key {key:?}"))?;
+            metadata.extend(value.map(|value| (key, value)));
+        }
+        Ok(metadata)
+    }
+
+    fn value(&mut self) -> Result<Option<Value>> {
+        Ok(Some(match self.u32()? {
+            kind::U32 => Value::U32(self.u32()?),
+            kind::I32 => Value::I32(self.i32()?),
+            kind::F32 => Value::F32(self.f32()?),
+            kind::BOOL => Value::Bool(self.bool()?),
+            kind::STRING => Value::String(self.string()?),
+            kind::ARRAY => match (self.u32()?, self.size()?) {
+                (kind::I32, count) => Value::I32s(self.repeat(count, Self::i32)?),
+                (kind::F32, count) => Value::F32s(self.repeat(count, Self::f32)?),
+                (kind::BOOL, count) => Value::Bools(self.repeat(count, Self::bool)?),
+                (kind::STRING, count) => Value::Strings(self.repeat(count, Self::string)?),
+                (other, count) => return self.skip(other, count).map(|()| None),
+            },
+            other => return self.skip(other, 1).map(|()| None),
+        }))
+    }
+
+    fn tensor_entry(&mut self) -> Result<TensorEntry> {
+        let (name, axes) = (self.string()?, self.u32()? as usize);
+        ensure!(axes <= MAX_AXES, "the tensor {name:?} has {axes} axes");
+        let mut shape = self.repeat(axes, Self::size)?;
+        shape.reverse();
+        Ok(TensorEntry { name, shape, type_number: self.u32()?, offset: self.size()? })
+    }
+}

@@ -1,0 +1,132 @@
+//! Outputs that appear by rename, whole or not at all.
+
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    Written,
+    /// The destination already held the same bytes.
+    AlreadyThere,
+}
+
+/// A file written under a hidden name, which [`commit`](Self::commit) changes to the real one.
+pub struct StagedFile {
+    destination: PathBuf,
+    partial: PathBuf,
+    file: File,
+    force: bool,
+}
+
+impl StagedFile {
+    /// A different file in the way needs `force`. Knowing the `length` to come finds most of them at once.
+    pub fn create(destination: impl AsRef<Path>, length: u64, force: bool) -> Result<Self> {
+        let (destination, partial) = staging_paths(destination.as_ref())?;
+        if let Ok(existing) = fs::metadata(&destination) {
+            ensure!(existing.is_file(), "`{}` is not an ordinary file\nhint: name a file", destination.display());
+            ensure!(force || existing.len() == length, in_the_way(&destination));
+        }
+        let failed = |error| write_error(&destination, error);
+        destination.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
+        let file = lock_for(&destination, &partial)?;
+        // A killed writer may have left bytes.
+        file.set_len(0).map_err(failed)?;
+        Ok(Self { destination, partial, file, force })
+    }
+
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.file.write_all(bytes).map_err(|error| write_error(&self.destination, error))
+    }
+
+    pub fn commit(self) -> Result<Outcome> {
+        if self.destination.exists() {
+            if same_contents(&self.partial, &self.destination).unwrap_or(false) {
+                return Ok(Outcome::AlreadyThere);
+            }
+            ensure!(self.force, in_the_way(&self.destination));
+        }
+        let rename = || {
+            self.file.sync_all()?;
+            fs::rename(&self.partial, &self.destination)?;
+            self.destination.parent().map_or(Ok(()), sync_folder)
+        };
+        rename().map_err(|error| write_error(&self.destination, error))?;
+        Ok(Outcome::Written)
+    }
+}
+
+impl Drop for StagedFile {
+    fn drop(&mut self) {
+        // After the rename, the hidden name may be another writer's.
+        if is_named(&self.file, &self.partial) {
+            let _ = fs::remove_file(&self.partial);
+        }
+    }
+}
+
+fn in_the_way(path: &Path) -> String {
+    format!("`{}` holds something else\nhint: add --force to replace it, or choose another name", path.display())
+}
+
+fn same_contents(first: &Path, second: &Path) -> io::Result<bool> {
+    let (mut first, mut second) = (BufReader::with_capacity(1 << 20, File::open(first)?), File::open(second)?);
+    let mut other = Vec::new();
+    loop {
+        let piece = first.fill_buf()?;
+        other.clear();
+        (&mut second).take(piece.len().max(1) as u64).read_to_end(&mut other)?;
+        if piece != other || piece.is_empty() {
+            return Ok(piece == other);
+        }
+        first.consume(other.len());
+    }
+}
+
+/// The real destination, and the hidden name beside it. Through a link, its target is replaced and the link stays.
+pub(crate) fn staging_paths(destination: &Path) -> Result<(PathBuf, PathBuf)> {
+    let real = destination.canonicalize().or_else(|_| std::path::absolute(destination)).unwrap_or_default();
+    let name = real
+        .file_name()
+        .with_context(|| format!("`{}` does not end in a name\nhint: give the output a name", destination.display()))?;
+    let partial = real.with_file_name(OsString::from_iter([".".as_ref(), name, ".qconv-partial".as_ref()]));
+    Ok((real, partial))
+}
+
+/// Opens `path` as the only writer of `destination`. The system frees the lock when its holder dies.
+pub(crate) fn lock_for(destination: &Path, path: &Path) -> Result<File> {
+    let file = File::options().create(true).append(true).open(path).map_err(|error| write_error(destination, error))?;
+    match file.try_lock() {
+        // A writer that has just finished may have moved the file, and a lock on that excludes nobody.
+        Ok(()) if is_named(&file, path) => Ok(file),
+        Ok(()) | Err(TryLockError::WouldBlock) => {
+            let hint = "hint: wait for it to finish, or choose another output";
+            bail!("another qconv is writing `{}`\n{hint}", destination.display())
+        }
+        Err(TryLockError::Error(error)) => Err(write_error(destination, error)),
+    }
+}
+
+fn is_named(file: &File, path: &Path) -> bool {
+    file.metadata().is_ok_and(|held| fs::symlink_metadata(path).is_ok_and(|named| is_same_file(&held, &named)))
+}
+
+pub(crate) fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
+    (a.dev(), a.ino()) == (b.dev(), b.ino())
+}
+
+pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
+    match File::open(folder)?.sync_all() {
+        // Some network file systems cannot sync a folder.
+        Err(error) if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) => Ok(()),
+        result => result,
+    }
+}
+
+pub(crate) fn write_error(path: &Path, error: io::Error) -> anyhow::Error {
+    anyhow!("cannot write `{}`: {error}\nhint: check the free disk space and the folder's permissions", path.display())
+}
