@@ -3,6 +3,8 @@
 mod inventory;
 mod matrix;
 mod names;
+#[cfg(test)]
+mod published;
 mod reader;
 mod shards;
 
@@ -18,7 +20,7 @@ use qconv_kernels::DType;
 use crate::config::{Config, ORIGINAL_HINT, refuse_lfs_pointer, without_bom};
 use inventory::Inventory;
 use reader::TensorReader;
-use shards::{Shards, cannot_use, is_present, map_file};
+use shards::{Shards, cannot_use, is_present, map_file, refuse_adapter};
 
 const CONFIG: &str = "config.json";
 
@@ -68,7 +70,10 @@ fn require_checkpoint_folder(dir: &Path) -> Result<()> {
         Ok(metadata) => ensure!(metadata.is_dir(), "{shown} is a file, not a checkpoint folder\n{HINT}"),
         Err(error) => bail!("cannot open {shown}: {error}\n{HINT}"),
     }
-    ensure!(is_present(&dir.join(CONFIG)), "{shown} has no {CONFIG}\n{HINT}");
+    if !is_present(&dir.join(CONFIG)) {
+        refuse_adapter(dir)?;
+        bail!("{shown} has no {CONFIG}\n{HINT}");
+    }
     ensure!(
         !is_present(&dir.join("hf_quant_config.json")),
         "{shown} is already quantized: it has an hf_quant_config.json\n{ORIGINAL_HINT}"

@@ -53,6 +53,7 @@ impl Shards {
         } else if is_present(&dir.join(SINGLE_FILE)) {
             BTreeMap::from([(SINGLE_FILE.to_owned(), Vec::new())])
         } else {
+            refuse_adapter(dir)?;
             return Err(no_weights(dir));
         };
         let mut tensors = Vec::new();
@@ -153,12 +154,19 @@ fn file_names(dir: &Path) -> BTreeSet<String> {
     fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.file_name().to_string_lossy().into()).collect()
 }
 
+pub(super) fn refuse_adapter(dir: &Path) -> Result<()> {
+    ensure!(
+        !is_present(&dir.join("adapter_config.json")),
+        "{} holds an adapter, not a whole model\nhint: merge it into its base model first",
+        dir.display()
+    );
+    Ok(())
+}
+
 fn no_weights(dir: &Path) -> anyhow::Error {
     let names = file_names(dir);
     let has = |suffix: &str| names.iter().any(|name| name.ends_with(suffix));
-    let hint = if has("adapter_config.json") {
-        "this is an adapter; merge it into its base model first"
-    } else if has(".safetensors") {
+    let hint = if has(".safetensors") {
         "download the index too: it says which shards belong to the model"
     } else if has(".bin") || has(".pth") || has(".pt") {
         "qconv does not read pickled PyTorch files; save the model as safetensors"

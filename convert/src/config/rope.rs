@@ -1,6 +1,6 @@
 //! Rotary settings, which transformers has kept in three places over time.
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use qconv_format::{Family, Rope, RopeScaling};
 
 use super::fields::Fields;
@@ -13,6 +13,11 @@ pub(super) fn parse(text: &Fields, family: Family, head_size: usize, context: us
         if let Some(object) = text.object(key)? {
             settings = object.or(&settings);
             kind_key = ["rope_type", "type"].into_iter().find(|key| object.has(key)).or(kind_key);
+            // Neither a factor of no kind nor settings per layer type may pass for "no scaling".
+            if object.has("factor") && kind_key.is_none() {
+                object.required::<&str>("rope_type")?;
+            }
+            ensure!(!object.has("full_attention"), object.unsupported("full_attention"));
         }
     }
     let scaling = kind_key.map(|key| scaling(&settings, key, context)).transpose()?.flatten();

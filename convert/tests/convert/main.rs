@@ -1,0 +1,3 @@
+//! Foreign layouts in and out, through the public interface.
+
+mod checkpoint;
