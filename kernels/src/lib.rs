@@ -5,10 +5,12 @@ mod cpu;
 mod device;
 mod dtype;
 mod handles;
+mod reference;
 mod solver;
 
 pub use cpu::Cpu;
 pub use device::*;
 pub use dtype::{DType, UnknownType};
 pub use handles::{KvCache, Matrix, RecurrentCache, Routing, WeightShape, Weights};
+pub use reference::Reference;
 pub use solver::{Factor, Regularization, Search, Solver, SolverError};

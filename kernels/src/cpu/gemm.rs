@@ -219,11 +219,7 @@ impl Tiled for Scratch {
             let rows = from_fn(|index| &self.left[(row + index) * LEFT_STRIDE..]);
             tile::accumulate::<S, false, ROWS, PANELS>(simd, rows, 1, panels, &mut sums);
         }
-        for (index, sums) in sums.iter().enumerate() {
-            for (sum, line) in sums.iter().zip(&mut self.sums[(row + index) * self.panels + panel..][..PANELS]) {
-                line.0 = simd.unload(*sum);
-            }
-        }
+        tile::store(simd, sums, &mut self.sums[row * self.panels + panel..], self.panels);
     }
 }
 

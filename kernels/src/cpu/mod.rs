@@ -1,7 +1,16 @@
 //! The CPU device: SIMD kernels chosen at run time, on a pool of threads.
 
+mod attention;
+mod block_product;
+mod delta_net;
+mod device;
 pub(crate) mod gemm;
+mod kv_pages;
+mod linear;
+mod memory;
+mod panels;
 pub(crate) mod pool;
+mod rowwise;
 pub(crate) mod simd;
 mod tile;
 

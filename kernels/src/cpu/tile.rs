@@ -50,6 +50,21 @@ pub(super) fn accumulate<S: Simd, const BF16: bool, const ROWS: usize, const PAN
     }
 }
 
+/// Writes a tile into `lines`, whose rows are `stride` apart.
+#[inline(always)]
+pub(super) fn store<S: Simd, const ROWS: usize, const PANELS: usize>(
+    simd: S,
+    sums: [[S::F; PANELS]; ROWS],
+    lines: &mut [Line],
+    stride: usize,
+) {
+    for (row, sums) in sums.iter().enumerate() {
+        for (line, sum) in lines[row * stride..][..PANELS].iter_mut().zip(sums) {
+            line.0 = simd.unload(*sum);
+        }
+    }
+}
+
 /// A product that can be computed one tile at a time.
 pub(super) trait Tiled {
     fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(&mut self, simd: S, row: usize, panel: usize);

@@ -82,6 +82,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Sixteen `i32`, or four bytes in each lane.
     type I: Copy;
 
+    /// Whether vectors are registers, so that large tiles pay.
+    const VECTORIZED: bool = true;
     /// Whether 32 whole vectors fit in registers.
     const ROOMY: bool;
     /// Whether [`dot`](Self::dot) takes codes above 127 as offset by 128 and subtracts that itself.

@@ -26,6 +26,7 @@ impl Simd for Portable {
     type F = Floats;
     type I = Ints;
 
+    const VECTORIZED: bool = false;
     const ROOMY: bool = false;
     const CENTERS_WIDE_CODES: bool = false;
 

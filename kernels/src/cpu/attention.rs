@@ -1,0 +1,337 @@
+//! Causal attention over paged keys and values.
+//!
+//! Keys are taken in stretches that start at fixed absolute positions, and the stretches' results are merged in order.
+//! So a row's arithmetic is the same in a long prefill, where one task walks all stretches, and in decoding, where
+//! they go to different threads.
+
+use std::array::from_fn;
+use std::cell::RefCell;
+use std::ops::Range;
+
+use super::Cpu;
+use super::kv_pages::{KvPages, Side};
+use super::pool::Disjoint;
+use super::rowwise::normalize;
+use super::simd::{LANES, Simd, dispatch};
+use super::tile::{self, Line, Tiled};
+use crate::{AttentionInputs, AttentionShape, KvType, Matrix, PAGE_TOKENS, Span};
+
+const STRETCH_PAGES: usize = 16;
+const STRETCH: usize = STRETCH_PAGES * PAGE_TOKENS;
+/// About how many queries (rows times the heads of a group) share each read of a stretch.
+const TASK_QUERIES: usize = 48;
+
+/// Some rows of one sequence, for the query heads of one KV head.
+struct Task<'a> {
+    pages: &'a [u32],
+    kv_head: usize,
+    /// Rows of the batch, and the first one's index in its sequence.
+    rows: Range<usize>,
+    position: usize,
+    stretches: Range<usize>,
+    /// Set where the task has only some of the stretches.
+    partial: Option<Softmax>,
+}
+
+/// Unnormalized attention of some queries over some keys.
+#[derive(Default)]
+struct Softmax {
+    /// Per query, the largest score and the sum of `exp(score - largest)`.
+    totals: Vec<(f32, f32)>,
+    /// Per query, the values weighted by those exponentials.
+    mixed: Vec<Line>,
+}
+
+impl Cpu {
+    pub(super) fn attend(&self, inputs: &AttentionInputs, cache: &mut KvPages, spans: &[Span]) -> Matrix {
+        let shape = cache.shape;
+        let (rows, size) = (inputs.query.rows(), shape.head_size);
+        assert_eq!(spans.iter().map(|span| span.rows).sum::<usize>(), rows, "rows of an attention batch");
+        let queries = self.prepare_heads(inputs, shape, true);
+        let keys = self.prepare_heads(inputs, shape, false);
+        let places =
+            spans.iter().flat_map(|span| (span.start..span.start + span.rows).map(|index| (span.pages, index)));
+        for (row, (pages, index)) in places.enumerate() {
+            let heads = keys.host_row(row).chunks_exact(size).zip(inputs.value.host_row(row).chunks_exact(size));
+            for (head, (key, value)) in heads.enumerate() {
+                cache.store(pages[index / PAGE_TOKENS], index % PAGE_TOKENS, head, key, value);
+            }
+        }
+
+        let mut output = Matrix::host_zeros(rows, shape.heads * size);
+        let batch = Batch { inputs, cache, queries: &queries, output: Disjoint::new(output.host_mut()) };
+        let mut tasks = self.plan_attention(shape, spans);
+        self.pool.chunks_mut(&mut tasks, 1, |_, task| {
+            SCRATCH.with_borrow_mut(|scratch| dispatch!(self.isa, |simd| batch.run(simd, &mut task[0], scratch)));
+        });
+        for parts in tasks.chunk_by_mut(|_, next| next.stretches.start > 0) {
+            let Some(mut whole) = parts[0].partial.take() else { continue };
+            dispatch!(self.isa, |simd| {
+                for part in parts.iter().filter_map(|task| task.partial.as_ref()) {
+                    whole.merge(simd, part);
+                }
+                batch.finish(simd, &parts[0], &whole);
+            });
+        }
+        output
+    }
+
+    /// Queries without their gates and scaled for the softmax, or keys: normalized and rotated.
+    fn prepare_heads(&self, inputs: &AttentionInputs, shape: AttentionShape, queries: bool) -> Matrix {
+        let size = shape.head_size;
+        let (source, heads) = if queries { (inputs.query, shape.heads) } else { (inputs.key, shape.kv_heads) };
+        let norm = inputs.norms.map(|(query, key)| if queries { query.host() } else { key.host() });
+        let factor = if queries { 1.0 / (size as f32).sqrt() } else { 1.0 };
+        let mut prepared = Matrix::host_zeros(source.rows(), heads * size);
+        self.each_row(&mut prepared, |row, prepared| {
+            let (cosines, sines) = inputs.rotary.host_row(row).split_at(inputs.rotary.columns() / 2);
+            for (head, source) in
+                prepared.chunks_exact_mut(size).zip(source.host_row(row).chunks(source.columns() / heads))
+            {
+                match norm {
+                    Some(norm) => dispatch!(self.isa, |simd| normalize(simd, &source[..size], norm, inputs.eps, head)),
+                    None => head.copy_from_slice(&source[..size]),
+                }
+                rotate(head, cosines, sines, inputs.adjacent_pairs);
+                head.iter_mut().for_each(|value| *value *= factor);
+            }
+        });
+        prepared
+    }
+
+    fn plan_attention<'a>(&self, shape: AttentionShape, spans: &[Span<'a>]) -> Vec<Task<'a>> {
+        let rows_per_task = (TASK_QUERIES * shape.kv_heads / shape.heads).max(1);
+        let blocks = spans.iter().map(|span| span.rows.div_ceil(rows_per_task)).sum::<usize>() * shape.kv_heads;
+        let by_stretch = blocks < 2 * self.pool.threads();
+        let (mut tasks, mut first_row) = (Vec::new(), 0);
+        for span in spans {
+            for kv_head in 0..shape.kv_heads {
+                // Later rows see more keys, so they start first.
+                for offset in (0..span.rows).step_by(rows_per_task).rev() {
+                    let (rows, position) =
+                        (first_row + offset..first_row + span.rows.min(offset + rows_per_task), span.start + offset);
+                    let count = (position + rows.len()).div_ceil(STRETCH);
+                    let step = if by_stretch { 1 } else { count };
+                    tasks.extend((0..count).step_by(step).map(|first| Task {
+                        pages: span.pages,
+                        kv_head,
+                        rows: rows.clone(),
+                        position,
+                        stretches: first..first + step,
+                        partial: (step < count).then(Softmax::default),
+                    }));
+                }
+            }
+            first_row += span.rows;
+        }
+        tasks
+    }
+}
+
+fn rotate(head: &mut [f32], cosines: &[f32], sines: &[f32], adjacent_pairs: bool) {
+    let turn =
+        |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
+    let angles = cosines.iter().zip(sines);
+    if adjacent_pairs {
+        head.as_chunks_mut().0.iter_mut().zip(angles).for_each(|([a, b], angle)| turn(a, b, angle));
+    } else {
+        let (firsts, seconds) = head.split_at_mut(cosines.len());
+        firsts.iter_mut().zip(seconds).zip(angles).for_each(|((a, b), angle)| turn(a, b, angle));
+    }
+}
+
+thread_local! {
+    static SCRATCH: RefCell<Scratch> = RefCell::default();
+}
+
+#[derive(Default)]
+struct Scratch {
+    /// By query and page: scores, then their exponentials.
+    scores: Vec<Line>,
+    /// A stretch of a `q8` cache as `f32`.
+    expanded: Vec<Line>,
+    stretch: Softmax,
+    running: Softmax,
+}
+
+struct Batch<'a> {
+    inputs: &'a AttentionInputs<'a>,
+    cache: &'a KvPages,
+    queries: &'a Matrix,
+    output: Disjoint<'a, f32>,
+}
+
+impl Batch<'_> {
+    fn group(&self) -> usize {
+        self.cache.shape.heads / self.cache.shape.kv_heads
+    }
+
+    #[inline(always)]
+    fn run<S: Simd>(&self, simd: S, task: &mut Task, scratch: &mut Scratch) {
+        let (group, size) = (self.group(), self.cache.shape.head_size);
+        let heads_of =
+            |row| self.queries.host_row(row)[task.kv_head * group * size..][..group * size].chunks_exact(size);
+        let queries: Vec<&[f32]> = task.rows.clone().flat_map(heads_of).collect();
+        for stretch in task.stretches.clone() {
+            self.attend_stretch(simd, task, &queries, stretch * STRETCH, scratch);
+            if stretch == task.stretches.start {
+                std::mem::swap(&mut scratch.running, &mut scratch.stretch);
+            } else {
+                scratch.running.merge(simd, &scratch.stretch);
+            }
+        }
+        match &mut task.partial {
+            Some(partial) => std::mem::swap(partial, &mut scratch.running),
+            None => self.finish(simd, task, &scratch.running),
+        }
+    }
+
+    #[inline(always)]
+    fn attend_stretch<S: Simd>(&self, simd: S, task: &Task, queries: &[&[f32]], start: usize, scratch: &mut Scratch) {
+        let Scratch { scores, expanded, stretch, .. } = scratch;
+        let (panels, bf16) = (self.cache.shape.head_size / LANES, self.cache.kv_type == KvType::Bf16);
+        let end = (task.position + task.rows.len()).min(start + STRETCH);
+        let pages = &task.pages[start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)];
+        scores.resize(queries.len() * pages.len(), Line::default());
+        let keys = &self.parts(simd, pages, task.kv_head, Side::Keys, expanded)[..pages.len()];
+        match bf16 {
+            true => tile::cover(simd, queries.len(), pages.len(), &mut Scores::<true> { queries, keys, scores }),
+            false => tile::cover(simd, queries.len(), pages.len(), &mut Scores::<false> { queries, keys, scores }),
+        }
+        stretch.totals.clear();
+        for (query, scores) in scores.chunks_exact_mut(pages.len()).enumerate() {
+            let seen_end = (task.position + query / self.group() + 1).clamp(start, end);
+            let seen = self.inputs.first_key.clamp(start, seen_end) - start..seen_end - start;
+            stretch.totals.push(exponentiate(simd, scores, seen));
+        }
+        stretch.mixed.resize(queries.len() * panels, Line::default());
+        let (values, mixed) =
+            (&self.parts(simd, pages, task.kv_head, Side::Values, expanded)[..pages.len()], &mut stretch.mixed);
+        match bf16 {
+            true => tile::cover(simd, queries.len(), panels, &mut Mix::<true> { scores, values, mixed, panels }),
+            false => tile::cover(simd, queries.len(), panels, &mut Mix::<false> { scores, values, mixed, panels }),
+        }
+    }
+
+    /// One side of each of a stretch's pages, as float panels.
+    #[inline(always)]
+    fn parts<'a, S: Simd>(
+        &'a self,
+        simd: S,
+        pages: &[u32],
+        head: usize,
+        side: Side,
+        expanded: &'a mut Vec<Line>,
+    ) -> [&'a [u8]; STRETCH_PAGES] {
+        let (mut parts, size) = ([&[][..]; STRETCH_PAGES], self.cache.shape.head_size);
+        if self.cache.kv_type == KvType::Q8 {
+            expanded.resize(STRETCH_PAGES * size, Line::default());
+            for ((part, &page), panels) in parts.iter_mut().zip(pages).zip(expanded.chunks_exact_mut(size)) {
+                self.cache.expand(simd, page, head, side, panels);
+                *part = bytemuck::cast_slice(panels);
+            }
+        } else {
+            parts.iter_mut().zip(pages).for_each(|(part, &page)| *part = self.cache.part(page, head, side));
+        }
+        parts
+    }
+
+    /// Normalizes, gates and writes the task's rows.
+    #[inline(always)]
+    fn finish<S: Simd>(&self, simd: S, task: &Task, softmax: &Softmax) {
+        let (AttentionShape { heads, head_size: size, gated, .. }, group) = (self.cache.shape, self.group());
+        for (query, (mixed, (_, total))) in softmax.mixed.chunks_exact(size / LANES).zip(&softmax.totals).enumerate() {
+            let (row, head) = (task.rows.start + query / group, task.kv_head * group + query % group);
+            // SAFETY: a row's head is finished once, by one task or after all tasks.
+            let output = unsafe { self.output.slice((row * heads + head) * size, size) };
+            let gates = if gated { &self.inputs.query.host_row(row)[(2 * head + 1) * size..] } else { &[] };
+            for (panel, (output, mixed)) in output.as_chunks_mut().0.iter_mut().zip(mixed).enumerate() {
+                let value = simd.div(simd.load(&mixed.0), simd.splat(*total));
+                *output =
+                    simd.unload(if gated { simd.gated(value, simd.load_some(&gates[panel * LANES..])) } else { value });
+            }
+        }
+    }
+}
+
+/// Turns the `seen` scores into exponentials and the others into zero. Gives the largest score and the sum.
+#[inline(always)]
+fn exponentiate<S: Simd>(simd: S, scores: &mut [Line], seen: Range<usize>) -> (f32, f32) {
+    let flat: &mut [f32] = bytemuck::cast_slice_mut(scores);
+    flat[..seen.start].fill(f32::NEG_INFINITY);
+    flat[seen.end..].fill(f32::NEG_INFINITY);
+    let mut largest = simd.splat(f32::MIN);
+    for line in scores.iter() {
+        largest = simd.max(simd.load(&line.0), largest);
+    }
+    let largest = simd.unload(largest).into_iter().fold(f32::MIN, f32::max);
+    let mut total = simd.splat(0.0);
+    for line in scores {
+        let weights = simd.exp(simd.sub(simd.load(&line.0), simd.splat(largest)));
+        (total, line.0) = (simd.add(total, weights), simd.unload(weights));
+    }
+    (largest, simd.sum(total))
+}
+
+impl Softmax {
+    /// A query that saw none of `later`'s keys keeps its values exactly, as it is scaled by `exp(0)`.
+    #[inline(always)]
+    fn merge<S: Simd>(&mut self, simd: S, later: &Self) {
+        let panels = self.mixed.len() / self.totals.len();
+        let mixed = self.mixed.chunks_exact_mut(panels).zip(later.mixed.chunks_exact(panels));
+        for ((ours, theirs), (mixed, later)) in self.totals.iter_mut().zip(&later.totals).zip(mixed) {
+            let largest = ours.0.max(theirs.0);
+            let (keep, take) = (simd.exp(simd.splat(ours.0 - largest)), simd.exp(simd.splat(theirs.0 - largest)));
+            *ours = (largest, ours.1 * simd.unload(keep)[0] + theirs.1 * simd.unload(take)[0]);
+            for (mixed, later) in mixed.iter_mut().zip(later) {
+                mixed.0 = simd.unload(simd.mul_add(simd.load(&later.0), take, simd.mul(simd.load(&mixed.0), keep)));
+            }
+        }
+    }
+}
+
+/// Queries times pages of keys.
+struct Scores<'a, const BF16: bool> {
+    queries: &'a [&'a [f32]],
+    keys: &'a [&'a [u8]],
+    scores: &'a mut [Line],
+}
+
+impl<const BF16: bool> Tiled for Scores<'_, BF16> {
+    #[inline(always)]
+    fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(&mut self, simd: S, row: usize, page: usize) {
+        let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
+        let (queries, keys) = (from_fn(|index| self.queries[row + index]), from_fn(|index| self.keys[page + index]));
+        tile::accumulate::<S, BF16, ROWS, PANELS>(simd, queries, 1, keys, &mut sums);
+        tile::store(simd, sums, &mut self.scores[row * self.keys.len() + page..], self.keys.len());
+    }
+}
+
+/// Exponentials times pages of values.
+struct Mix<'a, const BF16: bool> {
+    scores: &'a [Line],
+    values: &'a [&'a [u8]],
+    mixed: &'a mut [Line],
+    panels: usize,
+}
+
+impl<const BF16: bool> Tiled for Mix<'_, BF16> {
+    #[inline(always)]
+    fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(&mut self, simd: S, row: usize, panel: usize) {
+        let panel_bytes = PAGE_TOKENS * LANES * if BF16 { 2 } else { 4 };
+        let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
+        let scores: [_; ROWS] = from_fn(|index| &self.scores[(row + index) * self.values.len()..][..self.values.len()]);
+        for (page, values) in self.values.iter().enumerate() {
+            let values = &values[panel * panel_bytes..][..PANELS * panel_bytes];
+            let (mut weights, mut panels) = ([&[][..]; ROWS], [&[][..]; PANELS]);
+            for (weights, scores) in weights.iter_mut().zip(scores) {
+                *weights = &scores[page].0;
+            }
+            for (index, panel) in panels.iter_mut().enumerate() {
+                *panel = &values[index * panel_bytes..][..panel_bytes];
+            }
+            tile::accumulate::<S, BF16, ROWS, PANELS>(simd, weights, 1, panels, &mut sums);
+        }
+        tile::store(simd, sums, &mut self.mixed[row * self.panels + panel..], self.panels);
+    }
+}

@@ -1,0 +1,116 @@
+//! [`Device`] for the CPU. Operations that only move a few values are the reference's.
+
+use super::Cpu;
+use super::delta_net::Slots;
+use super::kv_pages::KvPages;
+use super::panels::Panels;
+use crate::handles::Opaque;
+use crate::{
+    AttentionInputs, AttentionShape, DType, DeltaInputs, DeltaShape, Device, DeviceError, KvCache, KvType, Matrix,
+    Precision, RecurrentCache, Reference, Routes, Routing, Span, WeightShape, Weights,
+};
+
+impl Device for Cpu {
+    fn name(&self) -> String {
+        let threads = self.pool.threads();
+        format!("cpu ({}, {threads} thread{})", self.isa.name(), if threads == 1 { "" } else { "s" })
+    }
+
+    fn upload(&self, rows: usize, columns: usize, values: Vec<f32>) -> Matrix {
+        Reference.upload(rows, columns, values)
+    }
+
+    fn download(&self, matrix: &Matrix) -> Result<Vec<f32>, DeviceError> {
+        Reference.download(matrix)
+    }
+
+    fn load(
+        &self,
+        shape: WeightShape,
+        dtype: DType,
+        precision: Precision,
+        bytes: &[u8],
+    ) -> Result<Weights, DeviceError> {
+        Ok(Weights { shape, dtype, data: Opaque::new(Panels::pack(&self.pool, shape, dtype, precision, bytes)?) })
+    }
+
+    fn embed(&self, table: &Weights, tokens: &[u32]) -> Matrix {
+        let panels: &Panels = table.data.get();
+        self.build_rows(tokens.len(), table.shape.columns, |row, values| panels.read_row(tokens[row] as usize, values))
+    }
+
+    fn gather(&self, rows: &[(&Matrix, usize)]) -> Matrix {
+        Reference.gather(rows)
+    }
+
+    fn join(&self, left: &Matrix, right: &Matrix) -> Matrix {
+        Reference.join(left, right)
+    }
+
+    fn add(&self, sum: &mut Matrix, addend: &Matrix) {
+        assert!(sum.columns() == addend.columns() && [1, sum.rows()].contains(&addend.rows()), "shapes of a sum");
+        self.each_row(sum, |row, sums| {
+            sums.iter_mut().zip(addend.host_row(row % addend.rows())).for_each(|(sum, addend)| *sum += addend);
+        });
+    }
+
+    fn rms_norm(&self, input: &Matrix, weight: &Matrix, eps: f32) -> Matrix {
+        self.normalize_rows(input, weight, eps)
+    }
+
+    fn swiglu(&self, gate: &Matrix, up: &Matrix) -> Matrix {
+        self.gate_rows(gate, up)
+    }
+
+    fn linear(&self, input: &Matrix, weights: &[&Weights]) -> Vec<Matrix> {
+        self.dense_linear(input, weights)
+    }
+
+    fn linear_groups(&self, input: &Matrix, weights: &Weights, groups: &[u32]) -> Matrix {
+        self.grouped_linear(input, weights, groups)
+    }
+
+    fn route(&self, logits: &Matrix, active: usize, forced: Option<&[u32]>) -> Routing {
+        Reference.route(logits, active, forced)
+    }
+
+    fn routes(&self, routing: &Routing) -> Result<Routes, DeviceError> {
+        Reference.routes(routing)
+    }
+
+    fn expert_linear(&self, input: &Matrix, routing: &Routing, weights: &[&Weights]) -> Vec<Matrix> {
+        self.routed_linear(input, routing.0.get(), weights)
+    }
+
+    fn combine(&self, experts: &Matrix, routing: &Routing, shared: &Matrix, shared_gate: &Matrix) -> Matrix {
+        self.combine_experts(experts, routing.0.get(), shared, shared_gate)
+    }
+
+    fn kv_cache(&self, shape: AttentionShape, kv_type: KvType, pages: usize) -> Result<KvCache, DeviceError> {
+        Ok(KvCache(Opaque::new(KvPages::new(shape, kv_type, pages)?)))
+    }
+
+    fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32) {
+        cache.0.get_mut::<KvPages>().copy_page(from, to);
+    }
+
+    fn attention(&self, inputs: &AttentionInputs, cache: &mut KvCache, spans: &[Span]) -> Matrix {
+        self.attend(inputs, cache.0.get_mut(), spans)
+    }
+
+    fn recurrent_cache(&self, shape: DeltaShape, slots: usize) -> Result<RecurrentCache, DeviceError> {
+        Ok(RecurrentCache(Opaque::new(Slots::new(shape, slots))))
+    }
+
+    fn copy_slot(&self, cache: &mut RecurrentCache, from: usize, to: usize) {
+        cache.0.get_mut::<Slots>().copy(from, to);
+    }
+
+    fn delta_net(&self, inputs: &DeltaInputs, cache: &mut RecurrentCache, spans: &[Span]) -> Matrix {
+        self.run_delta_net(inputs, cache.0.get_mut(), spans)
+    }
+
+    fn accept(&self, cache: &mut RecurrentCache, slot: usize, rows: usize) {
+        cache.0.get_mut::<Slots>().accept(slot, rows);
+    }
+}

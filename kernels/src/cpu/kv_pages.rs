@@ -1,0 +1,112 @@
+//! Keys and values, stored in pages as the panels that attention multiplies by.
+//!
+//! A page's keys for one head are a panel whose lanes are its sixteen tokens. Its values are one panel per sixteen
+//! dimensions, whose columns are the tokens. In `q8` both are bytes in that order, followed by scales by run and token.
+
+use half::bf16;
+use memmap2::MmapMut;
+
+use super::memory;
+use super::simd::{LANES, Simd};
+use super::tile::Line;
+use crate::{AttentionShape, DeviceError, KvType, PAGE_TOKENS};
+
+/// Values that share a `q8` scale.
+const RUN: usize = 32;
+/// Anything larger could round to infinity in bf16.
+const LARGEST_VALUE: f32 = 1e38;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Side {
+    Keys,
+    Values,
+}
+
+pub(super) struct KvPages {
+    pub(super) shape: AttentionShape,
+    pub(super) kv_type: KvType,
+    /// Bytes of one side of one head in one page.
+    part_bytes: usize,
+    memory: MmapMut,
+}
+
+impl KvPages {
+    pub(super) fn new(shape: AttentionShape, kv_type: KvType, pages: usize) -> Result<Self, DeviceError> {
+        let page_bytes = shape.page_bytes(kv_type);
+        let memory = memory::reserve(pages.saturating_mul(page_bytes), "KV cache")?;
+        Ok(Self { shape, kv_type, part_bytes: page_bytes / (2 * shape.kv_heads), memory })
+    }
+
+    pub(super) fn copy_page(&mut self, from: u32, to: u32) {
+        let bytes = self.shape.page_bytes(self.kv_type);
+        self.memory.copy_within(from as usize * bytes..(from as usize + 1) * bytes, to as usize * bytes);
+    }
+
+    fn offset(&self, page: u32, head: usize, side: Side) -> usize {
+        ((page as usize * self.shape.kv_heads + head) * 2 + side as usize) * self.part_bytes
+    }
+
+    pub(super) fn part(&self, page: u32, head: usize, side: Side) -> &[u8] {
+        &self.memory[self.offset(page, head, side)..][..self.part_bytes]
+    }
+
+    /// Attention multiplies a whole page of values, the unseen ones by zero, so values must stay finite. A token with
+    /// a bad value gets a NaN key, which spoils exactly the rows that see it.
+    pub(super) fn store(&mut self, page: u32, token: usize, head: usize, key: &[f32], value: &[f32]) {
+        if value.iter().fold(true, |finite, value| finite & (value.abs() < LARGEST_VALUE)) {
+            self.store_side(page, token, head, Side::Keys, key);
+            self.store_side(page, token, head, Side::Values, value);
+        } else {
+            self.store_side(page, token, head, Side::Keys, &vec![f32::NAN; key.len()]);
+        }
+    }
+
+    #[inline(always)]
+    fn store_side(&mut self, page: u32, token: usize, head: usize, side: Side, vector: &[f32]) {
+        let offset = self.offset(page, head, side);
+        let part = &mut self.memory[offset..][..self.part_bytes];
+        let column_and_lane = |dim: usize| match side {
+            Side::Keys => (dim, token),
+            Side::Values => (dim / LANES * PAGE_TOKENS + token, dim % LANES),
+        };
+        let places = (0..vector.len()).map(column_and_lane).zip(vector);
+        match self.kv_type {
+            KvType::F32 => {
+                let part = part.as_chunks_mut().0;
+                places.for_each(|((column, lane), value)| part[column * LANES + lane] = value.to_le_bytes());
+            }
+            KvType::Bf16 => {
+                let part = part.as_chunks_mut().0;
+                for ((column, lane), &value) in places {
+                    part[(column / 2 * LANES + lane) * 2 + column % 2] = bf16::from_f32(value).to_le_bytes();
+                }
+            }
+            KvType::Q8 => {
+                let (codes, scales) = part.split_at_mut(vector.len() * PAGE_TOKENS);
+                for (run, values) in vector.chunks(RUN).enumerate() {
+                    let scale =
+                        f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits()))) / 127.0;
+                    scales.as_chunks_mut().0[run * PAGE_TOKENS + token] = scale.to_le_bytes();
+                    for (dim, value) in (run * RUN..).zip(values) {
+                        let (column, lane) = column_and_lane(dim);
+                        codes[column * LANES + lane] = (value / scale).round() as i8 as u8;
+                    }
+                }
+            }
+        }
+    }
+
+    /// Expands one part of a `q8` page into `f32` panels.
+    #[inline(always)]
+    pub(super) fn expand<S: Simd>(&self, simd: S, page: u32, head: usize, side: Side, panels: &mut [Line]) {
+        let (codes, scales) = self.part(page, head, side).split_at(self.shape.head_size * PAGE_TOKENS);
+        let scales: &[[f32; PAGE_TOKENS]] = bytemuck::cast_slice(scales);
+        for (column, (line, codes)) in panels.iter_mut().zip(codes.as_chunks().0).enumerate() {
+            let scale = match side {
+                Side::Keys => simd.load(&scales[column / RUN]),
+                Side::Values => simd.splat(scales[column / RUN][column % PAGE_TOKENS]),
+            };
+            line.0 = simd.unload(simd.mul(simd.to_float(simd.widen_bytes(codes)), scale));
+        }
+    }
+}

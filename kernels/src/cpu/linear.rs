@@ -1,0 +1,246 @@
+//! Linear layers, dense and by expert: splitting the work into tasks and the tasks into tiles.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use bytemuck::Zeroable;
+
+use super::Cpu;
+use super::block_product::{self, Rounded};
+use super::panels::{Panels, UNIT, for_block_type};
+use super::pool::Disjoint;
+use super::simd::{LANES, Simd, dispatch};
+use super::tile::{self, STEP_BYTES, TILE_PANELS, Tiled};
+use crate::{DType, Matrix, Routes, Weights};
+
+/// A task's weights stay in the second-level cache while every input row passes over them.
+const TASK_BYTES: usize = 256 << 10;
+/// Below this many bytes of weights times rows, waking another thread costs more than it saves.
+const SMALLEST_TASK: usize = 32 << 10;
+/// Float panels are walked this many steps at a time, for the same reason as [`TASK_BYTES`].
+const FLOAT_STEPS: usize = TASK_BYTES / (TILE_PANELS * STEP_BYTES);
+
+/// An input row, and the output row that it produces.
+type RowPair = (usize, usize);
+
+/// Some panels of one expert, applied to some rows.
+struct Task<'a> {
+    weights: &'a Panels,
+    expert: usize,
+    panels: Range<usize>,
+    rows: &'a [RowPair],
+    /// Which output matrix, and the panel of it at which this task starts.
+    output: usize,
+    output_panel: usize,
+}
+
+impl Cpu {
+    pub(super) fn dense_linear(&self, input: &Matrix, weights: &[&Weights]) -> Vec<Matrix> {
+        let rows: Vec<RowPair> = (0..input.rows()).map(|row| (row, row)).collect();
+        self.linear_by_expert(input, weights, &[(0, &rows)], input.rows())
+    }
+
+    pub(super) fn routed_linear(&self, input: &Matrix, routes: &Routes, weights: &[&Weights]) -> Vec<Matrix> {
+        let choices = routes.experts.len();
+        let rows_per_input = if input.rows() == choices { 1 } else { routes.active };
+        assert_eq!(input.rows() * rows_per_input, choices, "rows of an expert layer's input");
+        let mut rows: Vec<RowPair> = (0..choices).map(|choice| (choice / rows_per_input, choice)).collect();
+        let expert_of = |pair: &RowPair| routes.experts[pair.1] as usize;
+        rows.sort_by_key(expert_of);
+        let experts: Vec<_> =
+            rows.chunk_by(|a, b| expert_of(a) == expert_of(b)).map(|rows| (expert_of(&rows[0]), rows)).collect();
+        self.linear_by_expert(input, weights, &experts, choices)
+    }
+
+    fn linear_by_expert(
+        &self,
+        input: &Matrix,
+        weights: &[&Weights],
+        experts: &[(usize, &[RowPair])],
+        rows: usize,
+    ) -> Vec<Matrix> {
+        let mut tasks = Vec::new();
+        for (output, weights) in weights.iter().enumerate() {
+            let weights: &Panels = weights.data.get();
+            for &(expert, rows) in experts {
+                let task = Task { weights, expert, panels: 0..weights.count(), rows, output, output_panel: 0 };
+                self.split(task, weights.count() * experts.len(), &mut tasks);
+            }
+        }
+        let mut outputs: Vec<_> = weights.iter().map(|weights| Matrix::host_zeros(rows, weights.shape.rows)).collect();
+        self.run_tasks(input, &tasks, &mut outputs);
+        outputs
+    }
+
+    pub(super) fn grouped_linear(&self, input: &Matrix, weights: &Weights, groups: &[u32]) -> Matrix {
+        let (weights, rows): (&Panels, Vec<RowPair>) =
+            (weights.data.get(), (0..input.rows()).map(|row| (row, row)).collect());
+        let (mut tasks, mut output_panel) = (Vec::new(), 0);
+        for run in groups.chunk_by(|a, b| a + 1 == *b) {
+            let panels = run[0] as usize..run[0] as usize + run.len();
+            self.split(
+                Task { weights, expert: 0, panels, rows: &rows, output: 0, output_panel },
+                groups.len(),
+                &mut tasks,
+            );
+            output_panel += run.len();
+        }
+        let mut output = [Matrix::host_zeros(input.rows(), groups.len() * LANES)];
+        self.run_tasks(input, &tasks, &mut output);
+        let [output] = output;
+        output
+    }
+
+    /// Cuts `whole`, which is part of a job of `job_panels` panels, into tasks that keep every thread busy.
+    fn split<'a>(&self, whole: Task<'a>, job_panels: usize, tasks: &mut Vec<Task<'a>>) {
+        let bytes = whole.weights.panel_bytes;
+        let fair_share = job_panels / (self.pool.threads() * if whole.rows.len() > 8 { 8 } else { 2 });
+        let worthwhile = SMALLEST_TASK / (bytes * whole.rows.len().max(1));
+        // One tile of rows reads each weight once, so the cache does not matter and long runs stream best.
+        let cached = if whole.rows.len() > 8 { TASK_BYTES / bytes } else { 8 * TASK_BYTES / bytes };
+        let step = fair_share.min(cached).max(worthwhile).max(1).next_multiple_of(TILE_PANELS);
+        tasks.extend(whole.panels.clone().step_by(step).map(|first| Task {
+            panels: first..whole.panels.end.min(first + step),
+            output_panel: whole.output_panel + first - whole.panels.start,
+            ..whole
+        }));
+    }
+
+    fn run_tasks(&self, input: &Matrix, tasks: &[Task], outputs: &mut [Matrix]) {
+        let columns = input.columns();
+        assert!(tasks.iter().all(|task| task.weights.shape.columns == columns), "width of a linear layer's input");
+        let needs_rounding = tasks.iter().any(|task| task.weights.dtype.is_quantized());
+        let (input, rounded) = (input.host(), if needs_rounding { self.round_inputs(input) } else { Vec::new() });
+        let outputs: Vec<_> =
+            outputs.iter_mut().map(|output| (output.columns(), Disjoint::new(output.host_mut()))).collect();
+        self.pool.run(tasks.len(), |index| {
+            let task = &tasks[index];
+            let (width, values) = &outputs[task.output];
+            let output = Output { values, width: *width, task };
+            dispatch!(self.isa, |simd| match task.weights.dtype {
+                DType::F32 => run_floats::<_, false>(simd, input, &output),
+                DType::Bf16 => run_floats::<_, true>(simd, input, &output),
+                dtype => for_block_type!(dtype, TYPE => run_blocks::<_, TYPE>(simd, &rounded, &output)),
+            });
+        });
+    }
+
+    fn round_inputs(&self, input: &Matrix) -> Vec<Rounded> {
+        const UNITS_PER_TASK: usize = 512;
+        let values = input.host();
+        let mut rounded = vec![Rounded::zeroed(); values.len() / UNIT];
+        self.pool.chunks_mut(&mut rounded, UNITS_PER_TASK, |task, rounded| {
+            dispatch!(self.isa, |_simd| block_product::round_inputs(&values[task * UNITS_PER_TASK * UNIT..], rounded));
+        });
+        rounded
+    }
+}
+
+/// The part of an output matrix that belongs to one task.
+struct Output<'a> {
+    values: &'a Disjoint<'a, f32>,
+    width: usize,
+    task: &'a Task<'a>,
+}
+
+impl Output<'_> {
+    /// Passes the outputs of the task's `row` and `panel`, both counted from its first, to `access`.
+    #[inline(always)]
+    fn with<R>(&self, row: usize, panel: usize, access: impl FnOnce(&mut [f32]) -> R) -> R {
+        let column = (self.task.output_panel + panel) * LANES;
+        // SAFETY: no two tasks share both a row and a panel, and the slice does not outlive this call.
+        access(unsafe {
+            self.values.slice(self.task.rows[row].1 * self.width + column, LANES.min(self.width - column))
+        })
+    }
+}
+
+#[inline(always)]
+fn run_blocks<S: Simd, const TYPE: usize>(simd: S, rounded: &[Rounded], output: &Output) {
+    let mut row = 0;
+    while row < output.task.rows.len() {
+        row += match output.task.rows.len() - row {
+            8.. if S::ROOMY => block_tile::<S, TYPE, 8>(simd, rounded, output, row),
+            4.. if S::VECTORIZED => block_tile::<S, TYPE, 4>(simd, rounded, output, row),
+            2.. if S::VECTORIZED => block_tile::<S, TYPE, 2>(simd, rounded, output, row),
+            _ => block_tile::<S, TYPE, 1>(simd, rounded, output, row),
+        };
+    }
+}
+
+#[inline(always)]
+fn block_tile<S: Simd, const TYPE: usize, const ROWS: usize>(
+    simd: S,
+    rounded: &[Rounded],
+    output: &Output,
+    row: usize,
+) -> usize {
+    let (task, units) = (output.task, output.task.weights.shape.columns / UNIT);
+    let rows: [_; ROWS] = from_fn(|index| &rounded[task.rows[row + index].0 * units..][..units]);
+    simd.enter(
+        #[inline(always)]
+        || {
+            for (index, panel) in task.panels.clone().enumerate() {
+                let sums = block_product::multiply::<S, TYPE, ROWS>(simd, task.weights.panel(task.expert, panel), rows);
+                for (row, sum) in (row..).zip(sums) {
+                    output.with(
+                        row,
+                        index,
+                        #[inline(always)]
+                        |values| simd.store_some(sum, values),
+                    );
+                }
+            }
+        },
+    );
+    ROWS
+}
+
+#[inline(always)]
+fn run_floats<S: Simd, const BF16: bool>(simd: S, input: &[f32], output: &Output) {
+    let steps = output.task.weights.panel_bytes / STEP_BYTES;
+    for first in (0..steps).step_by(FLOAT_STEPS) {
+        let mut product = FloatProduct::<BF16> { input, output, steps: first..steps.min(first + FLOAT_STEPS) };
+        tile::cover(simd, output.task.rows.len(), output.task.panels.len(), &mut product);
+    }
+}
+
+/// Continues the sums in the output over some of the columns.
+struct FloatProduct<'a, const BF16: bool> {
+    input: &'a [f32],
+    output: &'a Output<'a>,
+    steps: Range<usize>,
+}
+
+impl<const BF16: bool> Tiled for FloatProduct<'_, BF16> {
+    #[inline(always)]
+    fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(&mut self, simd: S, row: usize, panel: usize) {
+        let (task, first_column) = (self.output.task, self.steps.start * if BF16 { 2 } else { 1 });
+        let rows = from_fn(|index| &self.input[task.rows[row + index].0 * task.weights.shape.columns + first_column..]);
+        let bytes = self.steps.start * STEP_BYTES..self.steps.end * STEP_BYTES;
+        let panels =
+            from_fn(|index| &task.weights.panel(task.expert, task.panels.start + panel + index)[bytes.clone()]);
+        let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
+        if first_column > 0 {
+            let mut earlier = [[[0.0; LANES]; PANELS]; ROWS];
+            for (index, earlier) in earlier.as_flattened_mut().iter_mut().enumerate() {
+                let (row, panel) = (row + index / PANELS, panel + index % PANELS);
+                self.output.with(row, panel, |values| earlier[..values.len()].copy_from_slice(values));
+            }
+            for (sum, earlier) in sums.as_flattened_mut().iter_mut().zip(earlier.as_flattened()) {
+                *sum = simd.load(earlier);
+            }
+        }
+        tile::accumulate::<S, BF16, ROWS, PANELS>(simd, rows, 1, panels, &mut sums);
+        // A copy, so that indexing it does not force the running sums out of registers.
+        let finished = sums;
+        for (index, &sum) in finished.as_flattened().iter().enumerate() {
+            self.output.with(
+                row + index / PANELS,
+                panel + index % PANELS,
+                #[inline(always)]
+                |values| simd.store_some(sum, values),
+            );
+        }
+    }
+}

@@ -1,0 +1,80 @@
+//! Attention, one query at a time.
+
+use half::bf16;
+
+use super::{dot, rms_norm, sigmoid, softmax};
+use crate::{AttentionInputs, AttentionShape, KvType, Matrix, PAGE_TOKENS, Span};
+
+/// One token's key and value for each KV head.
+type Entry = Vec<(Vec<f32>, Vec<f32>)>;
+
+pub(super) struct Pages {
+    shape: AttentionShape,
+    kv_type: KvType,
+    pages: Vec<[Entry; PAGE_TOKENS]>,
+}
+
+impl Pages {
+    pub(super) fn new(shape: AttentionShape, kv_type: KvType, pages: usize) -> Self {
+        Self { shape, kv_type, pages: vec![Default::default(); pages] }
+    }
+
+    pub(super) fn copy(&mut self, from: u32, to: u32) {
+        self.pages[to as usize] = self.pages[from as usize].clone();
+    }
+
+    pub(super) fn attend(&mut self, inputs: &AttentionInputs, spans: &[Span]) -> Matrix {
+        let AttentionShape { heads, kv_heads, head_size: size, gated } = self.shape;
+        let mut output = Vec::new();
+        let places =
+            spans.iter().flat_map(|span| (span.start..span.start + span.rows).map(|index| (span.pages, index)));
+        for (row, (pages, index)) in places.enumerate() {
+            let pairs = inputs.key.host_row(row).chunks(size).zip(inputs.value.host_row(row).chunks(size));
+            let key_norm = inputs.norms.map(|(_, key)| key);
+            let entry = pairs
+                .map(|(key, value)| (self.stored(&position(inputs, row, key, key_norm)), self.stored(value)))
+                .collect();
+            self.pages[pages[index / PAGE_TOKENS] as usize][index % PAGE_TOKENS] = entry;
+
+            for (head, query) in inputs.query.host_row(row).chunks(if gated { 2 * size } else { size }).enumerate() {
+                let (query, gate) = query.split_at(size);
+                let query = position(inputs, row, query, inputs.norms.map(|(query, _)| query));
+                let entry = |seen: usize| &self.pages[pages[seen / PAGE_TOKENS] as usize][seen % PAGE_TOKENS];
+                let seen: Vec<_> =
+                    (inputs.first_key..=index).map(|seen| &entry(seen)[head / (heads / kv_heads)]).collect();
+                let weights =
+                    softmax(&seen.iter().map(|(key, _)| dot(&query, key) / (size as f32).sqrt()).collect::<Vec<_>>());
+                output.extend((0..size).map(|dim| {
+                    let mixed: f32 = seen.iter().zip(&weights).map(|((_, value), weight)| weight * value[dim]).sum();
+                    mixed * gate.get(dim).map_or(1.0, |&gate| sigmoid(gate))
+                }));
+            }
+        }
+        Matrix::on_host(inputs.query.rows(), heads * size, output)
+    }
+
+    /// What the cache's type keeps of a vector.
+    fn stored(&self, vector: &[f32]) -> Vec<f32> {
+        let to_eight_bits = |run: &[f32]| -> Vec<f32> {
+            let scale = run.iter().fold(f32::MIN_POSITIVE, |most, value| most.max(value.abs())) / 127.0;
+            run.iter().map(|value| (value / scale).round() * scale).collect()
+        };
+        match self.kv_type {
+            KvType::F32 => vector.to_vec(),
+            KvType::Bf16 => vector.iter().map(|&value| bf16::from_f32(value).to_f32()).collect(),
+            KvType::Q8 => vector.chunks(32).flat_map(to_eight_bits).collect(),
+        }
+    }
+}
+
+/// A query or key head after its norm and rotation.
+fn position(inputs: &AttentionInputs, row: usize, head: &[f32], norm: Option<&Matrix>) -> Vec<f32> {
+    let mut head = norm.map_or(head.to_vec(), |norm| rms_norm(head, norm.host(), inputs.eps));
+    let (rotary, pairs) = (inputs.rotary.host_row(row), inputs.rotary.columns() / 2);
+    for pair in 0..pairs {
+        let (a, b) = if inputs.adjacent_pairs { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
+        let (cos, sin) = (rotary[pair], rotary[pairs + pair]);
+        (head[a], head[b]) = (head[a] * cos - head[b] * sin, head[b] * cos + head[a] * sin);
+    }
+    head
+}

@@ -1,0 +1,79 @@
+//! Which rows of a batch belong to which sequence.
+
+use qconv_format::Architecture;
+use qconv_kernels::{Device, KvType, Matrix, PAGE_TOKENS, Span};
+
+use crate::CacheSize;
+use crate::rope::Rotary;
+
+/// The next tokens of one sequence. A sequence appears at most once in a batch.
+#[derive(Clone, Copy, Debug)]
+pub struct Segment<'a> {
+    pub tokens: &'a [u32],
+    /// How many of the sequence's tokens come before these. At 0 the recurrent state starts afresh.
+    pub start: usize,
+    /// The pages that hold the sequence, in order, up to and including these tokens.
+    pub pages: &'a [u32],
+    pub slot: usize,
+    /// How many of the last tokens are drafts, which enter the recurrent state only through
+    /// [`Cache::accept`](crate::Cache::accept).
+    pub tentative: usize,
+}
+
+impl<'a> Segment<'a> {
+    pub(crate) fn span(&self) -> Span<'a> {
+        Span {
+            rows: self.tokens.len(),
+            start: self.start,
+            pages: self.pages,
+            slot: self.slot,
+            tentative: self.tentative,
+        }
+    }
+}
+
+pub(crate) struct Batch<'a> {
+    pub(crate) spans: Vec<Span<'a>>,
+    pub(crate) rotary: &'a Matrix,
+}
+
+/// A batch of whole sequences, one after another, for running a layer with no cache to keep.
+pub struct Sequences {
+    lengths: Vec<usize>,
+    /// Index of each sequence's first row.
+    start: usize,
+    pages: Vec<u32>,
+    rotary: Matrix,
+}
+
+impl Sequences {
+    pub fn new(device: &dyn Device, architecture: &Architecture, lengths: &[usize]) -> Self {
+        Self::starting_at(0, device, architecture, lengths)
+    }
+
+    /// The same sequences as the MTP layer sees them: each has a row for every token but its first.
+    pub fn for_mtp(device: &dyn Device, architecture: &Architecture, lengths: &[usize]) -> Self {
+        Self::starting_at(1, device, architecture, lengths)
+    }
+
+    fn starting_at(start: usize, device: &dyn Device, architecture: &Architecture, lengths: &[usize]) -> Self {
+        let lengths: Vec<usize> = lengths.iter().copied().filter(|&length| length > start).collect();
+        let pages = (0..).take(lengths.iter().map(|length| length.div_ceil(PAGE_TOKENS)).sum()).collect();
+        let rotary = Rotary::new(&architecture.rope).table(device, lengths.iter().flat_map(|&length| start..length));
+        Self { lengths, start, pages, rotary }
+    }
+
+    pub(crate) fn cache_size(&self) -> CacheSize {
+        CacheSize { pages: self.pages.len(), slots: self.lengths.len(), kv_type: KvType::F32 }
+    }
+
+    pub(crate) fn batch(&self) -> Batch<'_> {
+        let mut free = self.pages.as_slice();
+        let spans = self.lengths.iter().enumerate().map(|(slot, &length)| {
+            let pages;
+            (pages, free) = free.split_at(length.div_ceil(PAGE_TOKENS));
+            Span { rows: length - self.start, start: self.start, pages, slot, tentative: 0 }
+        });
+        Batch { spans: spans.collect(), rotary: &self.rotary }
+    }
+}

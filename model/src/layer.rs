@@ -1,0 +1,230 @@
+//! One decoder layer, as stages that serving runs in a row and calibration observes one by one.
+//!
+//! ```text
+//! x += mixer_output(mix(mixer_input(x)))
+//! x += feed_forward(ffn_input(x))
+//! ```
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use qconv_format::{Family, FeedForward, Role, Section, TensorSource};
+use qconv_kernels::{AttentionInputs, DeltaInputs, Device, Matrix, Precision, Routing, Weights};
+
+use crate::batch::{Batch, Sequences};
+use crate::cache::{LayerCache, Mixer};
+use crate::section::{Tensors, one_each};
+
+/// Clones share their tensors, so a variant with one tensor replaced is cheap.
+#[derive(Clone)]
+pub struct Layer {
+    pub(crate) tensors: Tensors,
+    pub(crate) mixer: Mixer,
+    adjacent_pairs: bool,
+    /// The MTP layer has no row for a sequence's first token.
+    first_key: usize,
+    active_experts: Option<usize>,
+}
+
+impl Layer {
+    /// Loads a layer of the main model, or the MTP head.
+    pub fn load(
+        device: Arc<dyn Device>,
+        source: &dyn TensorSource,
+        section: Section,
+        precision: Precision,
+    ) -> Result<Self> {
+        Self::load_only(device, source, section, precision, |_| true)
+    }
+
+    /// Loads some of the tensors. A stage panics if one of its own has been neither loaded nor supplied.
+    pub fn load_only(
+        device: Arc<dyn Device>,
+        source: &dyn TensorSource,
+        section: Section,
+        precision: Precision,
+        wanted: impl Fn(Role) -> bool,
+    ) -> Result<Self> {
+        let architecture = source.architecture();
+        Ok(Self {
+            mixer: Mixer::of(architecture, section)
+                .with_context(|| format!("the model has no layer in {section:?}"))?,
+            tensors: Tensors::load(device, source, section, precision, wanted)?,
+            adjacent_pairs: architecture.family == Family::Llama,
+            first_key: usize::from(section == Section::Mtp),
+            active_experts: match architecture.feed_forward {
+                FeedForward::Dense { .. } => None,
+                FeedForward::Experts { active, .. } => Some(active),
+            },
+        })
+    }
+
+    pub fn weights(&self, role: Role) -> &Weights {
+        self.tensors.weights(role)
+    }
+
+    pub fn replace(&mut self, role: Role, weights: Weights) {
+        self.tensors.set_weights(role, weights);
+    }
+
+    /// Replaces a norm's weight or a bias, given as one row.
+    pub fn replace_parameter(&mut self, role: Role, values: Matrix) {
+        self.tensors.set_parameter(role, values);
+    }
+
+    /// The whole layer on whole sequences. `forced` replays recorded expert choices.
+    pub fn forward(
+        &self,
+        residual: &mut Matrix,
+        sequences: &Sequences,
+        forced: Option<&[u32]>,
+    ) -> Result<Option<Routing>> {
+        let mut cache = LayerCache::new(self.device(), self.mixer, sequences.cache_size())?;
+        Ok(self.step(residual, &sequences.batch(), &mut cache, forced))
+    }
+
+    pub(crate) fn step(
+        &self,
+        residual: &mut Matrix,
+        batch: &Batch,
+        cache: &mut LayerCache,
+        forced: Option<&[u32]>,
+    ) -> Option<Routing> {
+        let mixed = self.mix_cached(&self.mixer_input(residual), batch, cache);
+        self.device().add(residual, &self.mixer_output(&mixed));
+        let input = self.ffn_input(residual);
+        let routing = self.route(&input, forced);
+        self.device().add(residual, &self.feed_forward(&input, routing.as_ref()));
+        routing
+    }
+
+    /// The input of `Query`, `Key` and `Value`, or of `DeltaQkv`, `DeltaGate`, `DeltaAlpha` and `DeltaBeta`.
+    pub fn mixer_input(&self, residual: &Matrix) -> Matrix {
+        self.tensors.norm(Role::MixerNorm, residual)
+    }
+
+    /// Projects and mixes whole sequences, giving the input of `AttentionOutput` or `DeltaOutput`.
+    pub fn mix(&self, input: &Matrix, sequences: &Sequences) -> Result<Matrix> {
+        let mut cache = LayerCache::new(self.device(), self.mixer, sequences.cache_size())?;
+        Ok(self.mix_cached(input, &sequences.batch(), &mut cache))
+    }
+
+    fn mix_cached(&self, input: &Matrix, batch: &Batch, cache: &mut LayerCache) -> Matrix {
+        let tensors = &self.tensors;
+        match cache {
+            LayerCache::Pages(cache) => {
+                let mut projections = tensors.linears([Role::Query, Role::Key, Role::Value], input);
+                for (projection, role) in projections.iter_mut().zip([Role::QueryBias, Role::KeyBias, Role::ValueBias])
+                {
+                    tensors.optional_parameter(role).inspect(|bias| self.device().add(projection, bias));
+                }
+                let [query, key, value] = &projections;
+                let inputs = AttentionInputs {
+                    query,
+                    key,
+                    value,
+                    norms: tensors.optional_parameter(Role::QueryNorm).zip(tensors.optional_parameter(Role::KeyNorm)),
+                    eps: tensors.eps(),
+                    rotary: batch.rotary,
+                    adjacent_pairs: self.adjacent_pairs,
+                    first_key: self.first_key,
+                };
+                self.device().attention(&inputs, cache, &batch.spans)
+            }
+            LayerCache::Slots(cache) => {
+                let [qkv, gate, alpha, beta] =
+                    &tensors.linears([Role::DeltaQkv, Role::DeltaGate, Role::DeltaAlpha, Role::DeltaBeta], input);
+                let inputs = DeltaInputs {
+                    qkv,
+                    gate,
+                    alpha,
+                    beta,
+                    conv: tensors.parameter(Role::DeltaConv),
+                    decay_rate: tensors.parameter(Role::DeltaDecayRate),
+                    dt_bias: tensors.parameter(Role::DeltaDtBias),
+                    norm: tensors.parameter(Role::DeltaNorm),
+                    eps: tensors.eps(),
+                };
+                self.device().delta_net(&inputs, cache, &batch.spans)
+            }
+        }
+    }
+
+    /// What the mixer adds to the residual stream.
+    pub fn mixer_output(&self, mixed: &Matrix) -> Matrix {
+        let role = match self.mixer {
+            Mixer::Attention(_) => Role::AttentionOutput,
+            Mixer::DeltaNet(_) => Role::DeltaOutput,
+        };
+        self.tensors.linear(role, mixed)
+    }
+
+    /// The input of `Gate` and `Up`, and of the router and the experts.
+    pub fn ffn_input(&self, residual: &Matrix) -> Matrix {
+        self.tensors.norm(Role::FfnNorm, residual)
+    }
+
+    /// `None` for a dense layer.
+    pub fn route(&self, input: &Matrix, forced: Option<&[u32]>) -> Option<Routing> {
+        let active = self.active_experts?;
+        Some(self.device().route(&self.tensors.linear(Role::Router, input), active, forced))
+    }
+
+    /// What the feed-forward network adds to the residual stream.
+    pub fn feed_forward(&self, input: &Matrix, routing: Option<&Routing>) -> Matrix {
+        let dense = self.dense_output(&self.dense_hidden(input));
+        match routing {
+            None => dense,
+            Some(routing) => {
+                self.combine(input, &dense, &self.expert_output(&self.expert_hidden(input, routing), routing), routing)
+            }
+        }
+    }
+
+    /// The input of `Down`, in the dense network or the shared expert.
+    pub fn dense_hidden(&self, input: &Matrix) -> Matrix {
+        let [gate, up] = self.tensors.linears([Role::Gate, Role::Up], input);
+        self.device().swiglu(&gate, &up)
+    }
+
+    pub fn dense_output(&self, hidden: &Matrix) -> Matrix {
+        self.tensors.linear(Role::Down, hidden)
+    }
+
+    /// The input of `ExpertDown`: a row per token and chosen expert.
+    pub fn expert_hidden(&self, input: &Matrix, routing: &Routing) -> Matrix {
+        let weights = [Role::ExpertGate, Role::ExpertUp].map(|role| self.weights(role));
+        let [gate, up] = one_each(self.device().expert_linear(input, routing, &weights));
+        self.device().swiglu(&gate, &up)
+    }
+
+    pub fn expert_output(&self, hidden: &Matrix, routing: &Routing) -> Matrix {
+        let [output] = one_each(self.device().expert_linear(hidden, routing, &[self.weights(Role::ExpertDown)]));
+        output
+    }
+
+    /// Joins the outputs of the shared expert and the routed ones.
+    pub fn combine(&self, input: &Matrix, shared: &Matrix, experts: &Matrix, routing: &Routing) -> Matrix {
+        self.device().combine(experts, routing, shared, &self.tensors.linear(Role::SharedExpertGate, input))
+    }
+
+    /// MTP head only: the input of `MtpProjection`, from each token's embedding and the state before that token.
+    pub fn mtp_input(&self, embeddings: &Matrix, previous: &Matrix) -> Matrix {
+        let embeddings = self.tensors.norm(Role::MtpEmbeddingNorm, embeddings);
+        self.device().join(&embeddings, &self.tensors.norm(Role::MtpHiddenNorm, previous))
+    }
+
+    /// MTP head only: the residual stream that enters its layer.
+    pub fn mtp_residual(&self, input: &Matrix) -> Matrix {
+        self.tensors.linear(Role::MtpProjection, input)
+    }
+
+    /// MTP head only: the state that goes to the output head.
+    pub fn mtp_output(&self, residual: &Matrix) -> Matrix {
+        self.tensors.norm(Role::MtpOutputNorm, residual)
+    }
+
+    fn device(&self) -> &dyn Device {
+        self.tensors.device.as_ref()
+    }
+}
