@@ -54,6 +54,16 @@ impl Simd for Avx2 {
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(_mm256_fmadd_ps(a, b, c)) }
         fn max(a: Floats, b: Floats) -> Floats { both!(_mm256_max_ps(a, b)) }
         fn min(a: Floats, b: Floats) -> Floats { both!(_mm256_min_ps(a, b)) }
+        fn if_less(a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
+            let less = [_mm256_cmp_ps::<_CMP_LT_OQ>(a[0], b[0]), _mm256_cmp_ps::<_CMP_LT_OQ>(a[1], b[1])];
+            both!(_mm256_blendv_ps(otherwise, then, less))
+        }
+        fn pick(table: &[f32; LANES], indices: Ints) -> Floats {
+            let low = both!(_mm256_permutevar8x32_ps([_mm256_loadu_ps(table.as_ptr()); 2], indices));
+            let high = both!(_mm256_permutevar8x32_ps([_mm256_loadu_ps(table[8..].as_ptr()); 2], indices));
+            let is_high = both!(_mm256_sllv_epi32(indices, [_mm256_set1_epi32(28); 2]));
+            both!(_mm256_blendv_ps(low, high, both!(_mm256_castsi256_ps(is_high))))
+        }
 
         fn splat_int(value: i32) -> Ints { [_mm256_set1_epi32(value); 2] }
         fn load_bytes(bytes: &[u8; 64]) -> Ints {

@@ -59,6 +59,12 @@ impl Simd for Avx512 {
         fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 { _mm512_fmadd_ps(a, b, c) }
         fn max(a: __m512, b: __m512) -> __m512 { _mm512_max_ps(a, b) }
         fn min(a: __m512, b: __m512) -> __m512 { _mm512_min_ps(a, b) }
+        fn if_less(a: __m512, b: __m512, then: __m512, otherwise: __m512) -> __m512 {
+            _mm512_mask_blend_ps(_mm512_cmp_ps_mask::<_CMP_LT_OQ>(a, b), otherwise, then)
+        }
+        fn pick(table: &[f32; LANES], indices: __m512i) -> __m512 {
+            _mm512_permutexvar_ps(indices, _mm512_loadu_ps(table.as_ptr()))
+        }
 
         fn splat_int(value: i32) -> __m512i { _mm512_set1_epi32(value) }
         fn load_bytes(bytes: &[u8; 64]) -> __m512i { _mm512_loadu_si512(bytes.as_ptr().cast()) }

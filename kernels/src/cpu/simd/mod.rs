@@ -105,6 +105,10 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn max(self, a: Self::F, b: Self::F) -> Self::F;
     /// `b` if either is NaN.
     fn min(self, a: Self::F, b: Self::F) -> Self::F;
+    /// `then` where `a < b`, else `otherwise`.
+    fn if_less(self, a: Self::F, b: Self::F, then: Self::F, otherwise: Self::F) -> Self::F;
+    /// The entries of `table` that the lowest four bits of `indices` name.
+    fn pick(self, table: &[f32; LANES], indices: Self::I) -> Self::F;
 
     fn splat_int(self, value: i32) -> Self::I;
     fn load_bytes(self, bytes: &[u8; 4 * LANES]) -> Self::I;

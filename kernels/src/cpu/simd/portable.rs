@@ -58,6 +58,10 @@ impl Simd for Portable {
             // An x86 processor that ends up here may lack FMA, and emulating it is very slow.
             if cfg!(target_arch = "aarch64") { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] }
         }
+        fn if_less(a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
+            if a[lane] < b[lane] { then[lane] } else { otherwise[lane] }
+        }
+        fn pick(table: &Floats, indices: Ints) -> Floats { table[indices[lane] as usize & 15] }
 
         fn load_bytes(bytes: &[u8; 64]) -> Ints { i32::from_le_bytes(bytes.as_chunks().0[lane]) }
         fn widen_bytes(bytes: &[u8; 16]) -> Ints { i32::from(bytes[lane] as i8) }
