@@ -1,6 +1,6 @@
 //! The operations of a forward pass.
 
-use crate::{DType, KvCache, Matrix, RecurrentCache, Routing, WeightShape, Weights};
+use crate::{DType, KvCache, Matrix, RecurrentCache, Routing, Solver, WeightShape, Weights};
 
 /// Tokens in one page of a [`KvCache`].
 pub const PAGE_TOKENS: usize = 16;
@@ -135,7 +135,7 @@ pub struct Routes {
 ///
 /// A row's result never depends on the other rows of its batch, nor on the number of threads. Operations may run
 /// asynchronously, so their failures surface where data comes back. Shapes that disagree are a caller's bug and panic.
-pub trait Device: Send + Sync {
+pub trait Device: Solver {
     /// What to call the device in messages, such as `cpu (avx2, 8 threads)`.
     fn name(&self) -> String;
 

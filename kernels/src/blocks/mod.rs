@@ -5,6 +5,8 @@
 //! written against these two and know no byte layout.
 
 mod layout;
+#[cfg(test)]
+mod tests;
 
 use half::{bf16, f16};
 

@@ -12,6 +12,7 @@ mod panels;
 pub(crate) mod pool;
 mod rowwise;
 pub(crate) mod simd;
+pub(crate) mod solver;
 mod tile;
 
 use pool::Pool;

@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta_net;
+mod solver;
 
 use crate::handles::Opaque;
 use crate::{

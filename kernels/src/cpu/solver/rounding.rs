@@ -1,0 +1,148 @@
+//! Rounds a slab of rows, panel by panel.
+
+use std::ops::Range;
+
+use super::block::{PANEL, PANEL_STRIDE, Panel, Tile};
+use super::lanes::{Lanes, NEGLIGIBLE};
+use super::plan::Plan;
+use super::triangle::{Triangle, all_finite};
+use crate::blocks::{encode_bf16, encode_f32};
+use crate::cpu::simd::{LANES, Simd};
+use crate::{DType, Factor, Matrix, Search, SolverError};
+
+/// No block reaches this far. Clipping weights here keeps their squares finite.
+const FARTHEST: f32 = 1e9;
+/// Even a column that calibration never saw active gets this share of the mean importance.
+const MIN_IMPORTANCE: f64 = 1e-4;
+
+/// What a rounding minimizes.
+#[derive(Clone, Copy)]
+pub(crate) enum Objective<'a> {
+    Importance(Option<&'a Matrix>),
+    Feedback(&'a Factor),
+}
+
+/// A tensor to round, and all that its slabs share.
+pub(crate) struct Rounding<'a> {
+    plan: Plan,
+    weights: &'a Matrix,
+    order: Vec<usize>,
+    costs: Vec<f32>,
+    feedback: Option<&'a [f32]>,
+}
+
+impl<'a> Rounding<'a> {
+    /// Checks the inputs and converts float types. For a block type, `round_slabs` has to fill the bytes.
+    pub(crate) fn run(
+        weights: &'a Matrix,
+        dtype: DType,
+        objective: Objective<'a>,
+        search: Search,
+        round_slabs: impl FnOnce(&Self, &mut [u8]),
+    ) -> Result<Vec<u8>, SolverError> {
+        let columns = weights.columns();
+        assert!(dtype.fits(columns), "{dtype} does not fit {columns} columns");
+        if !all_finite(weights.host()) {
+            return Err(SolverError::NotFinite("weights"));
+        }
+        let Some(plan) = Plan::new(dtype, search) else {
+            return Ok(if dtype == DType::Bf16 { encode_bf16(weights.host()) } else { encode_f32(weights.host()) });
+        };
+        let (order, costs, feedback) = match objective {
+            Objective::Importance(importance) => ((0..columns).collect(), costs(importance, columns)?, None),
+            Objective::Feedback(factor) => {
+                let triangle = Triangle::for_rounding(factor, weights, &plan.grid);
+                (triangle.order.clone(), triangle.pivots.clone(), Some(&triangle.feedback[..]))
+            }
+        };
+        let mut bytes = vec![0; weights.rows() * dtype.row_bytes(columns)];
+        if !bytes.is_empty() {
+            round_slabs(&Self { plan, weights, order, costs, feedback }, &mut bytes);
+        }
+        Ok(bytes)
+    }
+
+    pub(crate) fn row_bytes(&self) -> usize {
+        self.plan.dtype.row_bytes(self.order.len())
+    }
+
+    /// Rounds the rows from `first_row` on that fill `bytes`.
+    ///
+    /// `carry(sums, feedback, columns, errors)` sets `sums` to those rows of the feedback triangle times the errors of
+    /// all earlier columns. Both `sums` and `errors` have a row per column.
+    pub(crate) fn round_slab<S: Simd>(
+        &self,
+        simd: S,
+        first_row: usize,
+        bytes: &mut [u8],
+        carry: &dyn Fn(&mut [f32], &[f32], Range<usize>, &[f32]),
+    ) {
+        let (columns, row_bytes) = (self.order.len(), self.row_bytes());
+        let tiles = (bytes.len() / row_bytes).div_ceil(LANES);
+        let buffer = |rows| vec![[0.0; LANES]; if self.feedback.is_some() { rows * tiles } else { 0 }];
+        let (mut errors, mut carried) = (buffer(columns), buffer(PANEL));
+        let mut tile = Tile::new(simd, &self.plan);
+        for start in (0..columns).step_by(PANEL) {
+            let span = start..columns.min(start + PANEL);
+            let corner = self.feedback.map(|feedback| {
+                let sums = carried[..span.len() * tiles].as_flattened_mut();
+                carry(sums, feedback, span.clone(), errors[..start * tiles].as_flattened());
+                corner(feedback, columns, span.clone())
+            });
+            let (order, costs) = (&self.order[span.clone()], &self.costs[span.clone()]);
+            let panel = Panel { plan: &self.plan, order, costs, feedback: corner.as_deref() };
+            for (index, rows) in bytes.chunks_mut(LANES * row_bytes).enumerate() {
+                let carried = carried.iter().skip(index).step_by(tiles);
+                self.load(simd, &mut tile, first_row + index * LANES, order, carried);
+                tile.round(&panel, rows, row_bytes);
+                let stored = errors.iter_mut().skip(start * tiles + index).step_by(tiles);
+                stored.zip(&tile.errors).for_each(|(stored, error)| *stored = error.unload());
+            }
+        }
+    }
+
+    fn load<'c, S: Simd>(
+        &self,
+        simd: S,
+        tile: &mut Tile<S>,
+        first_row: usize,
+        order: &[usize],
+        mut carried: impl Iterator<Item = &'c [f32; LANES]>,
+    ) {
+        // Lanes past the last row repeat it, and are never written.
+        let rows: [&[f32]; LANES] =
+            std::array::from_fn(|lane| self.weights.host_row((first_row + lane).min(self.weights.rows() - 1)));
+        simd.enter(
+            #[inline(always)]
+            || {
+                for (index, &column) in order.iter().enumerate() {
+                    let weights = Lanes::load(simd, &rows.map(|row| row[column])).clamp(-FARTHEST, FARTHEST);
+                    let weights = weights.abs().if_less(weights.all(NEGLIGIBLE), weights.all(0.0), weights);
+                    tile.weights[index] = weights;
+                    tile.targets[index] = weights + Lanes::load(simd, carried.next().unwrap_or(&[0.0; LANES]));
+                }
+            },
+        );
+    }
+}
+
+/// The importance relative to its mean.
+fn costs(importance: Option<&Matrix>, columns: usize) -> Result<Vec<f32>, SolverError> {
+    let Some(importance) = importance.map(Matrix::host) else { return Ok(vec![1.0; columns]) };
+    assert_eq!(importance.len(), columns, "importance of each column");
+    if !all_finite(importance) {
+        return Err(SolverError::NotFinite("importance"));
+    }
+    let values = importance.iter().map(|&value| f64::from(value.max(0.0)));
+    let mean = (values.clone().sum::<f64>() / columns as f64).max(f64::MIN_POSITIVE);
+    Ok(values.map(|value| (value / mean).max(MIN_IMPORTANCE) as f32).collect())
+}
+
+/// A panel's part of the triangle, laid out as [`Panel::feedback`] wants it.
+fn corner(feedback: &[f32], columns: usize, span: Range<usize>) -> Vec<f32> {
+    let mut corner = vec![0.0; PANEL * PANEL_STRIDE];
+    for (index, row) in span.clone().enumerate() {
+        corner[index * PANEL_STRIDE..][..index].copy_from_slice(&feedback[row * columns + span.start..][..index]);
+    }
+    corner
+}
