@@ -22,6 +22,10 @@ pub(crate) enum Objective<'a> {
     Feedback(&'a Factor),
 }
 
+/// `carry(sums, feedback, columns, errors)` sets `sums` to those rows of the feedback triangle times the errors of all
+/// earlier columns. Both `sums` and `errors` have a row per column.
+type Carry<'a> = dyn Fn(&mut [f32], &[f32], Range<usize>, &[f32]) + 'a;
+
 /// A tensor to round, and all that its slabs share.
 pub(crate) struct Rounding<'a> {
     plan: Plan,
@@ -67,16 +71,7 @@ impl<'a> Rounding<'a> {
     }
 
     /// Rounds the rows from `first_row` on that fill `bytes`.
-    ///
-    /// `carry(sums, feedback, columns, errors)` sets `sums` to those rows of the feedback triangle times the errors of
-    /// all earlier columns. Both `sums` and `errors` have a row per column.
-    pub(crate) fn round_slab<S: Simd>(
-        &self,
-        simd: S,
-        first_row: usize,
-        bytes: &mut [u8],
-        carry: &dyn Fn(&mut [f32], &[f32], Range<usize>, &[f32]),
-    ) {
+    pub(crate) fn round_slab<S: Simd>(&self, simd: S, first_row: usize, bytes: &mut [u8], carry: &Carry) {
         let (columns, row_bytes) = (self.order.len(), self.row_bytes());
         let tiles = (bytes.len() / row_bytes).div_ceil(LANES);
         let buffer = |rows| vec![[0.0; LANES]; if self.feedback.is_some() { rows * tiles } else { 0 }];

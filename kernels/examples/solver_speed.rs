@@ -1,0 +1,59 @@
+//! Times the steps of quantization on one random matrix.
+//!
+//! `cargo run --release -p qconv-kernels --example solver_speed -- [ROWS] [COLUMNS] [THREADS]`
+
+use std::error::Error;
+use std::time::Instant;
+
+use qconv_kernels::{Cpu, DType, Device, Matrix, Regularization, Search, Solver};
+
+const TOKENS: usize = 1024;
+
+fn argument(index: usize, default: usize) -> Result<usize, String> {
+    let Some(text) = std::env::args().nth(index) else { return Ok(default) };
+    text.parse().ok().filter(|&number| number > 0).ok_or(format!("`{text}` is not a positive whole number"))
+}
+
+fn noise(cpu: &Cpu, rows: usize, columns: usize) -> Matrix {
+    let mut random = fastrand::Rng::with_seed(rows as u64);
+    cpu.upload(rows, columns, (0..rows * columns).map(|_| random.f32() + random.f32() - 1.0).collect())
+}
+
+fn timed<T>(work: impl FnOnce() -> T) -> (T, f64) {
+    let start = Instant::now();
+    (work(), start.elapsed().as_secs_f64())
+}
+
+fn main() -> Result<(), Box<dyn Error>> {
+    let (rows, columns, cpu) = (argument(1, 512)?, argument(2, 2048)?, Cpu::new(argument(3, 1)?));
+    let dtypes: Vec<_> = DType::ALL.into_iter().filter(|dtype| dtype.is_quantized() && dtype.fits(columns)).collect();
+    let (weights, inputs) = (noise(&cpu, rows, columns), noise(&cpu, TOKENS, columns));
+    println!("{rows} x {columns} weights on {}", cpu.name());
+
+    let report = |step: &str, operations_per_entry: usize, seconds: f64| {
+        let rate = (columns * columns) as f64 * operations_per_entry as f64 / seconds / 1e9;
+        println!("{step:<10}{seconds:>8.3} s{rate:>8.1} GFLOP/s");
+    };
+    let mut gram = cpu.upload(columns, columns, vec![0.0; columns * columns]);
+    report("gram", TOKENS, timed(|| cpu.add_gram(&mut gram, &inputs)).1);
+    let (factor, seconds) = timed(|| cpu.factorize(&gram, &dtypes, Regularization::default()));
+    let factor = factor?;
+    report("factorize", columns / 3, seconds);
+    report("solve", 2 * rows, timed(|| cpu.solve(&weights, &factor)).1);
+
+    println!("\nnanoseconds per weight\n{:<8}{:>10}{:>10}{:>10}", "type", "quick", "normal", "feedback");
+    let importance = cpu.diagonal(&gram);
+    for dtype in dtypes {
+        print!("{dtype:<8}");
+        for (bytes, seconds) in [
+            timed(|| cpu.round(&weights, dtype, Some(&importance), Search::Quick)),
+            timed(|| cpu.round(&weights, dtype, Some(&importance), Search::Normal)),
+            timed(|| cpu.round_with_feedback(&weights, dtype, &factor, Search::Normal)),
+        ] {
+            bytes?;
+            print!("{:>10.1}", seconds * 1e9 / (rows * columns) as f64);
+        }
+        println!();
+    }
+    Ok(())
+}
