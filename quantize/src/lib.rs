@@ -1,40 +1,38 @@
 //! The pipeline that makes an artifact: calibration, bit allocation, rounding and evaluation.
-#![allow(unused)]
+//!
+//! ```text
+//! importance -> sensitivity and allocation -> rounding -> evaluation -> artifact
+//! ```
+//!
+//! Every stage holds one layer's weights at a time. Up to the rounding, each saves its place after every layer.
 
+mod allocate;
+mod batches;
+mod evaluate;
+mod fold;
+mod importance;
 mod job;
+mod layout;
+mod logits;
+mod pipeline;
+mod plan;
 mod progress;
 mod recipe;
+mod rounding;
+mod run;
+mod sensitivity;
+mod setup;
+mod stages;
+mod stored;
+mod sweep;
+mod tape;
+mod tensors;
+mod text;
+mod work;
 
-use std::sync::Arc;
-
-use anyhow::{Result, bail};
-use qconv_format::{Quality, TensorSource};
-use qconv_kernels::Device;
-
+pub use evaluate::evaluate;
 pub use job::{EvaluationText, Job, Plan, Report};
+pub use pipeline::{calibrate, convert, quantize};
+pub use plan::plan;
 pub use progress::{Event, Progress, Stage};
 pub use recipe::{Effort, Recipe, SetRule, Target, WrongCall};
-
-// `calibrate(job: &Job) -> Result<qconv_convert::Imatrix>` follows with that type.
-
-pub fn convert(job: &Job) -> Result<Report> {
-    bail!("not built yet")
-}
-
-pub fn plan(job: &Job) -> Result<Plan> {
-    bail!("not built yet")
-}
-
-pub fn quantize(job: &Job) -> Result<Report> {
-    bail!("not built yet")
-}
-
-pub fn evaluate(
-    device: &Arc<dyn Device>,
-    model: &dyn TensorSource,
-    base: &dyn TensorSource,
-    text: &EvaluationText,
-    progress: &Progress,
-) -> Result<Quality> {
-    bail!("not built yet")
-}

@@ -1,0 +1,204 @@
+//! Which tensors' types a recipe settles by itself, and how many bytes are left for the others.
+
+use std::collections::BTreeMap;
+
+use qconv_format::{Architecture, FeedForward, Role, Section, TensorSource, TensorSpec};
+use qconv_kernels::DType;
+use serde::{Deserialize, Serialize};
+
+use crate::allocate::{Offer, allocate};
+use crate::{Recipe, SetRule, Target, WrongCall};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(crate) struct Choice {
+    pub dtype: DType,
+    pub reason: String,
+}
+
+/// The types of large matrices, by name.
+pub(crate) type Types = BTreeMap<String, Choice>;
+
+pub(crate) struct Layout {
+    pub settled: Types,
+    /// The matrices that share `open_bytes`.
+    pub open: Vec<TensorSpec>,
+    pub open_bytes: u64,
+    /// Of the whole language model.
+    pub bytes: u64,
+    pub weights: u64,
+    pub warnings: Vec<String>,
+}
+
+impl Layout {
+    pub fn new(source: &dyn TensorSource, recipe: &Recipe) -> Result<Self, WrongCall> {
+        let mut language = source.architecture().tensors();
+        language.retain(|spec| spec.section != Section::Vision);
+        let weights = language.iter().map(|spec| spec.elements() as u64).sum();
+        let (matrices, kept): (Vec<_>, Vec<_>) = language.into_iter().partition(|spec| spec.role.is_quantizable());
+        recipe.set.iter().try_for_each(|rule| check_rule(rule, &matrices, source.architecture()))?;
+
+        let bytes = kept.iter().map(|spec| spec.bytes(source.dtype(spec)) as u64).sum();
+        let mut layout =
+            Self { settled: Types::new(), open: Vec::new(), open_bytes: 0, bytes, weights, warnings: Vec::new() };
+        for spec in matrices {
+            match (by_rule(&spec, &recipe.set)?, recipe.target) {
+                (Some(choice), _) => layout.settle(&spec, choice),
+                (None, Target::Type(dtype)) => layout.settle(&spec, nearest(&spec, dtype)),
+                (None, _) => layout.open.push(spec),
+            }
+        }
+        match recipe.target {
+            Target::Type(dtype) => layout.warn_of_misfits(dtype),
+            target => layout.fit(target)?,
+        }
+        Ok(layout)
+    }
+
+    fn settle(&mut self, spec: &TensorSpec, choice: Choice) {
+        self.bytes += spec.bytes(choice.dtype) as u64;
+        self.settled.insert(spec.name.clone(), choice);
+    }
+
+    pub fn bits(&self, bytes: u64) -> f64 {
+        8.0 * bytes as f64 / self.weights as f64
+    }
+
+    fn warn_of_misfits(&mut self, dtype: DType) {
+        let count = self.settled.values().filter(|choice| choice.reason.starts_with(NEAREST)).count();
+        if count > 0 {
+            let bits = self.bits(self.bytes);
+            self.warnings.push(format!(
+                "{dtype} does not fit the rows of {count} tensors, which take the nearest type that does: \
+                 {bits:.2} bits per weight in all"
+            ));
+        }
+    }
+
+    fn fit(&mut self, target: Target) -> Result<(), WrongCall> {
+        let total = |pick: fn(&TensorSpec) -> usize| self.open.iter().map(|spec| pick(spec) as u64).sum::<u64>();
+        let smallest = self.bytes + total(|spec| candidates(spec).map(|dtype| spec.bytes(dtype)).min().unwrap_or(0));
+        let largest = self.bytes + total(|spec| spec.bytes(DType::Bf16));
+        let of_bits = |bits: f64| (bits * self.weights as f64 / 8.0) as u64;
+        let budget = match target {
+            Target::Bits(bits) => of_bits(bits),
+            Target::Size(bytes) => bytes,
+            _ => of_bits(if self.weights < 1_000_000_000 { 6.0 } else { 4.5 }).clamp(smallest, largest),
+        };
+        if budget < smallest {
+            let bits = (100.0 * self.bits(smallest)).ceil() / 100.0;
+            let rules = if self.settled.is_empty() { "" } else { " with these --set rules" };
+            return Err(WrongCall(format!(
+                "{target} is below the smallest possible file{rules}: {smallest} bytes, or {bits:.2} bits per weight\n\
+                 hint: ask for at least --size {smallest} or --bits {bits:.2}"
+            )));
+        }
+        if budget as f64 > 1.01 * largest as f64 {
+            self.warnings.push(format!("{target} is more than can be used: the result takes {largest} bytes"));
+        }
+        if budget >= largest {
+            for spec in std::mem::take(&mut self.open) {
+                self.settle(&spec, Choice { dtype: DType::Bf16, reason: "the budget allows it".into() });
+            }
+        } else {
+            (self.open_bytes, self.bytes) = (budget - self.bytes, budget);
+        }
+        Ok(())
+    }
+
+    /// All types, with the open ones chosen for the least total `cost`.
+    pub fn allocated(
+        &self,
+        cost: impl Fn(&TensorSpec, DType) -> f64,
+        reason: impl Fn(&TensorSpec, DType) -> String,
+    ) -> Types {
+        let offers = |spec: &TensorSpec| {
+            let offer = |dtype| Offer { dtype, bytes: spec.bytes(dtype) as u64, cost: cost(spec, dtype) };
+            candidates(spec).map(offer).collect()
+        };
+        let chosen = allocate(&self.open.iter().map(offers).collect::<Vec<_>>(), self.open_bytes);
+        let choice = |(spec, dtype): (&TensorSpec, _)| (spec.name.clone(), Choice { dtype, reason: reason(spec, dtype) });
+        self.open.iter().zip(chosen).map(choice).chain(self.settled.clone()).collect()
+    }
+
+    /// The types that a rule of thumb picks for the same budget.
+    pub fn fixed_recipe(&self, architecture: &Architecture) -> Types {
+        self.allocated(
+            |spec, dtype| spec.elements() as f64 * usual_sensitivity(architecture, spec) * usual_error(dtype),
+            |_, _| "by the fixed recipe, which measured better than the allocation by sensitivity".into(),
+        )
+    }
+}
+
+/// The types that allocation may give a tensor. `iq4_nl` always beats `q4_0`, which is as large.
+pub(crate) fn candidates(spec: &TensorSpec) -> impl Iterator<Item = DType> {
+    DType::ALL.into_iter().filter(|dtype| !matches!(dtype, DType::F32 | DType::Q4_0) && dtype.fits(spec.columns()))
+}
+
+fn check_rule(rule: &SetRule, matrices: &[TensorSpec], architecture: &Architecture) -> Result<(), WrongCall> {
+    let matches = |spec: &TensorSpec| rule.pattern.is_match(&spec.name);
+    if matrices.iter().any(matches) {
+        return Ok(());
+    }
+    let cause = match architecture.tensors().into_iter().find(matches) {
+        Some(spec) => format!("matches only tensors that always stay exact, such as `{}`", spec.name),
+        None => "matches no tensor".into(),
+    };
+    let examples = matrices.iter().take(4).map(|spec| spec.name.as_str()).collect::<Vec<_>>().join(", ");
+    Err(WrongCall(format!("--set `{rule}` {cause}\nhint: names are GGUF's, such as {examples}")))
+}
+
+fn by_rule(spec: &TensorSpec, rules: &[SetRule]) -> Result<Option<Choice>, WrongCall> {
+    let Some(rule) = rules.iter().rfind(|rule| rule.pattern.is_match(&spec.name)) else { return Ok(None) };
+    let (dtype, columns) = (rule.dtype, spec.columns());
+    if !dtype.fits(columns) {
+        let fitting: Vec<_> = DType::ALL.into_iter().filter(|dtype| dtype.fits(columns)).map(DType::name).collect();
+        return Err(WrongCall(format!(
+            "--set `{rule}`: `{}` has rows of {columns} values, and {dtype} needs a multiple of {}\nhint: use one of {}",
+            spec.name,
+            dtype.block_len(),
+            fitting.join(", ")
+        )));
+    }
+    Ok(Some(Choice { dtype, reason: format!("--set {rule}") }))
+}
+
+const NEAREST: &str = "the nearest type";
+
+fn nearest(spec: &TensorSpec, asked: DType) -> Choice {
+    if asked.fits(spec.columns()) {
+        return Choice { dtype: asked, reason: format!("--type {asked}") };
+    }
+    let distance = |dtype: &DType| (dtype.bits_per_weight() - asked.bits_per_weight()).abs();
+    let dtype = candidates(spec).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(DType::Bf16);
+    Choice { dtype, reason: format!("{NEAREST} to {asked} that fits rows of {}", spec.columns()) }
+}
+
+/// About the relative squared error of rounding normally distributed weights.
+pub(crate) fn usual_error(dtype: DType) -> f64 {
+    match dtype {
+        DType::F32 | DType::Bf16 => 0.0,
+        DType::Q8_0 => 0.00003,
+        DType::Q6K => 0.0003,
+        DType::Q5K => 0.0013,
+        DType::Q5_0 => 0.0018,
+        DType::Q4K => 0.0051,
+        DType::Iq4Nl => 0.0058,
+        DType::Iq4Xs => 0.0059,
+        DType::Q4_0 => 0.0074,
+        DType::Q3K => 0.023,
+        DType::Q2K => 0.088,
+    }
+}
+
+/// The harm of an error in one weight, relative to a feed-forward network's.
+fn usual_sensitivity(architecture: &Architecture, spec: &TensorSpec) -> f64 {
+    match (spec.role, architecture.feed_forward) {
+        (Role::Embedding, _) if !architecture.tied_embeddings => 0.25,
+        (Role::Value, _) => 6.0,
+        (Role::Embedding | Role::OutputHead | Role::DeltaOutput, _) => 3.0,
+        (Role::ExpertGate | Role::ExpertUp, FeedForward::Experts { count, active, .. }) => active as f64 / count as f64,
+        (Role::ExpertDown, FeedForward::Experts { count, active, .. }) => 1.5 * active as f64 / count as f64,
+        (Role::Down | Role::DeltaQkv | Role::AttentionOutput, _) => 1.5,
+        _ => 1.0,
+    }
+}

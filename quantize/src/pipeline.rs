@@ -1,0 +1,167 @@
+//! The jobs, from start to finish.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Mutex;
+
+use anyhow::Result;
+use qconv_convert::Imatrix;
+use qconv_format::{
+    Calibration, Description, Manifest, Provenance, Role, TensorNote, TensorSource, verify_artifact, write_artifact,
+};
+use qconv_model::fingerprint;
+
+use crate::importance::{self, Importance};
+use crate::layout::Types;
+use crate::run::Run;
+use crate::setup::{Setup, check_source, count, existing};
+use crate::stored::{Outcome, Stored};
+use crate::tensors::language_sections;
+use crate::text::ScoredText;
+use crate::work::Work;
+use crate::{Effort, Event, Job, Recipe, Report, Stage, evaluate, rounding, sensitivity};
+
+/// Makes an artifact that holds the source's tensors as they are. The recipe is not used.
+pub fn convert(job: &Job) -> Result<Report> {
+    check_source(job)?;
+    let (provenance, force) = match find(job, &job.provenance)? {
+        Found::Finished(report) => return Ok(*report),
+        Found::Nothing { force } => (job.provenance.clone(), force),
+    };
+    let fingerprint = fingerprint::record(job.device.clone(), &*job.source)?;
+    write(job, &*job.source, Description { provenance, notes: BTreeMap::new(), quality: None, fingerprint }, force)
+}
+
+/// Measures the importance of every input of every large matrix. Of the recipe, only the calibration options count.
+pub fn calibrate(job: &Job) -> Result<Imatrix> {
+    let Recipe { calibration, calibration_tokens, sequence_length, .. } = job.recipe.clone();
+    let recipe = Recipe { calibration, calibration_tokens, sequence_length, effort: Effort::Fast, ..Recipe::default() };
+    let job = &Job { recipe, ..job.clone() };
+    let setup = Setup::new(job)?;
+    setup.warnings.iter().for_each(|warning| warn(job, warning.clone()));
+    let work = Work::open(&job.destination, &(&setup.provenance, job.source.architecture()))?;
+    let run = start(job, &setup, &work)?;
+
+    let mut entries = BTreeMap::new();
+    for section in language_sections(run.architecture()) {
+        entries.extend(Importance::of(&run, section)?.into_entries());
+    }
+    work.remove()?;
+    let files = job.recipe.calibration.iter().filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
+    let datasets = if job.recipe.calibration.is_empty() { vec!["built-in".into()] } else { files.collect() };
+    let chunk_size = setup.sequences.first().map_or(1, Vec::len);
+    let chunk_count = count(&setup.sequences).div_ceil(chunk_size) as u32;
+    Ok(Imatrix { entries, datasets, chunk_count, chunk_size: chunk_size as u32 })
+}
+
+/// Makes a quantized artifact and measures it. An interrupted job goes on from its last finished layer.
+pub fn quantize(job: &Job) -> Result<Report> {
+    let (setup, source) = (Setup::new(job)?, &*job.source);
+    let identity = (&setup.provenance, source.architecture());
+    let force = match find(job, &setup.provenance)? {
+        Found::Finished(report) => return Work::clear_leftovers(&job.destination, &identity).map(|()| *report),
+        Found::Nothing { force } => force,
+    };
+    setup.warnings.iter().for_each(|warning| warn(job, warning.clone()));
+    let held_out = ScoredText::held_out(source, job.recipe.evaluation_chunks)?;
+    let work = Work::open(&job.destination, &identity)?;
+
+    let run = start(job, &setup, &work)?;
+    let types = work.remember("types", || match setup.layout.open.is_empty() {
+        true => Ok(setup.layout.settled.clone()),
+        false => sensitivity::choose_types(&run, &setup.layout, &setup.survey),
+    })?;
+    rounding::round_model(&run, &types, &setup.sequences)?;
+    let model = Stored::of_sections(source, &work, &language_sections(source.architecture()))?;
+    let calibration = coverage(job, &model, setup.calibration.clone());
+    let quality = work.remember("quality", || evaluate::measure(&job.device, &model, source, &held_out, work.folder(), &job.progress))?;
+
+    let description = Description {
+        provenance: Provenance { calibration: Some(calibration), ..setup.provenance.clone() },
+        notes: notes(&model, &types),
+        quality: Some(quality),
+        fingerprint: fingerprint::record(job.device.clone(), &model)?,
+    };
+    let report = write(job, &model, description, force)?;
+    work.remove()?;
+    Ok(report)
+}
+
+fn warn(job: &Job, warning: String) {
+    (job.progress)(Event::Warning(warning));
+}
+
+/// Measures importance, which every later stage builds on.
+fn start<'a>(job: &'a Job, setup: &'a Setup, work: &'a Work) -> Result<Run<'a>> {
+    let (effort, imatrix) = (job.recipe.effort, setup.imatrix.as_ref());
+    let text = setup.importance_text(effort);
+    let (device, source, progress) = (&job.device, &*job.source, &job.progress);
+    let run = Run { device, source, work, progress, effort, imatrix, measures_importance: text.is_some() };
+    text.map_or(Ok(()), |text| importance::measure(&run, text))?;
+    Ok(run)
+}
+
+enum Found {
+    Finished(Box<Report>),
+    Nothing { force: bool },
+}
+
+fn find(job: &Job, provenance: &Provenance) -> Result<Found> {
+    if existing(job, provenance)?.is_none() {
+        return Ok(Found::Nothing { force: job.force });
+    }
+    Ok(match verify_artifact(&job.destination, &|_, _| {}) {
+        Ok(manifest) => Found::Finished(Box::new(Report { manifest, already_there: true })),
+        Err(_) => {
+            warn(job, format!("`{}` is damaged, and is made again", job.destination.display()));
+            Found::Nothing { force: true }
+        }
+    })
+}
+
+fn write(job: &Job, model: &dyn TensorSource, description: Description, force: bool) -> Result<Report> {
+    let (stage, total, percent) = (Stage::Writing, 100, Mutex::new(0));
+    (job.progress)(Event::Started { stage, done: 0, total });
+    write_artifact(model, &job.destination, description, force, &|bytes, all| {
+        let done = (bytes * total as u64 / all.max(1)) as usize;
+        if percent.lock().is_ok_and(|mut percent| std::mem::replace(&mut *percent, done) != done) {
+            (job.progress)(Event::Advanced { stage, done, total });
+        }
+    })?;
+    Ok(Report { manifest: Manifest::read(&job.destination)?, already_there: false })
+}
+
+/// Adds what calibration did not reach, and warns of it.
+fn coverage(job: &Job, model: &Stored, mut calibration: Calibration) -> Calibration {
+    let mut unexpected = BTreeSet::new();
+    for spec in model.architecture().tensors() {
+        let Some(outcome) = model.outcomes.get(&spec.name) else { continue };
+        calibration.pooled_experts += outcome.pooled;
+        let entry = match (outcome.uncalibrated, spec.weight_shape().experts) {
+            (0, _) => continue,
+            (missed, experts) if missed < experts => format!("{} ({missed} of {experts} experts)", spec.name),
+            _ => spec.name.clone(),
+        };
+        // A table that is only looked up never has inputs.
+        if spec.role != Role::Embedding || model.architecture().tied_embeddings {
+            unexpected.insert(entry.clone());
+        }
+        calibration.uncalibrated.push(entry);
+    }
+    if !unexpected.is_empty() {
+        warn(job, format!("no calibration data reached {}", Vec::from_iter(unexpected).join(", ")));
+    }
+    calibration
+}
+
+fn notes(model: &Stored, types: &Types) -> BTreeMap<String, TensorNote> {
+    let note = |(name, outcome): (&String, &Outcome)| {
+        let reason = match (types.get(name), outcome.fallbacks) {
+            (None, _) => "never quantized; holds folded scales".into(),
+            (Some(choice), 0) => choice.reason.clone(),
+            (Some(choice), _) if !name.contains("_exps") => format!("{}; rounded without feedback, which did worse", choice.reason),
+            (Some(choice), count) => format!("{}; {count} experts rounded without feedback, which did worse", choice.reason),
+        };
+        (name.clone(), TensorNote { reason, error: outcome.error() })
+    };
+    model.outcomes.iter().map(note).collect()
+}

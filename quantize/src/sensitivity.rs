@@ -1,0 +1,283 @@
+//! Chooses types from the harm that rounding each tensor does, and checks the choice against a fixed recipe.
+//!
+//! Each tensor is rounded alone, to its type in the fixed recipe, and the error is read off its layer's output. A
+//! second stream runs through the whole fixed recipe. Its KL divergence turns layer errors into nats, the unit in which
+//! the output head is measured, and is the figure that the allocation has to beat.
+
+use std::borrow::Cow;
+use std::collections::BTreeMap;
+use std::ops::Range;
+
+use anyhow::{Context, Result};
+use qconv_format::{Architecture, Role, Section, TensorSource, TensorSpec};
+use qconv_kernels::{DType, Matrix, Precision, Search};
+use serde::{Deserialize, Serialize};
+
+use crate::batches::Batches;
+use crate::layout::{Layout, Types, candidates};
+use crate::logits::{Predictor, compare, mean};
+use crate::rounding::Sample;
+use crate::run::{Prepared, Run};
+use crate::stages::Stages;
+use crate::tape::Tape;
+use crate::tensors::{expert_rows, language_sections, matrices, section_name, slabs, upload_rows};
+use crate::text::spread;
+use crate::{Effort, Event, Stage};
+
+/// The MTP head's errors cost speed but never change a reply, so they count for less.
+const MTP_WEIGHT: f64 = 0.25;
+/// The check sees few tokens, so the fixed recipe has to win by this factor.
+const CLEAR_WIN: f64 = 1.05;
+/// From this many bits on, 8-bit activations would add noticeably to a tensor's own error.
+const FINE_BITS: f64 = 5.0;
+
+/// The tokens on which each tensor is probed. The end-to-end figures use all of the survey's.
+pub(crate) fn probe_tokens(effort: Effort) -> usize {
+    if effort == Effort::Max { 1024 } else { 256 }
+}
+
+#[derive(Default, Serialize, Deserialize)]
+struct Findings {
+    /// By tensor: the mean squared relative error in its layer's output.
+    layer_errors: BTreeMap<String, f64>,
+    /// By tensor: the weighted squared error of some rows in each type.
+    type_errors: BTreeMap<String, BTreeMap<DType, f64>>,
+    ending: Option<Ending>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Ending {
+    head_kld: f64,
+    recipe_kld: f64,
+    /// The source's final states at the scored positions.
+    states: Vec<f32>,
+}
+
+fn record_name(section: Section) -> String {
+    format!("sensitivity of {}", section_name(section))
+}
+
+fn scored(length: usize) -> impl Iterator<Item = usize> {
+    (1..length).step_by(2)
+}
+
+pub(crate) fn choose_types(run: &Run, layout: &Layout, sequences: &[Vec<u32>]) -> Result<Types> {
+    let fixed = layout.fixed_recipe(run.architecture());
+    let mut probed = fixed.clone();
+    for spec in layout.open.iter().filter(|spec| DType::Q8_0.fits(spec.columns())) {
+        probed.entry(spec.name.clone()).and_modify(|choice| choice.dtype = choice.dtype.max(DType::Q8_0));
+    }
+    let batches = Batches::new(run.device, sequences, run.work.folder()).of_size(probe_tokens(run.effort));
+    let Findings { layer_errors, type_errors, ending } = Survey { run, batches: &batches, types: &probed }.findings()?;
+    let ending = ending.context("the output head was not measured")?;
+
+    let (head, tensors) = (run.architecture().head(), run.architecture().tensors());
+    let in_main_model = tensors.iter().filter(|spec| spec.section != Section::Mtp);
+    let all_errors: f64 = in_main_model.filter_map(|spec| layer_errors.get(&spec.name)).sum();
+    let layers_kld = (ending.recipe_kld - ending.head_kld).max(0.1 * ending.recipe_kld);
+    let nats_per_error = if all_errors > 0.0 && layers_kld > 0.0 { layers_kld / all_errors } else { 1.0 };
+    let cost = |spec: &TensorSpec, dtype: DType| {
+        let error = |dtype| type_errors.get(&spec.name).and_then(|errors| errors.get(&dtype)).copied().unwrap_or(0.0);
+        let weight = if spec.section == Section::Mtp { MTP_WEIGHT } else { 1.0 };
+        let in_layer = weight * nats_per_error * layer_errors.get(&spec.name).unwrap_or(&0.0);
+        let probed_kld = in_layer + if *spec == head { ending.head_kld } else { 0.0 };
+        probed_kld * error(dtype) / error(probed[&spec.name].dtype).max(f64::MIN_POSITIVE)
+    };
+    let reason = |spec: &TensorSpec, dtype| format!("by measured sensitivity, for about {:.1e} nats", cost(spec, dtype));
+    let measured = layout.allocated(cost, reason);
+
+    let same = |one: &Types, other: &Types| one.values().zip(other.values()).all(|(a, b)| a.dtype == b.dtype);
+    if same(&measured, &fixed) || !same(&probed, &fixed) {
+        return Ok(measured);
+    }
+    let measured_kld = Survey { run, batches: &batches, types: &measured }.kld(&ending.states)?;
+    Ok(if measured_kld > CLEAR_WIN * ending.recipe_kld { fixed } else { measured })
+}
+
+/// A look at one choice of types, with few tokens and careless rounding.
+struct Survey<'a> {
+    run: &'a Run<'a>,
+    batches: &'a Batches<'a>,
+    types: &'a Types,
+}
+
+impl Survey<'_> {
+    fn trial(&self, section: Section) -> Result<Trial<'_>> {
+        let is_head = section == Section::Embedding && self.run.architecture().tied_embeddings;
+        let prepared = self.run.prepare(if is_head { Section::Output } else { section }, self.types)?;
+        Ok(Trial { run: self.run, prepared, types: self.types })
+    }
+
+    fn findings(&self) -> Result<Findings> {
+        let work = self.run.work;
+        let is_finished = |section| work.sealed(&record_name(section)).is_some();
+        self.run.sweep(Stage::Sensitivity, is_finished, |section, tapes| {
+            work.save(&record_name(section), &self.examine(section, tapes)?)
+        })?;
+        let mut all = Findings::default();
+        for section in language_sections(self.run.architecture()) {
+            let Findings { layer_errors, type_errors, ending } = work.load(&record_name(section))?;
+            all.layer_errors.extend(layer_errors);
+            all.type_errors.extend(type_errors);
+            all.ending = ending.or(all.ending);
+        }
+        Ok(all)
+    }
+
+    /// The tapes are the source's stream and the rounded model's.
+    fn examine(&self, section: Section, tapes: &mut Vec<Tape>) -> Result<Findings> {
+        let (trial, mut findings) = (self.trial(section)?, Findings::default());
+        for spec in matrices(self.run.architecture(), section) {
+            findings.type_errors.insert(spec.name.clone(), trial.type_errors(&spec)?);
+        }
+        match (section, &mut tapes[..]) {
+            (Section::Output, [original, rounded]) => findings.ending = Some(self.ending(&trial, original, rounded)?),
+            (_, [original, rounded]) => findings.layer_errors = self.probe(section, &trial, original, rounded)?,
+            _ => *tapes = vec![self.batches.embed(self.run.source)?, self.batches.embed(&trial)?],
+        }
+        Ok(findings)
+    }
+
+    fn probe(&self, section: Section, trial: &Trial, original: &mut Tape, rounded: &mut Tape) -> Result<BTreeMap<String, f64>> {
+        let (run, batches) = (self.run, self.batches);
+        let stages = Stages::load(run.device, &trial.prepared.weights, section)?;
+        let joined = (section == Section::Mtp).then(|| batches.join_for_mtp(&stages, run.source, original)).transpose()?;
+        if let Some(joined) = &joined {
+            *original = batches.project(&stages, joined)?;
+        }
+        let all = batches.of(section);
+        let (first, rest) = all.split_first().context("there is no calibration text")?;
+        let trace = stages.trace(first.read(original)?, first)?;
+        stages.keep(&trace, first, original)?;
+        let mut errors = BTreeMap::new();
+        if section == Section::Layer(0) {
+            let table = &run.architecture().section_tensors(Section::Embedding)[0];
+            let output = stages.rerun_from(first.read(rounded)?, &trace, first)?;
+            errors.insert(table.name.clone(), self.relative_error(output, &trace.output)?);
+        }
+        let mut all_rounded = stages.clone();
+        for spec in matrices(run.architecture(), section).iter().filter(|spec| trial.dtype(spec).is_quantized()) {
+            let (dtype, bytes) = (trial.dtype(spec), trial.read(spec)?);
+            let load = |precision| run.device.load(spec.weight_shape(), dtype, precision, &bytes);
+            let precision = if dtype.bits_per_weight() < FINE_BITS { Precision::Reduced } else { Precision::Full };
+            let mut one_rounded = stages.clone();
+            one_rounded.layer.replace(spec.role, load(precision)?);
+            all_rounded.layer.replace(spec.role, load(Precision::Reduced)?);
+            let output = match &joined {
+                Some(joined) if spec.role == Role::MtpProjection => {
+                    stages.rerun_from(one_rounded.layer.mtp_residual(&first.read(joined)?), &trace, first)?
+                }
+                _ => one_rounded.rerun_after(spec.role, &trace, first)?,
+            };
+            errors.insert(spec.name.clone(), self.relative_error(output, &trace.output)?);
+        }
+        if section != Section::Mtp {
+            for batch in rest {
+                stages.keep(&stages.trace(batch.read(original)?, batch)?, batch, original)?;
+            }
+            batches.advance(&all_rounded, rounded)?;
+        }
+        Ok(errors)
+    }
+
+    /// Relative to each token's own size, or the few tokens with huge activations would decide alone.
+    fn relative_error(&self, mut output: Matrix, exact: &Matrix) -> Result<f64> {
+        let device = self.run.device;
+        device.add_scaled(&mut output, -1.0, exact);
+        let (errors, sizes) = (device.download(&device.row_rms(&output))?, device.download(&device.row_rms(exact))?);
+        let relative = errors.iter().zip(sizes).map(|(error, size)| f64::from(error / size).powi(2));
+        Ok(mean(relative.map(|error| if error.is_finite() { error } else { 0.0 })))
+    }
+
+    fn scored_states(&self, stream: &mut Tape) -> Result<Tape> {
+        self.batches.normalize(self.run.source, stream)?;
+        self.batches.select(Section::Output, stream, scored)
+    }
+
+    fn head_kld(&self, original: &Tape, trial: &Trial, states: &Tape) -> Result<f64> {
+        let base = Predictor { source: self.run.source, states: original };
+        let comparisons = compare(&**self.run.device, base, Predictor { source: trial, states }, &[])?;
+        Ok(mean(comparisons.iter().map(|comparison| comparison.kld())))
+    }
+
+    fn ending(&self, trial: &Trial, original: &mut Tape, rounded: &mut Tape) -> Result<Ending> {
+        let (original, rounded) = (self.scored_states(original)?, self.scored_states(rounded)?);
+        Ok(Ending {
+            head_kld: self.head_kld(&original, trial, &original)?,
+            recipe_kld: self.head_kld(&original, trial, &rounded)?,
+            states: original.read(0..original.rows())?,
+        })
+    }
+
+    /// The whole rounded model's divergence from the source, whose final `states` are known.
+    fn kld(&self, states: &[f32]) -> Result<f64> {
+        let (run, batches) = (self.run, self.batches);
+        let (stage, total) = (Stage::AllocationCheck, run.architecture().layers.len() + 1);
+        (run.progress)(Event::Started { stage, done: 0, total });
+        let mut stream = batches.embed(&self.trial(Section::Embedding)?)?;
+        for layer in 0..total - 1 {
+            let section = Section::Layer(layer);
+            batches.advance(&Stages::load(run.device, &self.trial(section)?, section)?, &mut stream)?;
+            (run.progress)(Event::Advanced { stage, done: layer + 1, total });
+        }
+        let rounded = self.scored_states(&mut stream)?;
+        let mut original = batches.tape(rounded.rows(), rounded.columns())?;
+        original.write(0, states)?;
+        let kld = self.head_kld(&original, &self.trial(Section::Output)?, &rounded)?;
+        (run.progress)(Event::Advanced { stage, done: total, total });
+        Ok(kld)
+    }
+}
+
+/// One section, rounded quickly as it is read.
+struct Trial<'a> {
+    run: &'a Run<'a>,
+    prepared: Prepared<'a>,
+    types: &'a Types,
+}
+
+impl Trial<'_> {
+    fn type_errors(&self, spec: &TensorSpec) -> Result<BTreeMap<DType, f64>> {
+        let (device, importance) = (&**self.run.device, self.prepared.importance_of(spec));
+        let mut errors = BTreeMap::new();
+        for expert in spread(4, importance.len()) {
+            let weights = Sample::new(device, &self.prepared.weights, spec, expert)?.weights;
+            let importance = importance[expert].as_ref();
+            for dtype in candidates(spec).filter(|dtype| dtype.is_quantized()) {
+                let error = device.rounding_error(&weights, dtype, &device.round(&weights, dtype, importance, Search::Quick)?);
+                *errors.entry(dtype).or_default() += device.sum_of_squares(&error, importance)?.min(1e300);
+            }
+        }
+        Ok(errors)
+    }
+}
+
+impl TensorSource for Trial<'_> {
+    fn architecture(&self) -> &Architecture {
+        self.run.architecture()
+    }
+
+    fn dtype(&self, spec: &TensorSpec) -> DType {
+        self.types.get(&spec.name).map_or_else(|| self.prepared.weights.dtype(spec), |choice| choice.dtype)
+    }
+
+    fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        let (device, weights, dtype) = (&**self.run.device, &self.prepared.weights, self.dtype(spec));
+        if dtype == weights.dtype(spec) {
+            return weights.read_rows(spec, rows);
+        }
+        let mut bytes = Vec::with_capacity(rows.len() * dtype.row_bytes(spec.columns()));
+        for (expert, importance) in self.prepared.importance_of(spec).iter().enumerate() {
+            let all = expert_rows(spec, expert);
+            for rows in slabs(spec, all.start.max(rows.start)..all.end.min(rows.end)) {
+                let slab = upload_rows(device, weights, spec, rows)?;
+                bytes.extend(device.round(&slab, dtype, importance.as_ref(), Search::Quick)?);
+            }
+        }
+        Ok(bytes.into())
+    }
+
+    fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        self.run.source.file(name)
+    }
+}

@@ -1,0 +1,176 @@
+//! Everything about a job that is settled before any weight is read.
+
+use anyhow::{Result, anyhow, bail};
+use qconv_convert::Imatrix;
+use qconv_format::{Architecture, Artifact, Calibration, FeedForward, Manifest, Provenance, check_destination};
+use serde_json::json;
+use sha2::{Digest, Sha256};
+
+use crate::importance::check_imatrix;
+use crate::layout::Layout;
+use crate::sensitivity::probe_tokens;
+use crate::text::Corpus;
+use crate::{Effort, Job, Recipe, Target, WrongCall};
+
+/// With fewer tokens, even the importance of columns is unsteady.
+const FEW_TOKENS: usize = 2048;
+const MAX_SEQUENCE_LENGTH: usize = 32_768;
+
+pub(crate) struct Setup {
+    pub layout: Layout,
+    pub imatrix: Option<Imatrix>,
+    /// Empty when an imatrix is all that rounding needs.
+    pub sequences: Vec<Vec<u32>>,
+    /// A small part of the text, for folding and sensitivity.
+    pub survey: Vec<Vec<u32>>,
+    pub calibration: Calibration,
+    pub provenance: Provenance,
+    pub warnings: Vec<String>,
+}
+
+pub(crate) fn count(sequences: &[Vec<u32>]) -> usize {
+    sequences.iter().map(Vec::len).sum()
+}
+
+impl Setup {
+    pub fn new(job: &Job) -> Result<Self> {
+        let (recipe, architecture) = (&job.recipe, job.source.architecture());
+        check_source(job)?;
+        check_numbers(recipe)?;
+        let layout = Layout::new(&*job.source, recipe)?;
+        let imatrix = read_imatrix(recipe, architecture)?;
+        let amount = recipe.calibration_tokens.unwrap_or_else(|| default_tokens(job));
+        let corpus = Corpus::load(&*job.source, &recipe.calibration, amount)?;
+        let mut warnings = [layout.warnings.clone(), corpus.warnings.clone()].concat();
+
+        let (sequences, sha256, tokens) = match &imatrix {
+            Some((imatrix, sha256)) if recipe.effort == Effort::Fast => {
+                let tokens = imatrix.entries.values().map(|entry| entry.counts[0] as usize).max();
+                (Vec::new(), sha256.clone(), tokens.unwrap_or(0))
+            }
+            _ => {
+                let sequences = corpus.sequences(amount, recipe.sequence_length);
+                let tokens = count(&sequences);
+                warnings.extend(too_little(recipe, architecture, tokens));
+                (sequences, corpus.sha256.clone(), tokens)
+            }
+        };
+        let tokens_per_column = tokens as f64 / widest(architecture) as f64;
+        let probed = probe_tokens(recipe.effort);
+        let survey = corpus.sequences(amount.min(4 * probed), Some(probed / 4));
+
+        let mut provenance = job.provenance.clone();
+        let target = match recipe.target {
+            Target::Default => ("size", json!("default")),
+            Target::Bits(bits) => ("bits", json!(bits)),
+            Target::Size(bytes) => ("size", json!(bytes)),
+            Target::Type(dtype) => ("type", json!(dtype)),
+        };
+        let options = [
+            target,
+            ("set", recipe.set.iter().map(ToString::to_string).collect()),
+            ("effort", json!(recipe.effort.to_string())),
+            ("calibration_sha256", json!(corpus.sha256)),
+            ("calibration_bytes", json!(corpus.lengths)),
+            ("calibration_tokens", json!(amount)),
+            ("sequence_length", json!(recipe.sequence_length)),
+            ("imatrix_sha256", json!(imatrix.as_ref().map(|(_, sha256)| sha256))),
+            ("evaluation_chunks", json!(recipe.evaluation_chunks)),
+        ];
+        provenance.recipe.extend(options.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)));
+        let calibration = Calibration { sha256, tokens, tokens_per_column, ..Calibration::default() };
+        Ok(Self { layout, imatrix: imatrix.map(|(imatrix, _)| imatrix), sequences, survey, calibration, provenance, warnings })
+    }
+
+    /// The tokens on which importance is measured, if it has to be.
+    pub fn importance_text(&self, effort: Effort) -> Option<&[Vec<u32>]> {
+        match (effort, &self.imatrix) {
+            (Effort::Fast, None) => Some(&self.sequences),
+            (Effort::Fast, Some(_)) if self.layout.open.is_empty() => None,
+            _ => Some(&self.survey),
+        }
+    }
+}
+
+pub(crate) fn check_source(job: &Job) -> Result<()> {
+    let source = &job.source;
+    match source.architecture().tensors().iter().find(|spec| source.dtype(spec).is_quantized()) {
+        Some(spec) => bail!(
+            "the source is already quantized: `{}` is {}\nhint: start from the checkpoint that it was made from",
+            spec.name,
+            source.dtype(spec)
+        ),
+        None => Ok(()),
+    }
+}
+
+fn check_numbers(recipe: &Recipe) -> Result<(), WrongCall> {
+    let wrong = |text: String| Err(WrongCall(text));
+    match (recipe.target, recipe.calibration_tokens, recipe.sequence_length) {
+        (Target::Bits(bits), ..) if !bits.is_finite() => wrong(format!("--bits {bits} is no size\nhint: try --bits 4.5")),
+        (_, Some(tokens @ ..2), _) => wrong(format!("{tokens} calibration tokens are too few\nhint: try 16384")),
+        (.., Some(length)) if !(2..=MAX_SEQUENCE_LENGTH).contains(&length) => {
+            wrong(format!("calibration sequences cannot be {length} tokens long\nhint: use from 2 to {MAX_SEQUENCE_LENGTH}"))
+        }
+        _ if recipe.evaluation_chunks == Some(0) => wrong("0 chunks leave nothing to score\nhint: ask for at least one".into()),
+        _ => Ok(()),
+    }
+}
+
+/// The file, and its hash.
+fn read_imatrix(recipe: &Recipe, architecture: &Architecture) -> Result<Option<(Imatrix, String)>> {
+    let Some(path) = &recipe.imatrix else { return Ok(None) };
+    let imatrix = Imatrix::read(path)?;
+    check_imatrix(&imatrix, architecture).map_err(|error| {
+        anyhow!("`{}` is for another model: {error}\nhint: make one with `qconv calibrate`", path.display())
+    })?;
+    Ok(Some((imatrix, hex::encode(Sha256::digest(std::fs::read(path)?)))))
+}
+
+pub(crate) fn widest(architecture: &Architecture) -> usize {
+    let matrices = architecture.tensors().into_iter().filter(|spec| spec.role.is_quantizable());
+    matrices.map(|spec| spec.columns()).max().unwrap_or(1)
+}
+
+fn default_tokens(job: &Job) -> usize {
+    let architecture = job.source.architecture();
+    // An expert sees only its share of the tokens, though the pooled estimate makes up for some of that.
+    let columns = match architecture.feed_forward {
+        FeedForward::Dense { .. } => widest(architecture),
+        FeedForward::Experts { count, active, width, .. } => widest(architecture).max(width * count / active),
+    };
+    let is_processor = ["cpu", "reference"].iter().any(|kind| job.device.name().starts_with(kind));
+    let (per_column, most) = if is_processor { (4, 1 << 16) } else { (32, 1 << 18) };
+    let factor = if job.recipe.effort == Effort::Max { 4 } else { 1 };
+    factor * (per_column * columns).next_multiple_of(4096).clamp(1 << 14, most)
+}
+
+fn too_little(recipe: &Recipe, architecture: &Architecture, tokens: usize) -> Option<String> {
+    let columns = widest(architecture);
+    let enough = if recipe.effort == Effort::Fast { FEW_TOKENS } else { FEW_TOKENS.max(2 * columns) };
+    match recipe.calibration_tokens {
+        _ if tokens < enough => Some(format!(
+            "{tokens} calibration tokens are too few for rows of {columns} weights; at least {enough} give a better result"
+        )),
+        Some(asked) if tokens + tokens / 100 < asked => Some(format!("the calibration text has only {tokens} of the {asked} tokens asked for")),
+        _ => None,
+    }
+}
+
+/// The manifest at the destination, if it is this job's. Anything else in the way is an error, unless forced.
+pub(crate) fn existing(job: &Job, provenance: &Provenance) -> Result<Option<Manifest>> {
+    check_destination(&job.destination)?;
+    if !Artifact::is_artifact(&job.destination) {
+        return Ok(None);
+    }
+    let inputs = |provenance: &Provenance| Provenance { calibration: None, ..provenance.clone() };
+    let cause = match Manifest::read(&job.destination) {
+        Ok(found) if inputs(&found.provenance) == inputs(provenance) && found.architecture == *job.source.architecture() => {
+            return Ok(Some(found));
+        }
+        _ if job.force => return Ok(None),
+        Ok(_) => "a different artifact",
+        Err(_) => "an artifact that cannot be read",
+    };
+    bail!("`{}` holds {cause}\nhint: add --force to replace it, or choose another output folder", job.destination.display())
+}

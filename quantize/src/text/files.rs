@@ -1,0 +1,180 @@
+//! Reads text as people save it: plain or JSON Lines, UTF-8 or UTF-16, with any line ends.
+
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde_json::{Map, Value};
+
+/// Plain text is cut into documents of about this many bytes, so that a part of a large file can be tokenized.
+const DOCUMENT_BYTES: usize = 8192;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Document {
+    /// Text as it stands, with whatever separates it from the next document.
+    Text(String),
+    Chat { messages: Vec<Value>, tools: Vec<Value> },
+}
+
+/// One file's documents.
+pub(crate) struct TextFile {
+    pub name: String,
+    pub documents: Vec<Document>,
+    /// The decoded text, which identifies the file however it was saved.
+    pub text: String,
+}
+
+impl TextFile {
+    pub fn read(path: &Path) -> Result<Self> {
+        let name = path.display().to_string();
+        let bytes = std::fs::read(path)
+            .map_err(|error| anyhow!("cannot read `{name}`: {error}\nhint: give the path of a text file"))?;
+        let text = decode(&bytes).map_err(|cause| anyhow!("`{name}` {cause}\nhint: save it as UTF-8 text"))?;
+        Self::parse(name, text.replace("\r\n", "\n").replace('\r', "\n"))
+    }
+
+    pub fn parse(name: String, text: String) -> Result<Self> {
+        if text.trim().is_empty() {
+            bail!("`{name}` holds no text\nhint: give a file of plain text or JSON Lines");
+        }
+        let documents = if is_json_lines(&name, &text) { json_lines(&name, &text)? } else { paragraphs(&text) };
+        Ok(Self { name, documents, text })
+    }
+}
+
+fn decode(bytes: &[u8]) -> Result<String, String> {
+    let text = match bytes {
+        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
+        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+        // Without a byte order mark, UTF-16 shows in the zero half of its first character.
+        [1..=0xFF, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
+        [0, 1..=0xFF, ..] => utf16(bytes, u16::from_be_bytes)?,
+        _ => match std::str::from_utf8(bytes) {
+            Ok(text) => text.trim_start_matches('\u{feff}').to_owned(),
+            Err(error) => return Err(format!("is neither UTF-8 nor UTF-16: see byte {}", error.valid_up_to())),
+        },
+    };
+    if text.contains('\0') { Err("is not text: it holds NUL characters".into()) } else { Ok(text) }
+}
+
+fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
+    let (pairs, rest) = bytes.as_chunks();
+    let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
+    text.ok().filter(|_| rest.is_empty()).ok_or_else(|| "starts as UTF-16, but is damaged or cut short".into())
+}
+
+fn is_json_lines(name: &str, text: &str) -> bool {
+    let first = text.trim_start().lines().next().unwrap_or_default();
+    let name = name.to_lowercase();
+    name.ends_with(".jsonl") || name.ends_with(".ndjson") || serde_json::from_str::<Map<_, _>>(first).is_ok()
+}
+
+fn json_lines(name: &str, text: &str) -> Result<Vec<Document>> {
+    let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
+    let hint = r#"hint: make each line {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}"#;
+    lines
+        .map(|(line, number)| record(line).map_err(|cause| anyhow!("`{name}`, line {number}: {cause:#}\n{hint}")))
+        .collect()
+}
+
+fn record(line: &str) -> Result<Document> {
+    let mut record: Map<String, Value> = serde_json::from_str(line).context("not a JSON object")?;
+    match (record.remove("messages"), record.remove("text")) {
+        (Some(Value::Array(mut messages)), _) => {
+            if !messages.iter().all(|message| message["role"].is_string()) {
+                bail!("a message has no `role`");
+            }
+            messages.iter_mut().for_each(parse_arguments);
+            let tools = record.get("tools").and_then(Value::as_array).cloned().unwrap_or_default();
+            Ok(Document::Chat { messages, tools })
+        }
+        (_, Some(Value::String(text))) => Ok(Document::Text(text + "\n\n")),
+        _ => bail!("there is no `text` string and no `messages` list"),
+    }
+}
+
+/// OpenAI's logs hold a tool call's arguments as a string of JSON, and templates want the object.
+fn parse_arguments(message: &mut Value) {
+    for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
+        if let Some(arguments) = call.pointer_mut("/function/arguments")
+            && let Some(parsed) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok())
+        {
+            *arguments = Value::Object(parsed);
+        }
+    }
+}
+
+fn paragraphs(mut text: &str) -> Vec<Document> {
+    let mut documents = Vec::new();
+    while !text.is_empty() {
+        let (least, most) = (text.ceil_char_boundary(DOCUMENT_BYTES), text.ceil_char_boundary(2 * DOCUMENT_BYTES));
+        let (document, rest) = text.split_at(text[least..most].find('\n').map_or(most, |end| least + end + 1));
+        documents.push(Document::Text(document.to_owned()));
+        text = rest;
+    }
+    documents
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(name: &str, bytes: &[u8]) -> Result<Vec<Document>> {
+        let folder = tempfile::tempdir()?;
+        std::fs::write(folder.path().join(name), bytes)?;
+        Ok(TextFile::read(&folder.path().join(name))?.documents)
+    }
+
+    #[test]
+    fn every_way_of_saving_reads_the_same() {
+        let chat = r#"{"messages": [{"role": "user", "content": "Grüße 🌊"}]}"#;
+        for text in ["Zwölf Boxkämpfer\n海 🌊\n".to_owned(), format!("{{\"text\": \"海\"}}\n\n{chat}\n")] {
+            let expected = read("a.txt", text.as_bytes()).unwrap();
+            let windows = text.replace('\n', "\r\n");
+            for text in [windows.clone(), format!("\u{feff}{windows}")] {
+                let little: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
+                let big: Vec<u8> = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
+                for bytes in [text.as_bytes(), &little, &big] {
+                    assert_eq!(read("a.txt", bytes).unwrap(), expected);
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn bad_files_are_named_with_their_cause() {
+        let cases: [(&str, &[u8], &str); 7] = [
+            ("a.txt", b" \n", "holds no text"),
+            ("a.txt", b"caf\xe9 au lait", "byte 3"),
+            ("a.txt", b"GGUF\x03\0\0\0", "not text"),
+            ("a.txt", b"\xff\xfea\0b", "cut short"),
+            ("a.txt", b"{\"text\": \"a\"}\n{\"text\": \"b", "line 2: not a JSON object"),
+            ("a.jsonl", b"{\"body\": \"a\"}", "line 1: there is no `text`"),
+            ("a.jsonl", b"{\"messages\": [3]}", "no `role`"),
+        ];
+        for (name, bytes, cause) in cases {
+            let error = read(name, bytes).unwrap_err().to_string();
+            assert!(error.contains(name) && error.contains(cause) && error.contains("\nhint: "), "{error}");
+        }
+    }
+
+    #[test]
+    fn cutting_plain_text_loses_nothing() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for alphabet in [&['a', 'é', '海', '\n'][..], &['海', '🌊']] {
+            let text: String = (0..30_000).map(|_| alphabet[random.usize(..alphabet.len())]).collect();
+            let documents = paragraphs(&text);
+            let parts = documents.iter().map(|document| match document {
+                Document::Text(part) => part.as_str(),
+                Document::Chat { .. } => unreachable!(),
+            });
+            assert!(documents.len() > 3 && parts.collect::<String>() == text);
+        }
+    }
+
+    #[test]
+    fn arguments_given_as_a_string_become_an_object() {
+        let line = r#"{"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{\"n\": 1}"}}]}]}"#;
+        let Document::Chat { messages, .. } = record(line).unwrap() else { panic!("not a chat") };
+        assert_eq!(messages[0]["tool_calls"][0]["function"]["arguments"]["n"], 1);
+    }
+}

@@ -1,0 +1,220 @@
+//! Calibration and evaluation text, as token sequences.
+
+mod files;
+mod mix;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail, ensure};
+use qconv_format::TensorSource;
+use qconv_model::{ChatTemplate, Conversation, Tokenizer};
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+
+use files::{Document, TextFile};
+pub(crate) use mix::spread;
+
+const BUILT_IN: [(&str, &str); 5] = [
+    ("prose.jsonl", include_str!("../../text/calibration/prose.jsonl")),
+    ("code.jsonl", include_str!("../../text/calibration/code.jsonl")),
+    ("chats.jsonl", include_str!("../../text/calibration/chats.jsonl")),
+    ("languages.jsonl", include_str!("../../text/calibration/languages.jsonl")),
+    ("maths.jsonl", include_str!("../../text/calibration/maths.jsonl")),
+];
+const HELD_OUT: &str = include_str!("../../text/evaluation.jsonl");
+
+/// No tokenizer averages more bytes per token, so this much of a large file per token wanted is enough.
+const BYTES_PER_TOKEN: usize = 16;
+
+/// The length of `llama-perplexity`'s chunks, of which it scores the second half.
+const CHUNK: usize = 512;
+/// The held-out text is scored after a shorter lead-in, which gives as many scored tokens for about half the work.
+const HELD_OUT_LEAD: usize = 32;
+const HELD_OUT_CHUNKS: usize = 8;
+
+/// Turns documents into one model's tokens.
+struct Encoder {
+    tokenizer: Tokenizer,
+    template: Option<ChatTemplate>,
+    /// The token that starts every sequence, if the model wants one.
+    start: Option<u32>,
+    vocab_size: usize,
+}
+
+impl Encoder {
+    fn new(source: &dyn TensorSource) -> Result<Self> {
+        let tokenizer = Tokenizer::from_source(source)?;
+        let start = tokenizer.encode_prompt("")?.first().copied();
+        let template = ChatTemplate::from_source(source)?;
+        Ok(Self { tokenizer, template, start, vocab_size: source.architecture().vocab_size })
+    }
+
+    fn render(&self, document: &Document) -> Result<String> {
+        match (document, &self.template) {
+            (Document::Text(text), _) => Ok(text.clone()),
+            (Document::Chat { messages, tools }, Some(template)) => template.render(&Conversation {
+                messages: messages.clone(),
+                tools: tools.clone(),
+                add_generation_prompt: false,
+                options: Default::default(),
+            }),
+            (Document::Chat { messages, .. }, None) => Ok(plain_chat(messages)),
+        }
+    }
+
+    /// The tokens of the chosen documents. A chat that the template refuses is joined plainly, and counted.
+    fn encode(&self, file: &TextFile, chosen: impl Iterator<Item = usize>) -> Result<(Vec<u32>, usize)> {
+        let (mut text, mut refused) = (String::new(), 0);
+        for document in chosen.map(|index| &file.documents[index]) {
+            text += &match (self.render(document), document) {
+                (Err(_), Document::Chat { messages, .. }) => {
+                    refused += 1;
+                    plain_chat(messages)
+                }
+                (rendered, _) => rendered?,
+            };
+        }
+        let tokens = self.tokenizer.encode(&text)?;
+        if let Some(token) = tokens.iter().find(|&&token| token as usize >= self.vocab_size) {
+            bail!(
+                "`{}` holds token {token}, but the model has only {} tokens\nhint: use the model's own tokenizer.json",
+                file.name,
+                self.vocab_size
+            );
+        }
+        Ok((tokens, refused))
+    }
+
+    /// Drops sequences too short to predict anything, and puts the start token in place of each one's first.
+    fn finish(&self, mut sequences: Vec<Vec<u32>>) -> Vec<Vec<u32>> {
+        sequences.retain(|sequence| sequence.len() > 1);
+        for sequence in &mut sequences {
+            sequence[0] = self.start.unwrap_or(sequence[0]);
+        }
+        sequences
+    }
+}
+
+fn plain_chat(messages: &[Value]) -> String {
+    let mut texts = Vec::new();
+    for message in messages {
+        texts.extend([&message["reasoning_content"], &message["content"]].map(Value::as_str));
+        texts.extend(message["content"].as_array().into_iter().flatten().map(|part| part["text"].as_str()));
+    }
+    texts.into_iter().flatten().flat_map(|text| [text, "\n\n"]).collect()
+}
+
+/// Whether two models give ordinary text the same tokens.
+pub(crate) fn same_tokens(one: &dyn TensorSource, other: &dyn TensorSource) -> Result<bool> {
+    if one.file("tokenizer.json")? == other.file("tokenizer.json")? {
+        return Ok(true);
+    }
+    Ok(Tokenizer::from_source(one)?.encode(HELD_OUT)? == Tokenizer::from_source(other)?.encode(HELD_OUT)?)
+}
+
+/// The calibration texts, tokenized.
+pub(crate) struct Corpus {
+    encoder: Encoder,
+    texts: Vec<Vec<u32>>,
+    context: usize,
+    /// Of all the texts in a row.
+    pub sha256: String,
+    /// The bytes of each text.
+    pub lengths: Vec<usize>,
+    pub warnings: Vec<String>,
+}
+
+impl Corpus {
+    /// Tokenizes enough of each file, or of the built-in text, to take `amount` tokens from.
+    pub fn load(source: &dyn TensorSource, paths: &[PathBuf], amount: usize) -> Result<Self> {
+        let files: Vec<TextFile> = if paths.is_empty() {
+            BUILT_IN.iter().map(|&(name, text)| TextFile::parse(name.into(), text.into())).collect::<Result<_>>()?
+        } else {
+            paths.iter().map(|path| TextFile::read(path)).collect::<Result<_>>()?
+        };
+        let encoder = Encoder::new(source)?;
+        let (mut texts, mut warnings, mut hash) = (Vec::new(), Vec::new(), Sha256::new());
+        for file in &files {
+            let count = file.documents.len();
+            let wanted = amount.saturating_mul(BYTES_PER_TOKEN).saturating_mul(count).div_ceil(file.text.len());
+            let (mut tokens, mut refused) = encoder.encode(file, spread(wanted.max(16), count))?;
+            if tokens.len() < amount && wanted.max(16) < count {
+                (tokens, refused) = encoder.encode(file, 0..count)?;
+            }
+            if refused > 0 && !paths.is_empty() {
+                let name = &file.name;
+                warnings.push(format!("the chat template refuses {refused} chats of `{name}`; they count as plain text"));
+            }
+            hash.update(&file.text);
+            texts.push(tokens);
+        }
+        let context = source.architecture().context_length.max(2);
+        let lengths = files.iter().map(|file| file.text.len()).collect();
+        let corpus = Self { encoder, texts, context, sha256: hex::encode(hash.finalize()), lengths, warnings };
+        ensure!(
+            corpus.texts.iter().any(|tokens| tokens.len() > 1),
+            "the calibration text is a single token\nhint: give more text, or leave out --calibration"
+        );
+        Ok(corpus)
+    }
+
+    /// Up to `amount` tokens in sequences of `length`, or else in short sequences and a few long ones.
+    pub fn sequences(&self, amount: usize, length: Option<usize>) -> Vec<Vec<u32>> {
+        // A small amount is cut finer, so that it still takes from every text.
+        let short = (amount / self.texts.len()).clamp(64, mix::SHORT);
+        let pieces = mix::pieces(&self.texts, amount, length.unwrap_or(short).min(self.context));
+        self.encoder.finish(if length.is_some() { pieces } else { mix::with_long_sequences(pieces, self.context) })
+    }
+}
+
+/// Sequences of one length. Each token after `first_scored` is scored as a prediction.
+pub(crate) struct ScoredText {
+    pub sequences: Vec<Vec<u32>>,
+    pub first_scored: usize,
+}
+
+impl ScoredText {
+    /// Chunks spread over the built-in text that calibration never sees.
+    pub fn held_out(source: &dyn TensorSource, chunks: Option<usize>) -> Result<Self> {
+        let encoder = Encoder::new(source)?;
+        let file = TextFile::parse("evaluation.jsonl".into(), HELD_OUT.into())?;
+        let (tokens, _) = encoder.encode(&file, 0..file.documents.len())?;
+        let length = (HELD_OUT_LEAD + CHUNK / 2).min(source.architecture().context_length.max(4));
+        let count = chunks.unwrap_or(HELD_OUT_CHUNKS).min(tokens.len() / length);
+        let sequences = encoder.finish(mix::pieces(&[tokens], count * length, length));
+        Ok(Self { sequences, first_scored: HELD_OUT_LEAD.min(length / 2) })
+    }
+
+    /// The first chunks of a file, as `llama-perplexity` takes them.
+    pub fn from_file(source: &dyn TensorSource, path: &Path, chunks: Option<usize>) -> Result<Self> {
+        let encoder = Encoder::new(source)?;
+        let file = TextFile::read(path)?;
+        let (mut tokens, _) = encoder.encode(&file, 0..file.documents.len())?;
+        tokens.splice(..0, encoder.start);
+        let length = CHUNK.min(source.architecture().context_length.max(4));
+        if tokens.len() < length {
+            let (name, count) = (&file.name, tokens.len());
+            return Err(anyhow!("`{name}` has {count} tokens, and one chunk takes {length}\nhint: give a longer text"));
+        }
+        let sequences = tokens.chunks_exact(length).take(chunks.unwrap_or(usize::MAX)).map(<[u32]>::to_vec).collect();
+        Ok(Self { sequences: encoder.finish(sequences), first_scored: length / 2 })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashSet;
+
+    use super::*;
+
+    #[test]
+    fn the_held_out_text_shares_no_passage_with_the_calibration_text() {
+        let passages = |text: &'static str| -> HashSet<Vec<&str>> {
+            text.split_whitespace().collect::<Vec<_>>().windows(16).map(<[&str]>::to_vec).collect()
+        };
+        let held_out = passages(HELD_OUT);
+        for (name, text) in BUILT_IN {
+            assert_eq!(passages(text).intersection(&held_out).next(), None, "{name}");
+        }
+    }
+}

@@ -1,0 +1,148 @@
+//! The folder beside the destination that holds unfinished work.
+//!
+//! Every file ends in the SHA-256 of the rest, so one that was torn or damaged counts as never written.
+
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, Read, Seek, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail};
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+use sha2::{Digest, Sha256};
+
+const SEAL_BYTES: u64 = 32;
+
+pub(crate) struct Work {
+    root: PathBuf,
+    /// One job's own folder in the root, so that a run with other options neither uses nor destroys its work.
+    folder: PathBuf,
+    _lock: File,
+}
+
+pub(crate) fn disk_error(path: &Path, error: io::Error) -> anyhow::Error {
+    let hint = "hint: check the free disk space and the permissions, then repeat the command; finished layers are kept";
+    anyhow!("cannot use `{}`: {error}\n{hint}", path.display())
+}
+
+impl Work {
+    /// Opens the folder of the job that `identity` describes.
+    pub fn open(destination: &Path, identity: &impl Serialize) -> Result<Self> {
+        let root = Self::root(destination)?;
+        let folder = root.join(hex::encode(&Sha256::digest(serde_json::to_vec(identity)?)[..8]));
+        fs::create_dir_all(&folder).map_err(|error| disk_error(&root, error))?;
+        let lock = File::create(root.join("lock")).map_err(|error| disk_error(&root, error))?;
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            bail!("another qconv is making `{}`\nhint: wait for it, or choose another output", destination.display());
+        }
+        Ok(Self { root, folder, _lock: lock })
+    }
+
+    fn root(destination: &Path) -> Result<PathBuf> {
+        let path = destination.canonicalize().or_else(|_| std::path::absolute(destination));
+        let path = path.map_err(|error| disk_error(destination, error))?;
+        let name = path.file_name().with_context(|| {
+            format!("`{}` does not end in a name\nhint: choose another output", destination.display())
+        })?;
+        Ok(path.with_file_name(OsString::from_iter([name, ".qconv-work".as_ref()])))
+    }
+
+    /// Clears away what a run left that was killed just after its artifact appeared.
+    pub fn clear_leftovers(destination: &Path, identity: &impl Serialize) -> Result<()> {
+        if Self::root(destination)?.exists()
+            && let Ok(work) = Self::open(destination, identity)
+        {
+            work.remove_own()?;
+        }
+        Ok(())
+    }
+
+    fn remove_own(self) -> Result<()> {
+        fs::remove_dir_all(&self.folder).map_err(|error| disk_error(&self.folder, error))?;
+        let only_the_lock = fs::read_dir(&self.root).is_ok_and(|entries| entries.count() == 1);
+        if only_the_lock { self.remove() } else { Ok(()) }
+    }
+
+    /// Removes the work of every job for this destination.
+    pub fn remove(self) -> Result<()> {
+        fs::remove_dir_all(&self.root).map_err(|error| disk_error(&self.root, error))
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn create(&self, name: &str) -> Result<Unsealed> {
+        let path = self.folder.join(name);
+        let file = File::create(&path).map_err(|error| disk_error(&path, error))?;
+        Ok(Unsealed { path, file, hash: Sha256::new() })
+    }
+
+    /// The contents of a file that is whole.
+    pub fn sealed(&self, name: &str) -> Option<io::Take<File>> {
+        let mut file = File::open(self.folder.join(name)).ok()?;
+        let length = file.metadata().ok()?.len().checked_sub(SEAL_BYTES)?;
+        let (mut hash, mut buffer, mut left) = (Sha256::new(), vec![0; 1 << 16], length);
+        while left > 0 {
+            let piece = &mut buffer[..left.min(1 << 16) as usize];
+            file.read_exact(piece).ok()?;
+            hash.update(&*piece);
+            left -= piece.len() as u64;
+        }
+        let mut seal = [0; SEAL_BYTES as usize];
+        file.read_exact(&mut seal).and_then(|()| file.rewind()).ok()?;
+        (hash.finalize()[..] == seal).then(|| file.take(length))
+    }
+
+    pub fn discard(&self, name: &str) {
+        // At worst the file stays until the folder goes.
+        let _ = fs::remove_file(self.folder.join(name));
+    }
+
+    pub fn save(&self, name: &str, record: &impl Serialize) -> Result<()> {
+        let mut file = self.create(name)?;
+        file.write(&serde_json::to_vec(record)?)?;
+        file.seal()
+    }
+
+    pub fn find<T: DeserializeOwned>(&self, name: &str) -> Option<T> {
+        let mut bytes = Vec::new();
+        self.sealed(name)?.read_to_end(&mut bytes).ok()?;
+        serde_json::from_slice(&bytes).ok()
+    }
+
+    /// A record that this run saved or has already found.
+    pub fn load<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
+        let path = self.folder.join(name);
+        self.find(name).with_context(|| format!("`{}` changed during the job\nhint: repeat the command", path.display()))
+    }
+
+    /// Computes a record unless an earlier run did.
+    pub fn remember<T: Serialize + DeserializeOwned>(&self, name: &str, make: impl FnOnce() -> Result<T>) -> Result<T> {
+        if let Some(record) = self.find(name) {
+            return Ok(record);
+        }
+        let record = make()?;
+        self.save(name, &record)?;
+        Ok(record)
+    }
+}
+
+/// A file being written, which counts only once it is sealed.
+pub(crate) struct Unsealed {
+    path: PathBuf,
+    file: File,
+    hash: Sha256,
+}
+
+impl Unsealed {
+    pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.hash.update(bytes);
+        self.file.write_all(bytes).map_err(|error| disk_error(&self.path, error))
+    }
+
+    pub fn seal(mut self) -> Result<()> {
+        self.file.write_all(&self.hash.finalize()).map_err(|error| disk_error(&self.path, error))
+    }
+}
