@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-/// The pages or state slots of a pool. Each is counted where it is found, so a leak shows as a wrong sum.
+/// The pages or state slots of a pool: `total` is `free + running + cached`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct PoolStats {
     pub total: usize,

@@ -1,0 +1,190 @@
+//! Measures a model's speed through the real engine.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::{Result, bail, ensure};
+use qconv_kernels::KvType;
+use qconv_model::Model;
+use serde::Serialize;
+
+use crate::engine::{Draft, Engine, EngineConfig, Event, Reply, Request, Usage};
+use crate::sampling::SamplingParams;
+
+const STREAMS: usize = 8;
+const DRAFTS: usize = 3;
+/// The prompt before a decoding measurement, unless the options give one.
+const LEAD_IN: usize = 16;
+/// The two ratios cost several times a plain reply, so they are measured on this many steps at most.
+const RATIO_STEPS: usize = 32;
+
+#[derive(Clone, Debug)]
+pub struct BenchOptions {
+    /// Tokens in the prompt whose processing is timed.
+    pub prefill: usize,
+    /// Tokens in the replies that are timed.
+    pub decode: usize,
+    pub draft: Draft,
+    pub kv_type: KvType,
+    /// What the timed replies continue. Acceptance means little unless it is real text; if empty, random ids are used.
+    pub prompt: Vec<u32>,
+}
+
+impl Default for BenchOptions {
+    fn default() -> Self {
+        Self { prefill: 512, decode: 128, draft: Draft::Auto, kv_type: KvType::default(), prompt: Vec::new() }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct BenchReport {
+    pub prefill_tokens: usize,
+    pub decode_tokens: usize,
+    /// One prompt without drafting, up to its first token.
+    pub prefill_tokens_per_s: f64,
+    /// One greedy reply without drafting.
+    pub decode_tokens_per_s: f64,
+    /// The draft setting, and the same reply with it.
+    pub draft: String,
+    pub draft_decode_tokens_per_s: f64,
+    /// The share of its drafts that were accepted, if it made any.
+    pub draft_acceptance: Option<f64>,
+    /// The time of a step that makes and verifies three drafts, over a plain step's.
+    pub draft_step_cost: f64,
+    /// The tokens a second of eight replies together, over those of one, without drafting.
+    pub eight_stream_speedup: f64,
+}
+
+/// The part of some replies after their first tokens.
+struct Timing {
+    seconds: f64,
+    tokens: usize,
+    usage: Usage,
+}
+
+impl Timing {
+    fn rate(&self) -> f64 {
+        self.tokens as f64 / self.seconds
+    }
+}
+
+struct Bench<'a> {
+    model: Arc<Model>,
+    options: &'a BenchOptions,
+    lead_in: usize,
+    context: usize,
+}
+
+pub fn run(model: Arc<Model>, options: BenchOptions) -> Result<BenchReport> {
+    let BenchOptions { prefill, decode, draft, .. } = options;
+    ensure!(prefill > 0 && decode > 0, "there is nothing to time\nhint: give --prefill and --decode at least 1");
+    let lead_in = if options.prompt.is_empty() { LEAD_IN } else { options.prompt.len() };
+    let steps = decode.min(RATIO_STEPS);
+    let longest = prefill.max(lead_in.saturating_add(decode.max((steps + 1) * (DRAFTS + 1))));
+    let limit = model.architecture().context_length;
+    ensure!(
+        longest < limit,
+        "{longest} tokens do not fit in the model's context of {limit}\nhint: lower --prefill or --decode"
+    );
+    let bench = Bench { model, options: &options, lead_in, context: longest + 1 };
+
+    // The first run pays for cold caches and untouched memory.
+    bench.decode(Draft::Fixed(0), 1, 2)?;
+    let prefill_tokens_per_s = bench.prefill()?;
+    let plain = bench.decode(Draft::Fixed(0), 1, decode)?.rate();
+    let drafted = bench.decode(draft, 1, decode)?;
+    let Usage { accepted, rejected, .. } = drafted.usage;
+    Ok(BenchReport {
+        prefill_tokens: prefill,
+        decode_tokens: decode,
+        prefill_tokens_per_s,
+        decode_tokens_per_s: plain,
+        draft: draft.to_string(),
+        draft_decode_tokens_per_s: drafted.rate(),
+        draft_acceptance: (accepted + rejected > 0).then(|| accepted as f64 / (accepted + rejected) as f64),
+        draft_step_cost: bench.draft_step_seconds(steps)? * plain,
+        eight_stream_speedup: bench.decode(Draft::Fixed(0), STREAMS, steps)?.rate() / plain,
+    })
+}
+
+/// The counts at the reply's next token, or `None` at its end.
+fn next(reply: &mut Reply) -> Result<Option<Usage>> {
+    match reply.blocking_recv() {
+        Some(Event::Token(token)) => Ok(Some(token.usage)),
+        Some(Event::Failed(failure)) => bail!(failure),
+        Some(Event::Finished { .. }) | None => Ok(None),
+    }
+}
+
+impl Bench<'_> {
+    fn engine(&self, draft: Draft, streams: usize) -> Result<Engine> {
+        let defaults = EngineConfig::default();
+        let config = EngineConfig {
+            context: Some(self.context),
+            parallel: streams,
+            draft,
+            kv_type: self.options.kv_type,
+            // All streams start in the same step.
+            prefill_chunk: defaults.prefill_chunk.max(streams * self.lead_in),
+            prompt_cache_memory: 0,
+            ..defaults
+        };
+        Engine::start(self.model.clone(), config)
+    }
+
+    fn random_ids(&self, seed: usize, count: usize) -> Vec<u32> {
+        let mut rng = fastrand::Rng::with_seed(seed as u64);
+        (0..count).map(|_| rng.u32(..self.model.architecture().vocab_size as u32)).collect()
+    }
+
+    fn request(prompt: Vec<u32>, max_tokens: usize) -> Request {
+        Request { prompt, max_tokens: Some(max_tokens), sampling: SamplingParams::greedy(), ..Request::default() }
+    }
+
+    fn prefill(&self) -> Result<f64> {
+        let engine = self.engine(Draft::Fixed(0), 1)?;
+        let request = Self::request(self.random_ids(0, self.options.prefill), 1);
+        let started = Instant::now();
+        next(&mut engine.submit(request)?)?;
+        Ok(self.options.prefill as f64 / started.elapsed().as_secs_f64())
+    }
+
+    fn decode(&self, draft: Draft, streams: usize, tokens: usize) -> Result<Timing> {
+        let engine = self.engine(draft, streams)?;
+        // Streams must differ, or those of an MoE model would all use the same experts.
+        let prompt = |stream| match stream {
+            0 if !self.options.prompt.is_empty() => self.options.prompt.clone(),
+            _ => self.random_ids(stream, self.lead_in),
+        };
+        let requests = (0..streams).map(|stream| Self::request(prompt(stream), tokens + 1));
+        let mut replies = engine.submit_all(requests.collect())?;
+        replies.iter_mut().try_for_each(|reply| next(reply).map(drop))?;
+        let (started, mut usage) = (Instant::now(), Usage::default());
+        for reply in &mut replies {
+            while let Some(latest) = next(reply)? {
+                usage = latest;
+            }
+        }
+        Ok(Timing { seconds: started.elapsed().as_secs_f64(), tokens: streams * tokens, usage })
+    }
+
+    /// The mean time of `steps` steps that each have all their drafts.
+    fn draft_step_seconds(&self, steps: usize) -> Result<f64> {
+        let engine = self.engine(Draft::Fixed(DRAFTS), 1)?;
+        let mut request = Self::request(self.random_ids(0, self.lead_in.max(LEAD_IN)), usize::MAX);
+        if !self.model.has_mtp() {
+            // A lookup drafts only where the text repeats.
+            request.prompt.fill(0);
+            request.sampling.logit_bias.push((0, 100.0));
+        }
+        let mut reply = engine.submit(request)?;
+        next(&mut reply)?;
+        let (started, mut done) = (Instant::now(), 0);
+        while done < steps {
+            let Some(usage) = next(&mut reply)? else { break };
+            // Each step ends with the one token that was not a draft.
+            done = usage.completion - usage.accepted - 1;
+        }
+        Ok(started.elapsed().as_secs_f64() / done.max(1) as f64)
+    }
+}

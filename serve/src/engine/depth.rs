@@ -1,0 +1,166 @@
+//! How many tokens to draft: the number that gives the most tokens a second, by measured acceptance and step times.
+
+use std::collections::HashMap;
+
+use super::{Draft, MAX_DRAFTS};
+
+/// What a draft is taken to add to a plain step's time until it is measured, and the least that it can add.
+const ASSUMED_COST: f64 = 0.15;
+const LEAST_COST: f64 = 0.04;
+/// The weight that older checks keep at each new one.
+const MEMORY: f64 = 0.97;
+/// Steps between tries of a neighbouring depth. While drafting is off and its tries fail, the gap doubles.
+const SHORTEST_GAP: usize = 16;
+const LONGEST_GAP: usize = 128;
+
+/// What a step's drafts came to.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Round {
+    /// Sequences that were decoding.
+    pub sequences: usize,
+    pub drafts: usize,
+    /// Drafts that were right, and first wrong ones. Those after a wrong one say nothing.
+    pub hits: usize,
+    pub misses: usize,
+    /// `None` if the step also held prompt tokens.
+    pub seconds: Option<f64>,
+}
+
+pub(super) struct DepthControl {
+    setting: Draft,
+    /// Decaying counts of right and of checked drafts.
+    hits: f64,
+    checks: f64,
+    /// Seconds a step takes, by the number of sequences and then by depth.
+    times: HashMap<usize, [Option<f64>; MAX_DRAFTS + 1]>,
+    gap: usize,
+    since_probe: usize,
+    probes: usize,
+    /// The best depth and the one chosen, for the step under way.
+    choice: (usize, usize),
+}
+
+impl DepthControl {
+    pub(super) fn new(setting: Draft) -> Self {
+        let times = HashMap::new();
+        Self { setting, hits: 0.5, checks: 1.0, times, gap: SHORTEST_GAP, since_probe: 0, probes: 0, choice: (0, 0) }
+    }
+
+    pub(super) fn choose(&mut self, sequences: usize) -> usize {
+        if let Draft::Fixed(depth) = self.setting {
+            return depth;
+        }
+        let best = self.best(sequences);
+        let probe_down = best == MAX_DRAFTS || (best > 0 && self.probes.is_multiple_of(2));
+        let gap = if best == 0 { self.gap } else { SHORTEST_GAP };
+        let chosen = match (self.since_probe >= gap, probe_down) {
+            (false, _) => best,
+            (true, true) => best - 1,
+            (true, false) => best + 1,
+        };
+        self.choice = (best, chosen);
+        chosen
+    }
+
+    fn best(&self, sequences: usize) -> usize {
+        let times = self.times.get(&sequences).copied().unwrap_or_default();
+        // Everything is weighed against a plain step, so that is measured first.
+        let Some(plain) = times[0] else { return 0 };
+        let acceptance = self.hits / self.checks;
+        let (mut best, mut best_rate) = (0, 1.0 / plain);
+        let (mut time, mut tokens) = (plain, 1.0);
+        for (depth, measured) in times.into_iter().enumerate().skip(1) {
+            time = measured.unwrap_or(time + ASSUMED_COST * plain).max(time + LEAST_COST * plain);
+            tokens = 1.0 + acceptance * tokens;
+            if tokens / time > best_rate {
+                (best, best_rate) = (depth, tokens / time);
+            }
+            if measured.is_none() {
+                break;
+            }
+        }
+        best
+    }
+
+    pub(super) fn record(&mut self, round: Round) {
+        if round.sequences == 0 {
+            return;
+        }
+        let (best, chosen) = self.choice;
+        // A lookup often finds nothing to draft, and then the probe is still due.
+        let probed = chosen != best && (chosen == 0 || round.drafts > 0);
+        self.since_probe += 1;
+        if probed {
+            (self.since_probe, self.probes) = (0, self.probes + 1);
+        }
+        if probed && best == 0 {
+            // What was learnt before the pause is about other text.
+            (self.hits, self.checks) = (self.hits / 2.0, self.checks / 2.0);
+            self.gap = if round.hits > 0 { SHORTEST_GAP } else { LONGEST_GAP.min(2 * self.gap) };
+        }
+        let kept = MEMORY.powi((round.hits + round.misses).div_ceil(round.sequences) as i32);
+        self.hits = self.hits * kept + round.hits as f64;
+        self.checks = self.checks * kept + (round.hits + round.misses) as f64;
+
+        let Some(seconds) = round.seconds else { return };
+        let time = self.times.entry(round.sequences).or_default()[round.drafts.div_ceil(round.sequences)]
+            .get_or_insert(seconds);
+        // Disturbances only ever add time, so a slow step counts for less, unless the old figure is stale.
+        let weight = if probed || seconds < *time { 0.5 } else { 0.1 };
+        *time += weight * (seconds.min(2.0 * *time) - *time);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Tokens per unit of time over `steps`, on a machine where each draft adds `cost` to a step of 1, give or take.
+    fn simulate(control: &mut DepthControl, acceptance: f64, cost: f64, steps: usize) -> f64 {
+        let mut rng = fastrand::Rng::with_seed(5);
+        let (mut tokens, mut time) = (0, 0.0);
+        for _ in 0..steps {
+            let drafts = control.choose(1);
+            let hits = (0..drafts).take_while(|_| rng.f64() < acceptance).count();
+            let seconds = 1.0 + cost * drafts as f64;
+            let disturbed = seconds * if rng.usize(..20) == 0 { 3.0 } else { 1.0 + 0.1 * rng.f64() };
+            let misses = usize::from(hits < drafts);
+            control.record(Round { sequences: 1, drafts, hits, misses, seconds: Some(disturbed) });
+            (tokens, time) = (tokens + hits + 1, time + seconds);
+        }
+        tokens as f64 / time
+    }
+
+    fn best_fixed(acceptance: f64, cost: f64) -> f64 {
+        let rate = |depth| simulate(&mut DepthControl::new(Draft::Fixed(depth)), acceptance, cost, 4000);
+        (0..=MAX_DRAFTS).map(rate).fold(0.0, f64::max)
+    }
+
+    #[test]
+    fn a_head_that_is_never_right_costs_under_two_percent() {
+        for cost in [0.02, 0.1, 0.3, 0.6] {
+            for steps in [128, 4000] {
+                let rate = simulate(&mut DepthControl::new(Draft::Auto), 0.0, cost, steps);
+                assert!(rate > 0.98, "{rate} at cost {cost} over {steps} steps");
+            }
+        }
+    }
+
+    #[test]
+    fn comes_close_to_the_best_fixed_depth() {
+        for acceptance in [0.2, 0.5, 0.7, 0.9, 1.0] {
+            for cost in [0.05, 0.2, 0.5, 1.1] {
+                let rate = simulate(&mut DepthControl::new(Draft::Auto), acceptance, cost, 4000);
+                let best = best_fixed(acceptance, cost);
+                assert!(rate > 0.92 * best, "{rate} against {best} at acceptance {acceptance} and cost {cost}");
+            }
+        }
+    }
+
+    #[test]
+    fn drafts_again_when_the_text_gets_easier() {
+        let mut control = DepthControl::new(Draft::Auto);
+        simulate(&mut control, 0.0, 0.2, 2000);
+        assert!(simulate(&mut control, 0.9, 0.2, 1000) > 0.85 * best_fixed(0.9, 0.2));
+    }
+}

@@ -1,0 +1,136 @@
+//! Drafts from the MTP head.
+//!
+//! The head's row at index `i` joins token `i` with the main model's output at `i - 1`. Those outputs wait in
+//! [`Sequence::unread_states`], so rows that a draft wrote from guessed states are rewritten from the true ones.
+
+use anyhow::Result;
+use qconv_kernels::{Matrix, ROW_GROUP};
+use qconv_model::{Cache, Model};
+
+use super::sequence::Sequence;
+use crate::sampling::Columns;
+
+/// BPE numbers tokens by frequency, and added tokens come last.
+const COMMON_IDS: usize = 16 * 1024;
+const LAST_IDS: usize = 512;
+/// How many of a sequence's latest tokens can be drafted whatever their ids.
+const RECENT_TOKENS: usize = 2048;
+
+pub(super) struct Head<'a> {
+    pub model: &'a Model,
+    pub cache: &'a mut Cache,
+}
+
+pub(super) fn unread_rows(model: &Model, sequence: &Sequence) -> usize {
+    sequence.unread_states.len() / model.architecture().hidden_size
+}
+
+/// The part of the vocabulary that is worth drafting from.
+fn likely_columns<'a>(vocabulary: usize, contexts: impl Iterator<Item = &'a [u32]>) -> Columns {
+    let mut wanted: Vec<bool> = (0..vocabulary)
+        .step_by(ROW_GROUP)
+        .map(|first| first < COMMON_IDS || first + LAST_IDS >= vocabulary)
+        .collect();
+    for &token in contexts.flat_map(|tokens| tokens.iter().rev().take(RECENT_TOKENS)) {
+        wanted[token as usize / ROW_GROUP] = true;
+    }
+    Columns::of_groups(vocabulary, (0..).zip(wanted).filter_map(|(group, wanted)| wanted.then_some(group)).collect())
+}
+
+impl Head<'_> {
+    /// Runs the head over each sequence's unread states but the last `keep`. There must be some.
+    fn read(&mut self, sequences: &mut [&mut Sequence], keep: usize) -> Matrix {
+        let width = self.model.architecture().hidden_size;
+        let (mut states, mut ranges) = (Vec::new(), Vec::new());
+        for sequence in sequences.iter_mut() {
+            let (rows, end) = (unread_rows(self.model, sequence), sequence.computed + 1);
+            states.extend(sequence.unread_states.drain(..(rows - keep) * width));
+            ranges.push(end - rows..end - keep);
+        }
+        let segments = sequences.iter().zip(ranges);
+        let segments: Vec<_> =
+            segments.map(|(sequence, range)| sequence.segment(&sequence.tokens[range.clone()], range.start, 0)).collect();
+        let states = self.model.device().upload(states.len() / width, width, states);
+        self.model.draft(self.cache, &segments, &states)
+    }
+
+    /// Fills the head's keys and values for all computed tokens, in the sequences that have `backlog` rows to do.
+    pub(super) fn catch_up<'a>(&mut self, sequences: impl Iterator<Item = &'a mut Sequence>, backlog: usize) {
+        let mut behind: Vec<_> = sequences.filter(|sequence| unread_rows(self.model, sequence) > backlog).collect();
+        if !behind.is_empty() {
+            self.read(&mut behind, 1);
+        }
+    }
+
+    /// Guesses up to `depths[i]` tokens, and at least one, for each of some decoding sequences.
+    pub(super) fn draft(
+        &mut self,
+        sequences: &mut [&mut Sequence],
+        depths: &[usize],
+        full_vocabulary: bool,
+    ) -> Result<Vec<Vec<u32>>> {
+        let (device, vocabulary) = (self.model.device(), self.model.architecture().vocab_size);
+        let columns = match full_vocabulary {
+            true => Columns::all(vocabulary),
+            false => likely_columns(vocabulary, sequences.iter().map(|sequence| &sequence.tokens[..])),
+        };
+        // Each sequence that is still drafting, and its row of `states`.
+        let (mut active, mut rows) = (Vec::new(), 0);
+        for (index, sequence) in sequences.iter().enumerate() {
+            rows += unread_rows(self.model, sequence);
+            active.push((index, rows - 1));
+        }
+        let output = self.read(sequences, 0);
+        let select = |matrix: &Matrix, active: &[(usize, usize)]| {
+            device.gather(&active.iter().map(|&(_, row)| (matrix, row)).collect::<Vec<_>>())
+        };
+        let mut states = select(&output, &active);
+        let mut drafts = vec![Vec::new(); sequences.len()];
+        loop {
+            let (mut logits, width) = self.logits(&states, &columns)?;
+            for (row, ((index, state_row), logits)) in active.iter_mut().zip(logits.chunks_mut(width)).enumerate() {
+                let Sequence { tokens, output, computed, .. } = &*sequences[*index];
+                // A head that gives no numbers makes a poor guess, not a failed request.
+                let guess = output.sampler.choose(logits, &columns, tokens, &drafts[*index]);
+                drafts[*index].push(guess.unwrap_or(tokens[*computed]));
+                *state_row = row;
+            }
+            active.retain(|&(index, _)| {
+                let guesses = &drafts[index];
+                guesses.len() < depths[index] && !sequences[index].output.is_stop(guesses[guesses.len() - 1])
+            });
+            if active.is_empty() {
+                return Ok(drafts);
+            }
+            let segments = active.iter().map(|&(index, _)| {
+                let (sequence, made) = (&sequences[index], drafts[index].len());
+                sequence.segment(&drafts[index][made - 1..], sequence.computed + made, 0)
+            });
+            states = self.model.draft(self.cache, &segments.collect::<Vec<_>>(), &select(&states, &active));
+        }
+    }
+
+    /// The logits, and how many there are in a row.
+    fn logits(&self, states: &Matrix, columns: &Columns) -> Result<(Vec<f32>, usize)> {
+        let logits = match columns.groups() {
+            Some(groups) => self.model.logits_of_groups(states, groups),
+            None => self.model.logits(states),
+        };
+        Ok((self.model.device().download(&logits)?, logits.columns()))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn drafts_from_common_added_and_recent_tokens_only() {
+        let columns = likely_columns(248_320, [&[5, 100_000][..], &[200_000]].into_iter());
+        let groups = columns.groups().unwrap();
+        let has = |id: u32| groups.contains(&(id / ROW_GROUP as u32));
+        assert!([0, 16_383, 100_000, 200_000, 248_044, 248_069].into_iter().all(has));
+        assert_eq!(groups.len(), 1024 + 2 + 32);
+        assert!(likely_columns(2048, [].into_iter()).groups().is_none());
+    }
+}

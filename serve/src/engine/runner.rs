@@ -1,0 +1,170 @@
+//! Does on the model what the scheduler has planned.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use anyhow::Result;
+use qconv_kernels::Matrix;
+use qconv_model::{Cache, Model};
+
+use super::depth::Round;
+use super::memory::{Memory, Restore};
+use super::mtp::Head;
+use super::prompt_cache::Place;
+use super::scheduler::Work;
+use super::sequence::Sequence;
+use super::{Failure, MAX_DRAFTS, lookup};
+use crate::sampling::all_finite;
+
+/// While nothing is drafted, the MTP head reads this many states at once, for about the price of a few.
+const HEAD_BATCH: usize = 64;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Drafter {
+    Mtp { full_vocabulary: bool },
+    Lookup,
+}
+
+pub(super) struct Runner {
+    pub model: Arc<Model>,
+    pub cache: Cache,
+    pub drafter: Drafter,
+}
+
+/// One sequence's rows in a pass: some of its tokens, and then its drafts.
+struct Part<'a> {
+    sequence: &'a mut Sequence,
+    rows: usize,
+    depth: usize,
+    drafts: Vec<u32>,
+}
+
+impl Part<'_> {
+    fn len(&self) -> usize {
+        self.rows + self.drafts.len()
+    }
+
+    /// How many of its last rows need logits.
+    fn outputs(&self) -> usize {
+        if self.sequence.computed + self.rows == self.sequence.tokens.len() { 1 + self.drafts.len() } else { 0 }
+    }
+}
+
+impl Runner {
+    pub(super) fn uses_head(&self) -> bool {
+        self.drafter != Drafter::Lookup
+    }
+
+    fn head(&mut self) -> Head<'_> {
+        Head { model: &self.model, cache: &mut self.cache }
+    }
+
+    pub(super) fn restore(&mut self, sequence: &Sequence, restore: &Restore) {
+        if let Some((from, to)) = restore.page {
+            self.cache.copy_page(from, to);
+        }
+        if let Some(from) = restore.slot {
+            self.cache.copy_slot(from, sequence.lease.slot);
+        }
+    }
+
+    /// Puts what a sequence has computed in the prompt cache.
+    pub(super) fn save(&mut self, sequence: &mut Sequence, memory: &mut Memory, place: Place) {
+        self.head().catch_up([&mut *sequence].into_iter(), 1);
+        if let Some(to) = memory.save(sequence.prefix(), place) {
+            self.cache.copy_slot(sequence.lease.slot, to);
+        }
+    }
+
+    /// Drafts, makes one pass through the model for the whole plan, and samples.
+    pub(super) fn step(&mut self, running: &mut [Sequence], plan: &[Work]) -> Result<Round> {
+        let planned = running.iter_mut().enumerate().filter_map(|(index, sequence)| {
+            let work = plan.iter().find(|work| work.index == index)?;
+            Some(Part { sequence, rows: work.rows, depth: work.depth, drafts: Vec::new() })
+        });
+        let mut parts: Vec<Part> = planned.collect();
+        let sequences = parts.iter().filter(|part| part.sequence.is_decoding()).count();
+        // A long backlog is no part of what drafting costs each step, so it is read before the clock starts.
+        let drafting = parts.iter_mut().filter(|part| part.depth > 0);
+        self.head().catch_up(drafting.map(|part| &mut *part.sequence), MAX_DRAFTS + 1);
+
+        let started = Instant::now();
+        self.draft(&mut parts)?;
+        let states = self.forward(&parts);
+        let mut round = self.sample(&mut parts, &states)?;
+        round.sequences = sequences;
+        round.seconds = (sequences == parts.len()).then(|| started.elapsed().as_secs_f64());
+
+        let sound = parts.into_iter().map(|part| part.sequence).filter(|sequence| !sequence.tainted);
+        self.head().catch_up(sound, HEAD_BATCH);
+        Ok(round)
+    }
+
+    fn draft(&mut self, parts: &mut [Part]) -> Result<()> {
+        let mut parts: Vec<_> = parts.iter_mut().filter(|part| part.depth > 0).collect();
+        let drafts = match self.drafter {
+            _ if parts.is_empty() => return Ok(()),
+            Drafter::Lookup => parts.iter().map(|part| lookup::continuation(&part.sequence.tokens, part.depth)).collect(),
+            Drafter::Mtp { full_vocabulary } => {
+                let (mut sequences, depths): (Vec<_>, Vec<_>) =
+                    parts.iter_mut().map(|part| (&mut *part.sequence, part.depth)).unzip();
+                self.head().draft(&mut sequences, &depths, full_vocabulary)?
+            }
+        };
+        parts.into_iter().zip(drafts).for_each(|(part, drafts)| part.drafts = drafts);
+        Ok(())
+    }
+
+    fn forward(&mut self, parts: &[Part]) -> Matrix {
+        let input = |part: &Part| [&part.sequence.tokens[part.sequence.computed..][..part.rows], &part.drafts].concat();
+        let inputs: Vec<Vec<u32>> = parts.iter().map(input).collect();
+        let segments = parts.iter().zip(&inputs);
+        let segments = segments.map(|(part, tokens)| part.sequence.segment(tokens, part.sequence.computed, part.drafts.len()));
+        self.model.forward(&mut self.cache, &segments.collect::<Vec<_>>())
+    }
+
+    /// The logits of every part's outputs, from one reading of the output head.
+    fn logits(&self, parts: &[Part], states: &Matrix) -> Result<Vec<f32>> {
+        let (mut rows, mut end) = (Vec::new(), 0);
+        for part in parts {
+            end += part.len();
+            rows.extend((end - part.outputs()..end).map(|row| (states, row)));
+        }
+        if rows.is_empty() {
+            return Ok(Vec::new());
+        }
+        let device = self.model.device();
+        Ok(device.download(&self.model.logits(&device.gather(&rows)))?)
+    }
+
+    /// Samples, keeps the rows that turn out to be true, and counts the drafts.
+    fn sample(&mut self, parts: &mut [Part], states: &Matrix) -> Result<Round> {
+        let (width, vocabulary) = (states.columns(), self.model.architecture().vocab_size);
+        let (mut logits, states) = (self.logits(parts, states)?, self.model.device().download(states)?);
+        let (mut logits, mut states) = (&mut logits[..], &states[..]);
+        let mut round = Round::default();
+        for part in parts {
+            let logits = logits.split_off_mut(..part.outputs() * vocabulary).expect("a row per output");
+            let states = states.split_off(..part.len() * width).expect("a row per token");
+            let Part { sequence, rows, drafts, .. } = part;
+            round.drafts += drafts.len();
+            // Most of a prompt's rows give no logits, yet must not reach the cache broken.
+            if let Some(row) = states.chunks(width).take(*rows).position(|state| !all_finite(state)) {
+                sequence.fail(Failure::NonFinite { position: sequence.computed + row });
+                continue;
+            }
+            let before = sequence.output.usage;
+            let kept_drafts = if logits.is_empty() { 0 } else { sequence.extend(logits, drafts).saturating_sub(1) };
+            if !drafts.is_empty() {
+                self.cache.accept(sequence.lease.slot, kept_drafts);
+            }
+            sequence.computed += *rows + kept_drafts;
+            if self.uses_head() {
+                sequence.unread_states.extend_from_slice(&states[..(*rows + kept_drafts) * width]);
+            }
+            round.hits += sequence.output.usage.accepted - before.accepted;
+            round.misses += usize::from(sequence.output.usage.rejected > before.rejected);
+        }
+        Ok(round)
+    }
+}

@@ -1,0 +1,200 @@
+//! The engine's thread: receive, schedule, run, record.
+
+use std::any::Any;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+
+use anyhow::Result;
+
+use super::depth::{DepthControl, Round};
+use super::prompt_cache::Place;
+use super::runner::Runner;
+use super::scheduler::Scheduler;
+use super::sequence::{Output, Sequence};
+use super::{Draft, Failure, Stats};
+
+/// The MTP head is reported as broken if, after this many checked drafts, under one in `BROKEN_RATIO` was right.
+const CHECKS_BEFORE_WARNING: usize = 16;
+const BROKEN_RATIO: usize = 20;
+
+/// What the handle and the thread share.
+#[derive(Default)]
+pub(super) struct Mailbox {
+    contents: Mutex<Contents>,
+    pub changed: Condvar,
+}
+
+#[derive(Default)]
+pub(super) struct Contents {
+    pub arrivals: Vec<Sequence>,
+    /// No more work is taken.
+    pub closed: bool,
+    /// When unfinished work is given up.
+    pub deadline: Option<Instant>,
+    pub stats: Stats,
+}
+
+impl Mailbox {
+    pub(super) fn lock(&self) -> MutexGuard<'_, Contents> {
+        self.contents.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+pub(super) struct Worker {
+    mailbox: Arc<Mailbox>,
+    scheduler: Scheduler,
+    runner: Runner,
+    depth: DepthControl,
+    /// Right and checked MTP drafts, until the warning has been given.
+    head_record: Option<(usize, usize)>,
+}
+
+impl Worker {
+    pub(super) fn new(mailbox: Arc<Mailbox>, scheduler: Scheduler, runner: Runner, draft: Draft) -> Self {
+        mailbox.lock().stats = scheduler.stats();
+        let head_record = runner.uses_head().then_some((0, 0));
+        Self { mailbox, scheduler, runner, depth: DepthControl::new(draft), head_record }
+    }
+
+    pub(super) fn run(mut self) {
+        while self.receive() {
+            self.retire();
+            while let Some(index) = self.scheduler.make_room() {
+                self.stop(index);
+            }
+            self.admit();
+            self.step();
+            self.retire();
+        }
+    }
+
+    /// Takes new requests, waiting for one if there is nothing to do. False when it is time to end.
+    fn receive(&mut self) -> bool {
+        let mut contents = self.mailbox.lock();
+        if self.scheduler.is_idle() {
+            debug_assert!(self.scheduler.is_accounted_for(), "a page or a slot is lost");
+            let waited = self.mailbox.changed.wait_while(contents, |now| now.arrivals.is_empty() && !now.closed);
+            contents = waited.unwrap_or_else(PoisonError::into_inner);
+        }
+        contents.arrivals.drain(..).for_each(|sequence| self.scheduler.enqueue(sequence));
+        contents.stats = self.scheduler.stats();
+        if contents.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            let Scheduler { running, waiting, .. } = &mut self.scheduler;
+            running.iter_mut().chain(waiting).for_each(|sequence| sequence.fail(Failure::ShutDown));
+        }
+        !self.scheduler.is_idle()
+    }
+
+    fn admit(&mut self) {
+        while let Some(restore) = self.scheduler.admit() {
+            let index = self.scheduler.running.len() - 1;
+            let restored = self.guard(&[index], |runner, scheduler| {
+                runner.restore(&scheduler.running[index], &restore);
+                Ok(())
+            });
+            if restored.is_none() {
+                return self.stop(index);
+            }
+        }
+    }
+
+    fn step(&mut self) {
+        let plan = self.scheduler.plan(self.depth.choose(self.scheduler.decoding()));
+        let members: Vec<usize> = plan.iter().map(|work| work.index).collect();
+        if members.is_empty() {
+            return;
+        }
+        let Some(round) = self.guard(&members, |runner, scheduler| runner.step(&mut scheduler.running, &plan)) else {
+            return;
+        };
+        self.scheduler.count_rows(plan.iter().map(|work| work.rows).sum::<usize>() + round.drafts);
+        self.depth.record(round);
+        self.watch_head(round);
+        for index in members {
+            if let Some(place) = self.scheduler.running[index].checkpoint() {
+                self.save(index, place);
+            }
+        }
+    }
+
+    fn save(&mut self, index: usize, place: Place) {
+        let sequence = &self.scheduler.running[index];
+        if !sequence.tainted && sequence.computed > 0 && self.scheduler.memory.limits().cache_entries > 0 {
+            self.guard(&[index], |runner, scheduler| {
+                runner.save(&mut scheduler.running[index], &mut scheduler.memory, place);
+                Ok(())
+            });
+        }
+    }
+
+    /// Stops the sequences that are over or must start again.
+    fn retire(&mut self) {
+        for index in (0..self.scheduler.running.len()).rev() {
+            let sequence = &self.scheduler.running[index];
+            if sequence.tainted || sequence.output.is_over() {
+                self.stop(index);
+            }
+        }
+        let outputs = self.scheduler.drop_waiting();
+        self.close(outputs);
+    }
+
+    /// Takes a sequence out of the batch, keeping its work for whoever needs it next.
+    fn stop(&mut self, index: usize) {
+        self.save(index, Place::End);
+        let output = self.scheduler.stop(index);
+        self.close(output);
+    }
+
+    /// Whoever sees a reply end also sees its place in the queue free.
+    fn close(&self, outputs: impl IntoIterator<Item = Output>) {
+        self.mailbox.lock().stats = self.scheduler.stats();
+        outputs.into_iter().for_each(Output::close);
+    }
+
+    /// Runs device work for some sequences. If it breaks off, their state is lost and nobody knows whose fault it was:
+    /// each computes its tokens again alone, and one that breaks off then has failed.
+    fn guard<T>(&mut self, members: &[usize], work: impl FnOnce(&mut Runner, &mut Scheduler) -> Result<T>) -> Option<T> {
+        let problem = match panic::catch_unwind(AssertUnwindSafe(|| work(&mut self.runner, &mut self.scheduler))) {
+            Ok(Ok(value)) => return Some(value),
+            Ok(Err(error)) => format!("{error:#}"),
+            Err(payload) => panic_message(payload.as_ref()),
+        };
+        tracing::error!("a step failed: {problem}");
+        for &index in members {
+            let sequence = &mut self.scheduler.running[index];
+            if members.len() == 1 && sequence.suspect_until.is_some() {
+                sequence.fail(Failure::Internal(problem.clone()));
+            }
+            (sequence.tainted, sequence.suspect_until) = (true, Some(sequence.tokens.len()));
+        }
+        None
+    }
+
+    fn watch_head(&mut self, round: Round) {
+        let Some((hits, checks)) = &mut self.head_record else { return };
+        (*hits, *checks) = (*hits + round.hits, *checks + round.hits + round.misses);
+        if *checks >= CHECKS_BEFORE_WARNING && *hits * BROKEN_RATIO < *checks {
+            tracing::warn!(
+                "the MTP head got {hits} of {checks} drafts right, so it may not belong to these weights; \
+                 replies are not affected\nhint: `--draft 0` turns drafting off"
+            );
+            self.head_record = None;
+        }
+    }
+}
+
+impl Drop for Worker {
+    /// However the thread ends, nobody is left waiting for it.
+    fn drop(&mut self) {
+        let mut contents = self.mailbox.lock();
+        contents.closed = true;
+        contents.arrivals.clear();
+    }
+}
+
+fn panic_message(payload: &(dyn Any + Send)) -> String {
+    let text = payload.downcast_ref::<String>().map(String::as_str).or_else(|| payload.downcast_ref::<&str>().copied());
+    text.unwrap_or("a panic without a message").to_owned()
+}
