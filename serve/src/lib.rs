@@ -1,4 +1,5 @@
 //! The serving engine and its HTTP API.
 
+pub mod bench;
 pub mod engine;
 pub mod sampling;

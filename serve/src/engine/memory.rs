@@ -137,7 +137,8 @@ impl Memory {
         if self.cache.renew(prefix.tokens, place) {
             return None;
         }
-        let mut leaving = self.cache.remove(|entry| entry.snapshot.is_none() && prefix.tokens.starts_with(&entry.tokens));
+        let mut leaving =
+            self.cache.remove(|entry| entry.snapshot.is_none() && prefix.tokens.starts_with(&entry.tokens));
         if self.cache.len() == self.limits.cache_entries {
             leaving.extend(self.cache.evict(|_| true));
         }

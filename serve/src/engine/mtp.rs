@@ -27,10 +27,8 @@ pub(super) fn unread_rows(model: &Model, sequence: &Sequence) -> usize {
 
 /// The part of the vocabulary that is worth drafting from.
 fn likely_columns<'a>(vocabulary: usize, contexts: impl Iterator<Item = &'a [u32]>) -> Columns {
-    let mut wanted: Vec<bool> = (0..vocabulary)
-        .step_by(ROW_GROUP)
-        .map(|first| first < COMMON_IDS || first + LAST_IDS >= vocabulary)
-        .collect();
+    let mut wanted: Vec<bool> =
+        (0..vocabulary).step_by(ROW_GROUP).map(|first| first < COMMON_IDS || first + LAST_IDS >= vocabulary).collect();
     for &token in contexts.flat_map(|tokens| tokens.iter().rev().take(RECENT_TOKENS)) {
         wanted[token as usize / ROW_GROUP] = true;
     }
@@ -48,8 +46,9 @@ impl Head<'_> {
             ranges.push(end - rows..end - keep);
         }
         let segments = sequences.iter().zip(ranges);
-        let segments: Vec<_> =
-            segments.map(|(sequence, range)| sequence.segment(&sequence.tokens[range.clone()], range.start, 0)).collect();
+        let segments: Vec<_> = segments
+            .map(|(sequence, range)| sequence.segment(&sequence.tokens[range.clone()], range.start, 0))
+            .collect();
         let states = self.model.device().upload(states.len() / width, width, states);
         self.model.draft(self.cache, &segments, &states)
     }

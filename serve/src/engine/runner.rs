@@ -104,7 +104,9 @@ impl Runner {
         let mut parts: Vec<_> = parts.iter_mut().filter(|part| part.depth > 0).collect();
         let drafts = match self.drafter {
             _ if parts.is_empty() => return Ok(()),
-            Drafter::Lookup => parts.iter().map(|part| lookup::continuation(&part.sequence.tokens, part.depth)).collect(),
+            Drafter::Lookup => {
+                parts.iter().map(|part| lookup::continuation(&part.sequence.tokens, part.depth)).collect()
+            }
             Drafter::Mtp { full_vocabulary } => {
                 let (mut sequences, depths): (Vec<_>, Vec<_>) =
                     parts.iter_mut().map(|part| (&mut *part.sequence, part.depth)).unzip();
@@ -119,7 +121,8 @@ impl Runner {
         let input = |part: &Part| [&part.sequence.tokens[part.sequence.computed..][..part.rows], &part.drafts].concat();
         let inputs: Vec<Vec<u32>> = parts.iter().map(input).collect();
         let segments = parts.iter().zip(&inputs);
-        let segments = segments.map(|(part, tokens)| part.sequence.segment(tokens, part.sequence.computed, part.drafts.len()));
+        let segments =
+            segments.map(|(part, tokens)| part.sequence.segment(tokens, part.sequence.computed, part.drafts.len()));
         self.model.forward(&mut self.cache, &segments.collect::<Vec<_>>())
     }
 

@@ -46,7 +46,8 @@ fn checkpoints(mut offsets: Vec<usize>, prompt: usize) -> Vec<(usize, Place)> {
     offsets.retain(|&offset| offset <= prompt);
     offsets.sort_unstable();
     let header = offsets.pop().map(|offset| (offset, Place::Header));
-    let places = offsets.into_iter().map(|offset| (offset, Place::Boundary)).chain(header).chain([(prompt, Place::End)]);
+    let places =
+        offsets.into_iter().map(|offset| (offset, Place::Boundary)).chain(header).chain([(prompt, Place::End)]);
     let mut places: Vec<_> = places.map(|(offset, place)| (offset.min(prompt - 1), place)).collect();
     places.dedup_by(|later, earlier| {
         if later.0 == earlier.0 && earlier.1 == Place::Boundary {

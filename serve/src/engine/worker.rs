@@ -155,7 +155,11 @@ impl Worker {
 
     /// Runs device work for some sequences. If it breaks off, their state is lost and nobody knows whose fault it was:
     /// each computes its tokens again alone, and one that breaks off then has failed.
-    fn guard<T>(&mut self, members: &[usize], work: impl FnOnce(&mut Runner, &mut Scheduler) -> Result<T>) -> Option<T> {
+    fn guard<T>(
+        &mut self,
+        members: &[usize],
+        work: impl FnOnce(&mut Runner, &mut Scheduler) -> Result<T>,
+    ) -> Option<T> {
         let problem = match panic::catch_unwind(AssertUnwindSafe(|| work(&mut self.runner, &mut self.scheduler))) {
             Ok(Ok(value)) => return Some(value),
             Ok(Err(error)) => format!("{error:#}"),
