@@ -1,0 +1,32 @@
+//! The API key.
+
+use std::hint::black_box;
+use std::sync::Arc;
+
+use axum::extract::{Request, State};
+use axum::http::{StatusCode, header};
+use axum::middleware::Next;
+use axum::response::{IntoResponse, Response};
+
+use super::error::HttpError;
+
+pub(super) async fn require_key(State(key): State<Arc<str>>, request: Request, next: Next) -> Response {
+    let given = request.headers().get(header::AUTHORIZATION).and_then(|value| bearer_token(value.as_bytes()));
+    if given.is_some_and(|given| equal_in_constant_time(given, key.as_bytes())) {
+        return next.run(request).await;
+    }
+    let message = "the API key is missing or wrong\nhint: send the header `Authorization: Bearer KEY`";
+    let error = HttpError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message);
+    ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response()
+}
+
+fn bearer_token(value: &[u8]) -> Option<&[u8]> {
+    let (scheme, token) = value.split_at_checked("bearer ".len())?;
+    scheme.eq_ignore_ascii_case(b"bearer ").then(|| token.trim_ascii())
+}
+
+/// Takes a time that depends only on the length of `given`.
+fn equal_in_constant_time(given: &[u8], key: &[u8]) -> bool {
+    let differences = given.iter().zip(key.iter().cycle()).map(|(given, key)| usize::from(given ^ key));
+    differences.fold(given.len() ^ key.len(), |all, difference| black_box(all | difference)) == 0
+}

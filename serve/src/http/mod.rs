@@ -1,0 +1,130 @@
+//! The OpenAI-compatible HTTP server.
+
+mod auth;
+mod error;
+mod response;
+mod routes;
+
+use std::future::IntoFuture;
+use std::net::TcpListener;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::{Context, Result, ensure};
+use axum::serve::ListenerExt;
+use tokio::sync::{oneshot, watch};
+
+use crate::Service;
+
+/// How many prompts are rendered and tokenized at once, which bounds the memory that takes.
+const PREPARING_THREADS: usize = 4;
+/// How long clients get to read the end of their replies after the grace period.
+const FLUSH_TIME: Duration = Duration::from_secs(1);
+
+#[derive(Clone)]
+pub struct ServerOptions {
+    /// The bearer token that every route but `/health` demands.
+    pub api_key: Option<String>,
+    /// How long running replies may go on once the server is told to stop.
+    pub shutdown_grace: Duration,
+}
+
+impl Default for ServerOptions {
+    fn default() -> Self {
+        Self { api_key: None, shutdown_grace: Duration::from_secs(30) }
+    }
+}
+
+/// Stops a server from another thread, as a signal would.
+#[derive(Clone, Default)]
+pub struct Shutdown {
+    requests: watch::Sender<usize>,
+}
+
+impl Shutdown {
+    /// The first call lets running replies finish within the grace period. A second one ends them at once.
+    pub fn request(&self) {
+        self.requests.send_modify(|count| *count += 1);
+    }
+
+    async fn requested(&self, times: usize) {
+        // This fails only when every sender is gone, and `self` is one.
+        let _ = self.requests.subscribe().wait_for(|&count| count >= times).await;
+    }
+}
+
+/// Answers requests until SIGTERM or Ctrl-C, then lets running replies finish. Blocks.
+pub fn serve(service: impl Into<Arc<Service>>, listener: TcpListener, options: ServerOptions) -> Result<()> {
+    block_on(async {
+        let shutdown = Shutdown::default();
+        forward_signals(&shutdown).context("cannot listen for signals")?;
+        run(service.into(), listener, options, &shutdown).await
+    })
+}
+
+/// Like [`serve`], but stops on `shutdown` and leaves signals alone.
+pub fn serve_until(
+    service: impl Into<Arc<Service>>,
+    listener: TcpListener,
+    options: ServerOptions,
+    shutdown: &Shutdown,
+) -> Result<()> {
+    block_on(run(service.into(), listener, options, shutdown))
+}
+
+/// One thread moves all the bytes, which leaves the cores to the engine.
+fn block_on(server: impl Future<Output = Result<()>>) -> Result<()> {
+    let mut builder = tokio::runtime::Builder::new_current_thread();
+    let runtime = builder.max_blocking_threads(PREPARING_THREADS).enable_all().build()?;
+    let result = runtime.block_on(server);
+    runtime.shutdown_timeout(FLUSH_TIME);
+    result
+}
+
+async fn run(service: Arc<Service>, listener: TcpListener, options: ServerOptions, shutdown: &Shutdown) -> Result<()> {
+    ensure!(
+        options.api_key.as_ref().is_none_or(|key| !key.is_empty() && key.trim() == key),
+        "the API key is empty, or begins or ends with white space\nhint: check the value of --api-key"
+    );
+    listener.set_nonblocking(true)?;
+    // Without this, a token can wait for the acknowledgement of the one before. Replies work either way.
+    let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|socket| drop(socket.set_nodelay(true)));
+    let (stop_accepting, stopped) = oneshot::channel::<()>();
+    let server = axum::serve(listener, routes::router(service.clone(), options.api_key));
+    let mut server = pin!(server.with_graceful_shutdown(async { drop(stopped.await) }).into_future());
+    tokio::select! {
+        result = &mut server => return Ok(result?),
+        () = shutdown.requested(1) => {}
+    }
+
+    let grace = options.shutdown_grace;
+    tracing::info!("stopping; running replies have {} s to finish", grace.as_secs());
+    service.engine().close(grace);
+    drop(stop_accepting);
+    tokio::select! {
+        result = &mut server => return Ok(result?),
+        () = tokio::time::sleep(grace) => {}
+        () = shutdown.requested(2) => service.engine().close(Duration::ZERO),
+    }
+    Ok(tokio::time::timeout(FLUSH_TIME, server).await.unwrap_or(Ok(()))?)
+}
+
+fn forward_signals(shutdown: &Shutdown) -> std::io::Result<()> {
+    #[cfg(unix)]
+    let signals = {
+        use tokio::signal::unix::{SignalKind, signal};
+        [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]
+    };
+    #[cfg(windows)]
+    let signals = [tokio::signal::windows::ctrl_c()?];
+    for mut signal in signals {
+        let shutdown = shutdown.clone();
+        tokio::spawn(async move {
+            while signal.recv().await.is_some() {
+                shutdown.request();
+            }
+        });
+    }
+    Ok(())
+}
