@@ -1,0 +1,80 @@
+use std::time::Duration;
+
+use qconv_serve::ServerOptions;
+use qconv_serve::engine::EngineConfig;
+use serde_json::json;
+
+use crate::client::{PATIENCE, Response};
+use crate::server::{Server, config};
+use crate::{CHAT, ask, endless};
+
+fn with_grace(shutdown_grace: Duration) -> Server {
+    Server::with(config(), ServerOptions { shutdown_grace, ..ServerOptions::default() })
+}
+
+#[test]
+fn a_disconnect_cancels_the_request() {
+    let server = with_grace(PATIENCE);
+    for stream in [true, false] {
+        let socket = server.begin(CHAT, &endless(stream));
+        server.wait_for(|stats| stats.running == 1);
+        drop(socket);
+        server.wait_for(|stats| stats.running == 0 && stats.pages.running == 0 && stats.slots.running == 0);
+    }
+}
+
+#[test]
+fn a_stop_string_ends_the_engines_work() {
+    let server = with_grace(PATIENCE);
+    let mut generation = server.service.chat(&ask("Hello!", json!({"ignore_eos": true, "stop": "help"}))).unwrap();
+    let content: String = generation.by_ref().map(|update| update.unwrap().delta.content).collect();
+    assert_eq!(content, "Hello! How can I ");
+    server.wait_for(|stats| stats.running == 0);
+}
+
+#[test]
+fn a_full_queue_answers_429_until_there_is_room() {
+    let server = Server::with(EngineConfig { parallel: 1, queue_limit: 1, ..config() }, ServerOptions::default());
+    let running = server.post(CHAT, &endless(true));
+    server.wait_for(|stats| stats.running == 1);
+    let waiting = server.post(CHAT, &ask("Hello!", json!({"stream": true})));
+    let refused = server.post(CHAT, &ask("Hello!", json!({})));
+    assert_eq!(refused.headers["retry-after"], "1");
+    assert_eq!(refused.json(429)["error"]["code"], "queue_full");
+    drop(running);
+    assert_eq!(waiting.assembled()["choices"][0]["message"]["content"], "Hello! How can I help you today?");
+    server.wait_for(|stats| stats.running == 0);
+    assert_eq!(server.post(CHAT, &ask("Hello!", json!({"n": 2}))).json(200)["choices"][1]["finish_reason"], "stop");
+    assert_eq!(server.post(CHAT, &ask("Hello!", json!({"n": 3}))).json(400)["error"]["param"], "n");
+}
+
+#[test]
+fn shutdown_lets_a_running_reply_finish() {
+    let mut server = with_grace(PATIENCE);
+    let running = server.post(CHAT, &ask("Hello!", json!({"stream": true, "ignore_eos": true, "max_tokens": 200})));
+    server.shutdown.request();
+    assert_eq!(running.assembled()["choices"][0]["finish_reason"], "length");
+    server.join().unwrap();
+}
+
+#[test]
+fn replies_fail_clearly_after_the_grace_period_or_a_second_signal() {
+    for (grace, signals) in [(Duration::from_millis(20), 1), (PATIENCE * 2, 2)] {
+        let mut server = with_grace(grace);
+        let [streamed, whole] = [true, false].map(|stream| server.begin(CHAT, &endless(stream)));
+        server.wait_for(|stats| stats.running == 2);
+        (0..signals).for_each(|_| server.shutdown.request());
+        assert_eq!(Response::read(streamed).chunks().last().unwrap()["error"]["code"], "shutting_down");
+        assert_eq!(Response::read(whole).json(503)["error"]["code"], "shutting_down");
+        server.join().unwrap();
+    }
+}
+
+#[test]
+fn health_follows_the_engine() {
+    let server = with_grace(PATIENCE);
+    assert_eq!(server.get("/health").status, 200);
+    server.service.engine().close(Duration::ZERO);
+    assert_eq!(server.get("/health").status, 503);
+    assert_eq!(server.post(CHAT, &ask("Hello!", json!({}))).json(503)["error"]["code"], "shutting_down");
+}

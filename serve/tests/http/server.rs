@@ -1,0 +1,112 @@
+//! A server of our own on a free port.
+
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use qconv_convert::Checkpoint;
+use qconv_format::TensorSource;
+use qconv_kernels::Cpu;
+use qconv_model::{LoadOptions, Model};
+use qconv_serve::engine::{Draft, EngineConfig, Stats};
+use qconv_serve::{ServerOptions, Service, Shutdown, serve_until};
+use serde_json::{Value, json};
+
+use crate::client::{PATIENCE, Response, send};
+use crate::with;
+
+pub fn fixture() -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/tiny-dense")
+}
+
+pub fn config() -> EngineConfig {
+    EngineConfig { draft: Draft::Fixed(2), ..EngineConfig::default() }
+}
+
+pub fn service(source: &dyn TensorSource, config: EngineConfig) -> Service {
+    let model = Model::load(Arc::new(Cpu::new(1)), source, LoadOptions::default()).unwrap();
+    Service::new("tiny", Arc::new(model), source, config).unwrap()
+}
+
+/// For the tests that do not depend on what else the server is doing.
+pub static SHARED: LazyLock<Server> = LazyLock::new(|| Server::with(config(), ServerOptions::default()));
+
+pub struct Server {
+    pub address: SocketAddr,
+    pub service: Arc<Service>,
+    pub shutdown: Shutdown,
+    thread: Option<JoinHandle<anyhow::Result<()>>>,
+}
+
+impl Server {
+    pub fn start(service: Service, options: ServerOptions) -> Self {
+        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+        let (address, service, shutdown) = (listener.local_addr().unwrap(), Arc::new(service), Shutdown::default());
+        let (served, stop) = (service.clone(), shutdown.clone());
+        let thread = thread::spawn(move || serve_until(served, listener, options, &stop));
+        Self { address, service, shutdown, thread: Some(thread) }
+    }
+
+    /// Serves the fixture.
+    pub fn with(config: EngineConfig, options: ServerOptions) -> Self {
+        Self::start(service(&Checkpoint::open(fixture()).unwrap(), config), options)
+    }
+
+    pub fn get(&self, path: &str) -> Response {
+        Response::read(send(self.address, &format!("GET {path}"), "", ""))
+    }
+
+    /// Sends a request and leaves the response unread.
+    pub fn begin(&self, path: &str, request: &Value) -> TcpStream {
+        send(self.address, &format!("POST {path}"), "Content-Type: application/json\r\n", &request.to_string())
+    }
+
+    pub fn post(&self, path: &str, request: &Value) -> Response {
+        Response::read(self.begin(path, request))
+    }
+
+    /// The whole response, after checking that the streamed one says the same. Tool calls lose their random ids.
+    #[track_caller]
+    pub fn both_ways(&self, path: &str, request: &Value) -> Value {
+        let streamed = with(request.clone(), json!({"stream": true, "stream_options": {"include_usage": true}}));
+        let [whole, streamed] =
+            [self.post(path, request).json(200), self.post(path, &streamed).assembled()].map(without_call_ids);
+        assert_eq!(streamed["choices"], whole["choices"]);
+        for count in ["prompt_tokens", "completion_tokens", "total_tokens"] {
+            assert_eq!(streamed["usage"][count], whole["usage"][count]);
+        }
+        whole
+    }
+
+    pub fn wait_for(&self, condition: impl Fn(Stats) -> bool) {
+        let start = Instant::now();
+        while !condition(self.service.engine().stats()) {
+            assert!(start.elapsed() < PATIENCE, "{:?}", self.service.engine().stats());
+            thread::sleep(Duration::from_millis(2));
+        }
+    }
+
+    /// Waits for `serve_until` to return.
+    pub fn join(&mut self) -> anyhow::Result<()> {
+        self.thread.take().unwrap().join().unwrap()
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.shutdown.request();
+        self.shutdown.request();
+    }
+}
+
+fn without_call_ids(mut response: Value) -> Value {
+    let mut ids = std::collections::HashSet::new();
+    let choices = response["choices"].as_array_mut().unwrap().iter_mut();
+    for call in choices.filter_map(|choice| choice.pointer_mut("/message/tool_calls")?.as_array_mut()).flatten() {
+        let id = call.as_object_mut().unwrap().remove("id").unwrap();
+        assert!(id.as_str().unwrap().starts_with("call_") && ids.insert(id.to_string()), "{id}");
+    }
+    response
+}
