@@ -154,7 +154,7 @@ pub fn vision_tower(vision: &Vision, hidden_size: usize, processor: &Json) -> Re
             .map(|values| Value::F32s(values.into()))
             .map_err(|_| unsupported(format!("its image processor's `{field}` is not three numbers"))),
     };
-    let keys = [
+    let mut keys = vec![
         ("has_vision_encoder", Value::Bool(true)),
         ("projector_type", "qwen3vl_merger".into()),
         ("use_gelu", Value::Bool(true)),
@@ -171,6 +171,9 @@ pub fn vision_tower(vision: &Vision, hidden_size: usize, processor: &Json) -> Re
         ("vision.image_std", per_channel("image_std")?),
         ("vision.is_deepstack_layers", Value::Bools(vec![false; vision.depth])),
     ];
+    // An area, despite the first name.
+    let min_pixels = processor["size"]["shortest_edge"].as_u64().or(processor["size"]["min_pixels"].as_u64());
+    keys.extend(min_pixels.map(|pixels| ("vision.image_min_pixels", count(pixels as usize))));
     Ok([prefixed("general", [("architecture", "clip".into()), ("type", "mmproj".into())]), prefixed("clip", keys)]
         .concat())
 }

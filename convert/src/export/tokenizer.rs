@@ -208,7 +208,12 @@ fn special_tokens(
         ("ggml.padding_token_id", ids("pad").first().copied()),
     ];
     let adds_bos = before.is_some() || bos.is_some() && config["add_bos_token"] == true;
-    let flags = [("ggml.add_bos_token", adds_bos), ("ggml.add_eos_token", after == Some(eos))];
+    let flags = [
+        ("ggml.add_bos_token", adds_bos),
+        ("ggml.add_eos_token", after == Some(eos)),
+        ("ggml.add_space_prefix", false),
+        ("ggml.clean_spaces", false),
+    ];
     let named = named.into_iter().filter_map(|(key, id)| Some((key, Value::U32(id?))));
     Ok(named.chain(flags.map(|(key, flag)| (key, Value::Bool(flag)))).collect())
 }

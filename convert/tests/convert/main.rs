@@ -1,3 +1,4 @@
 //! Foreign layouts in and out, through the public interface.
 
 mod checkpoint;
+mod export;
