@@ -49,9 +49,9 @@ impl<'a> Batches<'a> {
         let (mut batches, mut rest, mut row) = (Vec::new(), self.sequences, 0);
         while !rest.is_empty() {
             let ends = rest.iter().scan(0, |end, sequence| {
-*end += sequence.len();
-Some(*end)
-});
+                *end += sequence.len();
+                Some(*end)
+            });
             let sequences;
             (sequences, rest) = rest.split_at(ends.take_while(|&end| end <= self.batch_tokens).count().max(1));
             let rows: usize = sequences.iter().map(|sequence| sequence.len() - first_index(section)).sum();
@@ -115,13 +115,20 @@ Some(*end)
     pub fn project(&self, stages: &Stages, joined: &Tape) -> Result<Tape> {
         let mut stream = self.tape(joined.rows(), joined.columns() / 2)?;
         for batch in self.of(Section::Mtp) {
-            batch.write(&mut stream, &stages.layer.mtp_residual(&batch.read(joined)?), || stages.blame(Place::OutputOf(Role::MtpProjection)))?;
+            batch.write(&mut stream, &stages.layer.mtp_residual(&batch.read(joined)?), || {
+                stages.blame(Place::OutputOf(Role::MtpProjection))
+            })?;
         }
         Ok(stream)
     }
 
     /// The rows for the positions of each sequence that `positions` picks from its length.
-    pub fn select<I: Iterator<Item = usize>>(&self, section: Section, tape: &Tape, positions: impl Fn(usize) -> I) -> Result<Tape> {
+    pub fn select<I: Iterator<Item = usize>>(
+        &self,
+        section: Section,
+        tape: &Tape,
+        positions: impl Fn(usize) -> I,
+    ) -> Result<Tape> {
         let count = self.sequences.iter().map(|sequence| positions(sequence.len()).count()).sum();
         let (mut selected, mut start, mut filled) = (self.tape(count, tape.columns())?, 0, 0);
         for sequence in self.sequences {

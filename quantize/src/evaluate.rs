@@ -73,7 +73,8 @@ pub(crate) fn measure(
     let model_drafts = model_states.drafts.as_ref().map(|states| Predictor { source: model, states });
     if let Some(either) = model_drafts.or(base_drafts) {
         let drafts = compare(&**device, base_drafts.unwrap_or(either), either, &[])?;
-        let share = |best: fn(&Comparison) -> u32| mean(drafts.iter().zip(&main).map(|(a, b)| f64::from(best(a) == best(b))));
+        let share =
+            |best: fn(&Comparison) -> u32| mean(drafts.iter().zip(&main).map(|(a, b)| f64::from(best(a) == best(b))));
         quality.mtp_acceptance = model_drafts.map(|_| share(|both| both.model.best));
         quality.base_mtp_acceptance = base_drafts.map(|_| share(|both| both.base.best));
     }
@@ -81,7 +82,12 @@ pub(crate) fn measure(
     Ok(quality)
 }
 
-fn final_states(batches: &Batches, source: &dyn TensorSource, first: usize, advance: &mut impl FnMut()) -> Result<States> {
+fn final_states(
+    batches: &Batches,
+    source: &dyn TensorSource,
+    first: usize,
+    advance: &mut impl FnMut(),
+) -> Result<States> {
     let scored = |length| first..length - 1;
     let mut stream = batches.embed(source)?;
     advance();

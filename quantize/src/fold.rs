@@ -109,7 +109,9 @@ impl<'a> Folded<'a> {
         for spec in producers {
             let is_second_half = spec.role == Role::MtpHiddenNorm;
             match spec.shape[..] {
-                [length] => self.columns.insert(spec.role, inverse[length * usize::from(is_second_half)..][..length].to_vec()),
+                [length] => {
+                    self.columns.insert(spec.role, inverse[length * usize::from(is_second_half)..][..length].to_vec())
+                }
                 _ => self.rows.insert(spec.role, inverse.clone()),
             };
         }

@@ -49,7 +49,11 @@ pub(crate) fn check_imatrix(imatrix: &Imatrix, architecture: &Architecture) -> R
     for spec in architecture.tensors().iter().filter(|spec| spec.role.is_quantizable()) {
         let Some(entry) = given(imatrix, architecture, spec) else { continue };
         let (found, wanted) = ([entry.counts.len(), entry.columns()], [spec.weight_shape().experts, spec.columns()]);
-        ensure!(found == wanted, "its entry for `{}` has the shape {found:?}, and the model needs {wanted:?}", spec.name);
+        ensure!(
+            found == wanted,
+            "its entry for `{}` has the shape {found:?}, and the model needs {wanted:?}",
+            spec.name
+        );
         used += 1;
     }
     ensure!(used > 0, "it has no entry for any of the model's tensors");
@@ -59,7 +63,8 @@ pub(crate) fn check_imatrix(imatrix: &Imatrix, architecture: &Architecture) -> R
 impl Importance {
     /// What was measured, if anything was, and over it what the user's imatrix holds.
     pub fn of(run: &Run, section: Section) -> Result<Self> {
-        let mut importance: Self = if run.measures_importance { run.work.load(&record_name(section))? } else { Self::default() };
+        let mut importance: Self =
+            if run.measures_importance { run.work.load(&record_name(section))? } else { Self::default() };
         for spec in matrices(run.architecture(), section) {
             if let Some(entry) = run.imatrix.and_then(|imatrix| given(imatrix, run.architecture(), &spec)) {
                 importance.0.insert(spec.name, Seen { sums: entry.sums.clone(), counts: entry.counts.clone() });
@@ -96,7 +101,9 @@ impl Importance {
         }
         let experts = seen.sums.chunks(spec.columns()).zip(&seen.counts);
         let blend = |sum: f32, count: f32, pooled: f32| pooled + (sum - count * pooled) / (count + POOLED_TOKENS);
-        let columns = experts.flat_map(|(sums, &count)| sums.iter().zip(&pooled).map(move |(&sum, &pooled)| blend(sum, count, pooled).max(0.0)));
+        let columns = experts.flat_map(|(sums, &count)| {
+            sums.iter().zip(&pooled).map(move |(&sum, &pooled)| blend(sum, count, pooled).max(0.0))
+        });
         Some(columns.collect())
     }
 
@@ -169,7 +176,11 @@ impl Tally<'_> {
 /// For each expert that was chosen, the indices in `routes` where it was.
 pub(crate) fn visits(routes: &Routes) -> BTreeMap<usize, Vec<usize>> {
     let mut visits: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
-    routes.experts.iter().enumerate().for_each(|(visit, &expert)| visits.entry(expert as usize).or_default().push(visit));
+    routes
+        .experts
+        .iter()
+        .enumerate()
+        .for_each(|(visit, &expert)| visits.entry(expert as usize).or_default().push(visit));
     visits
 }
 

@@ -116,7 +116,8 @@ impl Layout {
             candidates(spec).map(offer).collect()
         };
         let chosen = allocate(&self.open.iter().map(offers).collect::<Vec<_>>(), self.open_bytes);
-        let choice = |(spec, dtype): (&TensorSpec, _)| (spec.name.clone(), Choice { dtype, reason: reason(spec, dtype) });
+        let choice =
+            |(spec, dtype): (&TensorSpec, _)| (spec.name.clone(), Choice { dtype, reason: reason(spec, dtype) });
         self.open.iter().zip(chosen).map(choice).chain(self.settled.clone()).collect()
     }
 

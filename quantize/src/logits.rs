@@ -104,14 +104,21 @@ impl Predictor<'_> {
 }
 
 /// Compares the two predictors at every position. `labels` are the true next tokens, if their surprise is wanted.
-pub(crate) fn compare(device: &dyn Device, base: Predictor, model: Predictor, labels: &[u32]) -> Result<Vec<Comparison>> {
+pub(crate) fn compare(
+    device: &dyn Device,
+    base: Predictor,
+    model: Predictor,
+    labels: &[u32],
+) -> Result<Vec<Comparison>> {
     let mut comparisons = vec![Comparison::EMPTY; base.states.rows()];
     for tokens in runs(0..base.source.architecture().vocab_size, SLAB_ROWS) {
         let (base_slab, model_slab) = (base.slab(device, tokens.clone())?, model.slab(device, tokens.clone())?);
         for rows in runs(0..comparisons.len(), TOKENS_AT_ONCE) {
             let base_logits = base.logits(device, &base_slab, rows.clone())?;
             let model_logits = model.logits(device, &model_slab, rows.clone())?;
-            for (row, (base, model)) in rows.zip(base_logits.chunks(tokens.len()).zip(model_logits.chunks(tokens.len()))) {
+            for (row, (base, model)) in
+                rows.zip(base_logits.chunks(tokens.len()).zip(model_logits.chunks(tokens.len())))
+            {
                 comparisons[row].add(tokens.start, base, model, labels.get(row).copied());
             }
         }

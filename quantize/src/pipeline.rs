@@ -73,7 +73,9 @@ pub fn quantize(job: &Job) -> Result<Report> {
     rounding::round_model(&run, &types, &setup.sequences)?;
     let model = Stored::of_sections(source, &work, &language_sections(source.architecture()))?;
     let calibration = coverage(job, &model, setup.calibration.clone());
-    let quality = work.remember("quality", || evaluate::measure(&job.device, &model, source, &held_out, work.folder(), &job.progress))?;
+    let quality = work.remember("quality", || {
+        evaluate::measure(&job.device, &model, source, &held_out, work.folder(), &job.progress)
+    })?;
 
     let description = Description {
         provenance: Provenance { calibration: Some(calibration), ..setup.provenance.clone() },
@@ -158,8 +160,12 @@ fn notes(model: &Stored, types: &Types) -> BTreeMap<String, TensorNote> {
         let reason = match (types.get(name), outcome.fallbacks) {
             (None, _) => "never quantized; holds folded scales".into(),
             (Some(choice), 0) => choice.reason.clone(),
-            (Some(choice), _) if !name.contains("_exps") => format!("{}; rounded without feedback, which did worse", choice.reason),
-            (Some(choice), count) => format!("{}; {count} experts rounded without feedback, which did worse", choice.reason),
+            (Some(choice), _) if !name.contains("_exps") => {
+                format!("{}; rounded without feedback, which did worse", choice.reason)
+            }
+            (Some(choice), count) => {
+                format!("{}; {count} experts rounded without feedback, which did worse", choice.reason)
+            }
         };
         (name.clone(), TensorNote { reason, error: outcome.error() })
     };

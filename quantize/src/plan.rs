@@ -61,10 +61,13 @@ fn space(architecture: &Architecture, setup: &Setup, effort: Effort) -> (usize, 
         statistics = 4 * widest * (2 * widest + hidden);
         widths.extend(match architecture.feed_forward {
             FeedForward::Dense { .. } => vec![widest],
-            FeedForward::Experts { active, width, shared_width, .. } => [hidden, shared_width, active * width].repeat(2),
+            FeedForward::Experts { active, width, shared_width, .. } => {
+                [hidden, shared_width, active * width].repeat(2)
+            }
         });
     }
-    let (spilled, held): (Vec<usize>, Vec<usize>) = widths.iter().map(|width| 4 * tokens * width).partition(|&bytes| bytes > MAX_BYTES_IN_MEMORY);
+    let (spilled, held): (Vec<usize>, Vec<usize>) =
+        widths.iter().map(|width| 4 * tokens * width).partition(|&bytes| bytes > MAX_BYTES_IN_MEMORY);
 
     let loaded = |spec: &TensorSpec| {
         let stays_narrow = effort == Effort::Fast || spec.weight_shape().experts > 1;
@@ -104,7 +107,8 @@ fn seconds(architecture: &Architecture, spec: &TensorSpec, setup: &Setup, effort
     if effort != Effort::Fast {
         let tokens = count(&setup.sequences) as f64;
         let shares_input = matches!(spec.role, Role::Key | Role::Value | Role::DeltaGate | Role::Up | Role::ExpertUp);
-        let statistics = tokens * active * columns * (columns / 2.0 + rows.min(columns)) + experts * columns.powi(3) / 3.0;
+        let statistics =
+            tokens * active * columns * (columns / 2.0 + rows.min(columns)) + experts * columns.powi(3) / 3.0;
         total += (if shares_input { 0.0 } else { statistics } + 2.0 * weights * columns) / FLOAT_PRODUCTS;
         total += if is_head { 0.0 } else { tokens * (float + block) };
     }

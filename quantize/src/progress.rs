@@ -29,9 +29,17 @@ impl fmt::Display for Stage {
 #[derive(Clone, Debug, PartialEq)]
 pub enum Event {
     /// A stage of `total` steps begins. An interrupted run has already `done` some of them.
-    Started { stage: Stage, done: usize, total: usize },
+    Started {
+        stage: Stage,
+        done: usize,
+        total: usize,
+    },
     /// One more step is done, and safe from interruption if the stage can be resumed.
-    Advanced { stage: Stage, done: usize, total: usize },
+    Advanced {
+        stage: Stage,
+        done: usize,
+        total: usize,
+    },
     /// A layer, the embedding or the head is rounded.
     Rounded {
         /// Such as `layer 3`.

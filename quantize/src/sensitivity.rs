@@ -68,7 +68,8 @@ pub(crate) fn choose_types(run: &Run, layout: &Layout, sequences: &[Vec<u32>]) -
         probed.entry(spec.name.clone()).and_modify(|choice| choice.dtype = choice.dtype.max(DType::Q8_0));
     }
     let batches = Batches::new(run.device, sequences, run.work.folder()).of_size(probe_tokens(run.effort));
-    let Findings { layer_errors, type_errors, ending } = Survey { run, batches: &batches, types: &probed }.findings()?;
+    let Findings { layer_errors, type_errors, ending } =
+        Survey { run, batches: &batches, types: &probed }.findings()?;
     let ending = ending.context("the output head was not measured")?;
 
     let (head, tensors) = (run.architecture().head(), run.architecture().tensors());
@@ -83,7 +84,8 @@ pub(crate) fn choose_types(run: &Run, layout: &Layout, sequences: &[Vec<u32>]) -
         let probed_kld = in_layer + if *spec == head { ending.head_kld } else { 0.0 };
         probed_kld * error(dtype) / error(probed[&spec.name].dtype).max(f64::MIN_POSITIVE)
     };
-    let reason = |spec: &TensorSpec, dtype| format!("by measured sensitivity, for about {:.1e} nats", cost(spec, dtype));
+    let reason =
+        |spec: &TensorSpec, dtype| format!("by measured sensitivity, for about {:.1e} nats", cost(spec, dtype));
     let measured = layout.allocated(cost, reason);
 
     let same = |one: &Types, other: &Types| one.values().zip(other.values()).all(|(a, b)| a.dtype == b.dtype);
@@ -138,10 +140,17 @@ impl Survey<'_> {
         Ok(findings)
     }
 
-    fn probe(&self, section: Section, trial: &Trial, original: &mut Tape, rounded: &mut Tape) -> Result<BTreeMap<String, f64>> {
+    fn probe(
+        &self,
+        section: Section,
+        trial: &Trial,
+        original: &mut Tape,
+        rounded: &mut Tape,
+    ) -> Result<BTreeMap<String, f64>> {
         let (run, batches) = (self.run, self.batches);
         let stages = Stages::load(run.device, &trial.prepared.weights, section)?;
-        let joined = (section == Section::Mtp).then(|| batches.join_for_mtp(&stages, run.source, original)).transpose()?;
+        let joined =
+            (section == Section::Mtp).then(|| batches.join_for_mtp(&stages, run.source, original)).transpose()?;
         if let Some(joined) = &joined {
             *original = batches.project(&stages, joined)?;
         }
@@ -244,7 +253,8 @@ impl Trial<'_> {
             let weights = Sample::new(device, &self.prepared.weights, spec, expert)?.weights;
             let importance = importance[expert].as_ref();
             for dtype in candidates(spec).filter(|dtype| dtype.is_quantized()) {
-                let error = device.rounding_error(&weights, dtype, &device.round(&weights, dtype, importance, Search::Quick)?);
+                let error =
+                    device.rounding_error(&weights, dtype, &device.round(&weights, dtype, importance, Search::Quick)?);
                 *errors.entry(dtype).or_default() += device.sum_of_squares(&error, importance)?.min(1e300);
             }
         }

@@ -77,9 +77,19 @@ impl Setup {
             ("imatrix_sha256", json!(imatrix.as_ref().map(|(_, sha256)| sha256))),
             ("evaluation_chunks", json!(recipe.evaluation_chunks)),
         ];
-        provenance.recipe.extend(options.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)));
+        provenance
+            .recipe
+            .extend(options.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)));
         let calibration = Calibration { sha256, tokens, tokens_per_column, ..Calibration::default() };
-        Ok(Self { layout, imatrix: imatrix.map(|(imatrix, _)| imatrix), sequences, survey, calibration, provenance, warnings })
+        Ok(Self {
+            layout,
+            imatrix: imatrix.map(|(imatrix, _)| imatrix),
+            sequences,
+            survey,
+            calibration,
+            provenance,
+            warnings,
+        })
     }
 
     /// The tokens on which importance is measured, if it has to be.
@@ -107,12 +117,16 @@ pub(crate) fn check_source(job: &Job) -> Result<()> {
 fn check_numbers(recipe: &Recipe) -> Result<(), WrongCall> {
     let wrong = |text: String| Err(WrongCall(text));
     match (recipe.target, recipe.calibration_tokens, recipe.sequence_length) {
-        (Target::Bits(bits), ..) if !bits.is_finite() => wrong(format!("--bits {bits} is no size\nhint: try --bits 4.5")),
-        (_, Some(tokens @ ..2), _) => wrong(format!("{tokens} calibration tokens are too few\nhint: try 16384")),
-        (.., Some(length)) if !(2..=MAX_SEQUENCE_LENGTH).contains(&length) => {
-            wrong(format!("calibration sequences cannot be {length} tokens long\nhint: use from 2 to {MAX_SEQUENCE_LENGTH}"))
+        (Target::Bits(bits), ..) if !bits.is_finite() => {
+            wrong(format!("--bits {bits} is no size\nhint: try --bits 4.5"))
         }
-        _ if recipe.evaluation_chunks == Some(0) => wrong("0 chunks leave nothing to score\nhint: ask for at least one".into()),
+        (_, Some(tokens @ ..2), _) => wrong(format!("{tokens} calibration tokens are too few\nhint: try 16384")),
+        (.., Some(length)) if !(2..=MAX_SEQUENCE_LENGTH).contains(&length) => wrong(format!(
+            "calibration sequences cannot be {length} tokens long\nhint: use from 2 to {MAX_SEQUENCE_LENGTH}"
+        )),
+        _ if recipe.evaluation_chunks == Some(0) => {
+            wrong("0 chunks leave nothing to score\nhint: ask for at least one".into())
+        }
         _ => Ok(()),
     }
 }
@@ -152,7 +166,9 @@ fn too_little(recipe: &Recipe, architecture: &Architecture, tokens: usize) -> Op
         _ if tokens < enough => Some(format!(
             "{tokens} calibration tokens are too few for rows of {columns} weights; at least {enough} give a better result"
         )),
-        Some(asked) if tokens + tokens / 100 < asked => Some(format!("the calibration text has only {tokens} of the {asked} tokens asked for")),
+        Some(asked) if tokens + tokens / 100 < asked => {
+            Some(format!("the calibration text has only {tokens} of the {asked} tokens asked for"))
+        }
         _ => None,
     }
 }
@@ -165,12 +181,17 @@ pub(crate) fn existing(job: &Job, provenance: &Provenance) -> Result<Option<Mani
     }
     let inputs = |provenance: &Provenance| Provenance { calibration: None, ..provenance.clone() };
     let cause = match Manifest::read(&job.destination) {
-        Ok(found) if inputs(&found.provenance) == inputs(provenance) && found.architecture == *job.source.architecture() => {
+        Ok(found)
+            if inputs(&found.provenance) == inputs(provenance) && found.architecture == *job.source.architecture() =>
+        {
             return Ok(Some(found));
         }
         _ if job.force => return Ok(None),
         Ok(_) => "a different artifact",
         Err(_) => "an artifact that cannot be read",
     };
-    bail!("`{}` holds {cause}\nhint: add --force to replace it, or choose another output folder", job.destination.display())
+    bail!(
+        "`{}` holds {cause}\nhint: add --force to replace it, or choose another output folder",
+        job.destination.display()
+    )
 }

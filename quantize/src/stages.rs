@@ -50,7 +50,9 @@ pub(crate) fn not_finite(source: &dyn TensorSource, section: Section, place: Pla
         Place::OutputOf(role) => ("output", role),
     };
     let name = specs.iter().find(|spec| spec.role == role).map_or("", |spec| &spec.name);
-    anyhow!("a NaN or an infinity first appeared in the {side} of `{name}`\nhint: check the source's weights up to there")
+    anyhow!(
+        "a NaN or an infinity first appeared in the {side} of `{name}`\nhint: check the source's weights up to there"
+    )
 }
 
 impl<'a> Stages<'a> {
@@ -61,7 +63,8 @@ impl<'a> Stages<'a> {
 
     /// Takes one matrix from another source.
     pub fn replace(&mut self, source: &dyn TensorSource, spec: &TensorSpec) -> Result<()> {
-        let weights = self.device.load(spec.weight_shape(), source.dtype(spec), Precision::Reduced, &source.read(spec)?)?;
+        let weights =
+            self.device.load(spec.weight_shape(), source.dtype(spec), Precision::Reduced, &source.read(spec)?)?;
         self.layer.replace(spec.role, weights);
         Ok(())
     }
@@ -100,7 +103,13 @@ impl<'a> Stages<'a> {
         self.plus(residual, self.layer.dense_output(hidden))
     }
 
-    pub fn after_ffn(&self, residual: &Matrix, input: &Matrix, hidden: &Matrix, experts: Option<&(Routing, Matrix)>) -> Matrix {
+    pub fn after_ffn(
+        &self,
+        residual: &Matrix,
+        input: &Matrix,
+        hidden: &Matrix,
+        experts: Option<&(Routing, Matrix)>,
+    ) -> Matrix {
         let Some((routing, expert_hidden)) = experts else { return self.after_dense(residual, hidden) };
         let (shared, routed) = (self.layer.dense_output(hidden), self.layer.expert_output(expert_hidden, routing));
         self.plus(residual, self.layer.combine(input, &shared, &routed, routing))
@@ -137,9 +146,13 @@ impl<'a> Stages<'a> {
     pub fn rerun_after(&self, role: Role, trace: &Trace, batch: &Batch) -> Result<Matrix> {
         let Trace { middle, ffn_input: input, hidden, experts, .. } = trace;
         Ok(match role {
-            Role::AttentionOutput | Role::DeltaOutput => self.rerun_ffn(&self.after_mixer(&trace.input, &trace.mixed), trace)?,
+            Role::AttentionOutput | Role::DeltaOutput => {
+                self.rerun_ffn(&self.after_mixer(&trace.input, &trace.mixed), trace)?
+            }
             Role::Gate | Role::Up => self.after_ffn(middle, input, &self.layer.dense_hidden(input), experts.as_ref()),
-            Role::ExpertGate | Role::ExpertUp => self.after_ffn(middle, input, hidden, self.experts(input, None).as_ref()),
+            Role::ExpertGate | Role::ExpertUp => {
+                self.after_ffn(middle, input, hidden, self.experts(input, None).as_ref())
+            }
             Role::Down | Role::ExpertDown => self.after_ffn(middle, input, hidden, experts.as_ref()),
             _ => self.rerun_from(copy(self.device, &trace.input), trace, batch)?,
         })

@@ -115,7 +115,8 @@ impl Work {
     /// A record that this run saved or has already found.
     pub fn load<T: DeserializeOwned>(&self, name: &str) -> Result<T> {
         let path = self.folder.join(name);
-        self.find(name).with_context(|| format!("`{}` changed during the job\nhint: repeat the command", path.display()))
+        self.find(name)
+            .with_context(|| format!("`{}` changed during the job\nhint: repeat the command", path.display()))
     }
 
     /// Computes a record unless an earlier run did.

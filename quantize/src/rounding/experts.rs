@@ -62,7 +62,8 @@ impl<'a> Rounder<'a> {
             let first = visit - visit % active;
             (first..first + active).find(|&other| original.routes.experts[other] == rounded.routes.experts[visit])
         };
-        let weights: Vec<f32> = shares.iter().enumerate().map(|(visit, share)| share * token_weights[visit / active]).collect();
+        let weights: Vec<f32> =
+            shares.iter().enumerate().map(|(visit, share)| share * token_weights[visit / active]).collect();
         let hidden = Rows {
             rounded: &rounded.expert_hidden,
             original: &original.expert_hidden,
@@ -126,7 +127,13 @@ impl<'a> Rounder<'a> {
     }
 
     /// Takes the rounded stream through every gate and up matrix, and rounds the shared expert's down matrix.
-    fn shared_down(&mut self, stages: &mut Stages, original: &Passage, rounded: &mut Passage, weights: &[f32]) -> Result<()> {
+    fn shared_down(
+        &mut self,
+        stages: &mut Stages,
+        original: &Passage,
+        rounded: &mut Passage,
+        weights: &[f32],
+    ) -> Result<()> {
         let specs = self.specs(&[Role::Down]);
         let mut statistics = self.statistics(&specs, weights.len());
         for batch in self.batches.of(self.section) {
@@ -134,7 +141,11 @@ impl<'a> Rounder<'a> {
             let (hidden, (_, experts)) = (stages.layer.dense_hidden(&input), routed(stages.experts(&input, None))?);
             batch.write(&mut rounded.shared_hidden, &hidden, || stages.blame(Place::InputOf(Role::Down)))?;
             batch.write(&mut rounded.expert_hidden, &experts, || stages.blame(Place::InputOf(Role::ExpertDown)))?;
-            statistics.add(hidden, Aim::Inputs(batch.read(&original.shared_hidden)?), Some(&weights[batch.rows.clone()]));
+            statistics.add(
+                hidden,
+                Aim::Inputs(batch.read(&original.shared_hidden)?),
+                Some(&weights[batch.rows.clone()]),
+            );
         }
         self.round_in(stages, &specs, statistics)
     }
@@ -145,14 +156,21 @@ impl<'a> Rounder<'a> {
             let (input, visits) = (batch.read(&passage.input)?, batch.rows.start * active..batch.rows.end * active);
             let hidden = self.device.upload(visits.len(), tape.columns(), tape.read(visits)?);
             let experts = (routed(stages.layer.route(&input, None))?, hidden);
-            let output = stages.after_ffn(&batch.read(stream)?, &input, &batch.read(&passage.shared_hidden)?, Some(&experts));
+            let output =
+                stages.after_ffn(&batch.read(stream)?, &input, &batch.read(&passage.shared_hidden)?, Some(&experts));
             batch.write(stream, &output, || stages.blame(Place::OutputOf(Role::ExpertDown)))?;
         }
         Ok(())
     }
 
     /// Rounds expert matrices that share an input, and has the layer use them from here on.
-    fn experts(&mut self, stages: &mut Stages, specs: &[TensorSpec], visits: &BTreeMap<usize, Vec<usize>>, rows: &Rows) -> Result<()> {
+    fn experts(
+        &mut self,
+        stages: &mut Stages,
+        specs: &[TensorSpec],
+        visits: &BTreeMap<usize, Vec<usize>>,
+        rows: &Rows,
+    ) -> Result<()> {
         let mut roundings = specs.iter().map(|spec| self.begin(spec)).collect::<Result<Vec<_>>>()?;
         for expert in 0..specs[0].weight_shape().experts {
             let visits = visits.get(&expert).map_or(&[][..], Vec::as_slice);

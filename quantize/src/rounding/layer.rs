@@ -17,15 +17,20 @@ impl Rounder<'_> {
     pub(super) fn layer(&mut self, stages: &mut Stages, streams: &mut Streams) -> Result<()> {
         self.mixer_inputs(stages, streams)?;
         let (_, role) = stages.mixer_roles();
-        let mix = |stages: &Stages, residual: &Matrix, batch: &Batch| stages.mix(&stages.layer.mixer_input(residual), batch);
+        let mix =
+            |stages: &Stages, residual: &Matrix, batch: &Batch| stages.mix(&stages.layer.mixer_input(residual), batch);
         self.output(stages, streams, role, mix, |stages, residual, mixed| stages.after_mixer(residual, mixed))?;
 
         if let FeedForward::Experts { .. } = self.run.architecture().feed_forward {
             return self.mixture(stages, streams);
         }
         self.ffn_inputs(stages, streams)?;
-        let hidden = |stages: &Stages, residual: &Matrix, _: &Batch| Ok(stages.layer.dense_hidden(&stages.layer.ffn_input(residual)));
-        self.output(stages, streams, Role::Down, hidden, |stages, residual, hidden| stages.after_dense(residual, hidden))
+        let hidden = |stages: &Stages, residual: &Matrix, _: &Batch| {
+            Ok(stages.layer.dense_hidden(&stages.layer.ffn_input(residual)))
+        };
+        self.output(stages, streams, Role::Down, hidden, |stages, residual, hidden| {
+            stages.after_dense(residual, hidden)
+        })
     }
 
     fn mixer_inputs(&mut self, stages: &mut Stages, streams: &mut Streams) -> Result<()> {
@@ -36,7 +41,12 @@ impl Rounder<'_> {
             let residual = batch.read(streams.original)?;
             let input = stages.layer.mixer_input(&residual);
             let mixed = stages.mix(&input, &batch)?;
-            let blame = || stages.blame_first(&[(&input, Place::OutputOf(Role::MixerNorm)), (&mixed, Place::InputOf(output))], output);
+            let blame = || {
+                stages.blame_first(
+                    &[(&input, Place::OutputOf(Role::MixerNorm)), (&mixed, Place::InputOf(output))],
+                    output,
+                )
+            };
             batch.write(streams.original, &stages.after_mixer(&residual, &mixed), blame)?;
             statistics.add(stages.layer.mixer_input(&batch.read(streams.rounded)?), Aim::Inputs(input), None);
         }
@@ -50,7 +60,12 @@ impl Rounder<'_> {
             let residual = batch.read(streams.original)?;
             let input = stages.layer.ffn_input(&residual);
             let hidden = stages.layer.dense_hidden(&input);
-            let blame = || stages.blame_first(&[(&input, Place::OutputOf(Role::FfnNorm)), (&hidden, Place::InputOf(Role::Down))], Role::Down);
+            let blame = || {
+                stages.blame_first(
+                    &[(&input, Place::OutputOf(Role::FfnNorm)), (&hidden, Place::InputOf(Role::Down))],
+                    Role::Down,
+                )
+            };
             batch.write(streams.original, &stages.after_dense(&residual, &hidden), blame)?;
             statistics.add(stages.layer.ffn_input(&batch.read(streams.rounded)?), Aim::Inputs(input), None);
         }

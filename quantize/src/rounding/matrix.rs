@@ -80,7 +80,8 @@ impl Rounding<'_> {
         let bytes = device.round_with_feedback(&target, dtype, &solution.factor, self.search)?;
         let error = device.rounding_error(&target, dtype, &bytes);
         if !solution.has_held_out() {
-            self.outcome.add_error(device.sum_of_squares(&error, importance)?, device.sum_of_squares(&target, importance)?);
+            self.outcome
+                .add_error(device.sum_of_squares(&error, importance)?, device.sum_of_squares(&target, importance)?);
             return Ok(true);
         }
         let miss = |bytes: &[u8]| {

@@ -26,17 +26,22 @@ use statistics::{Aim, Solution, Statistics};
 /// Leaves every section's tensors in the work folder, for [`Stored`] to read.
 pub(crate) fn round_model(run: &Run, types: &Types, sequences: &[Vec<u32>]) -> Result<()> {
     let batches = Batches::new(run.device, sequences, run.work.folder());
-    run.sweep(Stage::Rounding, |section| Stored::is_finished(run.work, section), |section, tapes| {
-        let prepared = run.prepare(section, types)?;
-        let stored = Stored::new(&prepared.weights, run.work, Outcomes::new());
-        let mut rounder = Rounder { device: &**run.device, run, batches: &batches, types, section, prepared: &prepared, stored };
-        rounder.store_folded_parameters()?;
-        match run.effort {
-            Effort::Fast => rounder.by_importance()?,
-            Effort::Normal | Effort::Max => rounder.with_feedback(tapes)?,
-        }
-        rounder.finish()
-    })
+    run.sweep(
+        Stage::Rounding,
+        |section| Stored::is_finished(run.work, section),
+        |section, tapes| {
+            let prepared = run.prepare(section, types)?;
+            let stored = Stored::new(&prepared.weights, run.work, Outcomes::new());
+            let mut rounder =
+                Rounder { device: &**run.device, run, batches: &batches, types, section, prepared: &prepared, stored };
+            rounder.store_folded_parameters()?;
+            match run.effort {
+                Effort::Fast => rounder.by_importance()?,
+                Effort::Normal | Effort::Max => rounder.with_feedback(tapes)?,
+            }
+            rounder.finish()
+        },
+    )
 }
 
 /// The work on one section.
@@ -100,7 +105,8 @@ impl<'a> Rounder<'a> {
                 let tokens = self.prepared.importance.tokens(&spec, expert);
                 let is_rare = spec.role == Role::ExpertGate && tokens < RARE_TOKENS && importance.is_some();
                 rounding.outcome.pooled += usize::from(is_rare);
-                rounding.plainly(expert, importance.as_ref().filter(|_| tokens > 0 || spec.role != Role::ExpertDown))?;
+                rounding
+                    .plainly(expert, importance.as_ref().filter(|_| tokens > 0 || spec.role != Role::ExpertDown))?;
             }
             self.end(rounding)?;
         }
@@ -132,7 +138,8 @@ impl<'a> Rounder<'a> {
     }
 
     fn solve(&self, specs: &[TensorSpec], statistics: Statistics<'a>) -> Result<Option<Solution<'a>>> {
-        let dtypes: Vec<_> = specs.iter().map(|spec| self.types[&spec.name].dtype).filter(|dtype| dtype.is_quantized()).collect();
+        let dtypes: Vec<_> =
+            specs.iter().map(|spec| self.types[&spec.name].dtype).filter(|dtype| dtype.is_quantized()).collect();
         if dtypes.is_empty() {
             return Ok(None);
         }
@@ -166,7 +173,8 @@ impl<'a> Rounder<'a> {
         let mut statistics = self.statistics(&specs, streams.rounded.rows());
         for batch in self.batches.of(self.section) {
             // A correction that suits the head would change what a tied table gives when it is looked up.
-            let aim = if architecture.tied_embeddings { Aim::Weights } else { Aim::Inputs(batch.read(streams.original)?) };
+            let aim =
+                if architecture.tied_embeddings { Aim::Weights } else { Aim::Inputs(batch.read(streams.original)?) };
             statistics.add(batch.read(streams.rounded)?, aim, None);
         }
         self.round(&specs, statistics)

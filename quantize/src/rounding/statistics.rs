@@ -48,7 +48,14 @@ pub(crate) struct Statistics<'a> {
 impl<'a> Statistics<'a> {
     /// For `tokens` inputs of `columns` values, read by matrices with `outputs` rows in all.
     pub fn new(device: &'a dyn Device, tokens: usize, columns: usize, outputs: usize) -> Self {
-        Self { device, tokens, outputs, gram: zeros(device, columns, columns), pull: Pull::Nothing, held_out: Vec::new() }
+        Self {
+            device,
+            tokens,
+            outputs,
+            gram: zeros(device, columns, columns),
+            pull: Pull::Nothing,
+            held_out: Vec::new(),
+        }
     }
 
     pub fn gram(&self) -> &Matrix {
@@ -109,7 +116,10 @@ impl<'a> Statistics<'a> {
 
     /// Adds a share of another Gram matrix, worth some `tokens`. It draws the weights towards their original values.
     pub fn add_prior(&mut self, gram: &Matrix, share: f32, tokens: usize) {
-        assert!(!matches!(self.pull, Pull::Outputs(_)), "the correction towards outputs needs the tokens' own Gram matrix");
+        assert!(
+            !matches!(self.pull, Pull::Outputs(_)),
+            "the correction towards outputs needs the tokens' own Gram matrix"
+        );
         self.device.add_scaled(&mut self.gram, share, gram);
         self.tokens += tokens;
     }

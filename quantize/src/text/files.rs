@@ -12,7 +12,10 @@ const DOCUMENT_BYTES: usize = 8192;
 pub(crate) enum Document {
     /// Text as it stands, with whatever separates it from the next document.
     Text(String),
-    Chat { messages: Vec<Value>, tools: Vec<Value> },
+    Chat {
+        messages: Vec<Value>,
+        tools: Vec<Value>,
+    },
 }
 
 /// One file's documents.
@@ -173,7 +176,8 @@ mod tests {
 
     #[test]
     fn arguments_given_as_a_string_become_an_object() {
-        let line = r#"{"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{\"n\": 1}"}}]}]}"#;
+        let line =
+            r#"{"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{\"n\": 1}"}}]}]}"#;
         let Document::Chat { messages, .. } = record(line).unwrap() else { panic!("not a chat") };
         assert_eq!(messages[0]["tool_calls"][0]["function"]["arguments"]["n"], 1);
     }

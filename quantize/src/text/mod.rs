@@ -143,7 +143,8 @@ impl Corpus {
             }
             if refused > 0 && !paths.is_empty() {
                 let name = &file.name;
-                warnings.push(format!("the chat template refuses {refused} chats of `{name}`; they count as plain text"));
+                warnings
+                    .push(format!("the chat template refuses {refused} chats of `{name}`; they count as plain text"));
             }
             hash.update(&file.text);
             texts.push(tokens);
