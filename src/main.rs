@@ -1,1 +1,28 @@
-fn main() {}
+//! The command line: arguments, progress and messages. The work is done by the workspace's crates.
+
+mod arguments;
+mod commands;
+mod location;
+mod output;
+mod progress;
+mod report;
+mod settings;
+mod source;
+mod units;
+
+use std::process::ExitCode;
+
+use clap::Parser;
+use qconv_quantize::WrongCall;
+
+fn main() -> ExitCode {
+    let arguments = arguments::Arguments::parse();
+    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
+    match commands::run(arguments) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            output::note(format_args!("error: {error:#}"));
+            ExitCode::from(if error.chain().any(|cause| cause.is::<WrongCall>()) { 2 } else { 1 })
+        }
+    }
+}

@@ -17,13 +17,11 @@ pub struct LoadOptions {
     pub precision: Precision,
     /// Whether to load the MTP head, if there is one.
     pub mtp: bool,
-    /// Replaces the model's own rotary scaling. YaRN also extends its context.
-    pub rope_scaling: Option<RopeScaling>,
 }
 
 impl Default for LoadOptions {
     fn default() -> Self {
-        Self { precision: Precision::Reduced, mtp: true, rope_scaling: None }
+        Self { precision: Precision::Reduced, mtp: true }
     }
 }
 
@@ -41,10 +39,6 @@ impl Model {
     pub fn load(device: Arc<dyn Device>, source: &dyn TensorSource, options: LoadOptions) -> Result<Self> {
         let mut architecture = source.architecture().clone();
         architecture.mtp = architecture.mtp.filter(|_| options.mtp);
-        architecture.rope.scaling = options.rope_scaling.or(architecture.rope.scaling);
-        if let Some(RopeScaling::Yarn { factor, original_context }) = options.rope_scaling {
-            architecture.context_length = architecture.context_length.max((original_context as f64 * factor) as usize);
-        }
         architecture.validate().context("the model cannot be run as asked")?;
         let tensors = |section| Tensors::load(device.clone(), source, section, options.precision, |_| true);
         let layer = |section| Layer::load(device.clone(), source, section, options.precision);
@@ -59,7 +53,19 @@ impl Model {
         })
     }
 
-    /// As loaded, so with the [`LoadOptions`] applied.
+    /// Replaces the model's own rotary scaling. YaRN also extends its context. The fingerprint no longer holds.
+    pub fn scale_rope(&mut self, scaling: RopeScaling) -> Result<()> {
+        let mut architecture = self.architecture.clone();
+        architecture.rope.scaling = Some(scaling);
+        if let RopeScaling::Yarn { factor, original_context } = scaling {
+            architecture.context_length = architecture.context_length.max((original_context as f64 * factor) as usize);
+        }
+        architecture.validate().context("the model cannot be run as asked")?;
+        (self.rotary, self.architecture) = (Rotary::new(&architecture.rope), architecture);
+        Ok(())
+    }
+
+    /// As loaded, so with the [`LoadOptions`] and any other rotary scaling applied.
     pub fn architecture(&self) -> &Architecture {
         &self.architecture
     }

@@ -17,7 +17,7 @@ pub struct Job {
     pub source: Arc<dyn TensorSource>,
     /// The source's repository, commit and file hashes. The job adds the recipe and the calibration.
     pub provenance: Provenance,
-    /// The artifact's folder, or for [`calibrate`](crate::calibrate) the file that the caller will write. Unfinished
+    /// The artifact's folder, or for [`calibrate`](crate::calibrate) the imatrix file. Unfinished
     /// work is kept beside it.
     pub destination: PathBuf,
     /// Whether to replace a different artifact at the destination.

@@ -36,3 +36,4 @@ pub use pipeline::{calibrate, convert, quantize};
 pub use plan::plan;
 pub use progress::{Event, Progress, Stage};
 pub use recipe::{Effort, Recipe, SetRule, Target, WrongCall};
+pub use text::read_text;

@@ -18,20 +18,24 @@ use crate::stored::{Outcome, Stored};
 use crate::tensors::language_sections;
 use crate::text::ScoredText;
 use crate::work::Work;
-use crate::{Effort, Event, Job, Recipe, Report, Stage, evaluate, rounding, sensitivity};
+use crate::{Effort, EvaluationText, Event, Job, Recipe, Report, Stage, evaluate, rounding, sensitivity};
 
-/// Makes an artifact that holds the source's tensors as they are. The recipe is not used.
+/// Makes an artifact that holds the source's tensors as they are. Of the recipe, only `evaluation_chunks` counts.
 pub fn convert(job: &Job) -> Result<Report> {
     check_source(job)?;
-    let (provenance, force) = match find(job, &job.provenance)? {
+    let (source, provenance) = (&*job.source, job.provenance.clone());
+    let force = match find(job, &provenance)? {
         Found::Finished(report) => return Ok(*report),
-        Found::Nothing { force } => (job.provenance.clone(), force),
+        Found::Nothing { force } => force,
     };
-    let fingerprint = fingerprint::record(job.device.clone(), &*job.source)?;
-    write(job, &*job.source, Description { provenance, notes: BTreeMap::new(), quality: None, fingerprint }, force)
+    let text = job.recipe.evaluation_chunks.map(|chunks| EvaluationText { file: None, chunks: Some(chunks) });
+    let quality = text.map(|text| crate::evaluate(&job.device, source, source, &text, &job.progress)).transpose()?;
+    let fingerprint = fingerprint::record(job.device.clone(), source)?;
+    write(job, source, Description { provenance, notes: BTreeMap::new(), quality, fingerprint }, force)
 }
 
-/// Measures the importance of every input of every large matrix. Of the recipe, only the calibration options count.
+/// Measures the importance of every input of every large matrix, and writes it to the destination as llama.cpp would.
+/// Of the recipe, only the calibration options count.
 pub fn calibrate(job: &Job) -> Result<Imatrix> {
     let Recipe { calibration, calibration_tokens, sequence_length, .. } = job.recipe.clone();
     let recipe = Recipe { calibration, calibration_tokens, sequence_length, effort: Effort::Fast, ..Recipe::default() };
@@ -45,12 +49,15 @@ pub fn calibrate(job: &Job) -> Result<Imatrix> {
     for section in language_sections(run.architecture()) {
         entries.extend(Importance::of(&run, section)?.into_entries());
     }
-    work.remove()?;
     let files = job.recipe.calibration.iter().filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
     let datasets = if job.recipe.calibration.is_empty() { vec!["built-in".into()] } else { files.collect() };
     let chunk_size = setup.sequences.first().map_or(1, Vec::len);
     let chunk_count = count(&setup.sequences).div_ceil(chunk_size) as u32;
-    Ok(Imatrix { entries, datasets, chunk_count, chunk_size: chunk_size as u32 })
+    let imatrix = Imatrix { entries, datasets, chunk_count, chunk_size: chunk_size as u32 };
+    // The work outlives a refused write, so that repeating the job with `force` costs nothing.
+    imatrix.write(&job.destination, job.force)?;
+    work.remove()?;
+    Ok(imatrix)
 }
 
 /// Makes a quantized artifact and measures it. An interrupted job goes on from its last finished layer.

@@ -10,7 +10,7 @@ use regex::Regex;
 /// A request that cannot be met as it was made, as opposed to a failure while carrying it out.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
-pub struct WrongCall(pub(crate) String);
+pub struct WrongCall(pub String);
 
 /// The options that decide an artifact's bytes.
 #[derive(Clone, Debug, Default)]
@@ -27,7 +27,8 @@ pub struct Recipe {
     /// An importance matrix in llama.cpp's format, in place of one measured on the calibration text.
     pub imatrix: Option<PathBuf>,
     pub effort: Effort,
-    /// How many chunks of the held-out text the closing evaluation scores, if not the usual number.
+    /// How many chunks of the held-out text the closing evaluation scores, if not the usual number, which for a
+    /// conversion is none.
     pub evaluation_chunks: Option<usize>,
 }
 

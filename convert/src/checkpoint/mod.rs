@@ -9,13 +9,15 @@ mod reader;
 mod shards;
 
 use std::borrow::Cow;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use qconv_format::{Architecture, MODEL_FILES, TensorSource, TensorSpec};
+use qconv_format::{Architecture, MODEL_FILES, TensorSource, TensorSpec, hash_reader};
 use qconv_kernels::DType;
+use rayon::prelude::*;
 
 use crate::config::{Config, ORIGINAL_HINT, refuse_lfs_pointer, without_bom};
 use inventory::Inventory;
@@ -60,6 +62,18 @@ impl Checkpoint {
     /// Every file that the model is read from, each as the opened folder joined with its name.
     pub fn files(&self) -> &[PathBuf] {
         &self.files
+    }
+
+    /// The SHA-256 of each of those files by its name in the folder, read only where `known` lacks it.
+    pub fn hashes(&self, known: &BTreeMap<String, String>) -> Result<BTreeMap<String, String>> {
+        let entry = |path: &PathBuf| {
+            let parts = path.strip_prefix(&self.dir).unwrap_or(path).iter().map(|part| part.to_string_lossy());
+            let name = parts.collect::<Vec<_>>().join("/");
+            let read = || File::open(path).and_then(|file| hash_reader(file, |_| {}));
+            let hash = known.get(&name).cloned().map_or_else(read, Ok).with_context(|| cannot_use(path))?;
+            Ok((name, hash))
+        };
+        self.files.par_iter().map(entry).collect()
     }
 }
 

@@ -8,6 +8,7 @@ mod staging;
 mod verify;
 mod writer;
 
+pub use checksums::hash_reader;
 pub use reader::Artifact;
 pub use staging::check_destination;
 pub use verify::verify_artifact;

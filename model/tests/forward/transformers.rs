@@ -6,7 +6,7 @@ use std::sync::Arc;
 use qconv_convert::Checkpoint;
 use qconv_format::{LayerKind, RopeScaling, Section, TensorSource};
 use qconv_kernels::{Cpu, DType, Device, KvType, Precision, Reference, blocks};
-use qconv_model::{Layer, LoadOptions, Model, Sequences, streaming};
+use qconv_model::{Layer, Model, Sequences, streaming};
 use safetensors::{Dtype, SafeTensors};
 
 use crate::{cache_for, cpu, fixture, load, rows_of, segment};
@@ -180,10 +180,10 @@ fn the_other_families_and_rotary_scalings_match() {
         let source = Checkpoint::open(&folder.path().join(name)).unwrap();
         check_logits(&load(cpu(), &source, Precision::Full), &expected(name), 9);
     }
-    // The two Qwen3 models share their weights, so asking for YaRN at load must turn one into the other.
-    let rope_scaling = Some(RopeScaling::Yarn { factor: 4.0, original_context: 256 });
+    // The two Qwen3 models share their weights, so asking for YaRN must turn one into the other.
     let source = Checkpoint::open(&folder.path().join("qwen3")).unwrap();
-    let model = Model::load(cpu(), &source, LoadOptions { rope_scaling, ..LoadOptions::default() }).unwrap();
+    let mut model = load(cpu(), &source, Precision::Full);
+    model.scale_rope(RopeScaling::Yarn { factor: 4.0, original_context: 256 }).unwrap();
     assert_eq!(model.architecture().context_length, 1024);
     check_logits(&model, &expected("qwen3-yarn"), 9);
 }

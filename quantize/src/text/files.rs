@@ -28,11 +28,7 @@ pub(crate) struct TextFile {
 
 impl TextFile {
     pub fn read(path: &Path) -> Result<Self> {
-        let name = path.display().to_string();
-        let bytes = std::fs::read(path)
-            .map_err(|error| anyhow!("cannot read `{name}`: {error}\nhint: give the path of a text file"))?;
-        let text = decode(&bytes).map_err(|cause| anyhow!("`{name}` {cause}\nhint: save it as UTF-8 text"))?;
-        Self::parse(name, text.replace("\r\n", "\n").replace('\r', "\n"))
+        Self::parse(path.display().to_string(), read_text(path)?)
     }
 
     pub fn parse(name: String, text: String) -> Result<Self> {
@@ -42,6 +38,15 @@ impl TextFile {
         let documents = if is_json_lines(&name, &text) { json_lines(&name, &text)? } else { paragraphs(&text) };
         Ok(Self { name, documents, text })
     }
+}
+
+/// A UTF-8 or UTF-16 file, without its byte order mark and with `\n` for every line end.
+pub fn read_text(path: &Path) -> Result<String> {
+    let name = path.display();
+    let bytes = std::fs::read(path)
+        .map_err(|error| anyhow!("cannot read `{name}`: {error}\nhint: give the path of a text file"))?;
+    let text = decode(&bytes).map_err(|cause| anyhow!("`{name}` {cause}\nhint: save it as UTF-8 text"))?;
+    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 fn decode(bytes: &[u8]) -> Result<String, String> {

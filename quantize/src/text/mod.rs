@@ -11,6 +11,7 @@ use qconv_model::{ChatTemplate, Conversation, Tokenizer};
 use serde_json::Value;
 use sha2::{Digest, Sha256};
 
+pub use files::read_text;
 use files::{Document, TextFile};
 pub(crate) use mix::spread;
 

@@ -36,6 +36,17 @@ impl Default for ServerOptions {
     }
 }
 
+impl ServerOptions {
+    /// What [`serve`] would refuse, for callers that want to know before they load a model.
+    pub fn check(&self) -> Result<()> {
+        ensure!(
+            self.api_key.as_ref().is_none_or(|key| !key.is_empty() && key.trim() == key),
+            "the API key is empty, or begins or ends with white space\nhint: check the value of --api-key"
+        );
+        Ok(())
+    }
+}
+
 /// Stops a server from another thread, as a signal would.
 #[derive(Clone, Default)]
 pub struct Shutdown {
@@ -83,10 +94,7 @@ fn block_on(server: impl Future<Output = Result<()>>) -> Result<()> {
 }
 
 async fn run(service: Arc<Service>, listener: TcpListener, options: ServerOptions, shutdown: &Shutdown) -> Result<()> {
-    ensure!(
-        options.api_key.as_ref().is_none_or(|key| !key.is_empty() && key.trim() == key),
-        "the API key is empty, or begins or ends with white space\nhint: check the value of --api-key"
-    );
+    options.check()?;
     listener.set_nonblocking(true)?;
     // Without this, a token can wait for the acknowledgement of the one before. Replies work either way.
     let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|socket| drop(socket.set_nodelay(true)));

@@ -1,0 +1,303 @@
+//! The commands and their flags, which are a contract.
+
+use std::path::PathBuf;
+
+use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
+use clap::{Args, Parser, Subcommand};
+use qconv_kernels::{DType, KvType};
+use qconv_quantize::{Effort, SetRule};
+use qconv_serve::engine::Draft;
+
+use crate::units::parse_size;
+
+const AFTER_HELP: &str = "\
+SOURCE is a hub repository (owner/name[@revision], or its URL), a checkpoint folder or an unquantized artifact.
+MODEL is an artifact folder, or a SOURCE to run unquantized.
+Left out, each comes from ./qconv.toml, or else from the previous command:
+
+  qconv pull HuggingFaceTB/SmolLM2-135M-Instruct && qconv quantize && qconv serve";
+
+/// Takes a Hugging Face Qwen3.5/3.6 checkpoint to a small, verified, fast-served model.
+#[derive(Parser)]
+#[command(name = "qconv", version, after_help = AFTER_HELP)]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub command: Command,
+    /// Where to compute: auto or cpu
+    #[arg(long, global = true, default_value = "auto", help_heading = "Options of every command")]
+    pub device: String,
+    /// How many processor threads to use [default: all]
+    #[arg(long, global = true, value_name = "N", value_parser = count(4096), help_heading = "Options of every command")]
+    pub threads: Option<usize>,
+    /// Print the result as JSON
+    #[arg(long, global = true, help_heading = "Options of every command")]
+    pub json: bool,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Download a checkpoint into the Hugging Face cache, checking every file
+    Pull(Pull),
+    /// Make a lossless artifact
+    Convert(Convert),
+    /// Measure an importance matrix, in llama.cpp's format
+    Calibrate(Calibrate),
+    /// Make a quantized artifact and measure its quality
+    Quantize(Quantize),
+    /// Measure how far a model's predictions are from its source's
+    Eval(Eval),
+    /// Show what an artifact holds
+    Inspect(Inspect),
+    /// Check every byte of an artifact against its hashes
+    Verify(Verify),
+    /// Write a model as GGUF, without quantizing it again
+    Export(Export),
+    /// Get one reply, or chat in the terminal
+    Run(Run),
+    /// Serve an OpenAI-compatible API
+    Serve(Serve),
+    /// Measure a model's speed
+    Bench(Bench),
+}
+
+#[derive(Args)]
+pub struct Pull {
+    /// owner/name[@revision], or the URL of the model's page
+    pub repo: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Convert {
+    pub source: Option<String>,
+    /// The artifact's folder [default: under QCONV_HOME]
+    #[arg(short, long, value_name = "DIR")]
+    pub output: Option<PathBuf>,
+    /// Take the MTP head from this model, for a fine-tune that lost its own
+    #[arg(long, value_name = "SOURCE")]
+    pub mtp_from: Option<String>,
+    /// Replace a different artifact in the way
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(Args)]
+pub struct CalibrationText {
+    /// Plain text or JSON Lines; may be repeated [default: the built-in text]
+    #[arg(long, value_name = "FILE")]
+    pub calibration: Vec<PathBuf>,
+    /// How many tokens to calibrate on [default: follows the model's widths]
+    #[arg(long, value_name = "N", value_parser = count(1 << 30))]
+    pub calibration_tokens: Option<usize>,
+    /// One length for every calibration sequence [default: a mix of 512 and 4096]
+    #[arg(long, value_name = "N")]
+    pub calibration_length: Option<usize>,
+}
+
+#[derive(Args)]
+pub struct Calibrate {
+    pub source: Option<String>,
+    #[command(flatten)]
+    pub text: CalibrationText,
+    /// The imatrix file
+    #[arg(short, long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// Replace a different file in the way
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(Args)]
+pub struct Quantize {
+    #[command(flatten)]
+    pub artifact: Convert,
+    /// Bits per weight of the language model [default: 4.5, or 6 below a billion parameters]
+    #[arg(long, group = "target")]
+    pub bits: Option<f64>,
+    /// Bytes of the language model, such as 16GiB
+    #[arg(long, group = "target", value_parser = parse_size)]
+    pub size: Option<u64>,
+    /// One type for every large matrix, such as q4_k
+    #[arg(long = "type", group = "target", value_name = "TYPE")]
+    pub dtype: Option<DType>,
+    /// The type of the matrices whose GGUF name matches; may be repeated, and the last match wins
+    #[arg(long, value_name = "REGEX=TYPE")]
+    pub set: Vec<SetRule>,
+    #[command(flatten)]
+    pub text: CalibrationText,
+    /// An importance matrix from `qconv calibrate` or llama-imatrix
+    #[arg(long, value_name = "FILE")]
+    pub imatrix: Option<PathBuf>,
+    /// fast, normal or max
+    #[arg(long, default_value_t)]
+    pub effort: Effort,
+    /// How many chunks of held-out text the closing evaluation scores [default: 8]
+    #[arg(long, value_name = "N", value_parser = count(1 << 20))]
+    pub eval_chunks: Option<usize>,
+    /// Print the size, memory, disk and time needed, and stop
+    #[arg(long)]
+    pub dry_run: bool,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    pub model: Option<String>,
+    /// What to compare with [default: the model's own source]
+    #[arg(long, value_name = "SOURCE")]
+    pub base: Option<String>,
+    /// Scored as llama-perplexity does, in chunks of 512 tokens [default: the built-in held-out text]
+    #[arg(long, value_name = "FILE")]
+    pub text: Option<PathBuf>,
+    /// Score at most this many chunks [default: all of --text, or 8]
+    #[arg(long, value_name = "N", value_parser = count(1 << 20))]
+    pub chunks: Option<usize>,
+}
+
+#[derive(Args)]
+pub struct Inspect {
+    pub model: Option<String>,
+    /// Write a page that pictures every tensor's type and error [default: to standard output]
+    #[arg(long, value_name = "FILE", num_args = 0..=1, conflicts_with = "json")]
+    pub html: Option<Option<PathBuf>>,
+    /// Replace a different file in the way
+    #[arg(long, requires = "html")]
+    pub force: bool,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    pub model: Option<String>,
+}
+
+#[derive(Args)]
+pub struct Export {
+    pub model: Option<String>,
+    /// The GGUF file. A vision tower goes beside it, as mmproj-FILE
+    #[arg(short, long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// Leave out the MTP head, which older readers reject
+    #[arg(long)]
+    pub no_mtp: bool,
+    /// Replace a different file in the way
+    #[arg(long)]
+    pub force: bool,
+}
+
+/// What every command that decodes takes.
+#[derive(Args)]
+pub struct Decoding {
+    pub model: Option<String>,
+    /// Tokens drafted per step: auto, or 0 to 8. It never changes a reply
+    #[arg(long, default_value_t, value_name = "auto|N")]
+    pub draft: Draft,
+    /// How keys and values are stored
+    #[arg(long, default_value = "bf16", value_parser = kv_type())]
+    pub kv_cache: KvType,
+    /// Do not check that the loaded model gives its recorded answers
+    #[arg(long)]
+    pub skip_check: bool,
+}
+
+#[derive(Args)]
+pub struct ContextLength {
+    /// The most tokens of a prompt and its reply together [default: the model's limit, or what 4 GiB holds]
+    #[arg(long, value_name = "N")]
+    pub context: Option<usize>,
+    /// Stretch the model's limit by this factor with YaRN, which costs some quality on short texts
+    #[arg(long, value_name = "FACTOR", value_parser = yarn_factor)]
+    pub yarn: Option<f64>,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub decoding: Decoding,
+    #[command(flatten)]
+    pub length: ContextLength,
+    /// Answer this and stop [default: chat, a line at a time]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+    /// A system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
+    /// The most tokens of a reply
+    #[arg(long, value_name = "N", value_parser = count(1 << 30))]
+    pub max_tokens: Option<usize>,
+    /// 0 always takes the best token [default: the model's own]
+    #[arg(long, value_parser = finite)]
+    pub temperature: Option<f64>,
+    /// The same seed gives the same reply
+    #[arg(long)]
+    pub seed: Option<u64>,
+    /// Answer without reasoning first
+    #[arg(long)]
+    pub no_think: bool,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    #[command(flatten)]
+    pub decoding: Decoding,
+    #[command(flatten)]
+    pub length: ContextLength,
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    /// 0 takes any free port
+    #[arg(long, default_value_t = 8080)]
+    pub port: u16,
+    /// The bearer token that clients must send
+    #[arg(long, env = "QCONV_API_KEY", hide_env_values = true, value_name = "KEY")]
+    pub api_key: Option<String>,
+    /// Requests that run at once [default: 8]
+    #[arg(long, value_name = "N", value_parser = count(4096))]
+    pub parallel: Option<usize>,
+    /// Requests that may wait; more get 429 [default: 64]
+    #[arg(long, value_name = "N")]
+    pub queue: Option<u32>,
+    /// The most prompt tokens in one step [default: 256]
+    #[arg(long, value_name = "N", value_parser = count(1 << 16))]
+    pub prefill_chunk: Option<usize>,
+    /// Keys and values of running requests [default: 4GiB, or what --context needs]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub kv_memory: Option<u64>,
+    /// Memory kept for later prompts; 0 turns the cache off [default: 2GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub prompt_cache: Option<u64>,
+    /// How long running replies may go on after SIGTERM
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    pub shutdown_grace: u32,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    pub decoding: Decoding,
+    /// Tokens in the timed prompt
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1 << 30))]
+    pub prefill: usize,
+    /// Tokens in the timed replies
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = count(1 << 30))]
+    pub decode: usize,
+    /// What the timed replies continue [default: random tokens]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+}
+
+fn count(most: u64) -> RangedU64ValueParser<usize> {
+    (1..=most).into()
+}
+
+fn kv_type() -> impl TypedValueParser<Value = KvType> {
+    PossibleValuesParser::new(["bf16", "q8", "f32"]).map(|name| match name.as_str() {
+        "q8" => KvType::Q8,
+        "f32" => KvType::F32,
+        _ => KvType::Bf16,
+    })
+}
+
+fn finite(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("expected a number")
+}
+
+fn yarn_factor(text: &str) -> Result<f64, &'static str> {
+    text.parse().ok().filter(|factor| (1.0..=64.0).contains(factor)).ok_or("expected a number from 1 to 64")
+}

@@ -1,0 +1,134 @@
+//! `qconv convert`, `calibrate` and `quantize`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::Result;
+use qconv_convert::WithMtpFrom;
+use qconv_format::Provenance;
+use qconv_quantize::{Effort, Job, Plan, Recipe, Report, Target};
+use serde_json::json;
+
+use super::{Common, summary};
+use crate::arguments::{Calibrate, CalibrationText, Convert, Quantize};
+use crate::location::Location;
+use crate::output::{Table, note, print_json, warn};
+use crate::settings::{self, Previous};
+use crate::source::{MTP_FROM, Source};
+use crate::{progress, units};
+
+/// Enough to tell how well a borrowed MTP head drafts.
+const BORROWED_HEAD_CHUNKS: usize = 8;
+
+pub(super) fn convert(common: &Common, arguments: Convert) -> Result<()> {
+    let evaluation_chunks = arguments.mtp_from.as_ref().map(|_| BORROWED_HEAD_CHUNKS);
+    let (source, job) = job(common, arguments, "exact", Recipe { evaluation_chunks, ..Recipe::default() })?;
+    finish(common, &source, &job, qconv_quantize::convert(&job)?)
+}
+
+pub(super) fn calibrate(common: &Common, Calibrate { source, text, output, force }: Calibrate) -> Result<()> {
+    let path = output.to_string_lossy().into_owned();
+    let arguments = Convert { source, output: Some(output), mtp_from: None, force };
+    let (source, job) = job(common, arguments, "imatrix", recipe_for(text))?;
+    note(format_args!("calibrating on {}", job.device.name()));
+    let imatrix = qconv_quantize::calibrate(&job)?;
+    Previous { source: Some(source.location), model: None }.save();
+    let tensors = imatrix.entries.len();
+    let tokens =
+        imatrix.entries.values().filter(|entry| entry.counts.len() == 1).map(|entry| entry.counts[0] as u64).max();
+    if common.json {
+        return print_json(&json!({"path": path, "tensors": tensors, "tokens": tokens}));
+    }
+    Table::default().add("path", path).add("tensors", tensors).add("tokens", tokens.unwrap_or(0)).print()
+}
+
+pub(super) fn quantize(common: &Common, arguments: Quantize) -> Result<()> {
+    let Quantize { artifact, bits, size, dtype, set, text, imatrix, effort, eval_chunks, dry_run } = arguments;
+    let (target, mut label) = match (bits, size, dtype) {
+        (Some(bits), ..) => (Target::Bits(bits), format!("{bits}bit")),
+        (_, Some(bytes), _) => (Target::Size(bytes), units::size(bytes).replace(' ', "")),
+        (.., Some(dtype)) => (Target::Type(dtype), dtype.to_string()),
+        _ => (Target::Default, "default".into()),
+    };
+    if effort != Effort::default() {
+        label += &format!("-{effort}");
+    }
+    let recipe = Recipe { target, set, imatrix, effort, evaluation_chunks: eval_chunks, ..recipe_for(text) };
+    let (source, job) = job(common, artifact, &label, recipe)?;
+    let plan = qconv_quantize::plan(&job)?;
+    if dry_run {
+        return print_plan(common, &job, &plan);
+    }
+    if !plan.already_there {
+        let (size, time) = (units::size(plan.language_bytes), units::time(plan.time(common.threads)));
+        note(format_args!("quantizing to {size} on {}, which takes about {time}", job.device.name()));
+    }
+    finish(common, &source, &job, qconv_quantize::quantize(&job)?)
+}
+
+fn recipe_for(CalibrationText { calibration, calibration_tokens, calibration_length }: CalibrationText) -> Recipe {
+    Recipe { calibration, calibration_tokens, sequence_length: calibration_length, ..Recipe::default() }
+}
+
+/// `label` tells the default output from others of the same source.
+fn job(common: &Common, arguments: Convert, label: &str, recipe: Recipe) -> Result<(Source, Job)> {
+    let source = Source::open(settings::source(arguments.source.as_deref())?)?;
+    let (mut tensors, mut provenance) = (source.tensors(), source.provenance()?);
+    if let Some(donor) = &arguments.mtp_from {
+        let donor = Source::open(Location::parse(donor)?)?;
+        tensors = Arc::new(WithMtpFrom::new(tensors, donor.tensors())?);
+        let Provenance { repository, commit, source_files, .. } = donor.provenance()?;
+        let origin = json!({"repository": repository, "commit": commit, "source_files": source_files});
+        provenance.recipe.insert(MTP_FROM.into(), origin);
+    }
+    let default_output = || -> Result<PathBuf> {
+        Ok(settings::home()?.join("models").join(format!("{}-{label}", source.name().replace('/', "--"))))
+    };
+    let destination = arguments.output.map_or_else(default_output, Ok)?;
+    let (device, force, progress) = (common.device(), arguments.force, progress::job());
+    Ok((source, Job { device, source: tensors, provenance, destination, force, recipe, progress }))
+}
+
+fn finish(common: &Common, source: &Source, job: &Job, Report { manifest, already_there }: Report) -> Result<()> {
+    let model = Location::folder(&job.destination)?;
+    if already_there {
+        note(format_args!("{model} is already there, and whole"));
+    }
+    let path = model.to_string();
+    Previous { source: Some(source.location.clone()), model: Some(model) }.save();
+    if !common.json {
+        return summary::of_artifact(&path, &manifest).print();
+    }
+    print_json(&json!({
+        "path": path,
+        "already_there": already_there,
+        "language_bytes": manifest.language_bytes(),
+        "vision_bytes": manifest.vision_bytes(),
+        "bits_per_weight": manifest.bits_per_weight(),
+        "calibration": manifest.provenance.calibration,
+        "quality": manifest.quality,
+    }))
+}
+
+fn print_plan(common: &Common, job: &Job, plan: &Plan) -> Result<()> {
+    plan.warnings.iter().for_each(warn);
+    if common.json {
+        return print_json(plan);
+    }
+    let mut table = Table::default();
+    table.add("path", job.destination.display());
+    summary::add_sizes(&mut table, plan.language_bytes, plan.bits_per_weight, plan.vision_bytes);
+    let types = summary::type_counts(&plan.types);
+    table
+        .add("types", if types.is_empty() { "chosen by measured sensitivity" } else { &types })
+        .add("calibration", summary::calibration_amount(plan.calibration_tokens, plan.tokens_per_column))
+        .add("memory", format_args!("about {}", units::size(plan.memory_bytes)))
+        .add("disk", format_args!("about {}", units::size(plan.disk_bytes)));
+    match plan.already_there {
+        true => table.add("time", "none: the artifact is already there"),
+        false => {
+            table.add("time", format_args!("about {} on {}", units::time(plan.time(common.threads)), job.device.name()))
+        }
+    }
+    .print()
+}

@@ -1,0 +1,52 @@
+//! `qconv pull`.
+
+use anyhow::Result;
+use qconv_hub::HubConfig;
+use qconv_quantize::WrongCall;
+use serde_json::json;
+
+use super::Common;
+use crate::arguments::Pull;
+use crate::location::Location;
+use crate::output::{Table, note, print_json};
+use crate::settings::{self, Previous};
+use crate::{source, units};
+
+const DEFAULT_REPOSITORY: &str = "Qwen/Qwen3.5-0.8B";
+
+pub(super) fn pull(common: &Common, arguments: Pull) -> Result<()> {
+    let name = match arguments.repo {
+        Some(text) => {
+            let repo = HubConfig::from_env()?.parse_repo(&text);
+            repo.map_err(|error| WrongCall(format!("{error:#}")))?.to_string()
+        }
+        None => default_repository()?,
+    };
+    let snapshot = source::pull(&name, None)?;
+    Previous { source: Some(Location::Repository { name, commit: Some(snapshot.commit.clone()) }), model: None }.save();
+
+    let (repository, bytes) = (snapshot.repo.full_name(), snapshot.files.iter().map(|file| file.size).sum());
+    let (commit, folder) = (&snapshot.commit, snapshot.folder.to_string_lossy());
+    if common.json {
+        let files: Vec<_> = snapshot.files.iter().map(|file| &file.name).collect();
+        return print_json(
+            &json!({"repository": repository, "commit": commit, "path": folder, "files": files, "bytes": bytes}),
+        );
+    }
+    let files = format!("{} checked, {}", snapshot.files.len(), units::size(bytes));
+    Table::default().add("repository", repository).add("commit", commit).add("files", files).add("path", folder).print()
+}
+
+fn default_repository() -> Result<String> {
+    match settings::default_source()? {
+        Some(Location::Repository { name, .. }) => Ok(name),
+        Some(folder) => {
+            Err(WrongCall(format!("`{folder}` is a folder, so there is nothing to pull\nhint: name a repository"))
+                .into())
+        }
+        None => {
+            note(format_args!("no repository was named; taking {DEFAULT_REPOSITORY}"));
+            Ok(DEFAULT_REPOSITORY.into())
+        }
+    }
+}

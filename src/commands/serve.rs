@@ -1,0 +1,44 @@
+//! `qconv serve`.
+
+use std::net::TcpListener;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use qconv_serve::ServerOptions;
+use qconv_serve::engine::EngineConfig;
+use serde_json::json;
+
+use super::{Common, load};
+use crate::arguments::Serve;
+use crate::output::{print, warn};
+
+pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
+    let Serve { decoding, length, host, port, api_key, .. } = arguments;
+    let options = ServerOptions { api_key, shutdown_grace: Duration::from_secs(arguments.shutdown_grace.into()) };
+    options.check()?;
+    // Before the model, which can take minutes to load.
+    let listener = TcpListener::bind((host.trim_matches(['[', ']']), port)).map_err(|error| {
+        anyhow!("cannot listen on {host}, port {port}: {error}\nhint: choose another --host or --port")
+    })?;
+    let address = listener.local_addr()?;
+    if !address.ip().is_loopback() && options.api_key.is_none() {
+        warn("anyone who can reach this machine can use the server; --api-key prevents that");
+    }
+
+    let defaults = EngineConfig::default();
+    let config = EngineConfig {
+        parallel: arguments.parallel.unwrap_or(defaults.parallel),
+        queue_limit: arguments.queue.map_or(defaults.queue_limit, |count| count as usize),
+        prefill_chunk: arguments.prefill_chunk.unwrap_or(defaults.prefill_chunk),
+        kv_memory: arguments.kv_memory.map(|bytes| bytes as usize),
+        prompt_cache_memory: arguments.prompt_cache.map_or(defaults.prompt_cache_memory, |bytes| bytes as usize),
+        ..defaults
+    };
+    let service = load::service(common, &decoding, &length, config)?;
+    let (url, name, context) = (format!("http://{address}/v1"), service.name(), service.engine().context());
+    print(&match common.json {
+        true => format!("{}\n", json!({"url": url, "model": name, "context": context})),
+        false => format!("serving {name} with a context of {context} tokens at {url}\n"),
+    })?;
+    qconv_serve::serve(service, listener, options)
+}

@@ -1,0 +1,77 @@
+//! An artifact and its quality, in words.
+
+use std::collections::BTreeMap;
+
+use qconv_format::{FeedForward, Manifest, Quality, Section};
+use qconv_kernels::DType;
+
+use crate::output::Table;
+use crate::units;
+
+pub fn of_artifact(path: &str, manifest: &Manifest) -> Table {
+    let (architecture, provenance) = (&manifest.architecture, &manifest.provenance);
+    let mut table = Table::default();
+    table.add("path", path);
+    if let (Some(repository), Some(commit)) = (&provenance.repository, &provenance.commit) {
+        table.add("source", format_args!("{repository}@{commit}"));
+    }
+    let mut traits = vec![
+        format!("{:?}", architecture.family),
+        format!("{:.1}M weights", manifest.language_weights() as f64 / 1e6),
+        format!("{} layers", architecture.layers.len()),
+    ];
+    if let FeedForward::Experts { count, active, .. } = architecture.feed_forward {
+        traits.push(format!("{active} of {count} experts"));
+    }
+    traits.extend(architecture.mtp.map(|_| "MTP head".into()));
+    table.add("model", traits.join(", "));
+    add_sizes(&mut table, manifest.language_bytes(), manifest.bits_per_weight(), manifest.vision_bytes());
+
+    let mut types = BTreeMap::new();
+    for tensor in
+        manifest.tensors.iter().filter(|tensor| tensor.role.is_quantizable() && tensor.section != Section::Vision)
+    {
+        *types.entry(tensor.dtype).or_default() += 1;
+    }
+    table.add("types", type_counts(&types));
+    if let Some(calibration) = &provenance.calibration {
+        table.add("calibration", calibration_amount(calibration.tokens, calibration.tokens_per_column));
+        if calibration.pooled_experts > 0 {
+            table.add("rare experts", format_args!("{} got a pooled estimate", calibration.pooled_experts));
+        }
+        if !calibration.uncalibrated.is_empty() {
+            table.add("uncalibrated", calibration.uncalibrated.join(", "));
+        }
+    }
+    if let Some(quality) = &manifest.quality {
+        add_quality(&mut table, quality);
+    }
+    table
+}
+
+pub fn add_sizes(table: &mut Table, language_bytes: u64, bits_per_weight: f64, vision_bytes: u64) {
+    table.add("size", format_args!("{}, {bits_per_weight:.2} bits per weight", units::size(language_bytes)));
+    if vision_bytes > 0 {
+        table.add("vision tower", units::size(vision_bytes));
+    }
+}
+
+pub fn type_counts(types: &BTreeMap<DType, usize>) -> String {
+    types.iter().map(|(dtype, count)| format!("{count} {dtype}")).collect::<Vec<_>>().join(", ")
+}
+
+pub fn calibration_amount(tokens: usize, per_column: f64) -> String {
+    format!("{tokens} tokens, {per_column:.1} per column of the widest matrix")
+}
+
+pub fn add_quality(table: &mut Table, quality: &Quality) {
+    let Quality { kld, kld_p99, top1, perplexity, base_perplexity, tokens, .. } = quality;
+    table
+        .add("KL divergence", format_args!("{kld:.5} over {tokens} tokens, {kld_p99:.4} at the 99th percentile"))
+        .add("same best token", format_args!("{:.1}%", 100.0 * top1))
+        .add("perplexity", format_args!("{perplexity:.3}; the source has {base_perplexity:.3}"));
+    if let Some(share) = quality.mtp_acceptance {
+        let base = quality.base_mtp_acceptance.map(|base| format!("; the source has {:.1}%", 100.0 * base));
+        table.add("MTP acceptance", format_args!("{:.1}%{}", 100.0 * share, base.unwrap_or_default()));
+    }
+}

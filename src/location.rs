@@ -1,0 +1,51 @@
+//! What a SOURCE or MODEL argument points at.
+
+use std::fmt;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail};
+use qconv_hub::HubConfig;
+use qconv_quantize::WrongCall;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Location {
+    /// An absolute path.
+    Folder(PathBuf),
+    /// `owner/name[@revision]`, and the commit that this meant when it was last opened.
+    Repository { name: String, commit: Option<String> },
+}
+
+impl Location {
+    /// A folder that exists wins over a repository of the same name.
+    pub fn parse(text: &str) -> Result<Self> {
+        let path = match (Path::new(text).strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => text.into(),
+        };
+        if path.exists() {
+            return Self::folder(&path);
+        }
+        if path.is_absolute() || text.starts_with('.') || !text.contains('/') {
+            let hint = "hint: give a folder that exists, or a hub repository as `owner/name`";
+            bail!(WrongCall(format!("there is no folder `{text}`\n{hint}")));
+        }
+        let wrong = |error| WrongCall(format!("there is no such folder, and {error:#}"));
+        Ok(Self::Repository { name: HubConfig::from_env()?.parse_repo(text).map_err(wrong)?.to_string(), commit: None })
+    }
+
+    pub fn folder(path: &Path) -> Result<Self> {
+        let unusable = |error| anyhow!("cannot use `{}`: {error}\nhint: check the path", path.display());
+        path.canonicalize().map(Self::Folder).map_err(unusable)
+    }
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Folder(path) => path.display().fmt(formatter),
+            Self::Repository { name, .. } => name.fmt(formatter),
+        }
+    }
+}

@@ -1,0 +1,142 @@
+//! Opens a [`Location`], pulling it first if need be.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use qconv_convert::{Checkpoint, parse_config};
+use qconv_format::{Artifact, MODEL_FILES, Manifest, Provenance, TensorSource, verify_artifact};
+use qconv_hub::{Hash, HubConfig, HubFile, RepoId, Snapshot};
+use qconv_quantize::WrongCall;
+
+use crate::location::Location;
+use crate::output::warn;
+use crate::progress;
+
+/// A model whose files have passed every hash that there is for them.
+pub struct Source {
+    /// With the commit, for a repository.
+    pub location: Location,
+    contents: Contents,
+}
+
+enum Contents {
+    Artifact(Arc<Artifact>),
+    Checkpoint(Arc<Checkpoint>, Option<Snapshot>),
+}
+
+/// A commit that is already in the cache needs no hub.
+pub fn pull(name: &str, commit: Option<&str>) -> Result<Snapshot> {
+    let config = HubConfig::from_env()?;
+    let mut repo = config.parse_repo(name)?;
+    let fetch = |config: &HubConfig, repo: &RepoId| {
+        let check = |config: &[u8]| parse_config(config).map(drop);
+        qconv_hub::pull(config, repo, &MODEL_FILES, &check, &progress::Downloads::default())
+    };
+    if let Some(commit) = commit {
+        repo = format!("{}@{commit}", repo.full_name()).parse()?;
+        if let Ok(snapshot) = fetch(&HubConfig { offline: true, ..config.clone() }, &repo) {
+            return Ok(snapshot);
+        }
+    }
+    fetch(&config, &repo)
+}
+
+pub fn verify(folder: &Path) -> Result<Manifest> {
+    verify_artifact(folder, &progress::bytes("checking hashes"))
+}
+
+/// For the commands that work on nothing but artifacts.
+pub fn artifact_folder(location: &Location) -> Result<PathBuf> {
+    match location {
+        Location::Folder(folder) if Artifact::is_artifact(folder) => Ok(folder.clone()),
+        _ => bail!(WrongCall(format!(
+            "`{location}` is not an artifact: it has no qconv.json\nhint: make one with `qconv quantize` or `qconv convert`"
+        ))),
+    }
+}
+
+impl Source {
+    pub fn open(mut location: Location) -> Result<Self> {
+        let checkpoint = |folder: &Path| -> Result<_> {
+            let checkpoint = Checkpoint::open(folder)?;
+            checkpoint.warnings().iter().for_each(warn);
+            Ok(Arc::new(checkpoint))
+        };
+        let contents = match &mut location {
+            // An artifact that lost its manifest should be reported as that, not as a strange checkpoint.
+            Location::Folder(folder) if Artifact::is_artifact(&folder) || has_artifact_remains(folder) => {
+                verify(folder)?;
+                Contents::Artifact(Arc::new(Artifact::open(folder)?))
+            }
+            Location::Folder(folder) => Contents::Checkpoint(checkpoint(folder)?, None),
+            Location::Repository { name, commit } => {
+                let snapshot = pull(name, commit.as_deref())?;
+                *commit = Some(snapshot.commit.clone());
+                Contents::Checkpoint(checkpoint(&snapshot.folder)?, Some(snapshot))
+            }
+        };
+        Ok(Self { location, contents })
+    }
+
+    pub fn tensors(&self) -> Arc<dyn TensorSource> {
+        match &self.contents {
+            Contents::Artifact(artifact) => artifact.clone(),
+            Contents::Checkpoint(checkpoint, _) => checkpoint.clone(),
+        }
+    }
+
+    pub fn manifest(&self) -> Option<&Manifest> {
+        match &self.contents {
+            Contents::Artifact(artifact) => Some(artifact.manifest()),
+            Contents::Checkpoint(..) => None,
+        }
+    }
+
+    /// The `owner/name` that the weights came from.
+    pub fn repository(&self) -> Option<String> {
+        match &self.contents {
+            Contents::Artifact(artifact) => artifact.manifest().provenance.repository.clone(),
+            Contents::Checkpoint(_, snapshot) => snapshot.as_ref().map(|snapshot| snapshot.repo.full_name()),
+        }
+    }
+
+    /// The repository, or else the folder's own name.
+    pub fn name(&self) -> String {
+        let path = PathBuf::from(self.location.to_string());
+        self.repository().unwrap_or_else(|| path.file_name().unwrap_or("model".as_ref()).to_string_lossy().into())
+    }
+
+    /// What an artifact made from this records as its origin. It hashes a checkpoint that no hub vouches for.
+    pub fn provenance(&self) -> Result<Provenance> {
+        match &self.contents {
+            Contents::Artifact(artifact) => {
+                let Provenance { repository, commit, source_files, mut recipe, .. } =
+                    artifact.manifest().provenance.clone();
+                recipe.retain(|option, _| option == MTP_FROM);
+                Ok(Provenance { repository, commit, source_files, recipe, ..Provenance::default() })
+            }
+            Contents::Checkpoint(checkpoint, snapshot) => {
+                let sha256 = |file: &HubFile| {
+                    matches!(file.hash, Hash::Sha256(_)).then(|| (file.name.clone(), file.hash.to_string()))
+                };
+                let known: BTreeMap<_, _> = snapshot.iter().flat_map(|all| &all.files).filter_map(sha256).collect();
+                Ok(Provenance {
+                    repository: self.repository(),
+                    commit: snapshot.as_ref().map(|snapshot| snapshot.commit.clone()),
+                    source_files: checkpoint.hashes(&known)?,
+                    ..Provenance::default()
+                })
+            }
+        }
+    }
+}
+
+/// The entry of a recipe that says where a borrowed MTP head came from.
+pub const MTP_FROM: &str = "mtp_from";
+
+fn has_artifact_remains(folder: &Path) -> bool {
+    let lists_manifest = |sums: String| sums.lines().any(|line| line.ends_with("  qconv.json"));
+    std::fs::read_to_string(folder.join("SHA256SUMS")).is_ok_and(lists_manifest)
+}

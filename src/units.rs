@@ -1,0 +1,53 @@
+//! Sizes and times as people write them.
+
+use std::time::Duration;
+
+const PREFIXES: [&str; 4] = ["K", "M", "G", "T"];
+
+/// `GB` is a power of 1000. `GiB` and a bare `G` are powers of 1024.
+pub fn parse_size(text: &str) -> Result<u64, String> {
+    let (number, unit) = text.split_at(text.find(char::is_alphabetic).unwrap_or(text.len()));
+    let unit = unit.trim().to_ascii_uppercase();
+    let prefixed = PREFIXES.iter().zip(1..).find_map(|(prefix, power)| match unit.strip_prefix(prefix)? {
+        "B" => Some(1000f64.powi(power)),
+        "" | "I" | "IB" => Some(1024f64.powi(power)),
+        _ => None,
+    });
+    let factor = if matches!(unit.as_str(), "" | "B") { Some(1.0) } else { prefixed };
+    let bytes = number.trim().parse::<f64>().ok().zip(factor).map(|(number, factor)| number * factor);
+    let bytes = bytes.filter(|bytes| (0.0..=(1u64 << 53) as f64).contains(bytes));
+    bytes.map(|bytes| bytes as u64).ok_or_else(|| "expected a size such as 16GiB, 7.5GB or 900000000".into())
+}
+
+pub fn size(bytes: u64) -> String {
+    match bytes {
+        0..0x400 => format!("{bytes} B"),
+        0x400..0x10_0000 => format!("{:.1} KiB", bytes as f64 / f64::from(1 << 10)),
+        0x10_0000..0x4000_0000 => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
+        _ => format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30)),
+    }
+}
+
+pub fn time(duration: Duration) -> String {
+    match duration.as_secs() {
+        seconds @ ..100 => format!("{} s", seconds.max(1)),
+        seconds @ 100..6000 => format!("{} min", (seconds + 30) / 60),
+        seconds => format!("{:.1} h", seconds as f64 / 3600.0),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_read_in_every_usual_spelling() {
+        let known = [("16GiB", 16 << 30), ("7.5 gb", 7_500_000_000), ("3M", 3 << 20), ("105454240", 105_454_240)];
+        for (text, bytes) in known {
+            assert_eq!(parse_size(text), Ok(bytes), "{text}");
+        }
+        for text in ["", "GiB", "-1", "nan", "inf", "1,5GiB", "4 bits", "1e9", "99999999TiB", "4Gé"] {
+            assert!(parse_size(text).is_err(), "{text}");
+        }
+    }
+}
