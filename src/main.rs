@@ -15,6 +15,10 @@ use std::process::ExitCode;
 use clap::Parser;
 use qconv_quantize::WrongCall;
 
+/// Every operation makes and drops matrices of megabytes, which the system allocator would map and fault in afresh.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 fn main() -> ExitCode {
     let arguments = arguments::Arguments::parse();
     tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();

@@ -70,6 +70,11 @@ impl Plane {
 const Q3K_SCALES: [Plane; 2] = [plane(0, 4, 8, 0), plane(8, 2, 4, 4)];
 const IQ4XS_SCALES: [Plane; 2] = [plane(2, 4, 1, 0), plane(0, 2, 1, 4)];
 
+#[inline(always)]
+fn half_at(bytes: &[u8], at: usize) -> f16 {
+    f16::from_le_bytes([bytes[at], bytes[at + 1]])
+}
+
 impl Block {
     /// Fills the fields that `dtype` uses from one stored block.
     pub fn read(&mut self, dtype: DType, bytes: &[u8]) {
@@ -91,9 +96,8 @@ impl Block {
     #[inline(always)]
     fn read_as(&mut self, dtype: DType, bytes: &[u8]) {
         let layout = layout(dtype);
-        let half_at = |at: usize| f16::from_le_bytes([bytes[at], bytes[at + 1]]);
-        self.d = half_at(layout.d);
-        self.dmin = layout.dmin.map_or(f16::ZERO, half_at);
+        self.d = half_at(bytes, layout.d);
+        self.dmin = layout.dmin.map_or(f16::ZERO, |at| half_at(bytes, at));
         let codes = &mut self.codes[..dtype.block_len()];
         codes.fill(0);
         layout.planes[0].read(bytes, codes);

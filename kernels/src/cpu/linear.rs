@@ -7,28 +7,27 @@ use bytemuck::Zeroable;
 
 use super::Cpu;
 use super::block_product::{self, Rounded};
+use super::float_product::{self, MANY_ROWS, STAGED_PANELS};
 use super::panels::{Panels, UNIT, for_block_type};
 use super::pool::Disjoint;
 use super::simd::{LANES, Simd, dispatch};
-use super::tile::{self, STEP_BYTES, TILE_PANELS, Tiled};
+use super::tile::TILE_PANELS;
 use crate::{DType, Matrix, Routes, Weights};
 
 /// A task's weights stay in the second-level cache while every input row passes over them.
 const TASK_BYTES: usize = 256 << 10;
 /// Below this many bytes of weights times rows, waking another thread costs more than it saves.
 const SMALLEST_TASK: usize = 32 << 10;
-/// Float panels are walked this many steps at a time, for the same reason as [`TASK_BYTES`].
-const FLOAT_STEPS: usize = TASK_BYTES / (TILE_PANELS * STEP_BYTES);
 
 /// An input row, and the output row that it produces.
 type RowPair = (usize, usize);
 
 /// Some panels of one expert, applied to some rows.
-struct Task<'a> {
-    weights: &'a Panels,
-    expert: usize,
-    panels: Range<usize>,
-    rows: &'a [RowPair],
+pub(super) struct Task<'a> {
+    pub(super) weights: &'a Panels,
+    pub(super) expert: usize,
+    pub(super) panels: Range<usize>,
+    pub(super) rows: &'a [RowPair],
     /// Which output matrix, and the panel of it at which this task starts.
     output: usize,
     output_panel: usize,
@@ -97,7 +96,11 @@ impl Cpu {
         let fair_share = job_panels / (self.pool.threads() * if whole.rows.len() > 8 { 8 } else { 2 });
         let worthwhile = SMALLEST_TASK / (bytes * whole.rows.len().max(1));
         // One tile of rows reads each weight once, so the cache does not matter and long runs stream best.
-        let cached = if whole.rows.len() > 8 { TASK_BYTES / bytes } else { 8 * TASK_BYTES / bytes };
+        let cached = match whole.rows.len() {
+            ..=8 => 8 * TASK_BYTES / bytes,
+            MANY_ROWS.. if !whole.weights.dtype.is_quantized() => STAGED_PANELS,
+            _ => TASK_BYTES / bytes,
+        };
         let step = fair_share.min(cached).max(worthwhile).max(1).next_multiple_of(TILE_PANELS);
         tasks.extend(whole.panels.clone().step_by(step).map(|first| Task {
             panels: first..whole.panels.end.min(first + step),
@@ -118,8 +121,8 @@ impl Cpu {
             let (width, values) = &outputs[task.output];
             let output = Output { values, width: *width, task };
             dispatch!(self.isa, |simd| match task.weights.dtype {
-                DType::F32 => run_floats::<_, false>(simd, input, &output),
-                DType::Bf16 => run_floats::<_, true>(simd, input, &output),
+                DType::F32 => float_product::run::<_, false>(simd, input, &output),
+                DType::Bf16 => float_product::run::<_, true>(simd, input, &output),
                 dtype => for_block_type!(dtype, TYPE => run_blocks::<_, TYPE>(simd, &rounded, &output)),
             });
         });
@@ -137,16 +140,16 @@ impl Cpu {
 }
 
 /// The part of an output matrix that belongs to one task.
-struct Output<'a> {
+pub(super) struct Output<'a> {
     values: &'a Disjoint<'a, f32>,
     width: usize,
-    task: &'a Task<'a>,
+    pub(super) task: &'a Task<'a>,
 }
 
 impl Output<'_> {
     /// Passes the outputs of the task's `row` and `panel`, both counted from its first, to `access`.
     #[inline(always)]
-    fn with<R>(&self, row: usize, panel: usize, access: impl FnOnce(&mut [f32]) -> R) -> R {
+    pub(super) fn with<R>(&self, row: usize, panel: usize, access: impl FnOnce(&mut [f32]) -> R) -> R {
         let column = (self.task.output_panel + panel) * LANES;
         // SAFETY: no two tasks share both a row and a panel, and the slice does not outlive this call.
         access(unsafe {
@@ -194,53 +197,4 @@ fn block_tile<S: Simd, const TYPE: usize, const ROWS: usize>(
         },
     );
     ROWS
-}
-
-#[inline(always)]
-fn run_floats<S: Simd, const BF16: bool>(simd: S, input: &[f32], output: &Output) {
-    let steps = output.task.weights.panel_bytes / STEP_BYTES;
-    for first in (0..steps).step_by(FLOAT_STEPS) {
-        let mut product = FloatProduct::<BF16> { input, output, steps: first..steps.min(first + FLOAT_STEPS) };
-        tile::cover(simd, output.task.rows.len(), output.task.panels.len(), &mut product);
-    }
-}
-
-/// Continues the sums in the output over some of the columns.
-struct FloatProduct<'a, const BF16: bool> {
-    input: &'a [f32],
-    output: &'a Output<'a>,
-    steps: Range<usize>,
-}
-
-impl<const BF16: bool> Tiled for FloatProduct<'_, BF16> {
-    #[inline(always)]
-    fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(&mut self, simd: S, row: usize, panel: usize) {
-        let (task, first_column) = (self.output.task, self.steps.start * if BF16 { 2 } else { 1 });
-        let rows = from_fn(|index| &self.input[task.rows[row + index].0 * task.weights.shape.columns + first_column..]);
-        let bytes = self.steps.start * STEP_BYTES..self.steps.end * STEP_BYTES;
-        let panels =
-            from_fn(|index| &task.weights.panel(task.expert, task.panels.start + panel + index)[bytes.clone()]);
-        let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
-        if first_column > 0 {
-            let mut earlier = [[[0.0; LANES]; PANELS]; ROWS];
-            for (index, earlier) in earlier.as_flattened_mut().iter_mut().enumerate() {
-                let (row, panel) = (row + index / PANELS, panel + index % PANELS);
-                self.output.with(row, panel, |values| earlier[..values.len()].copy_from_slice(values));
-            }
-            for (sum, earlier) in sums.as_flattened_mut().iter_mut().zip(earlier.as_flattened()) {
-                *sum = simd.load(earlier);
-            }
-        }
-        tile::accumulate::<S, BF16, ROWS, PANELS>(simd, rows, 1, panels, &mut sums);
-        // A copy, so that indexing it does not force the running sums out of registers.
-        let finished = sums;
-        for (index, &sum) in finished.as_flattened().iter().enumerate() {
-            self.output.with(
-                row + index / PANELS,
-                panel + index % PANELS,
-                #[inline(always)]
-                |values| simd.store_some(sum, values),
-            );
-        }
-    }
 }

@@ -4,6 +4,7 @@ mod attention;
 mod block_product;
 mod delta_net;
 mod device;
+mod float_product;
 pub(crate) mod gemm;
 mod kv_pages;
 mod linear;

@@ -8,6 +8,8 @@
 //! columns. A unit is one vector per bit of the code. Each lane of a vector has four consecutive columns (a quad) in
 //! its four bytes, with several quads in the bit fields of those bytes.
 
+use std::ops::Range;
+
 use half::f16;
 use memmap2::MmapMut;
 
@@ -193,7 +195,12 @@ impl Panels {
 
     #[inline(always)]
     pub(super) fn panel(&self, expert: usize, index: usize) -> &[u8] {
-        &self.memory[(expert * self.count() + index) * self.panel_bytes..][..self.panel_bytes]
+        self.panels(expert, index..index + 1)
+    }
+
+    #[inline(always)]
+    pub(super) fn panels(&self, expert: usize, range: Range<usize>) -> &[u8] {
+        &self.memory[(expert * self.count() + range.start) * self.panel_bytes..][..range.len() * self.panel_bytes]
     }
 
     /// Decodes one row of a dense matrix, so that a tied embedding needs no second copy.

@@ -9,6 +9,17 @@ pub(super) const STEP_BYTES: usize = 4 * LANES;
 pub(super) const TILE_ROWS: usize = 6;
 pub(super) const TILE_PANELS: usize = 4;
 
+/// A step's only column, or for bf16 its first or second.
+#[inline(always)]
+pub(super) fn column<S: Simd, const BF16: bool>(simd: S, step: &[u8; STEP_BYTES], part: usize) -> S::F {
+    let bits = simd.load_bytes(step);
+    simd.with_bits(match (BF16, part) {
+        (false, _) => bits,
+        (true, 0) => simd.shift_left(bits, 16),
+        (true, _) => simd.and(bits, simd.splat_int(-1 << 16)),
+    })
+}
+
 /// Adds to `sums[row][panel]` the products of that row with that panel's sixteen lanes, one column after another.
 ///
 /// A row's columns are `stride` apart. The first panel's length sets the number of columns.
@@ -32,12 +43,7 @@ pub(super) fn accumulate<S: Simd, const BF16: bool, const ROWS: usize, const PAN
             let mut weights = [simd.splat(0.0); PANELS];
             for (weights, panel) in weights.iter_mut().zip(panels) {
                 // SAFETY: every panel has `steps` steps, as asserted.
-                let bits = simd.load_bytes(unsafe { &*panel.as_ptr().add(step * STEP_BYTES).cast() });
-                *weights = simd.with_bits(match (BF16, part) {
-                    (false, _) => bits,
-                    (true, 0) => simd.shift_left(bits, 16),
-                    (true, _) => simd.and(bits, simd.splat_int(-1 << 16)),
-                });
+                *weights = column::<S, BF16>(simd, unsafe { &*panel.as_ptr().add(step * STEP_BYTES).cast() }, part);
             }
             for (sums, row) in sums.iter_mut().zip(rows) {
                 // SAFETY: every row reaches the last column, as asserted.

@@ -1,0 +1,125 @@
+//! Panels of `f32` or bf16 times `f32` inputs. Both ways through sum column by column, and so give the same bits.
+
+use std::array::from_fn;
+use std::cell::RefCell;
+
+use super::linear::Output;
+use super::simd::{LANES, Simd};
+use super::tile::{self, Line, STEP_BYTES, TILE_ROWS, Tiled};
+
+/// From this many rows on, it pays to stage the weights as `f32` once instead of widening them for every tile.
+pub(super) const MANY_ROWS: usize = 32;
+/// What is staged at a time stays in the second-level cache.
+pub(super) const STAGED_PANELS: usize = 8;
+const STAGED_COLUMNS: usize = 512;
+/// Few rows walk a panel this many steps at a time, for the same reason.
+const STREAMED_STEPS: usize = 1024;
+
+thread_local! {
+    static STAGED: RefCell<Vec<Line>> = RefCell::default();
+}
+
+#[inline(always)]
+pub(super) fn run<S: Simd, const BF16: bool>(simd: S, input: &[f32], output: &Output) {
+    let (task, per_step) = (output.task, if BF16 { 2 } else { 1 });
+    let (rows, panels, panel_bytes) = (task.rows.len(), task.panels.len(), task.weights.panel_bytes);
+    let weights = task.weights.panels(task.expert, task.panels.clone());
+    let steps = panel_bytes / STEP_BYTES;
+    if rows < MANY_ROWS {
+        for first in (0..steps).step_by(STREAMED_STEPS) {
+            let (weights, length) = (&weights[first * STEP_BYTES..], STREAMED_STEPS.min(steps - first) * STEP_BYTES);
+            let origin = Origin { row: 0, panel: 0, column: first * per_step };
+            tile::cover(
+                simd,
+                rows,
+                panels,
+                &mut Product::<BF16> { input, output, origin, weights, stride: panel_bytes, length },
+            );
+        }
+        return;
+    }
+    let mut staged = STAGED.take();
+    staged.resize(STAGED_PANELS * STAGED_COLUMNS, Line::default());
+    for panel in (0..panels).step_by(STAGED_PANELS) {
+        let count = STAGED_PANELS.min(panels - panel);
+        for column in (0..steps * per_step).step_by(STAGED_COLUMNS) {
+            let columns = STAGED_COLUMNS.min(steps * per_step - column);
+            for (index, lines) in staged.chunks_exact_mut(STAGED_COLUMNS).take(count).enumerate() {
+                let start = (panel + index) * panel_bytes + column / per_step * STEP_BYTES;
+                stage::<S, BF16>(simd, &weights[start..], &mut lines[..columns]);
+            }
+            let (weights, stride, length) =
+                (bytemuck::cast_slice(&staged), STAGED_COLUMNS * STEP_BYTES, columns * STEP_BYTES);
+            for row in (0..rows).step_by(TILE_ROWS) {
+                let mut product =
+                    Product::<false> { input, output, origin: Origin { row, panel, column }, weights, stride, length };
+                tile::cover(simd, TILE_ROWS.min(rows - row), count, &mut product);
+            }
+        }
+    }
+    STAGED.set(staged);
+}
+
+#[inline(always)]
+fn stage<S: Simd, const BF16: bool>(simd: S, steps: &[u8], lines: &mut [Line]) {
+    for (step, lines) in steps.as_chunks().0.iter().zip(lines.chunks_exact_mut(if BF16 { 2 } else { 1 })) {
+        for (part, line) in lines.iter_mut().enumerate() {
+            line.0 = simd.unload(tile::column::<S, BF16>(simd, step, part));
+        }
+    }
+}
+
+/// Where in a task a product starts.
+#[derive(Clone, Copy)]
+struct Origin {
+    row: usize,
+    panel: usize,
+    column: usize,
+}
+
+/// Continues the sums in the output over some of the columns.
+struct Product<'a, const BF16: bool> {
+    input: &'a [f32],
+    output: &'a Output<'a>,
+    origin: Origin,
+    /// Runs of `length` bytes, `stride` apart, one for each panel.
+    weights: &'a [u8],
+    stride: usize,
+    length: usize,
+}
+
+impl<const BF16: bool> Tiled for Product<'_, BF16> {
+    #[inline(always)]
+    fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(&mut self, simd: S, row: usize, panel: usize) {
+        let panels = from_fn(|index| &self.weights[(panel + index) * self.stride..][..self.length]);
+        let (task, row, panel) = (self.output.task, self.origin.row + row, self.origin.panel + panel);
+        let rows =
+            from_fn(|index| &self.input[task.rows[row + index].0 * task.weights.shape.columns + self.origin.column..]);
+        let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
+        if self.origin.column > 0 {
+            let mut earlier = [[[0.0; LANES]; PANELS]; ROWS];
+            for (index, earlier) in earlier.as_flattened_mut().iter_mut().enumerate() {
+                *earlier = self.output.with(
+                    row + index / PANELS,
+                    panel + index % PANELS,
+                    #[inline(always)]
+                    |values| simd.unload(simd.load_some(values)),
+                );
+            }
+            for (sum, earlier) in sums.as_flattened_mut().iter_mut().zip(earlier.as_flattened()) {
+                *sum = simd.load(earlier);
+            }
+        }
+        tile::accumulate::<S, BF16, ROWS, PANELS>(simd, rows, 1, panels, &mut sums);
+        // A copy, so that indexing it does not force the running sums out of registers.
+        let finished = sums;
+        for (index, &sum) in finished.as_flattened().iter().enumerate() {
+            self.output.with(
+                row + index / PANELS,
+                panel + index % PANELS,
+                #[inline(always)]
+                |values| simd.store_some(sum, values),
+            );
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Every command, where all goes well.
+
+use std::io::{BufRead, BufReader, Read};
+use std::process::Stdio;
+
+use qconv_test_hub::TestHub;
+use serde_json::json;
+
+use crate::server::Server;
+use crate::*;
+
+fn question() -> Value {
+    json!({"messages": [{"role": "user", "content": "What is the capital of France?"}], "temperature": 0, "max_tokens": 80})
+}
+
+#[test]
+fn pull_quantize_and_serve_need_the_name_once_and_the_hub_once() {
+    let (hub, mut user) = (TestHub::start(), User::new());
+    let commit = hub.add_folder("test/tiny", in_tests("fixtures/tiny-dense"));
+    user.variables = vec![("HF_ENDPOINT", hub.url().into())];
+    assert_eq!(user.json("pull test/tiny")["commit"], commit);
+    hub.clear_requests();
+
+    let made = user.json("quantize --calibration-tokens 1024 --eval-chunks 1");
+    assert!((5.94..=6.0).contains(&made["bits_per_weight"].as_f64().unwrap()), "{made}");
+    assert_eq!(user.json("quantize --calibration-tokens 1024 --eval-chunks 1")["already_there"], true);
+    assert_eq!(user.json("eval --chunks 1"), made["quality"]);
+    assert_eq!(user.json("inspect")["provenance"]["commit"], commit);
+    assert_eq!(user.json("verify")["path"], made["path"]);
+
+    let server = Server::start(&user, "--draft 2 --kv-cache q8");
+    let reply = server.post("chat/completions", &question());
+    assert_eq!(reply["model"], "test/tiny");
+    assert_eq!(reply["choices"][0]["message"]["content"], "The capital of France is Paris.");
+    assert!(reply["usage"]["completion_tokens_details"]["accepted_prediction_tokens"].as_u64().unwrap() > 0);
+    assert!(hub.requests("").is_empty());
+}
+
+#[test]
+fn a_converted_artifact_stands_in_for_its_checkpoint() {
+    let user = User::with_checkpoint();
+    user.run("convert tiny -o exact");
+    assert_eq!(user.json("eval --chunks 1")["kld"], 0.0);
+    let sums = ["tiny", "exact"].map(|source| {
+        user.run(&format!("quantize {source} -o {source}-small --type q4_k {QUICKLY}"));
+        fs::read_to_string(user.path(&format!("{source}-small/SHA256SUMS"))).unwrap()
+    });
+    assert_eq!(sums[0], sums[1]);
+    finish(user.program("sha256sum", "-c SHA256SUMS").current_dir(user.path("exact-small")), 0);
+    user.refused("quantize exact-small -o smaller", 1, "already quantized");
+}
+
+#[test]
+fn the_other_commands_report_what_they_made() {
+    let user = User::with_checkpoint();
+    assert_eq!(user.json("calibrate tiny -o imatrix.gguf --calibration-tokens 256")["tokens"], 256);
+    let options = format!("-o small --size 4MB --set attn_v=q8_0 --imatrix imatrix.gguf {QUICKLY}");
+    let plan = user.json(&format!("quantize {options} --dry-run"));
+    assert!(plan["language_bytes"] == 4_000_000 && plan["disk_bytes"].as_u64() > Some(4_000_000));
+    assert!(!user.path("small").exists() && !user.path("small.qconv-work").exists());
+    let [summary, log] = user.run(&format!("quantize {options}"));
+    assert!(summary.contains("KL divergence") && log.contains("which takes about") && log.contains("layer 3: "));
+
+    user.run("inspect --html page.html");
+    assert_eq!(fs::read_to_string(user.path("page.html")).unwrap(), user.run("inspect --html")[0]);
+    assert_eq!(user.json("export -o small.gguf")["files"], json!(["small.gguf", "mmproj-small.gguf"]));
+    user.refused("export -o small.gguf --no-mtp", 1, "--force");
+    let speeds = user.json("bench --prefill 16 --decode 4");
+    assert!(["prefill_tokens_per_s", "decode_tokens_per_s"].iter().all(|field| speeds[field].as_f64() > Some(0.0)));
+}
+
+#[test]
+fn run_answers_once_or_line_by_line() {
+    let user = User::with_checkpoint();
+    let [answer, log] =
+        finish(user.qconv("run tiny --temperature 0 --prompt").arg("What is the capital of France?"), 0);
+    assert!(answer == "The capital of France is Paris.\n" && log.contains("drafts accepted"), "{answer}{log}");
+
+    fs::write(user.path("typed"), b"Hello!\r\n\n\xffAgain").unwrap();
+    let [replies, _] =
+        finish(user.qconv("run --max-tokens 5 --json").stdin(fs::File::open(user.path("typed")).unwrap()), 0);
+    let replies: Vec<Value> = replies.lines().map(|line| serde_json::from_str(line).unwrap()).collect();
+    assert!(replies.len() == 2 && replies[1]["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() > Some(0));
+}
+
+#[test]
+fn a_killed_job_goes_on_to_the_same_bytes() {
+    let user = User::with_checkpoint();
+    let command =
+        |output: &str| format!("quantize tiny -o {output} --type q3_k --calibration-tokens 1024 --eval-chunks 1");
+    let mut job = user.qconv(&command("killed")).stderr(Stdio::piped()).spawn().unwrap();
+    let mut log = BufReader::new(job.stderr.take().unwrap()).lines();
+    assert!(log.any(|line| line.unwrap().contains("layer 1: ")));
+    job.kill().unwrap();
+    job.wait().unwrap();
+    assert!(!user.run(&command("killed"))[1].contains("layer 0: "));
+    user.run(&command("whole"));
+    assert_eq!(user.json("inspect killed"), user.json("inspect whole"));
+}
+
+#[test]
+fn a_model_without_a_head_can_borrow_one() {
+    let user = User::with_checkpoint();
+    user.copy(&user.path("tiny"), "tuned");
+    user.edit("tuned/model.safetensors", |bytes| {
+        let tensors = safetensors::SafeTensors::deserialize(bytes).unwrap().tensors();
+        *bytes =
+            safetensors::serialize(tensors.into_iter().filter(|(name, _)| !name.starts_with("mtp.")), None).unwrap();
+    });
+    assert_eq!(
+        user.json(&format!("quantize tuned -o plain --type q8_0 {QUICKLY}"))["quality"]["mtp_acceptance"],
+        Value::Null
+    );
+    user.refused("convert tiny --mtp-from tuned", 1, "has none");
+
+    let own = user.json("eval tiny")["mtp_acceptance"].clone();
+    assert!(own.as_f64() > Some(0.2));
+    assert_eq!(user.json("convert tuned --mtp-from tiny")["quality"]["mtp_acceptance"], own);
+    let [summary, _] = user.run(&format!("quantize tuned --mtp-from tiny --type q8_0 {QUICKLY}"));
+    assert!(summary.contains("MTP acceptance"), "{summary}");
+}
+
+#[test]
+fn yarn_lengthens_the_context_of_a_checked_model() {
+    let user = User::with_checkpoint();
+    user.run("convert tiny");
+    let limit = user.json("inspect")["architecture"]["context_length"].as_u64().unwrap();
+    let longer = format!("--context {} --parallel 1 --prompt-cache 0", 2 * limit);
+    user.refused(&format!("serve --port 0 {longer}"), 1, &limit.to_string());
+    assert_eq!(Server::start(&user, &format!("{longer} --yarn 2")).greeting["context"], 2 * limit);
+}
+
+#[cfg(unix)]
+#[test]
+fn sigterm_lets_a_running_reply_finish() {
+    let user = User::with_checkpoint();
+    let mut server = Server::start(&user, "tiny --shutdown-grace 600");
+    let mut reply =
+        server.send("completions", &json!({"prompt": "The", "max_tokens": 400, "ignore_eos": true, "stream": true}));
+    reply.read_exact(&mut [0]).unwrap();
+    finish(user.program("sh", "-c").arg(format!("kill -TERM {}", server.process.id())), 0);
+    let rest = reply.text().unwrap();
+    assert!(rest.contains(r#""finish_reason":"length""#) && rest.ends_with("data: [DONE]\n\n"), "{rest}");
+    assert!(server.process.wait().unwrap().success());
+}
