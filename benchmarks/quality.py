@@ -39,7 +39,9 @@ def step(record: Path, *command: object) -> dict[str, Any]:
     if not record.exists():
         print(record, file=sys.stderr)
         began, before = time.monotonic(), resource.getrusage(resource.RUSAGE_CHILDREN)
-        run = subprocess.run([str(part) for part in command], capture_output=True, text=True, errors="replace", check=False)
+        run = subprocess.run(
+            [str(part) for part in command], capture_output=True, text=True, errors="replace", check=False
+        )
         if run.returncode != 0:
             sys.exit(f"{command[0]} failed:\n{run.stderr[-4000:]}")
         after = resource.getrusage(resource.RUSAGE_CHILDREN)
@@ -76,9 +78,30 @@ class Comparison:
         row["cpu_seconds"] = round(sum(taken["cpu_seconds"] for taken in steps))
         for text in self.arguments.text:
             base = self.shared / f"{text.name}.kld"
-            options = ["-c", CHUNK_TOKENS, "-b", CHUNK_TOKENS, "-t", self.arguments.threads, "--kl-divergence-base", base]
-            self.llama(base.with_suffix(".json"), "perplexity", "-m", self.bf16, "-f", text.path, "--chunks", text.chunks, *options)
-            judged = self.llama(model.with_suffix(f".{text.name}.json"), "perplexity", "-m", model, "--kl-divergence", *options)
+            options = [
+                "-c",
+                CHUNK_TOKENS,
+                "-b",
+                CHUNK_TOKENS,
+                "-t",
+                self.arguments.threads,
+                "--kl-divergence-base",
+                base,
+            ]
+            self.llama(
+                base.with_suffix(".json"),
+                "perplexity",
+                "-m",
+                self.bf16,
+                "-f",
+                text.path,
+                "--chunks",
+                text.chunks,
+                *options,
+            )
+            judged = self.llama(
+                model.with_suffix(f".{text.name}.json"), "perplexity", "-m", model, "--kl-divergence", *options
+            )
             row["kld"][text.name] = figure(judged["output"], r"Mean\s+KLD")
         return row
 

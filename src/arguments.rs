@@ -203,7 +203,7 @@ pub struct ContextLength {
     #[arg(long, value_name = "N")]
     pub context: Option<usize>,
     /// Stretch the model's limit by this factor with YaRN, which costs some quality on short texts
-    #[arg(long, value_name = "FACTOR", value_parser = yarn_factor)]
+    #[arg(long, value_name = "FACTOR", value_parser = between(1.0, 64.0))]
     pub yarn: Option<f64>,
 }
 
@@ -223,7 +223,7 @@ pub struct Run {
     #[arg(long, value_name = "N", value_parser = count(1 << 30))]
     pub max_tokens: Option<usize>,
     /// 0 always takes the best token [default: the model's own]
-    #[arg(long, value_parser = finite)]
+    #[arg(long, value_parser = between(0.0, 100.0))]
     pub temperature: Option<f64>,
     /// The same seed gives the same reply
     #[arg(long)]
@@ -294,10 +294,9 @@ fn kv_type() -> impl TypedValueParser<Value = KvType> {
     })
 }
 
-fn finite(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|number: &f64| number.is_finite()).ok_or("expected a number")
-}
-
-fn yarn_factor(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|factor| (1.0..=64.0).contains(factor)).ok_or("expected a number from 1 to 64")
+fn between(least: f64, most: f64) -> impl Fn(&str) -> Result<f64, String> + Clone {
+    move |text| {
+        let number = text.parse().ok().filter(|number| (least..=most).contains(number));
+        number.ok_or_else(|| format!("expected a number from {least} to {most}"))
+    }
 }

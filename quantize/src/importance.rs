@@ -1,6 +1,6 @@
 //! The importance of each input column: its mean square over the calibration tokens.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, ensure};
 use qconv_convert::{Imatrix, ImatrixEntry};
@@ -42,6 +42,18 @@ fn record_name(section: Section) -> String {
 fn given<'a>(imatrix: &'a Imatrix, architecture: &Architecture, spec: &TensorSpec) -> Option<&'a ImatrixEntry> {
     let as_head = || imatrix.entries.get("output.weight").filter(|_| *spec == architecture.head());
     imatrix.entries.get(&spec.name).or_else(as_head)
+}
+
+/// A warning if some entries are for no tensor of the model. llama.cpp fuses a few, so that is no error.
+pub(crate) fn stray_entries(imatrix: &Imatrix, architecture: &Architecture) -> Option<String> {
+    let known: BTreeSet<_> =
+        architecture.tensors().into_iter().map(|spec| spec.name).chain(["output.weight".into()]).collect();
+    let strays: Vec<_> = imatrix.entries.keys().filter(|name| !known.contains(*name)).collect();
+    let first = strays.first()?;
+    Some(format!(
+        "{} entries of the imatrix, such as `{first}`, match no tensor; it may be for another model",
+        strays.len()
+    ))
 }
 
 pub(crate) fn check_imatrix(imatrix: &Imatrix, architecture: &Architecture) -> Result<()> {

@@ -6,7 +6,7 @@ use qconv_format::{Architecture, Artifact, Calibration, FeedForward, Manifest, P
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
-use crate::importance::check_imatrix;
+use crate::importance::{check_imatrix, stray_entries};
 use crate::layout::Layout;
 use crate::sensitivity::probe_tokens;
 use crate::text::Corpus;
@@ -42,6 +42,7 @@ impl Setup {
         let amount = recipe.calibration_tokens.unwrap_or_else(|| default_tokens(job));
         let corpus = Corpus::load(&*job.source, &recipe.calibration, amount)?;
         let mut warnings = [layout.warnings.clone(), corpus.warnings.clone()].concat();
+        warnings.extend(imatrix.as_ref().and_then(|(imatrix, _)| stray_entries(imatrix, architecture)));
 
         let (sequences, sha256, tokens) = match &imatrix {
             Some((imatrix, sha256)) if recipe.effort == Effort::Fast => {

@@ -139,7 +139,7 @@ fn sigterm_lets_a_running_reply_finish() {
         server.send("completions", &json!({"prompt": "The", "max_tokens": 400, "ignore_eos": true, "stream": true}));
     reply.read_exact(&mut [0]).unwrap();
     finish(user.program("sh", "-c").arg(format!("kill -TERM {}", server.process.id())), 0);
-    let rest = reply.text().unwrap();
+    let rest = std::io::read_to_string(reply).unwrap();
     assert!(rest.contains(r#""finish_reason":"length""#) && rest.ends_with("data: [DONE]\n\n"), "{rest}");
     assert!(server.process.wait().unwrap().success());
 }

@@ -28,9 +28,7 @@ def complete(client: OpenAI, request: Json, streamed: bool) -> ChatCompletion:
         whole: ChatCompletion = client.chat.completions.create(**arguments)
         return whole
     state: ChatCompletionStreamState[None] = ChatCompletionStreamState()
-    for chunk in client.chat.completions.create(
-        **arguments, stream=True, stream_options={"include_usage": True}
-    ):
+    for chunk in client.chat.completions.create(**arguments, stream=True, stream_options={"include_usage": True}):
         state.handle_chunk(chunk)
     return state.current_completion_snapshot
 
@@ -42,9 +40,7 @@ def comparable(message: Json, finish_reason: str) -> Json:
         "role": message["role"],
         "content": message.get("content") or "",
         "reasoning": message.get("reasoning_content") or "",
-        "calls": [
-            (call["name"], json.dumps(json.loads(call["arguments"]))) for call in calls
-        ],
+        "calls": [(call["name"], json.dumps(json.loads(call["arguments"]))) for call in calls],
         "finish_reason": finish_reason,
     }
 
@@ -58,9 +54,7 @@ def check_chats(client: OpenAI, path: Path) -> list[str]:
     chats = [
         chat
         for chat in json.loads(path.read_text(encoding="utf-8"))
-        if not any(
-            isinstance(turn["content"], list) for turn in chat["request"]["messages"]
-        )
+        if not any(isinstance(turn["content"], list) for turn in chat["request"]["messages"])
     ]
     problems = []
     for streamed in (False, True):
@@ -72,9 +66,7 @@ def check_chats(client: OpenAI, path: Path) -> list[str]:
             got = comparable(choice.message.to_dict(), choice.finish_reason)
             expected = comparable(chat["message"], chat["finish_reason"])
             if got != expected:
-                problems.append(
-                    f"{chat['name']}, {way}: expected {expected}, got {got}"
-                )
+                problems.append(f"{chat['name']}, {way}: expected {expected}, got {got}")
             accepted += accepted_drafts(completion)
         print(f"{len(chats)} chats, {way}: {accepted} drafts accepted")
         if accepted == 0:
@@ -90,22 +82,16 @@ def check_answer(client: OpenAI, question: str, word: str) -> list[str]:
     }
     answer = complete(client, request, streamed=True).choices[0].message.content or ""
     print(answer)
-    return (
-        [] if word.lower() in answer.lower() else [f"expected {word!r} in {answer!r}"]
-    )
+    return [] if word.lower() in answer.lower() else [f"expected {word!r} in {answer!r}"]
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("url", help="the server's base URL, with or without /v1")
     mode = parser.add_mutually_exclusive_group(required=True)
     mode.add_argument("--chats", type=Path, help="requests with their expected replies")
     mode.add_argument("--ask", metavar="PROMPT", help="a question, answered greedily")
-    parser.add_argument(
-        "--expect", metavar="WORD", help="what the answer to --ask must contain"
-    )
+    parser.add_argument("--expect", metavar="WORD", help="what the answer to --ask must contain")
     parser.add_argument("--api-key", default="unused")
     arguments = parser.parse_args()
     if (arguments.ask is None) != (arguments.expect is None):

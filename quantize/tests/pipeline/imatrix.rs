@@ -3,7 +3,7 @@
 use qconv_convert::Imatrix;
 use qconv_convert::synthetic::tiny;
 use qconv_format::{Family, Role};
-use qconv_quantize::calibrate;
+use qconv_quantize::{calibrate, plan};
 
 use crate::*;
 
@@ -39,7 +39,12 @@ fn the_file_stands_in_for_its_text() {
     indirect.job.recipe.calibration_tokens = Some(64);
     assert_eq!(indirect.run().shards, direct.run().shards);
 
-    let mut other = Trial::new(random(tiny(Family::Llama)), Target::Default, Effort::Fast);
-    other.job.recipe.imatrix = indirect.job.recipe.imatrix.clone();
-    assert!(other.error().contains("is for another model"));
+    let other = |hidden_size| {
+        let architecture = Architecture { hidden_size, ..tiny(Family::Llama) };
+        let mut other = Trial::new(random(architecture), Target::Type(DType::Q8_0), Effort::Fast);
+        other.job.recipe.imatrix = indirect.job.recipe.imatrix.clone();
+        other
+    };
+    assert!(other(128).error().contains("is for another model"));
+    assert!(plan(&other(256).job).unwrap().warnings.concat().contains("may be for another model"));
 }

@@ -76,7 +76,7 @@ impl Trial {
     }
 
     fn error(&self) -> String {
-        let message = format!("{:#}", quantize(&self.job).unwrap_err());
+        let message = format!("{:#}", quantize(&self.job).map(drop).unwrap_err());
         assert!(message.contains("\nhint: ") && !self.job.destination.exists(), "{message}");
         message
     }

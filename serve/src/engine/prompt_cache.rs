@@ -61,6 +61,8 @@ struct Kept {
     last_used: u64,
     /// Whether its conversation is likely to go on from here, and has not yet.
     is_tip: bool,
+    /// The length of the longest request that has started with it.
+    reach: usize,
 }
 
 #[derive(Default)]
@@ -97,7 +99,7 @@ impl PromptCache {
         for kept in &mut self.kept {
             let (length, common) = (kept.entry.tokens.len(), common_prefix(&kept.entry.tokens, tokens));
             if common == length {
-                kept.last_used = self.clock;
+                (kept.last_used, kept.reach) = (self.clock, kept.reach.max(tokens.len()));
                 kept.is_tip = Some(length) == loop_start;
             } else if 2 * common > length {
                 kept.is_tip = false;
@@ -115,7 +117,8 @@ impl PromptCache {
     }
 
     pub(super) fn insert(&mut self, entry: Entry) {
-        self.kept.push(Kept { last_used: self.clock, is_tip: entry.place != Place::Boundary, entry });
+        let (is_tip, reach) = (entry.place != Place::Boundary, entry.tokens.len());
+        self.kept.push(Kept { last_used: self.clock, is_tip, reach, entry });
     }
 
     pub(super) fn remove(&mut self, unwanted: impl Fn(&Entry) -> bool) -> Vec<Entry> {
@@ -131,12 +134,13 @@ impl PromptCache {
         Some(self.kept.remove(index).entry)
     }
 
-    /// A tip is worth its whole length, so a long chat outlasts short requests. Any other entry is worth what it saves
-    /// over the next best, so a chat's history is thinned evenly and crowds nobody out.
+    /// A tip is worth its whole conversation, so a long chat outlasts short requests and a tool loop's rounds do not
+    /// push out its start. Any other entry is worth what it saves over the next best, so a chat's history is thinned
+    /// evenly and crowds nobody out.
     fn worth(&self, index: usize) -> usize {
-        let Kept { entry, is_tip, .. } = &self.kept[index];
+        let Kept { entry, is_tip, reach, .. } = &self.kept[index];
         if *is_tip {
-            return entry.tokens.len();
+            return *reach;
         }
         let others = self.entries().enumerate().filter(|&(other, _)| other != index);
         entry.tokens.len() - others.map(|(_, other)| other.saves(other.shared_with(entry))).max().unwrap_or(0)

@@ -119,11 +119,11 @@ fn ids(range: Range<u32>) -> Vec<u32> {
 #[test]
 fn random_traffic_in_tight_memory_keeps_every_sequence_intact() {
     let (mut preemptions, mut cached) = (0, 0);
-    for seed in 0..60 {
+    for seed in 0..150 {
         let mut rng = Rng::with_seed(seed);
         let limits = Limits {
             parallel: rng.usize(1..6),
-            running_pages: rng.usize(10..24),
+            running_pages: rng.usize(10..18),
             cache_pages: rng.usize(..12),
             cache_entries: rng.usize(1..10),
             snapshots: rng.bool(),
@@ -138,7 +138,7 @@ fn random_traffic_in_tight_memory_keeps_every_sequence_intact() {
             prompt.extend((0..rng.usize(1..20)).map(|_| rng.u32(..VOCABULARY as u32)));
             let checkpoints: Vec<usize> = (0..rng.usize(..4)).map(|_| rng.usize(..130)).collect();
             replies.push(simulation.submit(&prompt, &checkpoints, rng.usize(..40)));
-            (0..rng.usize(..20)).for_each(|_| drop(simulation.step()));
+            (0..rng.usize(..6)).for_each(|_| drop(simulation.step()));
             if rng.usize(..4) == 0 {
                 replies.pop();
             }

@@ -105,7 +105,9 @@ fn random_request(rng: &mut Rng) -> Request {
     if rng.usize(..12) == 0 {
         prompt.insert(rng.usize(..prompt.len()), if rng.usize(..3) == 0 { PANIC } else { NAN });
     }
-    Request { checkpoints, sampling: random_sampling(rng), logprobs: Some(0), ..greedy(&prompt, rng.usize(1..24)) }
+    // Only a reply that outgrows its spare page can preempt another.
+    let length = if rng.usize(..4) == 0 { 38 } else { rng.usize(1..12) };
+    Request { checkpoints, sampling: random_sampling(rng), logprobs: Some(0), ..greedy(&prompt, length) }
 }
 
 #[test]
@@ -124,7 +126,7 @@ fn a_thousand_requests_with_cancellations_and_faults_lose_nothing() {
     let (page_bytes, prompt_cache_memory) = (model.page_bytes(KvType::Bf16), 16 * model.slot_bytes());
     let limits = EngineConfig {
         context: Some(80),
-        kv_memory: Some(14 * page_bytes),
+        kv_memory: Some(8 * page_bytes),
         prompt_cache_memory,
         ..config(Draft::Fixed(2))
     };
@@ -144,7 +146,7 @@ fn a_thousand_requests_with_cancellations_and_faults_lose_nothing() {
     let stats = settle(&engine);
     assert!(stats.preemptions > 0 && stats.slots.cached > 0, "{stats:?}");
     assert!(
-        (stats.pages.touched - 14) * page_bytes + (stats.slots.touched - 8) * model.slot_bytes() <= prompt_cache_memory
+        (stats.pages.touched - 8) * page_bytes + (stats.slots.touched - 8) * model.slot_bytes() <= prompt_cache_memory
     );
 
     striking.store(false, Ordering::Relaxed);

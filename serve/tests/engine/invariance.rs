@@ -29,9 +29,9 @@ fn check(model: &Arc<Model>, prompts: &[Vec<u32>], kv_type: KvType, seed: u64) {
     let request = |prompt: &Vec<u32>| Request {
         sampling: random_sampling(&mut rng),
         checkpoints: vec![rng.usize(..prompt.len())],
-        stop_tokens: vec![13],
+        stop_tokens: if rng.bool() { vec![13] } else { Vec::new() },
         logprobs: Some(2),
-        ..greedy(prompt, rng.usize(12..28))
+        ..greedy(prompt, rng.usize(20..50))
     };
     let requests: Vec<Request> = prompts.iter().map(request).collect();
     let plain = start(model, EngineConfig { parallel: 1, prompt_cache_memory: 0, kv_type, ..config(Draft::Fixed(0)) });
