@@ -37,7 +37,7 @@ impl TensorSource for Scrambled<'_> {
 
 #[test]
 fn another_device_and_cache_type_pass() {
-    let (dense, moe) = (Checkpoint::open(&fixture()).unwrap(), Synthetic::new(tiny_moe(), 1));
+    let (dense, moe) = (Checkpoint::open(fixture()).unwrap(), Synthetic::new(tiny_moe(), 1));
     for source in [&dense as &dyn TensorSource, &moe] {
         let recorded = fingerprint::record(Arc::new(Reference), source).unwrap();
         assert_eq!((recorded.logits[0].tokens.len(), recorded.mtp_logits.len()), (32, 4));
@@ -47,7 +47,7 @@ fn another_device_and_cache_type_pass() {
 
 #[test]
 fn the_first_wrong_part_is_named() {
-    let source = Checkpoint::open(&fixture()).unwrap();
+    let source = Checkpoint::open(fixture()).unwrap();
     let recorded = fingerprint::record(cpu(), &source).unwrap();
     for (tensor, part) in [("blk.1.ffn_down.weight", "layer 1 "), ("blk.4.nextn.eh_proj.weight", "the MTP layer")] {
         let model = load(cpu(), &Scrambled(&source, tensor), Precision::Reduced);

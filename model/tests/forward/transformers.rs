@@ -177,11 +177,11 @@ fn the_other_families_and_rotary_scalings_match() {
     assert!(torch_script(&script).arg(folder.path()).status().unwrap().success());
     let expected = |name: &str| Expected::read(&folder.path().join(format!("{name}.safetensors")));
     for name in ["llama", "llama3", "qwen2-linear", "qwen3", "qwen3-yarn"] {
-        let source = Checkpoint::open(&folder.path().join(name)).unwrap();
+        let source = Checkpoint::open(folder.path().join(name)).unwrap();
         check_logits(&load(cpu(), &source, Precision::Full), &expected(name), 9);
     }
     // The two Qwen3 models share their weights, so asking for YaRN must turn one into the other.
-    let source = Checkpoint::open(&folder.path().join("qwen3")).unwrap();
+    let source = Checkpoint::open(folder.path().join("qwen3")).unwrap();
     let mut model = load(cpu(), &source, Precision::Full);
     model.scale_rope(RopeScaling::Yarn { factor: 4.0, original_context: 256 }).unwrap();
     assert_eq!(model.architecture().context_length, 1024);
