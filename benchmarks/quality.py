@@ -129,6 +129,7 @@ class Comparison:
             target = ["--size", peer["tensor_bytes"]]
         options = ["--calibration", arguments.calibration, "--calibration-tokens", arguments.chunks * CHUNK_TOKENS]
         options += ["--calibration-length", CHUNK_TOKENS, "--effort", arguments.effort, "--threads", arguments.threads]
+        options += ["--eval-chunks", arguments.eval_chunks]
         quantize = [arguments.qconv, "quantize", arguments.model, "-o", artifact, "--force", *target, *options]
         quantized = step(artifact.with_suffix(".json"), *quantize)
         step(artifact.with_suffix(".export.json"), arguments.qconv, "export", artifact, "-o", model, "--force")
@@ -144,6 +145,7 @@ def main() -> None:
     parser.add_argument("--converter", type=Path, required=True, help="llama.cpp's convert_hf_to_gguf.py")
     parser.add_argument("--qconv", type=Path, help="without it, only llama.cpp runs")
     parser.add_argument("--effort", default="normal")
+    parser.add_argument("--eval-chunks", type=int, default=8, help="of qconv's own closing evaluation")
     parser.add_argument("--calibration", type=Path, required=True)
     parser.add_argument("--chunks", type=int, default=32, help=f"calibration chunks of {CHUNK_TOKENS} tokens")
     parser.add_argument("--text", type=Text.parse, action="append", required=True, metavar="NAME:CHUNKS:FILE")

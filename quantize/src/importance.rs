@@ -20,7 +20,7 @@ pub(crate) const RARE_TOKENS: usize = 256;
 /// What all experts saw counts for this many tokens in each one's importance.
 const POOLED_TOKENS: f32 = 32.0;
 /// A tied embedding is also looked up, where every column matters alike: this share of the mean goes to each.
-pub(crate) const TIED_DAMPING: f32 = 0.1;
+const TIED_DAMPING: f32 = 0.1;
 
 /// What one section's matrices saw.
 #[derive(Default, Serialize, Deserialize)]

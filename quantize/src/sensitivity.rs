@@ -33,7 +33,7 @@ const FINE_BITS: f64 = 5.0;
 
 /// The tokens on which each tensor is probed. The end-to-end figures use all of the survey's.
 pub(crate) fn probe_tokens(effort: Effort) -> usize {
-    if effort == Effort::Max { 1024 } else { 256 }
+    if effort == Effort::Max { 2048 } else { 512 }
 }
 
 #[derive(Default, Serialize, Deserialize)]
@@ -89,11 +89,12 @@ pub(crate) fn choose_types(run: &Run, layout: &Layout, sequences: &[Vec<u32>]) -
     let measured = layout.allocated(cost, reason);
 
     let same = |one: &Types, other: &Types| one.values().zip(other.values()).all(|(a, b)| a.dtype == b.dtype);
-    if same(&measured, &fixed) || !same(&probed, &fixed) {
+    if same(&measured, &fixed) {
         return Ok(measured);
     }
-    let measured_kld = Survey { run, batches: &batches, types: &measured }.kld(&ending.states)?;
-    Ok(if measured_kld > CLEAR_WIN * ending.recipe_kld { fixed } else { measured })
+    let kld = |types| Survey { run, batches: &batches, types }.kld(&ending.states);
+    let fixed_kld = if same(&probed, &fixed) { ending.recipe_kld } else { kld(&fixed)? };
+    Ok(if kld(&measured)? > CLEAR_WIN * fixed_kld { fixed } else { measured })
 }
 
 /// A look at one choice of types, with few tokens and careless rounding.

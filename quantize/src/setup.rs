@@ -58,7 +58,7 @@ impl Setup {
         };
         let tokens_per_column = tokens as f64 / widest(architecture) as f64;
         let probed = probe_tokens(recipe.effort);
-        let survey = corpus.sequences(amount.min(4 * probed), Some(probed / 4));
+        let survey = corpus.sequences(amount.min(2 * probed), Some(probed / 4));
 
         let mut provenance = job.provenance.clone();
         let target = match recipe.target {

@@ -10,7 +10,7 @@ use qconv_format::{Role, Section, TensorSource, TensorSpec};
 use qconv_kernels::Device;
 
 use crate::batches::Batches;
-use crate::importance::{RARE_TOKENS, TIED_DAMPING};
+use crate::importance::RARE_TOKENS;
 use crate::layout::Types;
 use crate::logits::mean;
 use crate::run::{Prepared, Run};
@@ -143,9 +143,7 @@ impl<'a> Rounder<'a> {
         if dtypes.is_empty() {
             return Ok(None);
         }
-        let damping = if specs[0].role == Role::Embedding { TIED_DAMPING } else { 0.0 };
-        let solution = statistics.solve(&dtypes, damping);
-        solution.with_context(|| format!("cannot use the input of `{}`", specs[0].name))
+        statistics.solve(&dtypes).with_context(|| format!("cannot use the input of `{}`", specs[0].name))
     }
 
     /// Rounds dense matrices that share an input.
