@@ -262,6 +262,9 @@ pub struct Serve {
     /// Memory kept for later prompts; 0 turns the cache off [default: 2GiB]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub prompt_cache: Option<u64>,
+    /// Draft from every token, not only the likely ones
+    #[arg(long)]
+    pub full_draft_vocabulary: bool,
     /// How long running replies may go on after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     pub shutdown_grace: u32,

@@ -8,7 +8,7 @@ use qconv_hub::HubConfig;
 use qconv_quantize::WrongCall;
 use serde::{Deserialize, Serialize};
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Location {
     /// An absolute path.

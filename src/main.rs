@@ -3,6 +3,7 @@
 mod arguments;
 mod commands;
 mod location;
+mod machine;
 mod output;
 mod progress;
 mod report;

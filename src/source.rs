@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use qconv_convert::{Checkpoint, parse_config};
+use qconv_convert::{Checkpoint, Outline, parse_config};
 use qconv_format::{Artifact, MODEL_FILES, Manifest, Provenance, TensorSource, verify_artifact};
 use qconv_hub::{Hash, HubConfig, HubFile, RepoId, Snapshot};
 use qconv_quantize::WrongCall;
@@ -13,6 +13,7 @@ use qconv_quantize::WrongCall;
 use crate::location::Location;
 use crate::output::warn;
 use crate::progress;
+use crate::settings::{self, Previous};
 
 /// A model whose files have passed every hash that there is for them.
 pub struct Source {
@@ -24,6 +25,11 @@ pub struct Source {
 enum Contents {
     Artifact(Arc<Artifact>),
     Checkpoint(Arc<Checkpoint>, Option<Snapshot>),
+    Outline(Arc<Outline>, Snapshot),
+}
+
+fn check_config(config: &[u8]) -> Result<()> {
+    parse_config(config).map(drop)
 }
 
 /// A commit that is already in the cache needs no hub.
@@ -31,8 +37,7 @@ pub fn pull(name: &str, commit: Option<&str>) -> Result<Snapshot> {
     let config = HubConfig::from_env()?;
     let mut repo = config.parse_repo(name)?;
     let fetch = |config: &HubConfig, repo: &RepoId| {
-        let check = |config: &[u8]| parse_config(config).map(drop);
-        qconv_hub::pull(config, repo, &MODEL_FILES, &check, &progress::Downloads::default())
+        qconv_hub::pull(config, repo, &MODEL_FILES, &check_config, &progress::Downloads::default())
     };
     if let Some(commit) = commit {
         repo = format!("{}@{commit}", repo.full_name()).parse()?;
@@ -80,17 +85,43 @@ impl Source {
         Ok(Self { location, contents })
     }
 
+    /// Like [`open`](Self::open), but leaves the weights on the hub. What it gives is good only for planning.
+    pub fn open_outline(location: Location) -> Result<Self> {
+        let Location::Repository { name, commit: None } = &location else { return Self::open(location) };
+        let (config, progress) = (HubConfig::from_env()?, progress::Downloads::default());
+        let snapshot =
+            qconv_hub::pull_outline(&config, &config.parse_repo(name)?, &MODEL_FILES, &check_config, &progress)?;
+        if snapshot.missing_bytes == 0 {
+            return Self::open(location);
+        }
+        Ok(Self { location, contents: Contents::Outline(Arc::new(Outline::open(&snapshot.folder)?), snapshot) })
+    }
+
+    /// Bytes of weights that are still on the hub.
+    pub fn missing_bytes(&self) -> u64 {
+        if let Contents::Outline(_, snapshot) = &self.contents { snapshot.missing_bytes } else { 0 }
+    }
+
+    /// Makes this the MODEL of the next command, and a checkpoint its SOURCE too.
+    pub fn remember(&self) {
+        match self.manifest() {
+            Some(_) => settings::remember_model(&self.location),
+            None => Previous { source: Some(self.location.clone()), model: None }.save(),
+        }
+    }
+
     pub fn tensors(&self) -> Arc<dyn TensorSource> {
         match &self.contents {
             Contents::Artifact(artifact) => artifact.clone(),
             Contents::Checkpoint(checkpoint, _) => checkpoint.clone(),
+            Contents::Outline(outline, _) => outline.clone(),
         }
     }
 
     pub fn manifest(&self) -> Option<&Manifest> {
         match &self.contents {
             Contents::Artifact(artifact) => Some(artifact.manifest()),
-            Contents::Checkpoint(..) => None,
+            Contents::Checkpoint(..) | Contents::Outline(..) => None,
         }
     }
 
@@ -99,6 +130,7 @@ impl Source {
         match &self.contents {
             Contents::Artifact(artifact) => artifact.manifest().provenance.repository.clone(),
             Contents::Checkpoint(_, snapshot) => snapshot.as_ref().map(|snapshot| snapshot.repo.full_name()),
+            Contents::Outline(_, snapshot) => Some(snapshot.repo.full_name()),
         }
     }
 
@@ -117,6 +149,7 @@ impl Source {
                 recipe.retain(|option, _| option == MTP_FROM);
                 Ok(Provenance { repository, commit, source_files, recipe, ..Provenance::default() })
             }
+            Contents::Outline(..) => Ok(Provenance { repository: self.repository(), ..Provenance::default() }),
             Contents::Checkpoint(checkpoint, snapshot) => {
                 let sha256 = |file: &HubFile| {
                     matches!(file.hash, Hash::Sha256(_)).then(|| (file.name.clone(), file.hash.to_string()))
@@ -125,7 +158,7 @@ impl Source {
                 Ok(Provenance {
                     repository: self.repository(),
                     commit: snapshot.as_ref().map(|snapshot| snapshot.commit.clone()),
-                    source_files: checkpoint.hashes(&known)?,
+                    source_files: checkpoint.hashes(&known, &progress::bytes("hashing the source"))?,
                     ..Provenance::default()
                 })
             }

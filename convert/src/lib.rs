@@ -6,6 +6,7 @@ mod export;
 pub mod gguf;
 mod imatrix;
 mod mtp_from;
+mod outline;
 pub mod synthetic;
 
 pub use checkpoint::Checkpoint;
@@ -13,3 +14,4 @@ pub use config::parse_config;
 pub use export::{ExportOptions, ExportedFile, export_gguf};
 pub use imatrix::{Imatrix, ImatrixEntry};
 pub use mtp_from::WithMtpFrom;
+pub use outline::Outline;

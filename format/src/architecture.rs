@@ -119,6 +119,14 @@ fn within(name: &str, value: usize, limit: usize) -> Result<()> {
 }
 
 impl Architecture {
+    /// Replaces the rotary scaling. YaRN also extends the context.
+    pub fn scale_rope(&mut self, scaling: RopeScaling) {
+        self.rope.scaling = Some(scaling);
+        if let RopeScaling::Yarn { factor, original_context } = scaling {
+            self.context_length = self.context_length.max((original_context as f64 * factor) as usize);
+        }
+    }
+
     /// Checks everything that the tensor list and the kernels rely on. Call it on any description read from a file.
     pub fn validate(&self) -> Result<()> {
         within("the hidden size", self.hidden_size, MAX_WIDTH)?;

@@ -113,19 +113,19 @@ impl RepoCache {
         let present = copies.iter().filter_map(|path| Some(fs::metadata(path).ok()?.len())).max();
         file.size.saturating_sub(present.unwrap_or(0))
     }
+}
 
-    /// `None` where the system does not say.
-    #[cfg(unix)]
-    pub(crate) fn free_bytes(&self) -> Option<u64> {
-        let disk = self.folder.join("blobs").ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
-        // Some network and FUSE file systems report no blocks at all.
-        (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
-    }
+/// On the disk that holds `path` or its nearest existing parent, if that is known.
+#[cfg(unix)]
+pub fn free_bytes(path: &Path) -> Option<u64> {
+    let disk = path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
+    // Some network and FUSE file systems report no blocks at all.
+    (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
+}
 
-    #[cfg(not(unix))]
-    pub(crate) fn free_bytes(&self) -> Option<u64> {
-        None
-    }
+#[cfg(not(unix))]
+pub fn free_bytes(_: &Path) -> Option<u64> {
+    None
 }
 
 pub(crate) fn disk_error(action: &str, path: &Path, error: &io::Error) -> anyhow::Error {

@@ -13,8 +13,9 @@ mod repo;
 mod retry;
 mod select;
 
+pub use cache::free_bytes;
 pub use config::{HubConfig, Token};
 pub use file::{Hash, HubFile};
 pub use progress::{NoProgress, Progress, Stage};
-pub use pull::{Snapshot, pull};
+pub use pull::{Snapshot, pull, pull_outline};
 pub use repo::RepoId;

@@ -8,7 +8,7 @@ use std::{fs, slice, thread};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::cache::{RepoCache, disk_error};
+use crate::cache::{RepoCache, disk_error, free_bytes};
 use crate::download::Download;
 use crate::file::is_contained;
 use crate::http::Client;
@@ -29,12 +29,14 @@ pub struct Snapshot {
     pub commit: String,
     /// Sorted by name.
     pub files: Vec<HubFile>,
+    /// After [`pull_outline`], the bytes of weights that the cache still lacks.
+    pub missing_bytes: u64,
 }
 
 impl Snapshot {
     pub(crate) fn new(folder: PathBuf, repo: &RepoId, commit: String, mut files: Vec<HubFile>) -> Self {
         files.sort_by(|a, b| a.name.cmp(&b.name));
-        Self { folder, repo: repo.clone(), commit, files }
+        Self { folder, repo: repo.clone(), commit, files, missing_bytes: 0 }
     }
 }
 
@@ -49,10 +51,25 @@ pub fn pull(
     check_config: &dyn Fn(&[u8]) -> Result<()>,
     progress: &dyn Progress,
 ) -> Result<Snapshot> {
+    run(Job { config, repo, model_files, progress, weights: true }, check_config)
+}
+
+/// Like [`pull`], but while the hub can be reached it neither fetches nor checks the weights.
+pub fn pull_outline(
+    config: &HubConfig,
+    repo: &RepoId,
+    model_files: &[&str],
+    check_config: &dyn Fn(&[u8]) -> Result<()>,
+    progress: &dyn Progress,
+) -> Result<Snapshot> {
+    run(Job { config, repo, model_files, progress, weights: false }, check_config)
+}
+
+fn run(job: Job, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot> {
+    let Job { config, repo, model_files, progress, .. } = job;
     if let Some(name) = model_files.iter().find(|name| !is_contained(name)) {
         bail!("`{}` is not a path inside a repository", name.escape_debug());
     }
-    let job = Job { config, repo, model_files, progress };
     let cache = RepoCache::new(&config.cache, repo);
     let cached = Cached::find(&job, &cache);
     if config.offline {
@@ -84,6 +101,7 @@ pub(crate) struct Job<'a> {
     pub repo: &'a RepoId,
     pub model_files: &'a [&'a str],
     pub progress: &'a dyn Progress,
+    pub weights: bool,
 }
 
 impl Job<'_> {
@@ -148,7 +166,13 @@ impl Online<'_> {
         let names = if index.is_some() { self.job.shards_in(&folder)? } else { [SINGLE_WEIGHTS.to_owned()].into() };
         let weights = names.iter().map(|name| self.weight_file(name)).collect::<Result<Vec<_>>>()?;
         let small = self.small_files()?;
-        self.ensure_room(small.iter().chain(&weights))?;
+        if !self.job.weights {
+            self.fetch(&small)?;
+            let files = config.into_iter().chain(index).chain(small).collect();
+            let missing_bytes = self.missing_bytes(weights.iter());
+            return Ok(Snapshot { missing_bytes, ..Snapshot::new(folder, repo, commit.clone(), files) });
+        }
+        self.ensure_room(self.missing_bytes(small.iter().chain(&weights)))?;
         // Weights come last, so a snapshot that has all of them is complete.
         self.fetch(&small)?;
         self.fetch(&weights)?;
@@ -203,10 +227,12 @@ impl Online<'_> {
         })
     }
 
-    fn ensure_room<'f>(&self, files: impl Iterator<Item = &'f HubFile>) -> Result<()> {
-        let needed =
-            files.map(|file| self.cache.missing_bytes(&self.listing.commit, file)).fold(0, u64::saturating_add);
-        match self.cache.free_bytes() {
+    fn missing_bytes<'f>(&self, files: impl Iterator<Item = &'f HubFile>) -> u64 {
+        files.map(|file| self.cache.missing_bytes(&self.listing.commit, file)).fold(0, u64::saturating_add)
+    }
+
+    fn ensure_room(&self, needed: u64) -> Result<()> {
+        match free_bytes(&self.cache.folder().join("blobs")) {
             Some(free) if free < needed => bail!(
                 "not enough disk space: `{}` needs {} more in `{}`, and {} is free\n\
                  hint: free some space, or set HF_HUB_CACHE to a folder on a larger disk",

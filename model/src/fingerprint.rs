@@ -23,8 +23,8 @@ const BUCKETS: usize = 4;
 /// kernel or weight moves about 100%.
 const TOLERANCE: f32 = 0.25;
 
-/// Holds one layer at a time.
-pub fn record(device: Arc<dyn Device>, source: &dyn TensorSource) -> Result<Fingerprint> {
+/// Holds one layer at a time, and tells `progress` how many are done.
+pub fn record(device: Arc<dyn Device>, source: &dyn TensorSource, progress: impl Fn(usize)) -> Result<Fingerprint> {
     let (architecture, tokens) = (source.architecture(), fixed_tokens(source));
     let load = |section| Layer::load(device.clone(), source, section, Precision::Reduced);
     let device = device.as_ref();
@@ -44,6 +44,7 @@ pub fn record(device: Arc<dyn Device>, source: &dyn TensorSource) -> Result<Fing
     for section in (0..architecture.layers.len()).map(Section::Layer) {
         let routing = load(section)?.forward(&mut residual, &sequences, None)?;
         layers.push(summarize_finite(section, &residual, routing)?);
+        progress(layers.len());
     }
     let states = streaming::final_norm(device, source, &residual)?;
     let (mut mtp_layer, mut mtp_logits) = (None, Vec::new());

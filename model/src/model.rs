@@ -56,10 +56,7 @@ impl Model {
     /// Replaces the model's own rotary scaling. YaRN also extends its context. The fingerprint no longer holds.
     pub fn scale_rope(&mut self, scaling: RopeScaling) -> Result<()> {
         let mut architecture = self.architecture.clone();
-        architecture.rope.scaling = Some(scaling);
-        if let RopeScaling::Yarn { factor, original_context } = scaling {
-            architecture.context_length = architecture.context_length.max((original_context as f64 * factor) as usize);
-        }
+        architecture.scale_rope(scaling);
         architecture.validate().context("the model cannot be run as asked")?;
         (self.rotary, self.architecture) = (Rotary::new(&architecture.rope), architecture);
         Ok(())

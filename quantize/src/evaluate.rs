@@ -10,7 +10,7 @@ use qconv_kernels::Device;
 use crate::batches::Batches;
 use crate::logits::{Comparison, Predictor, compare, mean};
 use crate::stages::{Place, Stages};
-use crate::tape::Tape;
+use crate::tape::{MAX_BYTES_IN_MEMORY, Tape};
 use crate::tensors::language_sections;
 use crate::text::{ScoredText, same_tokens};
 use crate::{EvaluationText, Event, Progress, Stage, WrongCall};
@@ -53,33 +53,40 @@ pub(crate) fn measure(
     progress: &Progress,
 ) -> Result<Quality> {
     let stage = Stage::Evaluation;
-    let total = [model, base].iter().map(|source| language_sections(source.architecture()).len()).sum::<usize>() + 1;
-    let mut done = 0;
+    // So many sequences at a time that the widest tape, the MTP head's input, stays in memory.
+    let hidden = model.architecture().hidden_size.max(base.architecture().hidden_size);
+    let length = text.sequences.first().map_or(1, Vec::len);
+    let groups = text.sequences.chunks((MAX_BYTES_IN_MEMORY / (8 * hidden * length)).max(1));
+    let sections: usize = [model, base].iter().map(|source| language_sections(source.architecture()).len()).sum();
+    let (mut done, total) = (0, groups.len() * (sections + 1));
     progress(Event::Started { stage, done, total });
     let mut advance = || {
         done += 1;
         progress(Event::Advanced { stage, done, total });
     };
-    let batches = Batches::new(device, &text.sequences, folder);
-    let base_states = final_states(&batches, base, text.first_scored, &mut advance)?;
-    let model_states = final_states(&batches, model, text.first_scored, &mut advance)?;
+    let (mut main, mut drafts) = (Vec::new(), Vec::new());
+    for sequences in groups {
+        let batches = Batches::new(device, sequences, folder);
+        let base_states = final_states(&batches, base, text.first_scored, &mut advance)?;
+        let model_states = final_states(&batches, model, text.first_scored, &mut advance)?;
 
-    let labels: Vec<u32> = text.sequences.iter().flat_map(|tokens| &tokens[text.first_scored + 1..]).copied().collect();
-    let of_base = Predictor { source: base, states: &base_states.main };
-    let main = compare(&**device, of_base, Predictor { source: model, states: &model_states.main }, &labels)?;
-    let mut quality = summarize(&main);
-
-    let base_drafts = base_states.drafts.as_ref().map(|states| Predictor { source: base, states });
-    let model_drafts = model_states.drafts.as_ref().map(|states| Predictor { source: model, states });
-    if let Some(either) = model_drafts.or(base_drafts) {
-        let drafts = compare(&**device, base_drafts.unwrap_or(either), either, &[])?;
-        let share =
-            |best: fn(&Comparison) -> u32| mean(drafts.iter().zip(&main).map(|(a, b)| f64::from(best(a) == best(b))));
-        quality.mtp_acceptance = model_drafts.map(|_| share(|both| both.model.best));
-        quality.base_mtp_acceptance = base_drafts.map(|_| share(|both| both.base.best));
+        let labels: Vec<u32> = sequences.iter().flat_map(|tokens| &tokens[text.first_scored + 1..]).copied().collect();
+        let of_base = Predictor { source: base, states: &base_states.main };
+        main.extend(compare(&**device, of_base, Predictor { source: model, states: &model_states.main }, &labels)?);
+        let base_drafts = base_states.drafts.as_ref().map(|states| Predictor { source: base, states });
+        let model_drafts = model_states.drafts.as_ref().map(|states| Predictor { source: model, states });
+        if let Some(either) = model_drafts.or(base_drafts) {
+            drafts.extend(compare(&**device, base_drafts.unwrap_or(either), either, &[])?);
+        }
+        advance();
     }
-    advance();
-    Ok(quality)
+    let share =
+        |best: fn(&Comparison) -> u32| mean(drafts.iter().zip(&main).map(|(a, b)| f64::from(best(a) == best(b))));
+    Ok(Quality {
+        mtp_acceptance: model.architecture().mtp.map(|_| share(|both| both.model.best)),
+        base_mtp_acceptance: base.architecture().mtp.map(|_| share(|both| both.base.best)),
+        ..summarize(&main)
+    })
 }
 
 fn final_states(

@@ -200,7 +200,7 @@ pub(crate) fn visits(routes: &Routes) -> BTreeMap<usize, Vec<usize>> {
 pub(crate) fn measure(run: &Run, sequences: &[Vec<u32>]) -> Result<()> {
     let batches = Batches::new(run.device, sequences, run.work.folder());
     let is_finished = |section| run.work.sealed(&record_name(section)).is_some();
-    run.sweep(Stage::Importance, is_finished, |section, tapes| {
+    run.sweep(Stage::Importance, "", is_finished, |section, tapes| {
         let mut tally = Tally { device: &**run.device, inputs: BTreeMap::new() };
         observe(run, &batches, section, tapes, &mut tally)?;
         run.work.save(&record_name(section), &tally.finish(matrices(run.architecture(), section))?)

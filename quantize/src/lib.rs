@@ -4,7 +4,7 @@
 //! importance -> sensitivity and allocation -> rounding -> evaluation -> artifact
 //! ```
 //!
-//! Every stage holds one layer's weights at a time. Up to the rounding, each saves its place after every layer.
+//! Every stage holds one layer's weights at a time. All but the evaluation save their place after every layer.
 
 mod allocate;
 mod batches;

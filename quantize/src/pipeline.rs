@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use qconv_convert::Imatrix;
 use qconv_format::{
-    Calibration, Description, Manifest, Provenance, Role, TensorNote, TensorSource, verify_artifact, write_artifact,
+    Calibration, Description, Fingerprint, Manifest, Provenance, Role, TensorNote, TensorSource, verify_artifact,
+    write_artifact,
 };
 use qconv_model::fingerprint;
 
@@ -22,7 +23,7 @@ use crate::{Effort, EvaluationText, Event, Job, Recipe, Report, Stage, evaluate,
 
 /// Makes an artifact that holds the source's tensors as they are. Of the recipe, only `evaluation_chunks` counts.
 pub fn convert(job: &Job) -> Result<Report> {
-    check_source(job)?;
+    check_source(&*job.source)?;
     let (source, provenance) = (&*job.source, job.provenance.clone());
     let force = match find(job, &provenance)? {
         Found::Finished(report) => return Ok(*report),
@@ -30,7 +31,7 @@ pub fn convert(job: &Job) -> Result<Report> {
     };
     let text = job.recipe.evaluation_chunks.map(|chunks| EvaluationText { file: None, chunks: Some(chunks) });
     let quality = text.map(|text| crate::evaluate(&job.device, source, source, &text, &job.progress)).transpose()?;
-    let fingerprint = fingerprint::record(job.device.clone(), source)?;
+    let fingerprint = record_fingerprint(job, source)?;
     write(job, source, Description { provenance, notes: BTreeMap::new(), quality, fingerprint }, force)
 }
 
@@ -41,8 +42,18 @@ pub fn calibrate(job: &Job) -> Result<Imatrix> {
     let recipe = Recipe { calibration, calibration_tokens, sequence_length, effort: Effort::Fast, ..Recipe::default() };
     let job = &Job { recipe, ..job.clone() };
     let setup = Setup::new(job)?;
-    setup.warnings.iter().for_each(|warning| warn(job, warning.clone()));
-    let work = Work::open(&job.destination, &(&setup.provenance, job.source.architecture()))?;
+    let (identity, shown) = ((&setup.provenance, job.source.architecture()), job.destination.display());
+    // Listed after the texts, this lets a repeated job know its own file.
+    let mark = format!("qconv job {}", Work::name(&identity)?);
+    match Imatrix::read(&job.destination) {
+        Ok(finished) if finished.datasets.last() == Some(&mark) && !job.force => return Ok(finished),
+        _ if job.destination.is_dir() => bail!("`{shown}` is a folder\nhint: name a file, such as imatrix.gguf"),
+        _ if job.destination.exists() && !job.force => {
+            bail!("`{shown}` is a different file\nhint: add --force to replace it, or choose another output")
+        }
+        _ => setup.warnings.iter().for_each(|warning| warn(job, warning.clone())),
+    }
+    let work = Work::open(&job.destination, &identity)?;
     let run = start(job, &setup, &work)?;
 
     let mut entries = BTreeMap::new();
@@ -50,13 +61,13 @@ pub fn calibrate(job: &Job) -> Result<Imatrix> {
         entries.extend(Importance::of(&run, section)?.into_entries());
     }
     let files = job.recipe.calibration.iter().filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
-    let datasets = if job.recipe.calibration.is_empty() { vec!["built-in".into()] } else { files.collect() };
+    let mut datasets = if job.recipe.calibration.is_empty() { vec!["built-in".into()] } else { files.collect() };
+    datasets.push(mark);
     let chunk_size = setup.sequences.first().map_or(1, Vec::len);
     let chunk_count = count(&setup.sequences).div_ceil(chunk_size) as u32;
     let imatrix = Imatrix { entries, datasets, chunk_count, chunk_size: chunk_size as u32 };
-    // The work outlives a refused write, so that repeating the job with `force` costs nothing.
     imatrix.write(&job.destination, job.force)?;
-    work.remove()?;
+    clean_up(job, work)?;
     Ok(imatrix)
 }
 
@@ -88,15 +99,32 @@ pub fn quantize(job: &Job) -> Result<Report> {
         provenance: Provenance { calibration: Some(calibration), ..setup.provenance.clone() },
         notes: notes(&model, &types),
         quality: Some(quality),
-        fingerprint: fingerprint::record(job.device.clone(), &model)?,
+        fingerprint: record_fingerprint(job, &model)?,
     };
     let report = write(job, &model, description, force)?;
-    work.remove()?;
+    clean_up(job, work)?;
     Ok(report)
 }
 
 fn warn(job: &Job, warning: String) {
     (job.progress)(Event::Warning(warning));
+}
+
+fn clean_up(job: &Job, work: Work) -> Result<()> {
+    if let Some(root) = work.remove()? {
+        let root = root.display();
+        warn(
+            job,
+            format!("`{root}` holds unfinished work of a run with other options; delete it unless you resume that"),
+        );
+    }
+    Ok(())
+}
+
+fn record_fingerprint(job: &Job, model: &dyn TensorSource) -> Result<Fingerprint> {
+    let (stage, total) = (Stage::Fingerprint, model.architecture().layers.len());
+    (job.progress)(Event::Started { stage, done: 0, total });
+    fingerprint::record(job.device.clone(), model, |done| (job.progress)(Event::Advanced { stage, done, total }))
 }
 
 /// Measures importance, which every later stage builds on.

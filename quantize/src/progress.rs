@@ -10,6 +10,7 @@ pub enum Stage {
     AllocationCheck,
     Rounding,
     Evaluation,
+    Fingerprint,
     Writing,
 }
 
@@ -21,6 +22,7 @@ impl fmt::Display for Stage {
             Self::AllocationCheck => "checking the allocation",
             Self::Rounding => "rounding",
             Self::Evaluation => "evaluating",
+            Self::Fingerprint => "recording the fingerprint",
             Self::Writing => "writing",
         })
     }

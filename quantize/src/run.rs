@@ -42,11 +42,12 @@ impl<'a> Run<'a> {
     pub fn sweep(
         &self,
         stage: Stage,
+        pass: &str,
         is_finished: impl Fn(Section) -> bool,
         step: impl FnMut(Section, &mut Vec<Tape>) -> Result<()>,
     ) -> Result<()> {
         let sections = language_sections(self.architecture());
-        Sweep { work: self.work, progress: self.progress, stage, sections: &sections }.run(is_finished, step)
+        Sweep { work: self.work, progress: self.progress, stage, pass, sections: &sections }.run(is_finished, step)
     }
 
     pub fn prepare(&self, section: Section, types: &Types) -> Result<Prepared<'a>> {

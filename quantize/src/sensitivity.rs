@@ -22,7 +22,7 @@ use crate::stages::Stages;
 use crate::tape::Tape;
 use crate::tensors::{expert_rows, language_sections, matrices, section_name, slabs, upload_rows};
 use crate::text::spread;
-use crate::{Effort, Event, Stage};
+use crate::{Effort, Stage};
 
 /// The MTP head's errors cost speed but never change a reply, so they count for less.
 const MTP_WEIGHT: f64 = 0.25;
@@ -92,9 +92,9 @@ pub(crate) fn choose_types(run: &Run, layout: &Layout, sequences: &[Vec<u32>]) -
     if same(&measured, &fixed) {
         return Ok(measured);
     }
-    let kld = |types| Survey { run, batches: &batches, types }.kld(&ending.states);
-    let fixed_kld = if same(&probed, &fixed) { ending.recipe_kld } else { kld(&fixed)? };
-    Ok(if kld(&measured)? > CLEAR_WIN * fixed_kld { fixed } else { measured })
+    let kld = |name, types| Survey { run, batches: &batches, types }.kld(name, &ending.states);
+    let fixed_kld = if same(&probed, &fixed) { ending.recipe_kld } else { kld("fixed", &fixed)? };
+    Ok(if kld("measured", &measured)? > CLEAR_WIN * fixed_kld { fixed } else { measured })
 }
 
 /// A look at one choice of types, with few tokens and careless rounding.
@@ -114,7 +114,7 @@ impl Survey<'_> {
     fn findings(&self) -> Result<Findings> {
         let work = self.run.work;
         let is_finished = |section| work.sealed(&record_name(section)).is_some();
-        self.run.sweep(Stage::Sensitivity, is_finished, |section, tapes| {
+        self.run.sweep(Stage::Sensitivity, "", is_finished, |section, tapes| {
             work.save(&record_name(section), &self.examine(section, tapes)?)
         })?;
         let mut all = Findings::default();
@@ -220,22 +220,28 @@ impl Survey<'_> {
     }
 
     /// The whole rounded model's divergence from the source, whose final `states` are known.
-    fn kld(&self, states: &[f32]) -> Result<f64> {
+    fn kld(&self, name: &str, states: &[f32]) -> Result<f64> {
         let (run, batches) = (self.run, self.batches);
-        let (stage, total) = (Stage::AllocationCheck, run.architecture().layers.len() + 1);
-        (run.progress)(Event::Started { stage, done: 0, total });
-        let mut stream = batches.embed(&self.trial(Section::Embedding)?)?;
-        for layer in 0..total - 1 {
-            let section = Section::Layer(layer);
-            batches.advance(&Stages::load(run.device, &self.trial(section)?, section)?, &mut stream)?;
-            (run.progress)(Event::Advanced { stage, done: layer + 1, total });
-        }
-        let rounded = self.scored_states(&mut stream)?;
-        let mut original = batches.tape(rounded.rows(), rounded.columns())?;
-        original.write(0, states)?;
-        let kld = self.head_kld(&original, &self.trial(Section::Output)?, &rounded)?;
-        (run.progress)(Event::Advanced { stage, done: total, total });
-        Ok(kld)
+        let record = |section| format!("{name} types up to {}", section_name(section));
+        let step = |section, tapes: &mut Vec<Tape>| {
+            let mut kld = 0.0;
+            match section {
+                Section::Embedding => tapes.push(batches.embed(&self.trial(section)?)?),
+                Section::Layer(_) => {
+                    batches.advance(&Stages::load(run.device, &self.trial(section)?, section)?, &mut tapes[0])?
+                }
+                Section::Output => {
+                    let rounded = self.scored_states(&mut tapes[0])?;
+                    let mut original = batches.tape(rounded.rows(), rounded.columns())?;
+                    original.write(0, states)?;
+                    kld = self.head_kld(&original, &self.trial(section)?, &rounded)?;
+                }
+                Section::Mtp | Section::Vision => {}
+            }
+            run.work.save(&record(section), &kld)
+        };
+        run.sweep(Stage::AllocationCheck, name, |section| run.work.sealed(&record(section)).is_some(), step)?;
+        run.work.load(&record(Section::Output))
     }
 }
 

@@ -2,7 +2,9 @@
 
 use anyhow::{Result, anyhow, bail};
 use qconv_convert::Imatrix;
-use qconv_format::{Architecture, Artifact, Calibration, FeedForward, Manifest, Provenance, check_destination};
+use qconv_format::{
+    Architecture, Artifact, Calibration, FeedForward, Manifest, Provenance, TensorSource, check_destination,
+};
 use serde_json::json;
 use sha2::{Digest, Sha256};
 
@@ -14,6 +16,7 @@ use crate::{Effort, Job, Recipe, Target, WrongCall};
 
 /// With fewer tokens, even the importance of columns is unsteady.
 const FEW_TOKENS: usize = 2048;
+const MIN_TOKENS: usize = 2;
 const MAX_SEQUENCE_LENGTH: usize = 32_768;
 
 pub(crate) struct Setup {
@@ -35,9 +38,7 @@ pub(crate) fn count(sequences: &[Vec<u32>]) -> usize {
 impl Setup {
     pub fn new(job: &Job) -> Result<Self> {
         let (recipe, architecture) = (&job.recipe, job.source.architecture());
-        check_source(job)?;
-        check_numbers(recipe)?;
-        let layout = Layout::new(&*job.source, recipe)?;
+        let layout = checked_layout(&*job.source, recipe)?;
         let imatrix = read_imatrix(recipe, architecture)?;
         let amount = recipe.calibration_tokens.unwrap_or_else(|| default_tokens(job));
         let corpus = Corpus::load(&*job.source, &recipe.calibration, amount)?;
@@ -52,7 +53,7 @@ impl Setup {
             _ => {
                 let sequences = corpus.sequences(amount, recipe.sequence_length);
                 let tokens = count(&sequences);
-                warnings.extend(too_little(recipe, architecture, tokens));
+                warnings.extend(too_little(recipe, architecture, tokens, amount));
                 (sequences, corpus.sha256.clone(), tokens)
             }
         };
@@ -103,8 +104,20 @@ impl Setup {
     }
 }
 
-pub(crate) fn check_source(job: &Job) -> Result<()> {
-    let source = &job.source;
+fn checked_layout(source: &dyn TensorSource, recipe: &Recipe) -> Result<Layout> {
+    check_source(source)?;
+    check_numbers(recipe)?;
+    Ok(Layout::new(source, recipe)?)
+}
+
+impl Recipe {
+    /// Finds at once, without reading any file, whether the types and the size suit this source.
+    pub fn check(&self, source: &dyn TensorSource) -> Result<()> {
+        checked_layout(source, self).map(drop)
+    }
+}
+
+pub(crate) fn check_source(source: &dyn TensorSource) -> Result<()> {
     match source.architecture().tensors().iter().find(|spec| source.dtype(spec).is_quantized()) {
         Some(spec) => bail!(
             "the source is already quantized: `{}` is {}\nhint: start from the checkpoint that it was made from",
@@ -121,7 +134,9 @@ fn check_numbers(recipe: &Recipe) -> Result<(), WrongCall> {
         (Target::Bits(bits), ..) if !bits.is_finite() => {
             wrong(format!("--bits {bits} is no size\nhint: try --bits 4.5"))
         }
-        (_, Some(tokens @ ..2), _) => wrong(format!("{tokens} calibration tokens are too few\nhint: try 16384")),
+        (_, Some(tokens @ ..MIN_TOKENS), _) => {
+            wrong(format!("{tokens} calibration tokens are too few\nhint: try 16384"))
+        }
         (.., Some(length)) if !(2..=MAX_SEQUENCE_LENGTH).contains(&length) => wrong(format!(
             "calibration sequences cannot be {length} tokens long\nhint: use from 2 to {MAX_SEQUENCE_LENGTH}"
         )),
@@ -160,18 +175,16 @@ fn default_tokens(job: &Job) -> usize {
     factor * (per_column * columns).next_multiple_of(4096).clamp(1 << 14, most)
 }
 
-fn too_little(recipe: &Recipe, architecture: &Architecture, tokens: usize) -> Option<String> {
+fn too_little(recipe: &Recipe, architecture: &Architecture, tokens: usize, wanted: usize) -> Option<String> {
     let columns = widest(architecture);
     let enough = if recipe.effort == Effort::Fast { FEW_TOKENS } else { FEW_TOKENS.max(2 * columns) };
-    match recipe.calibration_tokens {
-        _ if tokens < enough => Some(format!(
+    if tokens < enough {
+        return Some(format!(
             "{tokens} calibration tokens are too few for rows of {columns} weights; at least {enough} give a better result"
-        )),
-        Some(asked) if tokens + tokens / 100 < asked => {
-            Some(format!("the calibration text has only {tokens} of the {asked} tokens asked for"))
-        }
-        _ => None,
+        ));
     }
+    (tokens + tokens / 100 < wanted)
+        .then(|| format!("the calibration text has only {tokens} of the {wanted} tokens wanted"))
 }
 
 /// The manifest at the destination, if it is this job's. Anything else in the way is an error, unless forced.

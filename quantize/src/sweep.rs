@@ -13,6 +13,8 @@ pub(crate) struct Sweep<'a> {
     pub work: &'a Work,
     pub progress: &'a Progress,
     pub stage: Stage,
+    /// Tells the sweeps of one stage apart.
+    pub pass: &'a str,
     pub sections: &'a [Section],
 }
 
@@ -51,7 +53,7 @@ impl Sweep<'_> {
     }
 
     fn snapshot(&self, done: usize) -> String {
-        format!("{:?} streams {done}", self.stage)
+        format!("{:?} {} streams {done}", self.stage, self.pass)
     }
 
     fn restore(&self, mut file: io::Take<impl io::Read>) -> Result<Vec<Tape>> {

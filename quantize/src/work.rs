@@ -30,13 +30,17 @@ impl Work {
     /// Opens the folder of the job that `identity` describes.
     pub fn open(destination: &Path, identity: &impl Serialize) -> Result<Self> {
         let root = Self::root(destination)?;
-        let folder = root.join(hex::encode(&Sha256::digest(serde_json::to_vec(identity)?)[..8]));
+        let folder = root.join(Self::name(identity)?);
         fs::create_dir_all(&folder).map_err(|error| disk_error(&root, error))?;
         let lock = File::create(root.join("lock")).map_err(|error| disk_error(&root, error))?;
         if let Err(TryLockError::WouldBlock) = lock.try_lock() {
             bail!("another qconv is making `{}`\nhint: wait for it, or choose another output", destination.display());
         }
         Ok(Self { root, folder, _lock: lock })
+    }
+
+    pub fn name(identity: &impl Serialize) -> Result<String> {
+        Ok(hex::encode(&Sha256::digest(serde_json::to_vec(identity)?)[..8]))
     }
 
     fn root(destination: &Path) -> Result<PathBuf> {
@@ -53,20 +57,18 @@ impl Work {
         if Self::root(destination)?.exists()
             && let Ok(work) = Self::open(destination, identity)
         {
-            work.remove_own()?;
+            work.remove()?;
         }
         Ok(())
     }
 
-    fn remove_own(self) -> Result<()> {
+    /// Removes this job's work. Gives the root if it still holds that of other jobs.
+    pub fn remove(self) -> Result<Option<PathBuf>> {
         fs::remove_dir_all(&self.folder).map_err(|error| disk_error(&self.folder, error))?;
-        let only_the_lock = fs::read_dir(&self.root).is_ok_and(|entries| entries.count() == 1);
-        if only_the_lock { self.remove() } else { Ok(()) }
-    }
-
-    /// Removes the work of every job for this destination.
-    pub fn remove(self) -> Result<()> {
-        fs::remove_dir_all(&self.root).map_err(|error| disk_error(&self.root, error))
+        if fs::read_dir(&self.root).is_ok_and(|entries| entries.count() > 1) {
+            return Ok(Some(self.root));
+        }
+        fs::remove_dir_all(&self.root).map(|()| None).map_err(|error| disk_error(&self.root, error))
     }
 
     pub fn folder(&self) -> &Path {

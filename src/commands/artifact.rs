@@ -52,7 +52,7 @@ pub(super) fn export(common: &Common, arguments: Export) -> Result<()> {
         progress: &progress::bytes("exporting"),
     };
     let files = export_gguf(&*model.tensors(), &arguments.output, options)?;
-    settings::remember_model(&model.location);
+    model.remember();
     for file in files.iter().filter(|file| file.outcome == Outcome::AlreadyThere) {
         note(format_args!("{} is already there", file.path.display()));
     }

@@ -11,7 +11,8 @@ use crate::arguments::Bench;
 use crate::output::{Table, print_json};
 
 pub(super) fn bench(common: &Common, Bench { decoding, prefill, decode, prompt }: Bench) -> Result<()> {
-    let (source, model) = load::model(common, &decoding, true)?;
+    let source = load::source(&decoding)?;
+    let model = load::model(common, &source, &decoding, true)?;
     let prompt = prompt.map(|text| Tokenizer::from_source(&*source.tensors())?.encode_prompt(&text)).transpose()?;
     let (draft, kv_type, device) = (decoding.draft, decoding.kv_cache, model.device().name());
     let report = bench::run(

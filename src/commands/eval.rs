@@ -20,7 +20,7 @@ pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
     note(format_args!("comparing with {} on {}", base.location, device.name()));
     let text = EvaluationText { file: arguments.text, chunks: arguments.chunks };
     let quality = evaluate(&device, &*model.tensors(), &*base.tensors(), &text, &progress::job())?;
-    settings::remember_model(&model.location);
+    model.remember();
     if common.json {
         return print_json(&quality);
     }

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use qconv_convert::WithMtpFrom;
 use qconv_format::Provenance;
-use qconv_quantize::{Effort, Job, Plan, Recipe, Report, Target};
+use qconv_quantize::{Effort, Job, Plan, Recipe, Report, Target, WrongCall};
 use serde_json::json;
 
 use super::{Common, summary};
@@ -15,21 +15,23 @@ use crate::location::Location;
 use crate::output::{Table, note, print_json, warn};
 use crate::settings::{self, Previous};
 use crate::source::{MTP_FROM, Source};
-use crate::{progress, units};
+use crate::{machine, progress, units};
 
 /// Enough to tell how well a borrowed MTP head drafts.
 const BORROWED_HEAD_CHUNKS: usize = 8;
 
 pub(super) fn convert(common: &Common, arguments: Convert) -> Result<()> {
     let evaluation_chunks = arguments.mtp_from.as_ref().map(|_| BORROWED_HEAD_CHUNKS);
-    let (source, job) = job(common, arguments, "exact", Recipe { evaluation_chunks, ..Recipe::default() })?;
+    let (source, job) =
+        job(common, arguments, Source::open, "exact", Recipe { evaluation_chunks, ..Recipe::default() })?;
+    note(format_args!("converting on {}", job.device.name()));
     finish(common, &source, &job, qconv_quantize::convert(&job)?)
 }
 
 pub(super) fn calibrate(common: &Common, Calibrate { source, text, output, force }: Calibrate) -> Result<()> {
     let path = output.to_string_lossy().into_owned();
     let arguments = Convert { source, output: Some(output), mtp_from: None, force };
-    let (source, job) = job(common, arguments, "imatrix", recipe_for(text))?;
+    let (source, job) = job(common, arguments, Source::open, "imatrix", recipe_for(text))?;
     note(format_args!("calibrating on {}", job.device.name()));
     let imatrix = qconv_quantize::calibrate(&job)?;
     Previous { source: Some(source.location), model: None }.save();
@@ -54,10 +56,12 @@ pub(super) fn quantize(common: &Common, arguments: Quantize) -> Result<()> {
         label += &format!("-{effort}");
     }
     let recipe = Recipe { target, set, imatrix, effort, evaluation_chunks: eval_chunks, ..recipe_for(text) };
-    let (source, job) = job(common, artifact, &label, recipe)?;
+    let (source, job) =
+        job(common, artifact, if dry_run { Source::open_outline } else { Source::open }, &label, recipe)?;
     let plan = qconv_quantize::plan(&job)?;
+    warn_of_shortages(&job, &plan);
     if dry_run {
-        return print_plan(common, &job, &plan);
+        return print_plan(common, &job, &plan, source.missing_bytes());
     }
     if !plan.already_there {
         let (size, time) = (units::size(plan.language_bytes), units::time(plan.time(common.threads)));
@@ -71,20 +75,37 @@ fn recipe_for(CalibrationText { calibration, calibration_tokens, calibration_len
 }
 
 /// `label` tells the default output from others of the same source.
-fn job(common: &Common, arguments: Convert, label: &str, recipe: Recipe) -> Result<(Source, Job)> {
-    let source = Source::open(settings::source(arguments.source.as_deref())?)?;
-    let (mut tensors, mut provenance) = (source.tensors(), source.provenance()?);
-    if let Some(donor) = &arguments.mtp_from {
-        let donor = Source::open(Location::parse(donor)?)?;
+fn job(
+    common: &Common,
+    arguments: Convert,
+    open: fn(Location) -> Result<Source>,
+    label: &str,
+    recipe: Recipe,
+) -> Result<(Source, Job)> {
+    let source = open(settings::source(arguments.source.as_deref())?)?;
+    let donor = arguments.mtp_from.map(|donor| open(Location::parse(&donor)?)).transpose()?;
+    let mut tensors = source.tensors();
+    if let Some(donor) = &donor {
         tensors = Arc::new(WithMtpFrom::new(tensors, donor.tensors())?);
-        let Provenance { repository, commit, source_files, .. } = donor.provenance()?;
-        let origin = json!({"repository": repository, "commit": commit, "source_files": source_files});
-        provenance.recipe.insert(MTP_FROM.into(), origin);
     }
+    // Before the hashing, which takes minutes for a large folder.
+    recipe.check(&*tensors)?;
     let default_output = || -> Result<PathBuf> {
         Ok(settings::home()?.join("models").join(format!("{}-{label}", source.name().replace('/', "--"))))
     };
     let destination = arguments.output.map_or_else(default_output, Ok)?;
+    let is_destination = |input: &Source| Location::folder(&destination).is_ok_and(|output| output == input.location);
+    if is_destination(&source) || donor.as_ref().is_some_and(is_destination) {
+        let shown = destination.display();
+        bail!(WrongCall(format!("`{shown}` is an input of this command\nhint: choose another output")));
+    }
+    let mut provenance = source.provenance()?;
+    if let Some(Provenance { repository, commit, source_files, .. }) =
+        donor.map(|donor| donor.provenance()).transpose()?
+    {
+        let origin = json!({"repository": repository, "commit": commit, "source_files": source_files});
+        provenance.recipe.insert(MTP_FROM.into(), origin);
+    }
     let (device, force, progress) = (common.device(), arguments.force, progress::job());
     Ok((source, Job { device, source: tensors, provenance, destination, force, recipe, progress }))
 }
@@ -110,10 +131,22 @@ fn finish(common: &Common, source: &Source, job: &Job, Report { manifest, alread
     }))
 }
 
-fn print_plan(common: &Common, job: &Job, plan: &Plan) -> Result<()> {
+/// Only a warning: the needs are estimates, and a job that fails keeps its finished layers.
+fn warn_of_shortages(job: &Job, plan: &Plan) {
+    let disk = ("disk space", plan.disk_bytes, machine::free_disk(&job.destination));
+    for (what, needed, free) in [("memory", plan.memory_bytes, machine::free_memory()), disk] {
+        if let Some(free) = free.filter(|&free| free < needed && !plan.already_there) {
+            warn(format_args!("this needs about {} of {what}, and {} is free", units::size(needed), units::size(free)));
+        }
+    }
+}
+
+fn print_plan(common: &Common, job: &Job, plan: &Plan, download_bytes: u64) -> Result<()> {
     plan.warnings.iter().for_each(warn);
     if common.json {
-        return print_json(plan);
+        let mut fields = serde_json::to_value(plan)?;
+        fields["download_bytes"] = download_bytes.into();
+        return print_json(&fields);
     }
     let mut table = Table::default();
     table.add("path", job.destination.display());
@@ -124,6 +157,9 @@ fn print_plan(common: &Common, job: &Job, plan: &Plan) -> Result<()> {
         .add("calibration", summary::calibration_amount(plan.calibration_tokens, plan.tokens_per_column))
         .add("memory", format_args!("about {}", units::size(plan.memory_bytes)))
         .add("disk", format_args!("about {}", units::size(plan.disk_bytes)));
+    if download_bytes > 0 {
+        table.add("download", units::size(download_bytes));
+    }
     match plan.already_there {
         true => table.add("time", "none: the artifact is already there"),
         false => {

@@ -32,6 +32,7 @@ pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
         prefill_chunk: arguments.prefill_chunk.unwrap_or(defaults.prefill_chunk),
         kv_memory: arguments.kv_memory.map(|bytes| bytes as usize),
         prompt_cache_memory: arguments.prompt_cache.map_or(defaults.prompt_cache_memory, |bytes| bytes as usize),
+        full_draft_vocabulary: arguments.full_draft_vocabulary,
         ..defaults
     };
     let service = load::service(common, &decoding, &length, config)?;

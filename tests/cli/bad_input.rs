@@ -39,7 +39,8 @@ fn what_is_in_the_way_stays_unless_forced() {
     user.run("convert tiny -o exact");
     let quantize = format!("quantize tiny --type q8_0 {QUICKLY} -o");
     user.refused(&format!("{quantize} exact"), 1, "a different artifact");
-    user.refused(&format!("{quantize} tiny --force"), 1, "tiny");
+    user.refused(&format!("{quantize} tiny --force"), 2, "is an input");
+    user.refused("quantize exact -o exact --force", 2, "is an input");
     assert_eq!(user.json("eval exact --base tiny --chunks 1")["kld"], 0.0);
     assert!(user.json(&format!("{quantize} exact --force"))["bits_per_weight"].as_f64() < Some(9.0));
 

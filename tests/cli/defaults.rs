@@ -41,3 +41,12 @@ fn eval_takes_the_previous_source_only_if_it_is_the_models_own() {
     user.refused("eval --chunks 1", 2, "--base");
     assert_eq!(user.json("eval --chunks 1 --base tiny")["top1"], 1.0);
 }
+
+#[test]
+fn a_checkpoint_that_was_run_is_the_next_source() {
+    let user = User::with_checkpoint();
+    user.copy(&user.path("tiny"), "other");
+    user.run("convert other");
+    user.run("run tiny --prompt Hi --max-tokens 1");
+    assert!(user.json("convert")["path"].as_str().unwrap().ends_with("tiny-exact"));
+}

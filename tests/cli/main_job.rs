@@ -18,7 +18,13 @@ fn pull_quantize_and_serve_need_the_name_once_and_the_hub_once() {
     let (hub, mut user) = (TestHub::start(), User::new());
     let commit = hub.add_folder("test/tiny", in_tests("fixtures/tiny-dense"));
     user.variables = vec![("HF_ENDPOINT", hub.url().into())];
+    let plan = user.json("quantize test/tiny --dry-run");
+    assert!(
+        plan["download_bytes"].as_u64() > Some(14_000_000)
+            && hub.requests("model.safetensors").iter().all(|request| request.path.ends_with(".json"))
+    );
     assert_eq!(user.json("pull test/tiny")["commit"], commit);
+    assert_eq!(user.json("quantize --dry-run")["language_bytes"], plan["language_bytes"]);
     hub.clear_requests();
 
     let made = user.json("quantize --calibration-tokens 1024 --eval-chunks 1");
@@ -54,6 +60,7 @@ fn a_converted_artifact_stands_in_for_its_checkpoint() {
 fn the_other_commands_report_what_they_made() {
     let user = User::with_checkpoint();
     assert_eq!(user.json("calibrate tiny -o imatrix.gguf --calibration-tokens 256")["tokens"], 256);
+    assert!(!user.run("calibrate -o imatrix.gguf --calibration-tokens 256")[1].contains("measuring"));
     let options = format!("-o small --size 4MB --set attn_v=q8_0 --imatrix imatrix.gguf {QUICKLY}");
     let plan = user.json(&format!("quantize {options} --dry-run"));
     assert!(plan["language_bytes"] == 4_000_000 && plan["disk_bytes"].as_u64() > Some(4_000_000));
@@ -126,7 +133,7 @@ fn yarn_lengthens_the_context_of_a_checked_model() {
     user.run("convert tiny");
     let limit = user.json("inspect")["architecture"]["context_length"].as_u64().unwrap();
     let longer = format!("--context {} --parallel 1 --prompt-cache 0", 2 * limit);
-    user.refused(&format!("serve --port 0 {longer}"), 1, &limit.to_string());
+    user.refused(&format!("serve --port 0 {longer}"), 2, &limit.to_string());
     assert_eq!(Server::start(&user, &format!("{longer} --yarn 2")).greeting["context"], 2 * limit);
 }
 

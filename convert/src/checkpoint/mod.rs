@@ -13,9 +13,10 @@ use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
-use qconv_format::{Architecture, MODEL_FILES, TensorSource, TensorSpec, hash_reader};
+use qconv_format::{Architecture, ByteProgress, MODEL_FILES, TensorSource, TensorSpec, hash_reader};
 use qconv_kernels::DType;
 use rayon::prelude::*;
 
@@ -65,11 +66,14 @@ impl Checkpoint {
     }
 
     /// The SHA-256 of each of those files by its name in the folder, read only where `known` lacks it.
-    pub fn hashes(&self, known: &BTreeMap<String, String>) -> Result<BTreeMap<String, String>> {
+    pub fn hashes(&self, known: &BTreeMap<String, String>, progress: ByteProgress) -> Result<BTreeMap<String, String>> {
+        let total = self.files.iter().filter_map(|path| path.metadata().ok()).map(|file| file.len()).sum();
+        let done = AtomicU64::new(0);
+        let advance = |bytes| progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
         let entry = |path: &PathBuf| {
             let parts = path.strip_prefix(&self.dir).unwrap_or(path).iter().map(|part| part.to_string_lossy());
             let name = parts.collect::<Vec<_>>().join("/");
-            let read = || File::open(path).and_then(|file| hash_reader(file, |_| {}));
+            let read = || File::open(path).and_then(|file| hash_reader(file, advance));
             let hash = known.get(&name).cloned().map_or_else(read, Ok).with_context(|| cannot_use(path))?;
             Ok((name, hash))
         };

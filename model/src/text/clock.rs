@@ -24,7 +24,7 @@ pub(super) fn strftime_now(format: &str) -> String {
 }
 
 /// Directives that are not known stay as they are, as in glibc.
-fn strftime(format: &str, unix_seconds: u64) -> String {
+pub(super) fn strftime(format: &str, unix_seconds: u64) -> String {
     let (days, seconds) = (unix_seconds / 86_400, unix_seconds % 86_400);
     let (year, month, day) = date(days);
     let weekday = WEEKDAYS[(days % 7) as usize];

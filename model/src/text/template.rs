@@ -53,6 +53,12 @@ impl ChatTemplate {
         Ok(environment.get_template(DEFAULT).is_ok().then_some(Self { environment }))
     }
 
+    /// The template with its clock stopped, so that the same conversation always gives the same text.
+    pub fn at_time(mut self, unix_seconds: u64) -> Self {
+        self.environment.add_function("strftime_now", move |format: &str| clock::strftime(format, unix_seconds));
+        self
+    }
+
     pub fn render(&self, conversation: &Conversation) -> Result<String> {
         let has_tools = !conversation.tools.is_empty();
         let mut variables = conversation.options.clone();

@@ -39,7 +39,7 @@ impl TensorSource for Scrambled<'_> {
 fn another_device_and_cache_type_pass() {
     let (dense, moe) = (Checkpoint::open(fixture()).unwrap(), Synthetic::new(tiny_moe(), 1));
     for source in [&dense as &dyn TensorSource, &moe] {
-        let recorded = fingerprint::record(Arc::new(Reference), source).unwrap();
+        let recorded = fingerprint::record(Arc::new(Reference), source, drop).unwrap();
         assert_eq!((recorded.logits[0].tokens.len(), recorded.mtp_logits.len()), (32, 4));
         fingerprint::check(&load(cpu(), source, Precision::Reduced), KvType::Q8, &recorded).unwrap();
     }
@@ -48,7 +48,7 @@ fn another_device_and_cache_type_pass() {
 #[test]
 fn the_first_wrong_part_is_named() {
     let source = Checkpoint::open(fixture()).unwrap();
-    let recorded = fingerprint::record(cpu(), &source).unwrap();
+    let recorded = fingerprint::record(cpu(), &source, drop).unwrap();
     for (tensor, part) in [("blk.1.ffn_down.weight", "layer 1 "), ("blk.4.nextn.eh_proj.weight", "the MTP layer")] {
         let model = load(cpu(), &Scrambled(&source, tensor), Precision::Reduced);
         let message = fingerprint::check(&model, KvType::Bf16, &recorded).unwrap_err().to_string();
@@ -59,7 +59,8 @@ fn the_first_wrong_part_is_named() {
 #[test]
 fn a_record_that_does_not_fit_is_refused() {
     let source = Synthetic::new(tiny_moe(), 1);
-    let (model, recorded) = (load(cpu(), &source, Precision::Reduced), fingerprint::record(cpu(), &source).unwrap());
+    let (model, recorded) =
+        (load(cpu(), &source, Precision::Reduced), fingerprint::record(cpu(), &source, drop).unwrap());
     let mut damaged = [recorded.clone(), recorded.clone(), recorded.clone(), recorded];
     damaged[0].tokens[0] = u32::MAX;
     damaged[1].layers[0].experts[0] = 999;

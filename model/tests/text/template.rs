@@ -57,6 +57,12 @@ fn the_extensions_of_transformers_work() {
 }
 
 #[test]
+fn the_clock_can_be_stopped() {
+    let template = load(&Files::of(&fixture()).with("chat_template.jinja", "{{ strftime_now('%d %b %Y') }}"));
+    assert_eq!(template.at_time(86_400).render(&Conversation::default()).unwrap(), "02 Jan 1970");
+}
+
+#[test]
 fn a_template_that_never_ends_runs_out_of_fuel() {
     let template =
         "{% for _ in range(9999) %}{% for _ in range(9999) %}{% set _ = 'x' * 99999 %}{% endfor %}{% endfor %}";

@@ -28,6 +28,7 @@ pub(crate) fn round_model(run: &Run, types: &Types, sequences: &[Vec<u32>]) -> R
     let batches = Batches::new(run.device, sequences, run.work.folder());
     run.sweep(
         Stage::Rounding,
+        "",
         |section| Stored::is_finished(run.work, section),
         |section, tapes| {
             let prepared = run.prepare(section, types)?;

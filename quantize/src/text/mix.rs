@@ -37,17 +37,14 @@ pub(super) fn pieces(texts: &[Vec<u32>], amount: usize, length: usize) -> Vec<Ve
     turns.into_iter().map(cut).collect()
 }
 
-/// Joins the last pieces into a few long sequences, if there are enough of them and the model's context allows.
-pub(super) fn with_long_sequences(mut pieces: Vec<Vec<u32>>, context: usize) -> Vec<Vec<u32>> {
-    let count = pieces.iter().map(Vec::len).sum::<usize>() / LONG_EVERY;
-    let mut long = vec![Vec::new(); count];
-    for sequence in &mut long {
-        while let Some(piece) = pieces.pop_if(|piece| sequence.len() + piece.len() <= LONG.min(context)) {
-            sequence.splice(..0, piece);
-        }
-    }
-    pieces.extend(long);
-    pieces
+/// Cuts the long sequences of `amount` tokens off the ends of the texts, each from the one that is then the longest.
+pub(super) fn take_long(texts: &mut [Vec<u32>], amount: usize, context: usize) -> Vec<Vec<u32>> {
+    let count = amount.min(texts.iter().map(Vec::len).sum()) / LONG_EVERY;
+    let take = |_| {
+        let text = texts.iter_mut().max_by_key(|text| text.len())?;
+        Some(text.split_off(text.len().saturating_sub(LONG.min(context))))
+    };
+    (0..count).filter_map(take).collect()
 }
 
 #[cfg(test)]
@@ -82,12 +79,17 @@ mod tests {
     }
 
     #[test]
-    fn long_sequences_need_enough_tokens_and_context() {
-        let longest = |amount, context| {
-            let sequences = with_long_sequences(pieces(&texts(&[50_000]), amount, SHORT), context);
-            assert_eq!(sequences.concat().len(), amount);
-            sequences.iter().map(Vec::len).max().unwrap()
+    fn long_sequences_are_unbroken_and_need_enough_tokens_and_context() {
+        let lengths = |amount, context| {
+            let mut texts = texts(&[20_000, 19_000]);
+            let long = take_long(&mut texts, amount, context);
+            assert!(long.iter().all(|tokens| tokens.windows(2).all(|pair| pair[0] + 1 == pair[1])));
+            assert_eq!(texts.concat().len() + long.concat().len(), 39_000);
+            long.iter().map(Vec::len).collect::<Vec<_>>()
         };
-        assert_eq!([longest(8192, 8192), longest(16384, 8192), longest(32768, 2048)], [512, 4096, 2048]);
+        assert_eq!(
+            [lengths(8192, 8192), lengths(16384, 8192), lengths(99_999, 2048)],
+            [vec![], vec![4096], vec![2048; 2]]
+        );
     }
 }

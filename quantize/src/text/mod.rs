@@ -24,6 +24,9 @@ const BUILT_IN: [(&str, &str); 5] = [
 ];
 const HELD_OUT: &str = include_str!("../../text/evaluation.jsonl");
 
+/// What a template that prints the date sees, so that the day of a run does not change its bytes: 2026 begins.
+const TEMPLATE_TIME: u64 = 1_767_225_600;
+
 /// No tokenizer averages more bytes per token, so this much of a large file per token wanted is enough.
 const BYTES_PER_TOKEN: usize = 16;
 
@@ -46,7 +49,7 @@ impl Encoder {
     fn new(source: &dyn TensorSource) -> Result<Self> {
         let tokenizer = Tokenizer::from_source(source)?;
         let start = tokenizer.encode_prompt("")?.first().copied();
-        let template = ChatTemplate::from_source(source)?;
+        let template = ChatTemplate::from_source(source)?.map(|template| template.at_time(TEMPLATE_TIME));
         Ok(Self { tokenizer, template, start, vocab_size: source.architecture().vocab_size })
     }
 
@@ -152,20 +155,23 @@ impl Corpus {
         }
         let context = source.architecture().context_length.max(2);
         let lengths = files.iter().map(|file| file.text.len()).collect();
-        let corpus = Self { encoder, texts, context, sha256: hex::encode(hash.finalize()), lengths, warnings };
+        // One token predicts nothing.
+        texts.retain(|tokens| tokens.len() > 1);
         ensure!(
-            corpus.texts.iter().any(|tokens| tokens.len() > 1),
+            !texts.is_empty(),
             "the calibration text is a single token\nhint: give more text, or leave out --calibration"
         );
-        Ok(corpus)
+        Ok(Self { encoder, texts, context, sha256: hex::encode(hash.finalize()), lengths, warnings })
     }
 
     /// Up to `amount` tokens in sequences of `length`, or else in short sequences and a few long ones.
     pub fn sequences(&self, amount: usize, length: Option<usize>) -> Vec<Vec<u32>> {
+        let mut texts = self.texts.clone();
+        let long = if length.is_some() { Vec::new() } else { mix::take_long(&mut texts, amount, self.context) };
         // A small amount is cut finer, so that it still takes from every text.
-        let short = (amount / self.texts.len()).clamp(64, mix::SHORT);
-        let pieces = mix::pieces(&self.texts, amount, length.unwrap_or(short).min(self.context));
-        self.encoder.finish(if length.is_some() { pieces } else { mix::with_long_sequences(pieces, self.context) })
+        let short = (amount / texts.len()).clamp(64, mix::SHORT);
+        let rest = amount - long.iter().map(Vec::len).sum::<usize>();
+        self.encoder.finish([mix::pieces(&texts, rest, length.unwrap_or(short).min(self.context)), long].concat())
     }
 }
 

@@ -74,3 +74,14 @@ fn an_overflow_names_the_tensor_where_it_began() {
     let message = Trial::new(source, Target::Default, Effort::Normal).error();
     assert!(message.contains("first appeared in the input of `blk.1.ffn_down.weight`"), "{message}");
 }
+
+#[test]
+fn texts_of_a_token_or_two_are_enough_to_go_on() {
+    let mut trial = Trial::new(random(tiny(Family::Llama)), Target::Default, Effort::Normal);
+    for (name, text) in [("one", "a"), ("two", "ab"), ("more", "one two three")] {
+        std::fs::write(trial.folder.path().join(name), text).unwrap();
+        trial.job.recipe.calibration.push(trial.folder.path().join(name));
+    }
+    trial.job.recipe.calibration_tokens = Some(2);
+    assert_eq!(assert_finite(&trial).provenance.calibration.unwrap().tokens, 2);
+}

@@ -48,10 +48,11 @@ fn threads_change_no_byte_of_the_tiny_mixture() {
 fn a_job_stopped_after_every_section_ends_the_same() {
     let (trial, expected) = (trial(), trial().run());
     let is_saved = |event: &Event| {
-        matches!(event, Event::Advanced { stage: Stage::Importance | Stage::Sensitivity | Stage::Rounding, .. })
+        use Stage::{AllocationCheck, Importance, Rounding, Sensitivity};
+        matches!(event, Event::Advanced { stage: Importance | Sensitivity | AllocationCheck | Rounding, .. })
     };
-    // Five sections in each of three stages. A run that repeated one would never get through.
-    for _ in 0..15 {
+    // Five sections in each of four stages. A run that repeated one would never get through.
+    for _ in 0..20 {
         assert!(interrupt(&trial, 1, is_saved) && !trial.job.destination.exists());
     }
     assert!(interrupt(&trial, 20, |event| matches!(event, Event::Advanced { stage: Stage::Writing, .. })));
@@ -83,4 +84,19 @@ fn work_that_was_torn_is_done_again() {
         }
         assert_eq!(trial.run(), expected);
     }
+}
+
+#[test]
+fn another_recipe_for_the_same_output_leaves_unfinished_work_alone() {
+    let mut trial = Trial::new(everything(), Target::Type(DType::Q4K), Effort::Fast);
+    let is_rounded = |event: &Event| matches!(event, Event::Rounded { .. });
+    assert!(interrupt(&trial, 4, is_rounded));
+    quantize(&Job {
+        recipe: Recipe { target: Target::Type(DType::Q8_0), ..trial.job.recipe.clone() },
+        ..trial.job.clone()
+    })
+    .unwrap();
+    assert!(trial.warnings().contains("unfinished work"));
+    trial.job.force = true;
+    assert!(!interrupt(&trial, 3, is_rounded));
 }

@@ -14,35 +14,38 @@ const MAX_PARALLEL: usize = 4096;
 /// Pages are numbered in a `u32`; running sequences and the cache get half of the numbers each.
 const MAX_PAGES: usize = (u32::MAX / 2) as usize;
 
-fn check(model: &Model, config: &EngineConfig) -> Result<()> {
-    let (parallel, limit) = (config.parallel, model.architecture().context_length);
-    ensure!(
-        (1..=MAX_PARALLEL).contains(&parallel),
-        "cannot run {parallel} requests at once\nhint: give --parallel a number from 1 to {MAX_PARALLEL}"
-    );
-    ensure!(config.prefill_chunk > 0, "the prefill chunk is 0 tokens\nhint: make it at least 1");
-    if let Draft::Fixed(depth) = config.draft {
-        ensure!(depth <= MAX_DRAFTS, "cannot draft {depth} tokens\nhint: give --draft at most {MAX_DRAFTS}");
-    }
-    if let Some(context) = config.context {
+impl EngineConfig {
+    /// What can be checked before loading a model whose longest context is `limit`.
+    pub fn check(&self, limit: usize) -> Result<()> {
+        let parallel = self.parallel;
         ensure!(
-            (2..=limit).contains(&context),
-            "this model cannot have a context of {context} tokens\nhint: give --context a number from 2 to {limit}"
+            (1..=MAX_PARALLEL).contains(&parallel),
+            "cannot run {parallel} requests at once\nhint: give --parallel a number from 1 to {MAX_PARALLEL}"
         );
+        ensure!(self.prefill_chunk > 0, "the prefill chunk is 0 tokens\nhint: make it at least 1");
+        if let Draft::Fixed(depth) = self.draft {
+            ensure!(depth <= MAX_DRAFTS, "cannot draft {depth} tokens\nhint: give --draft at most {MAX_DRAFTS}");
+        }
+        if let Some(context) = self.context {
+            ensure!(
+                (2..=limit).contains(&context),
+                "this model cannot have a context of {context} tokens\nhint: give --context a number from 2 to {limit}"
+            );
+        }
+        Ok(())
     }
-    Ok(())
 }
 
 /// The context length, and the limits of the pools.
 pub(super) fn divide(model: &Model, config: &EngineConfig, uses_head: bool) -> Result<(usize, Limits)> {
-    check(model, config)?;
+    config.check(model.architecture().context_length)?;
     let page_bytes = model.page_bytes(config.kv_type).max(1);
     let needed = pages_for(config.context.unwrap_or(2));
     let pages = config.kv_memory.map_or(needed.max(DEFAULT_KV_MEMORY / page_bytes), |bytes| bytes / page_bytes);
     let pages = pages.min(MAX_PAGES);
     ensure!(
         pages >= needed,
-        "the context needs {} bytes of keys and values, but the limit is {}\nhint: lower --context, or use --kv-cache q8",
+        "the context needs {} bytes of keys and values, but the limit is {}\nhint: lower --context, or raise --kv-memory",
         needed * page_bytes,
         pages * page_bytes
     );

@@ -13,7 +13,7 @@ pub(super) struct Limits {
     pub parallel: usize,
     /// Pages that they may hold together.
     pub running_pages: usize,
-    /// Pages beyond the most that running sequences have ever held. The cache also borrows what they leave idle.
+    /// Pages beyond those. The cache also borrows what running sequences leave idle.
     pub cache_pages: usize,
     /// 0 turns the cache off.
     pub cache_entries: usize,
@@ -67,13 +67,12 @@ pub(super) struct Memory {
     slots: FreeList,
     cache: PromptCache,
     leases: usize,
-    peak_running_pages: usize,
 }
 
 impl Memory {
     pub(super) fn new(limits: Limits) -> Self {
         let (pages, slots) = (Pages::new(limits.pages()), FreeList::new(limits.slots()));
-        Self { limits, pages, slots, cache: PromptCache::default(), leases: 0, peak_running_pages: 0 }
+        Self { limits, pages, slots, cache: PromptCache::default(), leases: 0 }
     }
 
     pub(super) fn limits(&self) -> Limits {
@@ -117,8 +116,7 @@ impl Memory {
         if self.pages.running() + more > self.limits.running_pages {
             return false;
         }
-        self.peak_running_pages = self.peak_running_pages.max(self.pages.running() + more);
-        while self.pages.in_use() + more > self.peak_running_pages + self.limits.cache_pages {
+        while self.pages.in_use() + more > self.limits.pages() {
             let entry = self.cache.evict(|entry| entry.pages.last().is_some_and(|&page| !self.pages.is_running(page)));
             self.discard(entry.expect("what running sequences do not hold, the cache does"));
         }

@@ -11,10 +11,14 @@ use super::sequence::Sequence;
 use crate::sampling::Columns;
 
 /// BPE numbers tokens by frequency, and added tokens come last.
-const COMMON_IDS: usize = 16 * 1024;
+const COMMON_IDS: usize = 32 * 1024;
 const LAST_IDS: usize = 512;
 /// How many of a sequence's latest tokens can be drafted whatever their ids.
 const RECENT_TOKENS: usize = 2048;
+/// Each language has its own stretches of the vocabulary, so a band of ids is taken whole once it holds one in
+/// `BAND_SHARE` of the recent tokens.
+const BAND_IDS: usize = 8 * 1024;
+const BAND_SHARE: usize = 64;
 
 pub(super) struct Head<'a> {
     pub model: &'a Model,
@@ -27,10 +31,19 @@ pub(super) fn unread_rows(model: &Model, sequence: &Sequence) -> usize {
 
 /// The part of the vocabulary that is worth drafting from.
 fn likely_columns<'a>(vocabulary: usize, contexts: impl Iterator<Item = &'a [u32]>) -> Columns {
-    let mut wanted: Vec<bool> =
-        (0..vocabulary).step_by(ROW_GROUP).map(|first| first < COMMON_IDS || first + LAST_IDS >= vocabulary).collect();
-    for &token in contexts.flat_map(|tokens| tokens.iter().rev().take(RECENT_TOKENS)) {
-        wanted[token as usize / ROW_GROUP] = true;
+    let mut wanted: Vec<bool> = (0..vocabulary)
+        .step_by(ROW_GROUP)
+        .map(|first| first < COMMON_IDS || first + ROW_GROUP + LAST_IDS > vocabulary)
+        .collect();
+    for tokens in contexts {
+        let recent = &tokens[tokens.len().saturating_sub(RECENT_TOKENS)..];
+        let mut counts = vec![0; vocabulary.div_ceil(BAND_IDS)];
+        for token in recent.iter().map(|&token| token as usize).filter(|token| token + LAST_IDS < vocabulary) {
+            wanted[token / ROW_GROUP] = true;
+            counts[token / BAND_IDS] += 1;
+        }
+        let bands = wanted.chunks_mut(BAND_IDS / ROW_GROUP).zip(counts);
+        bands.filter(|(_, count)| count * BAND_SHARE >= recent.len().max(1)).for_each(|(band, _)| band.fill(true));
     }
     Columns::of_groups(vocabulary, (0..).zip(wanted).filter_map(|(group, wanted)| wanted.then_some(group)).collect())
 }
@@ -124,12 +137,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn drafts_from_common_added_and_recent_tokens_only() {
-        let columns = likely_columns(248_320, [&[5, 100_000][..], &[200_000]].into_iter());
+    fn drafts_from_common_added_and_recent_tokens_and_the_bands_in_use() {
+        let english = [vec![5; 200], vec![100_000], vec![248_045; 20]].concat();
+        let columns = likely_columns(248_320, [&english[..], &[5, 200_000]].into_iter());
         let groups = columns.groups().unwrap();
         let has = |id: u32| groups.contains(&(id / ROW_GROUP as u32));
-        assert!([0, 16_383, 100_000, 200_000, 248_044, 248_069].into_iter().all(has));
-        assert_eq!(groups.len(), 1024 + 2 + 32);
+        assert!([0, 32_767, 100_000, 196_608, 204_799, 248_044, 248_069].into_iter().all(has));
+        assert_eq!(groups.len(), 2048 + 1 + 512 + 32);
         assert!(likely_columns(2048, [].into_iter()).groups().is_none());
     }
 }

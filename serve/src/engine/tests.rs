@@ -218,3 +218,13 @@ fn the_first_header_of_a_tool_loop_is_kept_through_it() {
     }
     assert_eq!(simulation.cached(&[ids(0..100), ids(9000..9100)].concat(), &[]), 100);
 }
+
+#[test]
+fn alternating_chats_share_the_pages_that_running_requests_leave_idle() {
+    let mut simulation = Simulation::new(Limits { cache_pages: 8, ..ROOMY }, 512);
+    for (length, expected) in [(1000, 0), (1100, 1000), (1200, 1100)] {
+        for first in [0, 50_000] {
+            assert_eq!(simulation.cached(&ids(first..first + length), &[]), expected);
+        }
+    }
+}

@@ -1,7 +1,7 @@
 //! The sampler's fields: OpenAI's names, and llama.cpp's for the samplers that OpenAI lacks.
 
 use anyhow::Result;
-use qconv_format::TensorSource;
+use qconv_format::{Family, TensorSource};
 use qconv_model::Tokenizer;
 use serde_json::Value;
 
@@ -15,7 +15,11 @@ const MAX_BREAKER_BYTES: usize = 64;
 
 /// What `generation_config.json` recommends. A file that makes no sense is reported and left aside.
 pub(crate) fn model_defaults(source: &dyn TensorSource) -> Result<SamplingParams> {
-    let Some(file) = source.file("generation_config.json")? else { return Ok(SamplingParams::default()) };
+    let Some(file) = source.file("generation_config.json")? else {
+        // The smaller Qwen3.5 models ship no such file, and every recommendation for them has this.
+        let top_k = if source.architecture().family == Family::Qwen35 { 20 } else { 0 };
+        return Ok(SamplingParams { top_k, ..SamplingParams::default() });
+    };
     let read = || -> Result<SamplingParams> {
         let config: Value = serde_json::from_slice(&file)?;
         let mut sampling = numbers(&Field::root(&config)?, SamplingParams::default())?;
