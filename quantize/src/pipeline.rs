@@ -60,6 +60,16 @@ pub fn calibrate(job: &Job) -> Result<Imatrix> {
     for section in language_sections(run.architecture()) {
         entries.extend(Importance::of(&run, section)?.into_entries());
     }
+    // llama.cpp may quantize what qconv keeps exact, and then wants an entry. These read the same input as another.
+    for spec in run.architecture().tensors() {
+        let twin = match spec.role {
+            Role::DeltaAlpha | Role::DeltaBeta => Role::DeltaQkv,
+            Role::Router | Role::SharedExpertGate => Role::Gate,
+            _ => continue,
+        };
+        let entry = run.architecture().tensor(spec.section, twin).and_then(|twin| entries.get(&twin.name).cloned());
+        entries.extend(entry.map(|entry| (spec.name, entry)));
+    }
     let files = job.recipe.calibration.iter().filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
     let mut datasets = if job.recipe.calibration.is_empty() { vec!["built-in".into()] } else { files.collect() };
     datasets.push(mark);

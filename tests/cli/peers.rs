@@ -109,14 +109,11 @@ fn llama_imatrix_measures_the_same_and_each_reads_the_others_file() {
     );
     user.run("calibrate tiny --calibration text/calibration.txt --calibration-tokens 512 -o ours.gguf");
     let [ours, theirs] = ["ours.gguf", "theirs.gguf"].map(|name| Imatrix::read(user.path(name)).unwrap().entries);
-    assert!(theirs.len() > 30 && ours.len() > theirs.len() / 2);
-    let mut compared = 0;
-    for (name, ours) in ours.iter().filter(|(name, _)| !name.starts_with("blk.4.") && *name != "output.weight") {
-        let difference: f32 = ours.sums.iter().zip(&theirs[name].sums).map(|(a, b)| (a - b).abs()).sum();
-        assert!(difference < 0.03 * ours.sums.iter().sum::<f32>(), "{name}");
-        compared += 1;
+    assert!(theirs.len() > 30);
+    for (name, theirs) in &theirs {
+        let difference: f32 = theirs.sums.iter().zip(&ours[name].sums).map(|(a, b)| (a - b).abs()).sum();
+        assert!(difference < 0.03 * theirs.sums.iter().sum::<f32>(), "{name}");
     }
-    assert!(compared > 30);
     llama(&user, "llama-quantize", "--imatrix ours.gguf base.gguf small.gguf iq3_xxs 1");
     let made = user.json("quantize tiny --type q4_k --effort fast --imatrix theirs.gguf --eval-chunks 1");
     assert!(made["calibration"]["uncalibrated"].as_array().unwrap().contains(&"output.weight".into()));

@@ -32,6 +32,8 @@ enum Pull {
     Drift(Matrix),
     /// `X - X̃` and `X̃` themselves, which is cheaper when there are few tokens.
     Tokens(Vec<(Matrix, Matrix)>),
+    /// `X - X̃` and `X̃ Hd⁻¹`: with fewer tokens than rows, solving for the tokens is the cheaper way.
+    SolvedTokens(Vec<(Matrix, Matrix)>),
     /// `YᵀX̃`.
     Outputs(Matrix),
 }
@@ -126,7 +128,7 @@ impl<'a> Statistics<'a> {
 
     /// `None` if the input was always zero.
     pub fn solve(self, dtypes: &[DType]) -> Result<Option<Solution<'a>>> {
-        let Self { device, tokens, gram, pull, held_out, .. } = self;
+        let Self { device, tokens, outputs, gram, pull, held_out } = self;
         let importance = device.diagonal(&gram);
         let diagonal = device.download(&importance)?;
         if diagonal.iter().all(|&value| value == 0.0) {
@@ -140,6 +142,14 @@ impl<'a> Statistics<'a> {
         let factor = device.factorize(&gram, dtypes, Regularization { shrink, damping })?;
         let mean = (diagonal.iter().map(|&value| f64::from(value)).sum::<f64>() / diagonal.len() as f64) as f32;
         let added = diagonal.iter().map(|value| shrink * value + factor.damping() * mean).collect();
+        let pull = match pull {
+            Pull::Tokens(blocks) if blocks.iter().map(|(_, inputs)| inputs.rows()).sum::<usize>() < outputs => {
+                Pull::SolvedTokens(
+                    blocks.into_iter().map(|(drift, inputs)| (drift, device.solve(&inputs, &factor))).collect(),
+                )
+            }
+            pull => pull,
+        };
         Ok(Some(Solution { device, factor, importance, trust: 1.0 - shrink, added, pull, held_out }))
     }
 }
@@ -163,7 +173,7 @@ impl Solution<'_> {
         let pull = match &self.pull {
             Pull::Nothing => return result,
             Pull::Drift(sum) => device.product(weights, sum),
-            Pull::Tokens(blocks) => {
+            Pull::Tokens(blocks) | Pull::SolvedTokens(blocks) => {
                 let mut sum = zeros(device, weights.rows(), weights.columns());
                 for (drift, inputs) in blocks {
                     device.add_cross(&mut sum, &device.product(drift, weights), inputs);
@@ -177,7 +187,8 @@ impl Solution<'_> {
                 return device.solve(&result, &self.factor);
             }
         };
-        device.add_scaled(&mut result, self.trust, &device.solve(&pull, &self.factor));
+        let step = if matches!(self.pull, Pull::SolvedTokens(_)) { pull } else { device.solve(&pull, &self.factor) };
+        device.add_scaled(&mut result, self.trust, &step);
         result
     }
 
@@ -209,5 +220,36 @@ impl Solution<'_> {
             total += device.sum_of_squares(&error, None)?;
         }
         Ok(total)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use qconv_kernels::{Cpu, Solver};
+
+    use super::*;
+
+    #[test]
+    fn every_form_of_the_correction_gives_the_same_weights() {
+        let (cpu, mut random) = (Cpu::new(1), fastrand::Rng::with_seed(7));
+        let mut matrix = |rows| cpu.upload(rows, 64, (0..rows * 64).map(|_| random.f32() - 0.5).collect());
+        let (original, rounded, weights) = (matrix(20), matrix(20), matrix(8));
+        let corrected = |outputs, aim, pull| {
+            let mut statistics = Statistics { pull, ..Statistics::new(&cpu, 20, 64, outputs) };
+            statistics.add(copy(&cpu, &rounded), aim, None);
+            let solution = statistics.solve(&[DType::Q8_0]).unwrap().unwrap();
+            solution.corrected(&weights, &Vec::from_iter(0..8))
+        };
+        let distance = |mut one, other: &Matrix| {
+            cpu.add_scaled(&mut one, -1.0, other);
+            cpu.sum_of_squares(&one, None).unwrap()
+        };
+        let inputs = || Aim::Inputs(copy(&cpu, &original));
+        let expected = corrected(8, Aim::Outputs(cpu.product(&original, &weights)), Pull::Nothing);
+        assert!(distance(copy(&cpu, &weights), &expected) > 1.0);
+        // The number of outputs decides whether the tokens are solved for.
+        for (outputs, pull) in [(8, Pull::Drift(zeros(&cpu, 64, 64))), (8, Pull::Nothing), (100, Pull::Nothing)] {
+            assert!(distance(corrected(outputs, inputs(), pull), &expected) < 1e-8);
+        }
     }
 }

@@ -20,7 +20,8 @@ fn every_matrix_with_an_input_gets_an_entry_with_a_row_per_expert() {
     let tokens = entries["output.weight"].counts[0];
     assert_eq!((tokens, entries["blk.0.ffn_down_exps.weight"].counts.iter().sum()), (320.0, 2.0 * tokens));
     for spec in trial.job.source.architecture().tensors() {
-        let wanted = (spec.role.is_quantizable() && spec.role != Role::Embedding)
+        let is_kept = matches!(spec.role, Role::DeltaAlpha | Role::DeltaBeta | Role::Router | Role::SharedExpertGate);
+        let wanted = (is_kept || spec.role.is_quantizable() && spec.role != Role::Embedding)
             .then(|| (spec.weight_shape().experts, spec.columns()));
         assert_eq!(
             entries.remove(&spec.name).map(|entry| (entry.counts.len(), entry.columns())),

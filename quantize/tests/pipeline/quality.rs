@@ -1,7 +1,7 @@
 //! What the efforts achieve, and what they must leave alone.
 
 use qconv_convert::synthetic::tiny;
-use qconv_format::{Artifact, Family, Role, Section};
+use qconv_format::{Artifact, Family, FeedForward, Role, Section};
 use qconv_quantize::{EvaluationText, evaluate};
 
 use crate::*;
@@ -37,7 +37,9 @@ fn folding_keeps_what_every_family_computes() {
         }
     };
     let others = [Family::Llama, Family::Qwen2, Family::Qwen3].map(|family| random(tiny(family)));
-    for source in others.into_iter().chain([everything()]) {
+    // With every expert active, no route can flip and pass for an error of the folding.
+    let feed_forward = FeedForward::Experts { count: 2, active: 2, width: 256, shared_width: 256 };
+    for source in others.into_iter().chain([random(Architecture { feed_forward, ..tiny_moe() })]) {
         let trial = Trial::new(edited(source, uneven), Target::Type(DType::Q8_0), Effort::Normal);
         let manifest = trial.run();
         assert!(manifest.tensors.iter().any(|tensor| tensor.reason.contains("folded")));

@@ -129,16 +129,16 @@ fn auto_all_but_stops_drafting_when_the_head_is_never_right() {
 #[test]
 fn drafts_read_a_part_of_a_large_output_head() {
     let probe = Probe::new(|_, _| ());
-    let model = load_on(probe.clone(), &miniature(Family::Qwen35, 40_005));
+    let model = load_on(probe.clone(), &miniature(Family::Qwen35, 80_005));
     let engine = start(&model, config(Draft::Fixed(2)));
     // A token of the prompt, and the very last id, are drafted although neither is common.
-    for (token, prompt) in [(30_000, [30_000, 1]), (40_004, [2, 1])] {
+    for (token, prompt) in [(60_000, [60_000, 1]), (80_004, [2, 1])] {
         let mut request = greedy(&prompt, 7);
         request.sampling.logit_bias.push((token, 100.0));
         let outcome = run(&engine, &request);
         assert_eq!((outcome.tokens, outcome.usage.accepted), (vec![token; 7], 4));
     }
-    assert!((1024..1100).contains(&*probe.most_groups.lock().unwrap()));
+    assert!((2048 + 512..2048 + 512 + 40).contains(&*probe.most_groups.lock().unwrap()));
 }
 
 #[test]
