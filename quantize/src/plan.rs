@@ -14,8 +14,8 @@ use crate::text::ScoredText;
 use crate::{Effort, Job, Plan};
 
 // What one core does in a second, all overheads included.
-const FLOAT_PRODUCTS: f64 = 30e9;
-const BLOCK_PRODUCTS: f64 = 60e9;
+const FLOAT_PRODUCTS: f64 = 24e9;
+const BLOCK_PRODUCTS: f64 = 36e9;
 const WEIGHTS_ROUNDED: f64 = 15e6;
 const WEIGHTS_ROUNDED_QUICKLY: f64 = 50e6;
 

@@ -49,7 +49,7 @@ fn at_3_5_bits_llama_cpp_gives_both_models_chats_with_drafts() {
         user.run("quantize tiny --bits 3.5 --eval-chunks 1");
         user.run("export -o small.gguf");
         let mut check = python(&user, "peers/llama_chats.py");
-        check.args([setting("QCONV_LLAMA_CPP"), user.path("small.gguf"), chats]).arg("--mtp");
+        check.args([setting("QCONV_LLAMA_CPP"), user.path("small.gguf"), chats]).args(["--mtp", "--raw"]);
         print!("{}", finish(&mut check, 0)[0]);
     }
 }

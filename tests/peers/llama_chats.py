@@ -39,12 +39,27 @@ def check(client: Client, chat: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
     return found == expected, reply["timings"]
 
 
+def check_raw(client: Client, chat: dict[str, Any]) -> tuple[bool, dict[str, Any]]:
+    """Like `check`, but compares the model's own text, character for character.
+
+    The chat endpoint's grammar forces `true` where the tiny models learnt `True`, and what they write after a token
+    that they never saw is chance.
+    """
+    prompt = client.post("/apply-template", chat["request"])["prompt"]
+    reply = client.post("/completion", {"prompt": prompt, "temperature": 0, "n_predict": len(chat["completion_ids"])})
+    found, expected = (prompt, reply["content"] + "<|im_end|>"), (chat["prompt"], chat["completion"])
+    if found != expected:
+        print(f"{chat['name']}: expected {expected}\n  but got {found}")
+    return found == expected, reply["timings"]
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("llama_cpp", type=Path, help="the folder of llama.cpp's programs")
     parser.add_argument("gguf", type=Path)
     parser.add_argument("chats", type=Path, help="the model's expected/chats.json")
     parser.add_argument("--mtp", action="store_true", help="draft with the MTP head, and require accepted drafts")
+    parser.add_argument("--raw", action="store_true", help="compare unparsed text, made without a grammar")
     parser.add_argument("--mmproj", type=Path, help="the vision tower; without it, chats with pictures are left out")
     arguments = parser.parse_args()
 
@@ -57,7 +72,7 @@ def main() -> int:
         # Qwen's processor enlarges a picture to 64 tokens, and llama.cpp does so only when told.
         options += ["--mmproj", str(arguments.mmproj), "--image-min-tokens", "64"]
     with serve(arguments.llama_cpp, arguments.gguf, options) as client:
-        results = [check(client, chat) for chat in chats]
+        results = [(check_raw if arguments.raw else check)(client, chat) for chat in chats]
 
     matches = sum(matched for matched, _ in results)
     print(f"{matches} of {len(chats)} chats match")
