@@ -56,8 +56,7 @@ def draw(axes: Axes, model: str, rows: list[Row]) -> None:
 def main() -> None:
     rows = [json.loads(line) for line in sys.stdin if line.startswith("{")]
     print_table(rows)
-    # Only rows made in the same way belong on one curve.
-    comparable = [row for row in rows if row["effort"] == "normal" and not row["preset"].startswith("pure-")]
+    comparable = [row for row in rows if row["effort"] == "normal"]
     models = list(dict.fromkeys(row["model"] for row in comparable))
     figure = Figure(figsize=(4.6 * len(models), 3.8), layout="constrained")
     panels = [figure.add_subplot(1, len(models), index + 1) for index in range(len(models))]

@@ -109,7 +109,7 @@ impl Layer {
         Ok(self.mix_cached(input, &sequences.batch(), &mut cache))
     }
 
-    fn mix_cached(&self, input: &Matrix, batch: &Batch, cache: &mut LayerCache) -> Matrix {
+    pub(crate) fn mix_cached(&self, input: &Matrix, batch: &Batch, cache: &mut LayerCache) -> Matrix {
         let tensors = &self.tensors;
         match cache {
             LayerCache::Pages(cache) => {

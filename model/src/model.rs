@@ -115,13 +115,25 @@ impl Model {
     /// draft step's output. So there is no row at index 0. Its key and value go to index `i` of the same pages, which
     /// keeps a page dependent only on the tokens up to its end. An index may be written again.
     pub fn draft(&self, cache: &mut Cache, segments: &[Segment], previous: &Matrix) -> Matrix {
+        let (head, mut residual, rotary) = self.begin_draft(segments, previous);
+        let batch = Batch { spans: segments.iter().map(Segment::span).collect(), rotary: &rotary };
+        head.step(&mut residual, &batch, &mut cache.layers[self.layers.len()], None);
+        head.mtp_output(&residual)
+    }
+
+    /// Leaves in the cache what [`draft`](Self::draft) would, for a fraction of the work.
+    pub fn fill_draft_cache(&self, cache: &mut Cache, segments: &[Segment], previous: &Matrix) {
+        let (head, residual, rotary) = self.begin_draft(segments, previous);
+        let batch = Batch { spans: segments.iter().map(Segment::span).collect(), rotary: &rotary };
+        head.mix_cached(&head.mixer_input(&residual), &batch, &mut cache.layers[self.layers.len()]);
+    }
+
+    /// The MTP head, the residual stream that enters its layer, and the rotary angles.
+    fn begin_draft(&self, segments: &[Segment], previous: &Matrix) -> (&Layer, Matrix, Matrix) {
         let head = self.mtp.as_ref().expect("drafting needs an MTP head");
         assert!(segments.iter().all(|segment| segment.start > 0), "the MTP head has no row at index 0");
         let (embeddings, rotary) = self.begin(segments);
-        let batch = Batch { spans: segments.iter().map(Segment::span).collect(), rotary: &rotary };
-        let mut residual = head.mtp_residual(&head.mtp_input(&embeddings, previous));
-        head.step(&mut residual, &batch, &mut cache.layers[self.layers.len()], None);
-        head.mtp_output(&residual)
+        (head, head.mtp_residual(&head.mtp_input(&embeddings, previous)), rotary)
     }
 
     pub fn logits(&self, states: &Matrix) -> Matrix {

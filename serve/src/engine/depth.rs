@@ -9,9 +9,11 @@ const ASSUMED_COST: f64 = 0.15;
 const LEAST_COST: f64 = 0.04;
 /// The weight that older checks keep at each new one.
 const MEMORY: f64 = 0.97;
-/// Steps between tries of a neighbouring depth. While drafting is off and its tries fail, the gap doubles.
+/// Steps between tries of a neighbouring depth. While drafting is off and its tries fail, the gap at least doubles.
 const SHORTEST_GAP: usize = 16;
 const LONGEST_GAP: usize = 128;
+/// After a failed try the gap is long enough, up to the longest, that tries take no more than this share of the time.
+const FAILED_TRIES_SHARE: f64 = 0.005;
 
 /// What a step's drafts came to.
 #[derive(Clone, Copy, Debug, Default)]
@@ -96,7 +98,10 @@ impl DepthControl {
         if probed && best == 0 {
             // What was learnt before the pause is about other text.
             (self.hits, self.checks) = (self.hits / 2.0, self.checks / 2.0);
-            self.gap = if round.hits > 0 { SHORTEST_GAP } else { LONGEST_GAP.min(2 * self.gap) };
+            let plain = self.times.get(&round.sequences).and_then(|times| times[0]);
+            let wasted_steps = round.seconds.zip(plain).map_or(0.0, |(seconds, plain)| seconds / plain - 1.0);
+            let longer = (2 * self.gap).max((wasted_steps / FAILED_TRIES_SHARE) as usize);
+            self.gap = if round.hits > 0 { SHORTEST_GAP } else { longer.min(LONGEST_GAP) };
         }
         let kept = MEMORY.powi((round.hits + round.misses).div_ceil(round.sequences) as i32);
         self.hits = self.hits * kept + round.hits as f64;

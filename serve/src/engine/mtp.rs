@@ -5,7 +5,7 @@
 
 use anyhow::Result;
 use qconv_kernels::{Matrix, ROW_GROUP};
-use qconv_model::{Cache, Model};
+use qconv_model::{Cache, Model, Segment};
 
 use super::sequence::Sequence;
 use crate::sampling::Columns;
@@ -49,8 +49,13 @@ fn likely_columns<'a>(vocabulary: usize, contexts: impl Iterator<Item = &'a [u32
 }
 
 impl Head<'_> {
-    /// Runs the head over each sequence's unread states but the last `keep`. There must be some.
-    fn read(&mut self, sequences: &mut [&mut Sequence], keep: usize) -> Matrix {
+    /// Has `run` take the head over each sequence's unread states but the last `keep`. There must be some.
+    fn read<T>(
+        &mut self,
+        sequences: &mut [&mut Sequence],
+        keep: usize,
+        run: fn(&Model, &mut Cache, &[Segment], &Matrix) -> T,
+    ) -> T {
         let width = self.model.architecture().hidden_size;
         let (mut states, mut ranges) = (Vec::new(), Vec::new());
         for sequence in sequences.iter_mut() {
@@ -63,14 +68,14 @@ impl Head<'_> {
             .map(|(sequence, range)| sequence.segment(&sequence.tokens[range.clone()], range.start, 0))
             .collect();
         let states = self.model.device().upload(states.len() / width, width, states);
-        self.model.draft(self.cache, &segments, &states)
+        run(self.model, self.cache, &segments, &states)
     }
 
     /// Fills the head's keys and values for all computed tokens, in the sequences that have `backlog` rows to do.
     pub(super) fn catch_up<'a>(&mut self, sequences: impl Iterator<Item = &'a mut Sequence>, backlog: usize) {
         let mut behind: Vec<_> = sequences.filter(|sequence| unread_rows(self.model, sequence) > backlog).collect();
         if !behind.is_empty() {
-            self.read(&mut behind, 1);
+            self.read(&mut behind, 1, Model::fill_draft_cache);
         }
     }
 
@@ -92,7 +97,7 @@ impl Head<'_> {
             rows += unread_rows(self.model, sequence);
             active.push((index, rows - 1));
         }
-        let output = self.read(sequences, 0);
+        let output = self.read(sequences, 0, Model::draft);
         let select = |matrix: &Matrix, active: &[(usize, usize)]| {
             device.gather(&active.iter().map(|&(_, row)| (matrix, row)).collect::<Vec<_>>())
         };
