@@ -45,9 +45,10 @@ def draw(axes: Axes, model: str, rows: list[Row]) -> None:
         place = (peer["bytes"] / 1e6, max(peer["kld"].values()))
         axes.annotate(row["preset"], place, xytext=(0, 7), textcoords="offset points", ha="center", fontsize=8)
     axes.set(title=model, xlabel="GGUF size (MB)", yscale="log")
-    axes.margins(0.12)
+    axes.margins(y=0.12)
+    axes.set_xlim(0.97 * rows[0]["qconv"]["bytes"] / 1e6, 1.03 * rows[-1]["llama.cpp"]["bytes"] / 1e6)
     low, high = axes.get_ylim()
-    ticks = [tick for power in range(-4, 1) for digit in (1, 2, 5) if low <= (tick := digit * 10.0**power) <= high]
+    ticks = [tick for power in range(-4, 1) for digit in (1, 2, 3, 5) if low <= (tick := digit * 10.0**power) <= high]
     axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
     axes.yaxis.set_minor_formatter(NullFormatter())
     axes.grid(alpha=0.3)
