@@ -1,0 +1,115 @@
+//! Modules, functions and launches.
+
+use std::{
+    ffi::{CStr, c_char},
+    slice,
+    sync::Arc,
+};
+
+use super::Out;
+use crate::{
+    driver::{Function, Handle, LoadedModule, Work, card, current_device, lock, submit},
+    error::{Result, ensure, error},
+    machine::Launch,
+    ptx::Module,
+};
+
+const MAX_THREADS_PER_BLOCK: u32 = 0;
+const SHARED_SIZE_BYTES: u32 = 1;
+const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
+const PREFERRED_SHARED_MEMORY_CARVEOUT: u32 = 9;
+
+/// # Safety
+/// `text` is null or ends with a zero byte.
+unsafe fn string(text: *const c_char) -> Result<String> {
+    ensure!(!text.is_null(), InvalidValue, "the pointer is null");
+    // SAFETY: the caller's promise.
+    Ok(unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned())
+}
+
+fn function(handle: Handle) -> Result<Arc<Function>> {
+    lock().functions.get(handle).cloned()
+}
+
+export! {
+    fn cuModuleLoadData(handle: Out<Handle>, image: *const c_char) {
+        // SAFETY: PTX ends with a zero byte, and a cubin has one in its header.
+        let (text, device) = (unsafe { string(image) }?, current_device()?);
+        ensure!(!text.starts_with("\x7fELF"), NoBinaryForGpu, "only PTX can be interpreted");
+        let mut variables = Vec::new();
+        let module = Module::index(text, |bytes| {
+            lock().place_variable(device, bytes).inspect(|&address| variables.push(address))
+        })?;
+        let (target, capability) = (module.target, card(device)?.capability);
+        ensure!(target > 0, InvalidPtx, "the image is not PTX");
+        ensure!(target <= capability, InvalidPtx, "PTX for sm_{target} cannot run on sm_{capability}");
+        let loaded = LoadedModule { module: Arc::new(module), device, variables, functions: Default::default() };
+        handle.set(lock().modules.insert(loaded))
+    }
+
+    fn cuModuleUnload(module: Handle) {
+        let mut driver = lock();
+        let LoadedModule { variables, functions, .. } = driver.modules.remove(module)?;
+        variables.into_iter().for_each(|address| driver.forget(address));
+        functions.into_values().try_for_each(|function| driver.functions.remove(function).map(drop))
+    }
+
+    fn cuModuleGetFunction(handle: Out<Handle>, module: Handle, name: *const c_char) {
+        // SAFETY: the driver's contract.
+        let name = unsafe { string(name) }?;
+        let driver = &mut *lock();
+        let LoadedModule { module, device, functions, .. } = driver.modules.get(module)?;
+        ensure!(module.entry(&name).is_some(), NotFound, "the module has no kernel {name}");
+        let create = |name: &String| driver.functions.insert(Arc::new(Function::new(module.clone(), name.clone(), *device)));
+        handle.set(*functions.entry(name).or_insert_with_key(create))
+    }
+
+    fn cuFuncSetAttribute(handle: Handle, attribute: u32, value: u32) {
+        match attribute {
+            MAX_DYNAMIC_SHARED_SIZE_BYTES => function(handle)?.opt_in(value as usize),
+            PREFERRED_SHARED_MEMORY_CARVEOUT => function(handle).map(drop),
+            _ => Err(error!(InvalidValue, "function attribute {attribute} cannot be set")),
+        }
+    }
+
+    fn cuFuncGetAttribute(value: Out<i32>, attribute: u32, handle: Handle) {
+        let function = function(handle)?;
+        value.set(match attribute {
+            MAX_THREADS_PER_BLOCK => function.max_threads()? as i32,
+            SHARED_SIZE_BYTES => function.kernel()?.static_shared_bytes() as i32,
+            MAX_DYNAMIC_SHARED_SIZE_BYTES => function.dynamic_shared_limit()? as i32,
+            _ => return Err(error!(NotSupported, "function attribute {attribute} is not emulated")),
+        })
+    }
+
+    fn cuLaunchKernel(
+        handle: Handle,
+        grid_x: u32,
+        grid_y: u32,
+        grid_z: u32,
+        block_x: u32,
+        block_y: u32,
+        block_z: u32,
+        dynamic_shared_bytes: u32,
+        stream: Handle,
+        arguments: *const *const u8,
+        extra: *const *const u8,
+    ) {
+        let function = function(handle)?;
+        let (grid, block) = ([grid_x, grid_y, grid_z], [block_x, block_y, block_z]);
+        let (kernel, device, dynamic_shared_bytes) = (function.kernel()?, function.device, dynamic_shared_bytes as usize);
+        let stream = lock().stream(stream)?;
+        let is_here = lock().device_of(stream) == device && current_device()? == device;
+        ensure!(is_here, InvalidHandle, "{} is on device {device}, and the stream or context is not", kernel.name);
+        ensure!(extra.is_null(), NotSupported, "arguments in `extra` are not emulated");
+        ensure!(kernel.parameters.is_empty() || !arguments.is_null(), InvalidValue, "{} needs arguments", kernel.name);
+        function.check_launch(grid, block, dynamic_shared_bytes)?;
+        let mut parameters = Vec::new();
+        for (index, range) in kernel.parameters.iter().enumerate() {
+            parameters.resize(range.start, 0);
+            // SAFETY: the caller passes a pointer to each of the kernel's parameters.
+            parameters.extend(unsafe { slice::from_raw_parts(*arguments.add(index), range.len()) });
+        }
+        submit(stream, Work::Kernel(Launch { kernel, device, grid, block, dynamic_shared_bytes, parameters }))
+    }
+}

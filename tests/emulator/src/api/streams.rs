@@ -1,0 +1,103 @@
+//! Streams, events and graphs.
+
+use std::sync::Arc;
+
+use super::Out;
+use crate::{
+    driver::{CaptureMode, Driver, Event, Handle, Place, current_device, lock},
+    error::{Result, ensure, error},
+};
+
+const STREAM_NON_BLOCKING: u32 = 1;
+const EVENT_DISABLE_TIMING: u32 = 2;
+
+fn with_stream<T>(handle: Handle, work: impl FnOnce(&mut Driver, usize) -> Result<T>) -> Result<T> {
+    let mut driver = lock();
+    let stream = driver.stream(handle)?;
+    work(&mut driver, stream)
+}
+
+export! {
+    fn cuStreamCreate(stream: Out<Handle>, flags: u32) {
+        stream.set(lock().create_stream(current_device()?, flags & STREAM_NON_BLOCKING == 0))
+    }
+
+    fn cuStreamDestroy_v2(stream: Handle) {
+        lock().destroy_stream(stream)
+    }
+
+    fn cuStreamSynchronize(stream: Handle) {
+        with_stream(stream, |driver, stream| driver.wait_for_stream(stream, Some("cuStreamSynchronize")))
+    }
+
+    fn cuStreamQuery(stream: Handle) {
+        with_stream(stream, |driver, stream| driver.wait_for_stream(stream, None))
+    }
+
+    fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) {
+        with_stream(stream, |driver, stream| driver.queue_wait(stream, event))
+    }
+
+    fn cuEventCreate(event: Out<Handle>, flags: u32) {
+        let created = Event { device: current_device()?, is_timed: flags & EVENT_DISABLE_TIMING == 0, ..Event::default() };
+        event.set(lock().events.insert(created))
+    }
+
+    fn cuEventDestroy_v2(event: Handle) {
+        lock().events.remove(event).map(drop)
+    }
+
+    fn cuEventRecord(event: Handle, stream: Handle) {
+        with_stream(stream, |driver, stream| driver.record_event(event, stream))
+    }
+
+    fn cuEventSynchronize(event: Handle) {
+        lock().wait_for_event(event, Some("cuEventSynchronize"))
+    }
+
+    fn cuEventQuery(event: Handle) {
+        lock().wait_for_event(event, None)
+    }
+
+    fn cuEventElapsedTime(milliseconds: Out<f32>, start: Handle, end: Handle) {
+        let time = |event| {
+            let Event { recorded_at, is_timed, .. } = *lock().events.get(event)?;
+            recorded_at.filter(|_| is_timed).ok_or_else(|| error!(InvalidHandle, "the event has no time"))
+        };
+        milliseconds.set(time(end)?.duration_since(time(start)?).as_secs_f32() * 1000.0)
+    }
+
+    fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) {
+        let modes = [CaptureMode::Global, CaptureMode::ThreadLocal, CaptureMode::Relaxed];
+        ensure!((mode as usize) < modes.len(), InvalidValue, "unknown capture mode {mode}");
+        with_stream(stream, |driver, stream| driver.begin_capture(stream, modes[mode as usize]))
+    }
+
+    fn cuStreamIsCapturing(stream: Handle, status: Out<u32>) {
+        with_stream(stream, |driver, stream| status.set(driver.is_capturing(stream) as u32))
+    }
+
+    fn cuStreamEndCapture(stream: Handle, graph: Out<Handle>) {
+        let captured = with_stream(stream, Driver::end_capture)?;
+        graph.set(lock().graphs.insert(Arc::new(captured)))
+    }
+
+    fn cuGraphInstantiateWithFlags(executable: Out<Handle>, graph: Handle, _flags: u64) {
+        let graph = lock().graphs.get(graph)?.clone();
+        executable.set(lock().executable_graphs.insert(graph))
+    }
+
+    fn cuGraphLaunch(executable: Handle, stream: Handle) {
+        let graph = lock().executable_graphs.get(executable)?.clone();
+        let stream = lock().stream(stream)?;
+        Place::enter(stream, "launching a graph", |place| place.replay(&graph))
+    }
+
+    fn cuGraphDestroy(graph: Handle) {
+        lock().graphs.remove(graph).map(drop)
+    }
+
+    fn cuGraphExecDestroy(executable: Handle) {
+        lock().executable_graphs.remove(executable).map(drop)
+    }
+}

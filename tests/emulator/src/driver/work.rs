@@ -1,0 +1,145 @@
+//! What a stream can be given to do.
+
+use std::sync::{
+    PoisonError,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use super::{Graph, Home, Touch, lock};
+use crate::{
+    error::{Result, ensure},
+    machine::{Footprint, Launch},
+    settings::{Defect, SETTINGS},
+    trace,
+};
+
+pub enum Work {
+    Kernel(Launch),
+    /// A copy between device or pinned addresses.
+    Copy {
+        to: u64,
+        from: u64,
+        bytes: usize,
+    },
+    Fill {
+        to: u64,
+        pattern: [u8; 4],
+        bytes: usize,
+    },
+}
+
+/// A stream, for as long as work runs in it.
+#[derive(Clone, Copy)]
+pub struct Place {
+    stream: usize,
+    device: usize,
+    in_graph: bool,
+}
+
+/// Runs work, or adds it to the stream's capture.
+pub fn submit(stream: usize, work: Work) -> Result {
+    if let Some(capture) = &mut lock().streams[stream].capture {
+        ensure!(!capture.is_invalidated, CaptureInvalidated, "an earlier error spoiled the graph capture");
+        capture.work.push(work);
+        return Ok(());
+    }
+    Place::enter(stream, "queueing", |place| place.run(&work))
+}
+
+impl Place {
+    /// Takes the stream's turn for an `action` that cannot be captured.
+    pub fn enter(stream: usize, action: &str, work: impl FnOnce(Self) -> Result) -> Result {
+        let (device, turn) = {
+            let mut driver = lock();
+            if driver.is_capturing(stream) {
+                driver.invalidate_captures(action, |index, _, _| index == stream)?;
+            }
+            (driver.device_of(stream), driver.streams[stream].turn.clone())
+        };
+        let _turn = turn.lock().unwrap_or_else(PoisonError::into_inner);
+        work(Self { stream, device, in_graph: false })
+    }
+
+    pub fn replay(self, graph: &Graph) -> Result {
+        ensure!(graph.device == self.device, InvalidValue, "the graph was captured on device {}", graph.device);
+        trace::record(
+            "graph_launch",
+            self.device,
+            format_args!("\"stream\":{},\"nodes\":{}", self.stream, graph.work.len()),
+        );
+        graph.work.iter().try_for_each(|work| Self { in_graph: true, ..self }.run(work))
+    }
+
+    /// Copies from pageable memory.
+    pub fn upload(self, to: u64, from: &[u8]) -> Result {
+        let to = lock().span(to, from.len(), true)?;
+        to.allocation.write(to.range.start, from);
+        self.finish_copy("host_to_device", [to])
+    }
+
+    /// Copies to pageable memory.
+    pub fn download(self, to: &mut [u8], from: u64) -> Result {
+        let from = lock().span(from, to.len(), false)?;
+        from.allocation.read(from.range.start, to);
+        self.finish_copy("device_to_host", [from])
+    }
+
+    fn run(self, work: &Work) -> Result {
+        match *work {
+            Work::Kernel(ref launch) => self.launch(launch),
+            Work::Copy { to, from, bytes } => self.copy(to, from, bytes),
+            Work::Fill { to, pattern, bytes } => {
+                lock().reach(self.device, to, true)?;
+                let to = lock().span(to, bytes, true)?;
+                to.allocation.fill(to.range.clone(), pattern);
+                self.finish_copy("memset", [to])
+            }
+        }
+    }
+
+    fn launch(self, launch: &Launch) -> Result {
+        static LAUNCHED: AtomicU64 = AtomicU64::new(0);
+        let (name, number) = (&launch.kernel.name, LAUNCHED.fetch_add(1, Relaxed) + 1);
+        let is_sound = SETTINGS.defect != Some(Defect::Sticky(number));
+        ensure!(is_sound, IllegalAddress, "kernel number {number} ({name}) fails, as EMULATED_FAULT asks");
+        let footprint = if SETTINGS.execute { launch.run()? } else { Footprint::default() };
+        let Footprint { touches, bytes_loaded, largest_allocation: (size, sector_bytes) } = footprint;
+        let (Self { stream, in_graph, .. }, Launch { grid, block, .. }) = (self, launch);
+        let fields = format_args!(
+            "\"stream\":{stream},\"kernel\":\"{name}\",\"in_graph\":{in_graph},\"grid\":{grid:?},\"block\":{block:?},\
+             \"bytes_loaded\":{bytes_loaded},\"largest_allocation\":{{\"size\":{size},\"sector_bytes\":{sector_bytes}}}"
+        );
+        trace::record("launch", self.device, fields);
+        lock().commit(stream, &touches).map_err(|error| error.within(format_args!("in {name}")))
+    }
+
+    fn copy(self, to: u64, from: u64, bytes: usize) -> Result {
+        ensure!(to.abs_diff(from) >= bytes as u64, LaunchFailed, "the source and destination of a copy overlap");
+        let from = lock().span(from, bytes, false)?;
+        let to = lock().span(to, bytes, true)?;
+        let kind = match (from.allocation.home, to.allocation.home) {
+            (Home::Pinned, _) => "host_to_device",
+            (_, Home::Pinned) => "device_to_host",
+            (source, destination) if source == destination => "device_to_device",
+            _ => "peer",
+        };
+        if kind == "peer" && SETTINGS.defect == Some(Defect::LinkZeros) {
+            to.allocation.fill(to.range.clone(), [0; 4]);
+        } else {
+            from.allocation.copy_to(from.range.clone(), &to.allocation, to.range.start);
+        }
+        self.finish_copy(kind, [from, to])
+    }
+
+    fn finish_copy<const N: usize>(self, kind: &str, touches: [Touch; N]) -> Result {
+        let (Self { stream, device, in_graph }, bytes) = (self, touches[0].range.len());
+        let fields = format_args!("\"stream\":{stream},\"kind\":\"{kind}\",\"in_graph\":{in_graph},\"bytes\":{bytes}");
+        trace::record("copy", device, fields);
+        let mut driver = lock();
+        driver.commit(stream, &touches).map_err(|error| error.within(format_args!("in a copy ({kind})")))?;
+        if SETTINGS.execute {
+            touches.into_iter().for_each(|touch| driver.start_transfer(touch, stream));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,285 @@
+//! The fast path for the forms that kernels spend their time in: typed loops over 32 lanes, which vectorize.
+//!
+//! Whatever has no entry here goes to `scalar`.
+
+use super::{
+    Compute,
+    access::space,
+    mnemonic::Mnemonic,
+    operands::Operands,
+    rounding::{Exact, Rounding, half_to_f32},
+    scalar::{accepted_outcomes, outcome},
+    vectorized,
+};
+use crate::{
+    machine::{Mask, Registers, Value, lanes},
+    ptx::{Kind, Type},
+};
+
+/// Applies `function` to every lane, if the operands' registers have the widths of its types.
+fn map<A: Value, B: Value, C: Value, D: Value>(
+    operands: &mut Operands,
+    function: impl Fn(A, B, C) -> D + Send + Sync + 'static,
+) -> Option<Compute> {
+    let (a, b, c) = (operands.typed::<A>(1)?, operands.typed::<B>(2)?, operands.typed::<C>(3)?);
+    let result = operands.typed::<D>(0)?;
+    Some(vectorized(
+        #[inline(always)]
+        move |registers: &mut Registers, mask: Mask| {
+            let (a, b, c) = (registers.read::<A>(a), registers.read::<B>(b), registers.read::<C>(c));
+            let results = lanes(
+                #[inline(always)]
+                |lane| function(a[lane], b[lane], c[lane]),
+            );
+            registers.write(result, mask, &results);
+        },
+    ))
+}
+
+/// Calls `map` with a closure of one to three typed operands.
+macro_rules! lanewise {
+    ($operands:ident, |$a:ident: $A:ty| $body:expr) => {
+        map(
+            $operands,
+            #[inline(always)]
+            move |$a: $A, (): (), (): ()| $body,
+        )
+    };
+    ($operands:ident, |$a:ident: $A:ty, $b:ident: $B:ty| $body:expr) => {
+        map(
+            $operands,
+            #[inline(always)]
+            move |$a: $A, $b: $B, (): ()| $body,
+        )
+    };
+    ($operands:ident, |$a:ident: $A:ty, $b:ident: $B:ty, $c:ident: $C:ty| $body:expr) => {
+        map(
+            $operands,
+            #[inline(always)]
+            move |$a: $A, $b: $B, $c: $C| $body,
+        )
+    };
+}
+
+/// Extends integers of up to 32 bits to 32, with their sign or with zeros.
+#[inline(always)]
+fn extender(of: Type) -> impl Fn(u32) -> u32 + Copy {
+    let (mask, sign) = (of.truncate(u64::MAX) as u32, (of.is_signed() as u32) << (of.bits.min(32) - 1));
+    #[inline(always)]
+    move |bits| (bits & mask ^ sign).wrapping_sub(sign)
+}
+
+pub fn decode(mnemonic: &Mnemonic, operands: &mut Operands) -> Option<Compute> {
+    let (first, last) = (*mnemonic.types.first()?, *mnemonic.types.last()?);
+    match (mnemonic.name, first.bits) {
+        ("mov", _) if operands.statement.operands.iter().any(|terms| terms.len() > 1) => repack(first, operands),
+        ("mov", 64) => lanewise!(operands, |a: u64| a),
+        ("mov", _) => lanewise!(operands, |a: u32| a),
+        ("selp", 64) => lanewise!(operands, |a: u64, b: u64, condition: u32| if condition & 1 == 1 { a } else { b }),
+        ("selp", _) => lanewise!(operands, |a: u32, b: u32, condition: u32| if condition & 1 == 1 { a } else { b }),
+        ("cvta", _) => {
+            let base = space(mnemonic).base();
+            let shift = if mnemonic.has("to") { base.wrapping_neg() } else { base };
+            lanewise!(operands, |a: u64| a.wrapping_add(shift))
+        }
+        ("setp", _) => compare(accepted_outcomes(mnemonic)?, first, operands),
+        ("cvt", _) => convert(mnemonic, first, last, operands),
+        _ if mnemonic.has("sat") || mnemonic.has("NaN") => None,
+        _ if first.is_float() => float(mnemonic, first, operands),
+        (_, 64) => wide_integer(mnemonic, first, operands),
+        _ => integer(mnemonic, first, operands).or_else(|| bitwise(mnemonic, first, last, operands)),
+    }
+}
+
+/// A `mov` between one register and a vector of its parts.
+fn repack(whole: Type, operands: &mut Operands) -> Option<Compute> {
+    let unpacks = operands.statement.operands.first()?.len() > 1;
+    let (parts, packed) = (operands.vector(!unpacks as usize, 32)?, operands.any(unpacks as usize)?);
+    let part = Type::new(Kind::Unsigned, whole.bits / parts.len() as u32);
+    Some(vectorized(
+        #[inline(always)]
+        move |registers: &mut Registers, mask: Mask| {
+            let mut bits = if unpacks { registers.read_bits(packed) } else { [0; 32] };
+            for (index, &register) in parts.iter().enumerate() {
+                let shift = index as u32 * part.bits;
+                if unpacks {
+                    registers.write_bits(register, mask, &lanes(|lane| bits[lane] >> shift));
+                } else {
+                    let values = registers.read_bits(register);
+                    bits = lanes(|lane| bits[lane] | part.truncate(values[lane]) << shift);
+                }
+            }
+            if !unpacks {
+                registers.write_bits(packed, mask, &bits);
+            }
+        },
+    ))
+}
+
+fn compare(accepted: u32, of: Type, operands: &mut Operands) -> Option<Compute> {
+    let (accepts, extend) = (move |outcome: u32| (outcome & accepted != 0) as u32, extender(of));
+    match (of.kind, of.bits) {
+        (Kind::Float, 32) => lanewise!(operands, |a: f32, b: f32| accepts(outcome(a, b))),
+        (Kind::Signed, 64) => lanewise!(operands, |a: i64, b: i64| accepts(outcome(a, b))),
+        (Kind::Unsigned, 64) => lanewise!(operands, |a: u64, b: u64| accepts(outcome(a, b))),
+        (Kind::Signed, _) => lanewise!(operands, |a: u32, b: u32| accepts(outcome(extend(a) as i32, extend(b) as i32))),
+        (Kind::Unsigned, _) => lanewise!(operands, |a: u32, b: u32| accepts(outcome(extend(a), extend(b)))),
+        _ => None,
+    }
+}
+
+fn convert(mnemonic: &Mnemonic, to: Type, from: Type, operands: &mut Operands) -> Option<Compute> {
+    use Kind::{Float, Signed, Unsigned};
+    let (extend, fit) = (extender(from), extender(to));
+    let mode = mnemonic.modifiers.iter().copied().filter(|&modifier| modifier != "ftz").collect::<Vec<_>>();
+    match ((to.kind, to.bits), (from.kind, from.bits), &mode[..]) {
+        ((Signed | Unsigned, ..=32), (Signed | Unsigned, ..=32), []) => lanewise!(operands, |a: u32| fit(extend(a))),
+        ((Signed | Unsigned, ..=32), (Signed | Unsigned, 64), []) => lanewise!(operands, |a: u64| fit(a as u32)),
+        ((Signed | Unsigned, 64), (Signed | Unsigned, _), []) => {
+            lanewise!(operands, |a: u32| from.extend(a as u64)).or_else(|| lanewise!(operands, |a: u64| from.extend(a)))
+        }
+        ((Float, 32), (Signed, ..=32) | (Unsigned, ..=16), ["rn"]) => {
+            lanewise!(operands, |a: u32| extend(a) as i32 as f32)
+        }
+        ((Float, 32), (Unsigned, 32), ["rn"]) => lanewise!(operands, |a: u32| a as f32),
+        ((Float, 32), (Float, 16), []) => lanewise!(operands, |a: u32| half_to_f32(a)),
+        ((Float, 32), (Float, 32), ["rni"]) => lanewise!(operands, |a: f32| a.round_ties_even()),
+        ((Float, 32), (Float, 32), ["sat"]) => lanewise!(operands, |a: f32| if a > 0.0 { a.min(1.0) } else { 0.0 }),
+        ((Float, 32), (Float, 64), ["rn"]) => lanewise!(operands, |a: f64| a as f32),
+        ((Float, 64), (Float, 32), []) => lanewise!(operands, |a: f32| a as f64),
+        ((Signed, 32), (Float, 32), ["rni"]) => lanewise!(operands, |a: f32| a.round_ties_even() as i32),
+        ((Signed, 32), (Float, 32), ["rzi"]) => lanewise!(operands, |a: f32| a as i32),
+        ((Kind::TensorFloat, _), (Float, 32), ["rna"]) => {
+            lanewise!(operands, |a: f32| if a.is_nan() { u32::MAX >> 1 } else { a.to_bits() + 0x1000 } & !0x1FFF)
+        }
+        _ => None,
+    }
+}
+
+fn float(mnemonic: &Mnemonic, format: Type, operands: &mut Operands) -> Option<Compute> {
+    match (mnemonic.name, format, Rounding::of(mnemonic)) {
+        // Part of `expf`.
+        ("fma", Type::F32, Rounding::Down) => lanewise!(operands, |a: f32, b: f32, c: f32| {
+            let Exact { nearest, remainder } = Exact::sum(a as f64 * b as f64, c as f64);
+            let rounded = nearest as f32;
+            if rounded as f64 - nearest > remainder { rounded.next_down() } else { rounded }
+        }),
+        (.., rounding) if rounding != Rounding::NearestEven => None,
+        ("add", Type::F32, _) => lanewise!(operands, |a: f32, b: f32| a + b),
+        ("sub", Type::F32, _) => lanewise!(operands, |a: f32, b: f32| a - b),
+        ("mul", Type::F32, _) => lanewise!(operands, |a: f32, b: f32| a * b),
+        ("div", Type::F32, _) => lanewise!(operands, |a: f32, b: f32| a / b),
+        ("fma", Type::F32, _) => lanewise!(operands, |a: f32, b: f32, c: f32| a.mul_add(b, c)),
+        ("min", Type::F32, _) => lanewise!(operands, |a: f32, b: f32| a.min(b)),
+        ("max", Type::F32, _) => lanewise!(operands, |a: f32, b: f32| a.max(b)),
+        ("copysign", Type::F32, _) => lanewise!(operands, |a: f32, b: f32| b.copysign(a)),
+        ("neg", Type::F32, _) => lanewise!(operands, |a: f32| -a),
+        ("abs", Type::F32, _) => lanewise!(operands, |a: f32| a.abs()),
+        ("rcp", Type::F32, _) => lanewise!(operands, |a: f32| a.recip()),
+        ("sqrt", Type::F32, _) => lanewise!(operands, |a: f32| a.sqrt()),
+        ("ex2", Type::F32, _) => lanewise!(operands, |a: f32| a.exp2()),
+        ("add", Type::F64, _) => lanewise!(operands, |a: f64, b: f64| a + b),
+        ("sub", Type::F64, _) => lanewise!(operands, |a: f64, b: f64| a - b),
+        ("mul", Type::F64, _) => lanewise!(operands, |a: f64, b: f64| a * b),
+        ("fma", Type::F64, _) => lanewise!(operands, |a: f64, b: f64, c: f64| a.mul_add(b, c)),
+        _ => None,
+    }
+}
+
+fn wide_integer(mnemonic: &Mnemonic, of: Type, operands: &mut Operands) -> Option<Compute> {
+    match mnemonic.name {
+        "add" => lanewise!(operands, |a: u64, b: u64| a.wrapping_add(b)),
+        "sub" => lanewise!(operands, |a: u64, b: u64| a.wrapping_sub(b)),
+        "mul" if mnemonic.has("lo") => lanewise!(operands, |a: u64, b: u64| a.wrapping_mul(b)),
+        "mad" if mnemonic.has("lo") => lanewise!(operands, |a: u64, b: u64, c: u64| a.wrapping_mul(b).wrapping_add(c)),
+        "and" => lanewise!(operands, |a: u64, b: u64| a & b),
+        "or" => lanewise!(operands, |a: u64, b: u64| a | b),
+        "xor" => lanewise!(operands, |a: u64, b: u64| a ^ b),
+        "shl" => lanewise!(operands, |a: u64, b: u32| a.unbounded_shl(b)),
+        "shr" if of.is_signed() => lanewise!(operands, |a: i64, b: u32| a >> b.min(63)),
+        "shr" => lanewise!(operands, |a: u64, b: u32| a.unbounded_shr(b)),
+        _ => None,
+    }
+}
+
+fn integer(mnemonic: &Mnemonic, of: Type, operands: &mut Operands) -> Option<Compute> {
+    let extend = extender(of);
+    let (is_long, is_high) = (mnemonic.has("wide") && of.bits == 32, mnemonic.has("hi"));
+    match (mnemonic.name, of.is_signed()) {
+        ("add", _) => lanewise!(operands, |a: u32, b: u32| a.wrapping_add(b)),
+        ("sub", _) => lanewise!(operands, |a: u32, b: u32| a.wrapping_sub(b)),
+        ("neg", _) => lanewise!(operands, |a: u32| a.wrapping_neg()),
+        ("mul", true) if is_long => lanewise!(operands, |a: i32, b: i32| a as i64 * b as i64),
+        ("mul", false) if is_long => lanewise!(operands, |a: u32, b: u32| a as u64 * b as u64),
+        ("mul", true) if is_high && of.bits == 32 => {
+            lanewise!(operands, |a: i32, b: i32| ((a as i64 * b as i64) >> 32) as i32)
+        }
+        ("mul", false) if is_high && of.bits == 32 => {
+            lanewise!(operands, |a: u32, b: u32| ((a as u64 * b as u64) >> 32) as u32)
+        }
+        ("mul", _) if !is_high => lanewise!(operands, |a: u32, b: u32| extend(a).wrapping_mul(extend(b))),
+        ("mad", _) if mnemonic.has("lo") => {
+            lanewise!(operands, |a: u32, b: u32, c: u32| a.wrapping_mul(b).wrapping_add(c))
+        }
+        ("min", true) => lanewise!(operands, |a: u32, b: u32| (extend(a) as i32).min(extend(b) as i32)),
+        ("max", true) => lanewise!(operands, |a: u32, b: u32| (extend(a) as i32).max(extend(b) as i32)),
+        ("min", false) => lanewise!(operands, |a: u32, b: u32| extend(a).min(extend(b))),
+        ("max", false) => lanewise!(operands, |a: u32, b: u32| extend(a).max(extend(b))),
+        ("div", true) if of.bits == 32 => {
+            lanewise!(operands, |a: i32, b: i32| if b == 0 { -1 } else { a.wrapping_div(b) })
+        }
+        ("rem", true) if of.bits == 32 => {
+            lanewise!(operands, |a: i32, b: i32| if b == 0 { -1 } else { a.wrapping_rem(b) })
+        }
+        ("div", false) => lanewise!(operands, |a: u32, b: u32| extend(a).checked_div(extend(b)).unwrap_or(u32::MAX)),
+        ("rem", false) => lanewise!(operands, |a: u32, b: u32| extend(a).checked_rem(extend(b)).unwrap_or(u32::MAX)),
+        _ => None,
+    }
+}
+
+fn bitwise(mnemonic: &Mnemonic, of: Type, second: Type, operands: &mut Operands) -> Option<Compute> {
+    let extend = extender(of);
+    match mnemonic.name {
+        "and" => lanewise!(operands, |a: u32, b: u32| a & b),
+        "or" => lanewise!(operands, |a: u32, b: u32| a | b),
+        "xor" => lanewise!(operands, |a: u32, b: u32| a ^ b),
+        "not" => lanewise!(operands, |a: u32| !a),
+        "shl" => lanewise!(operands, |a: u32, b: u32| a.unbounded_shl(b)),
+        "shr" if of.is_signed() => lanewise!(operands, |a: u32, b: u32| extend(a) as i32 >> b.min(31)),
+        "shr" => lanewise!(operands, |a: u32, b: u32| extend(a).unbounded_shr(b)),
+        "bfe" if of.is_signed() => lanewise!(operands, |a: i32, start: u32, length: u32| {
+            let unused = 32 - (length & 255).min(32);
+            if unused == 32 { 0 } else { a >> (start & 255).min(31) << unused >> unused }
+        }),
+        "bfe" => lanewise!(operands, |a: u32, start: u32, length: u32| {
+            a.unbounded_shr(start & 255) & !u32::MAX.unbounded_shl(length & 255)
+        }),
+        "lop3" => {
+            let table = operands.constant(4)?;
+            let rows: [u32; 8] = std::array::from_fn(|row| if table >> row & 1 == 1 { u32::MAX } else { 0 });
+            let pick = |condition: u32, yes: u32, no: u32| condition & yes | !condition & no;
+            lanewise!(operands, |a: u32, b: u32, c: u32| {
+                let half = |first: usize| {
+                    pick(b, pick(c, rows[first + 3], rows[first + 2]), pick(c, rows[first + 1], rows[first]))
+                };
+                pick(a, half(4), half(0))
+            })
+        }
+        "prmt" => lanewise!(operands, |a: u32, b: u32, selectors: u32| {
+            let byte = |selector: u32| {
+                let byte = (if selector & 4 == 0 { a } else { b }) >> ((selector & 3) * 8) & 255;
+                if selector & 8 == 0 { byte } else { (byte >> 7) * 255 }
+            };
+            byte(selectors) | byte(selectors >> 4) << 8 | byte(selectors >> 8) << 16 | byte(selectors >> 12) << 24
+        }),
+        "dp4a" => {
+            // A byte extended with its sign, then masked again if it has none.
+            let [keep_a, keep_b] = [of, second].map(|bytes| if bytes.is_signed() { -1 } else { 255 });
+            lanewise!(operands, |a: i32, b: i32, c: i32| {
+                let product = |up: u32| (a << up >> 24 & keep_a) * (b << up >> 24 & keep_b);
+                c.wrapping_add(product(0) + product(8) + product(16) + product(24))
+            })
+        }
+        _ => None,
+    }
+}

@@ -1,0 +1,174 @@
+//! Shared memory, and the record of who touched it that finds races without any unlucky timing.
+//!
+//! Each cell keeps a stamp of its last write and of its last read: a time above the number of a thread. Time advances
+//! at barriers. Two accesses race when one is a write and no barrier that covers both threads lies between them.
+
+use crate::error::{Error, Result, ensure, error};
+
+/// Each array has a window of its own, so that an overrun reaches no other.
+const WINDOW_BITS: u32 = 20;
+
+const LANE: u32 = 31;
+const SEVERAL_WARPS: u32 = 1 << 10;
+const SEVERAL_LANES: u32 = 1 << 11;
+const TICK: u32 = 1 << 12;
+const WHO: u32 = TICK - 1;
+const WARP: u32 = WHO & !LANE & !SEVERAL_LANES;
+/// All atomic accesses count as one thread's, so they race with plain accesses and not with each other.
+pub const ATOMIC_THREAD: u32 = WHO;
+
+#[derive(Clone, Copy)]
+pub struct SharedArray {
+    pub address: u64,
+    pub alignment: usize,
+    /// `None` for the dynamic array.
+    pub bytes: Option<usize>,
+}
+
+impl SharedArray {
+    /// The address has no more alignment than was declared.
+    pub fn new(index: usize, alignment: usize, bytes: Option<usize>) -> Self {
+        let middle = (2 * index as u64 + 1) << (WINDOW_BITS - 1);
+        Self { address: middle + alignment as u64, alignment, bytes }
+    }
+
+    pub fn index_at(address: u64) -> usize {
+        (address >> WINDOW_BITS) as usize
+    }
+}
+
+/// A warp, as shared memory sees it.
+#[derive(Clone, Copy)]
+pub struct Accessor {
+    pub first_thread: u32,
+    /// The time of its last `__syncwarp`.
+    synchronized: u32,
+}
+
+impl Accessor {
+    pub fn new(first_thread: u32) -> Self {
+        Self { first_thread, synchronized: 0 }
+    }
+
+    /// For use after a barrier, which orders more and may have turned the clock back.
+    pub fn forget_synchronization(&mut self) {
+        self.synchronized = 0;
+    }
+}
+
+pub struct Shared {
+    pub bytes: Vec<u8>,
+    /// A cell is as large as the kernel's narrowest store, which makes it as exact as a byte.
+    cell_bits: u32,
+    writes: Vec<u32>,
+    reads: Vec<u32>,
+    now: u32,
+    block_start: u32,
+    last_barrier: u32,
+}
+
+impl Shared {
+    pub fn new(bytes: usize, narrowest_store: usize) -> Self {
+        let cell_bits = narrowest_store.min(16).ilog2();
+        let stamps = || vec![0; bytes.div_ceil(1 << cell_bits)];
+        Self {
+            bytes: vec![0; bytes],
+            cell_bits,
+            writes: stamps(),
+            reads: stamps(),
+            now: 0,
+            block_start: 0,
+            last_barrier: 0,
+        }
+    }
+
+    pub fn start_block(&mut self) {
+        self.pass_barrier();
+        self.block_start = self.now;
+    }
+
+    pub fn pass_barrier(&mut self) {
+        if self.now > u32::MAX / 2 {
+            // All that matters of the past is which cells this block has written.
+            self.writes.iter_mut().for_each(|stamp| *stamp = if *stamp >= self.block_start { TICK } else { 0 });
+            self.reads.fill(0);
+            (self.block_start, self.now) = (TICK, TICK);
+        }
+        self.now += TICK;
+        self.last_barrier = self.now;
+    }
+
+    pub fn synchronize_warp(&mut self, warp: &mut Accessor) -> Result {
+        ensure!(self.now < u32::MAX - TICK, LaunchTimeout, "too many warp barriers between two block barriers");
+        self.now += TICK;
+        warp.synchronized = self.now;
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn is_unordered(&self, stamp: u32, thread: u32, warp: Accessor) -> bool {
+        let other_warp = (stamp ^ thread) & WARP != 0;
+        (stamp >= self.last_barrier) & (stamp & WHO != thread) & (other_warp | (stamp >= warp.synchronized))
+    }
+
+    /// Records an access of `BYTES` bytes, unless it is a fault. Returns whether it is allowed.
+    #[inline(always)]
+    pub fn record<const BYTES: usize, const WRITE: bool>(&mut self, at: usize, thread: u32, warp: Accessor) -> bool {
+        let first = at >> self.cell_bits;
+        match BYTES >> self.cell_bits {
+            0 | 1 => self.record_cells::<1, WRITE>(first, thread, warp),
+            2 => self.record_cells::<2, WRITE>(first, thread, warp),
+            4 => self.record_cells::<4, WRITE>(first, thread, warp),
+            cells => (0..cells / 8).all(
+                #[inline(always)]
+                |eighth| self.record_cells::<8, WRITE>(first + 8 * eighth, thread, warp),
+            ),
+        }
+    }
+
+    #[inline(always)]
+    fn record_cells<const CELLS: usize, const WRITE: bool>(
+        &mut self,
+        first: usize,
+        thread: u32,
+        warp: Accessor,
+    ) -> bool {
+        let (writes, reads) = (&self.writes[first..][..CELLS], &self.reads[first..][..CELLS]);
+        let (mut is_fault, mut stamps) = (false, [self.now | thread; CELLS]);
+        for cell in 0..CELLS {
+            let after_other_reader = self.is_unordered(reads[cell], thread, warp);
+            is_fault |= self.is_unordered(writes[cell], thread, warp);
+            is_fault |= if WRITE { after_other_reader } else { writes[cell] < self.block_start };
+            let several = if (reads[cell] ^ thread) & WARP == 0 { SEVERAL_LANES } else { SEVERAL_WARPS };
+            stamps[cell] |= if after_other_reader { several } else { 0 };
+        }
+        if !is_fault {
+            (if WRITE { &mut self.writes } else { &mut self.reads })[first..][..CELLS].copy_from_slice(&stamps);
+        }
+        !is_fault
+    }
+
+    /// Says why `record` refused an access at `offset` in the array that begins at `start`.
+    #[cold]
+    pub fn explain(&self, start: usize, offset: usize, is_write: bool, thread: u32, warp: Accessor) -> Error {
+        let name = |stamp: u32| match stamp & WHO {
+            ATOMIC_THREAD => "an atomic".into(),
+            thread @ ..SEVERAL_WARPS => format!("thread {thread}"),
+            _ => "several threads".into(),
+        };
+        let fault_at = |byte: usize| {
+            let cell = (start + byte) >> self.cell_bits;
+            let race = |stamp, verb| {
+                let other = name(stamp);
+                error!(LaunchFailed, "shared-memory race at byte {byte}: {other} {verb} it with no barrier since")
+            };
+            match (self.writes[cell], self.reads[cell]) {
+                (write, _) if self.is_unordered(write, thread, warp) => Some(race(write, "wrote")),
+                (_, read) if is_write => self.is_unordered(read, thread, warp).then(|| race(read, "read")),
+                (write, _) => (write < self.block_start)
+                    .then(|| error!(LaunchFailed, "read of uninitialised shared memory at byte {byte}")),
+            }
+        };
+        (offset..self.bytes.len() - start).find_map(fault_at).expect("`record` found a fault")
+    }
+}

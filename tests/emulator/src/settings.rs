@@ -1,0 +1,69 @@
+//! What the environment asks for.
+
+use std::{env, sync::LazyLock};
+
+use crate::card::Card;
+
+/// A defect of the hardware, for the product to notice.
+#[derive(PartialEq)]
+pub enum Defect {
+    /// Copies between cards deliver zeros.
+    LinkZeros,
+    /// The kernel with this number, counted from 1, fails with a sticky error.
+    Sticky(u64),
+    /// Matching kernels negate the `f32` values that they store in global memory.
+    Miscompute { device: usize, kernel_prefix: String },
+}
+
+#[derive(Default)]
+pub struct Settings {
+    pub cards: Vec<Card>,
+    pub peers: bool,
+    pub execute: bool,
+    pub defect: Option<Defect>,
+}
+
+/// Settings that make no sense leave the machine without cards, so that no test passes by accident.
+pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
+    Settings::read().unwrap_or_else(|problem| {
+        crate::trace::explain(&problem);
+        Settings::default()
+    })
+});
+
+impl Settings {
+    fn read() -> Result<Self, String> {
+        let cards = |list: &str| list.split(',').map(Card::parse).collect();
+        let switch = |value: &str| ["0", "1"].contains(&value).then_some(value == "1");
+        let defects = "link-zeros, sticky:N or miscompute:DEVICE:KERNEL_PREFIX";
+        Ok(Self {
+            cards: variable("EMULATED_GPUS", "a list such as 70:512,86:1024", cards)?.unwrap_or_default(),
+            peers: variable("EMULATED_PEERS", "0 or 1", switch)?.unwrap_or(false),
+            execute: variable("EMULATED_EXECUTE", "0 or 1", switch)?.unwrap_or(true),
+            defect: variable("EMULATED_FAULT", defects, Defect::parse)?,
+        })
+    }
+
+    pub fn miscomputes(&self, on: usize, kernel: &str) -> bool {
+        matches!(&self.defect, Some(Defect::Miscompute { device, kernel_prefix })
+            if *device == on && kernel.starts_with(kernel_prefix))
+    }
+}
+
+impl Defect {
+    fn parse(text: &str) -> Option<Self> {
+        match text.split(':').collect::<Vec<_>>()[..] {
+            ["link-zeros"] => Some(Self::LinkZeros),
+            ["sticky", number] => number.parse().ok().filter(|&number| number > 0).map(Self::Sticky),
+            ["miscompute", device, prefix] => {
+                Some(Self::Miscompute { device: device.parse().ok()?, kernel_prefix: prefix.into() })
+            }
+            _ => None,
+        }
+    }
+}
+
+fn variable<T>(name: &str, expected: &str, parse: impl Fn(&str) -> Option<T>) -> Result<Option<T>, String> {
+    let value = env::var(name).ok().filter(|value| !value.is_empty());
+    value.map(|value| parse(&value).ok_or_else(|| format!("{name} is `{value}`\nhint: give {expected}"))).transpose()
+}
