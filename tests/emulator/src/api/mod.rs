@@ -96,3 +96,9 @@ unsafe extern "C" fn cuGetErrorString(code: u32, description: Out<*const c_char>
     let written = describe(code).and_then(|(_, text)| description.set(text.as_ptr()).ok());
     written.map_or(Code::InvalidValue, |()| Code::Success) as u32
 }
+
+/// NVRTC asks the driver for its private cache through this. It does without on an error, but crashes on no symbol.
+#[unsafe(no_mangle)]
+extern "C" fn cuGetExportTable(_table: Out<*const u8>, _identifier: *const u8) -> u32 {
+    Code::NotSupported as u32
+}

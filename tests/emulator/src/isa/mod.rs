@@ -86,7 +86,6 @@ fn vectorized(work: impl Fn(&mut Registers, Mask) + Send + Sync + 'static) -> Co
         #[target_feature(enable = "avx2,fma,bmi1,bmi2")]
         fn with_avx2(work: impl Fn(&mut Registers, Mask) + Send + Sync + 'static) -> Compute {
             // This closure inherits the features, and `work` is inlined into it.
-            #[expect(clippy::redundant_closure)]
             Box::new(move |registers, mask| work(registers, mask))
         }
         // SAFETY: the processor has the features.

@@ -166,7 +166,11 @@ impl Memory<'_> {
             // SAFETY: the processor has the features.
             return unsafe { with_avx2::<BYTES, WRITE>(self, request) };
         }
-        self.transfer_lanes::<BYTES, WRITE>(request)
+        #[inline(never)]
+        fn portable<const BYTES: usize, const WRITE: bool>(memory: &mut Memory, request: &Request) -> Result {
+            memory.transfer_lanes::<BYTES, WRITE>(request)
+        }
+        portable::<BYTES, WRITE>(self, request)
     }
 
     /// Moves `BYTES` bytes for each lane between `words` and memory.
