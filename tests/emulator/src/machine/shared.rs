@@ -11,11 +11,11 @@ const WINDOW_BITS: u32 = 20;
 const LANE: u32 = 31;
 const SEVERAL_WARPS: u32 = 1 << 10;
 const SEVERAL_LANES: u32 = 1 << 11;
-const TICK: u32 = 1 << 12;
+const TICK: u32 = 1 << 13;
 const WHO: u32 = TICK - 1;
 const WARP: u32 = WHO & !LANE & !SEVERAL_LANES;
 /// All atomic accesses count as one thread's, so they race with plain accesses and not with each other.
-pub const ATOMIC_THREAD: u32 = WHO;
+pub const ATOMIC_THREAD: u32 = 1 << 12;
 
 #[derive(Clone, Copy)]
 pub struct SharedArray {

@@ -1,0 +1,100 @@
+//! Faults planted in the use of devices, streams and graphs.
+
+use cudarc::driver::sys::CUresult::*;
+
+use crate::{
+    case::on,
+    gpu::{Gpu, INCREMENT, Pinned, Result, cu},
+};
+
+#[test]
+#[ignore = "needs QCONV_NVRTC"]
+fn another_devices_memory_needs_peer_access() {
+    let increment_remotely = |enables: bool| -> Result {
+        let first = Gpu::open(0)?;
+        let x = first.upload(&[1f32])?;
+        first.synchronize()?;
+        let second = Gpu::open(1)?;
+        if enables {
+            cu!(cuCtxEnablePeerAccess(first.context, 0))?;
+        }
+        second.run(second.kernel(INCREMENT)?, 1, &[x])?;
+        assert_eq!(second.download::<f32>(x, 1)?, [2.0]);
+        Ok(())
+    };
+    let peers = on("86:8,70:8").with("EMULATED_PEERS", "1");
+    peers.passes(|| increment_remotely(true));
+    peers.fails(CUDA_ERROR_ILLEGAL_ADDRESS, &["memory of device 0 without peer access"], || increment_remotely(false));
+    on("86:8,70:8").fails(CUDA_ERROR_PEER_ACCESS_UNSUPPORTED, &[], || increment_remotely(true));
+}
+
+#[test]
+#[ignore = "needs QCONV_NVRTC"]
+fn streams_need_an_event_between_them() {
+    let hand_over = |waits: bool| -> Result {
+        let (producer, consumer) = (Gpu::open(0)?, Gpu::open(0)?);
+        let (kernel, x) = (producer.kernel(INCREMENT)?, producer.upload(&[1f32; 8])?);
+        let uploaded = producer.record()?;
+        producer.run(kernel, 4, &[x])?;
+        cu!(cuStreamWaitEvent(consumer.stream, uploaded, 0))?;
+        consumer.run(kernel, 4, &[x + 16]).expect("the other half is free to use");
+        if waits {
+            cu!(cuStreamWaitEvent(consumer.stream, producer.record()?, 0))?;
+        }
+        consumer.run(kernel, 4, &[x])
+    };
+    on("86:8").passes(|| hand_over(true));
+    on("86:8").fails(CUDA_ERROR_LAUNCH_FAILED, &["race on bytes 0..16", "no event orders them"], || hand_over(false));
+}
+
+#[test]
+#[ignore = "needs QCONV_NVRTC"]
+fn the_host_must_wait_for_pinned_copies() {
+    on("86:8").fails(CUDA_ERROR_LAUNCH_FAILED, &["the host changed byte 2 of pinned memory"], || {
+        let gpu = Gpu::open(0)?;
+        let (x, pinned) = (gpu.upload(&[1f32])?, Pinned::new(0.0)?);
+        cu!(cuMemcpyDtoHAsync_v2(pinned.0, x, 4, gpu.stream))?;
+        assert!(pinned.get().is_nan());
+        gpu.synchronize().unwrap();
+        assert_eq!(pinned.get(), 1.0);
+        cu!(cuMemcpyHtoDAsync_v2(x, pinned.0, 4, gpu.stream)).unwrap();
+        pinned.set(2.0);
+        gpu.synchronize()
+    });
+}
+
+#[test]
+#[ignore = "needs QCONV_NVRTC"]
+fn captures_refuse_what_a_card_refuses() {
+    let card = on("86:8");
+    card.fails(CUDA_ERROR_STREAM_CAPTURE_ISOLATION, &["edge of a graph capture"], || {
+        let (gpu, other) = (Gpu::open(0)?, Gpu::open(0)?);
+        let event = other.record()?;
+        gpu.capture(|| cu!(cuStreamWaitEvent(gpu.stream, event, 0))).map(drop)
+    });
+    card.fails(CUDA_ERROR_STREAM_CAPTURE_INVALIDATED, &["allocating is not", "waiting for a stream is not"], || {
+        let gpu = Gpu::open(0)?;
+        let misuse = || {
+            assert!(gpu.allocate(4).is_err() && gpu.synchronize().is_err());
+            Ok(())
+        };
+        gpu.capture(misuse).map(drop)
+    });
+    card.fails(CUDA_ERROR_ILLEGAL_ADDRESS, &["freed or wild pointer"], || {
+        let gpu = Gpu::open(0)?;
+        let (kernel, x) = (gpu.kernel(INCREMENT)?, gpu.upload(&[1f32])?);
+        let graph = gpu.capture(|| gpu.run(kernel, 1, &[x]))?;
+        cu!(cuGraphLaunch(graph, gpu.stream)).unwrap();
+        cu!(cuMemFree_v2(x))?;
+        cu!(cuGraphLaunch(graph, gpu.stream))
+    });
+}
+
+#[test]
+#[ignore = "needs QCONV_NVRTC"]
+fn a_copy_stays_inside_its_allocation() {
+    on("86:8").fails(CUDA_ERROR_ILLEGAL_ADDRESS, &["out-of-bounds copy of 8 bytes at byte 4"], || {
+        let gpu = Gpu::open(0)?;
+        gpu.download::<f32>(gpu.upload(&[1f32; 2])? + 4, 2).map(drop)
+    });
+}
