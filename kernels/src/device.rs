@@ -1,5 +1,8 @@
 //! The operations of a forward pass.
 
+use std::ops::Range;
+
+use crate::sampling::Sampling;
 use crate::{DType, KvCache, Matrix, RecurrentCache, Routing, Solver, WeightShape, Weights};
 
 /// Tokens in one page of a [`KvCache`].
@@ -8,12 +11,41 @@ pub const PAGE_TOKENS: usize = 16;
 /// Output rows in one group of [`Device::linear_groups`].
 pub const ROW_GROUP: usize = 16;
 
-#[derive(Debug, thiserror::Error)]
+/// The most [tentative](Span::tentative) rows of a span that every device takes.
+pub const MAX_TENTATIVE: usize = 8;
+
+/// The most that attention holds at once of its partial results, unless a single row needs more.
+pub const ATTENTION_WORKSPACE: usize = 32 << 20;
+
+#[derive(Clone, Debug, thiserror::Error)]
 pub enum DeviceError {
     #[error(
         "{device} has no room for {bytes} more bytes of {purpose}\nhint: use a smaller model, context or number of parallel requests"
     )]
     OutOfMemory { device: String, bytes: usize, purpose: &'static str },
+    /// Like `OutOfMemory`, from a device that knows how much is left.
+    #[error(
+        "{device} is out of memory: {} MiB more are needed for {purpose}, and {} MiB are free\n\
+         hint: close other programs that use the card, or use a smaller model, context or number of parallel requests",
+        needed.div_ceil(1 << 20),
+        free >> 20
+    )]
+    Full { device: String, needed: usize, free: usize, purpose: &'static str },
+    #[error("{device} cannot run {what}\nhint: use --device cpu")]
+    Unsupported { device: String, what: String },
+    /// The device can do nothing more in this process.
+    #[error("{device} has failed: {reason}\nhint: run `qconv doctor`, and start again")]
+    Lost { device: String, reason: String },
+}
+
+/// The bytes of a device that has memory of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Memory {
+    pub total: usize,
+    /// Not counting what is [reserved](Device::reserve).
+    pub free: usize,
+    /// The most that this device's handles have needed at once, gaps in the reservation included.
+    pub peak: usize,
 }
 
 /// How exactly a linear layer reads its input. Sums are `f32` either way.
@@ -27,7 +59,7 @@ pub enum Precision {
 }
 
 /// How keys and values are stored.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub enum KvType {
     F32,
     #[default]
@@ -106,6 +138,17 @@ impl DeltaShape {
     /// Bytes that one slot of one layer takes.
     pub fn slot_bytes(&self) -> usize {
         4 * (self.value_heads * self.head_size * self.head_size + (self.conv_kernel - 1) * self.channels())
+    }
+
+    /// Values that one token puts in: the convolution's channels, then each value head's two gates, padded to 16 bytes.
+    pub fn input_width(&self) -> usize {
+        (self.channels() + 2 * self.value_heads).next_multiple_of(4)
+    }
+
+    /// [`slot_bytes`](Self::slot_bytes) on a device that keeps room in every slot for the inputs of tentative rows.
+    pub fn padded_slot_bytes(&self) -> usize {
+        let kept_rows = self.conv_kernel - 1 + MAX_TENTATIVE;
+        4 * (self.value_heads * self.head_size * self.head_size + kept_rows * self.input_width())
     }
 }
 
@@ -203,4 +246,50 @@ pub trait Device: Solver {
 
     /// Moves the first `rows` tentative rows of the slot's latest span into its state. Without it they are all dropped.
     fn accept(&self, cache: &mut RecurrentCache, slot: usize, rows: usize);
+
+    /// `None` for a device that uses the host's memory.
+    fn memory(&self) -> Option<Memory> {
+        None
+    }
+
+    /// Takes `bytes` once and for all, and serves later handles from them as far as they last.
+    fn reserve(&self, _bytes: usize) -> Result<(), DeviceError> {
+        Ok(())
+    }
+
+    /// `None` if logits are as well sampled on the host.
+    fn sampling(&self) -> Option<&dyn Sampling> {
+        None
+    }
+
+    fn zeros(&self, rows: usize, columns: usize) -> Matrix {
+        self.upload(rows, columns, vec![0.0; rows * columns])
+    }
+
+    /// Waits for the device once, however many matrices there are.
+    fn download_all(&self, matrices: &[&Matrix]) -> Result<Vec<Vec<f32>>, DeviceError> {
+        matrices.iter().map(|matrix| self.download(matrix)).collect()
+    }
+
+    /// A copy of a matrix of the device `from`, whose failures surface here.
+    fn receive(&self, from: &dyn Device, matrix: &Matrix) -> Result<Matrix, DeviceError> {
+        Ok(self.upload(matrix.rows(), matrix.columns(), from.download(matrix)?))
+    }
+
+    /// Adds the result of [`linear`](Self::linear) to `sum`.
+    fn add_linear(&self, sum: &mut Matrix, input: &Matrix, weights: &Weights) {
+        self.add(sum, &self.linear(input, &[weights])[0]);
+    }
+
+    /// [`route`](Self::route) for weights that are only the `held` experts. The others get no share.
+    ///
+    /// The default serves devices whose [`Routing`] is [`Routes`].
+    fn route_among(&self, logits: &Matrix, active: usize, forced: Option<&[u32]>, held: Range<u32>) -> Routing {
+        let mut routing = self.route(logits, active, forced);
+        let Routes { experts, shares, .. } = routing.0.get_mut();
+        for (expert, share) in experts.iter_mut().zip(shares) {
+            (*expert, *share) = if held.contains(expert) { (*expert - held.start, *share) } else { (0, 0.0) };
+        }
+        routing
+    }
 }

@@ -2,20 +2,25 @@
 
 use std::any::Any;
 
-use crate::DType;
+use crate::{DType, ROW_GROUP};
 
-pub(crate) struct Opaque(Box<dyn Any + Send + Sync>);
+/// A device's own form of some data. Asking for another type than it holds is a bug, and panics.
+pub struct Opaque(Box<dyn Any + Send + Sync>);
 
 impl Opaque {
-    pub(crate) fn new(contents: impl Any + Send + Sync) -> Self {
+    pub fn new(contents: impl Any + Send + Sync) -> Self {
         Self(Box::new(contents))
     }
 
-    pub(crate) fn get<T: Any>(&self) -> &T {
+    pub fn get<T: Any>(&self) -> &T {
         self.0.downcast_ref().expect("the handle belongs to another device")
     }
 
-    pub(crate) fn get_mut<T: Any>(&mut self) -> &mut T {
+    pub fn try_get<T: Any>(&self) -> Option<&T> {
+        self.0.downcast_ref()
+    }
+
+    pub fn get_mut<T: Any>(&mut self) -> &mut T {
         self.0.downcast_mut().expect("the handle belongs to another device")
     }
 }
@@ -28,6 +33,19 @@ pub struct Matrix {
 }
 
 impl Matrix {
+    /// For implementing a device.
+    pub fn new(rows: usize, columns: usize, data: Opaque) -> Self {
+        Self { rows, columns, data }
+    }
+
+    pub fn data(&self) -> &Opaque {
+        &self.data
+    }
+
+    pub fn data_mut(&mut self) -> &mut Opaque {
+        &mut self.data
+    }
+
     pub fn rows(&self) -> usize {
         self.rows
     }
@@ -70,6 +88,11 @@ impl WeightShape {
     pub fn dense(rows: usize, columns: usize) -> Self {
         Self { experts: 1, rows, columns }
     }
+
+    /// Bytes on a device that pads each expert to whole groups of rows, and each row to whole runs of 32.
+    pub fn padded_bytes(&self, dtype: DType) -> usize {
+        self.experts * self.rows.next_multiple_of(ROW_GROUP) * dtype.row_bytes(self.columns.next_multiple_of(32))
+    }
 }
 
 /// The weights of a linear layer, in whatever layout the device multiplies fastest.
@@ -80,6 +103,15 @@ pub struct Weights {
 }
 
 impl Weights {
+    /// For implementing a device.
+    pub fn new(shape: WeightShape, dtype: DType, data: Opaque) -> Self {
+        Self { shape, dtype, data }
+    }
+
+    pub fn data(&self) -> &Opaque {
+        &self.data
+    }
+
     pub fn shape(&self) -> WeightShape {
         self.shape
     }
@@ -90,10 +122,10 @@ impl Weights {
 }
 
 /// The experts chosen for each token, and their shares of its output.
-pub struct Routing(pub(crate) Opaque);
+pub struct Routing(pub Opaque);
 
 /// One attention layer's pool of key and value pages.
-pub struct KvCache(pub(crate) Opaque);
+pub struct KvCache(pub Opaque);
 
 /// One DeltaNet layer's pool of state slots, each with its convolution history.
-pub struct RecurrentCache(pub(crate) Opaque);
+pub struct RecurrentCache(pub Opaque);

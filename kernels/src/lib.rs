@@ -6,11 +6,12 @@ mod device;
 mod dtype;
 mod handles;
 mod reference;
+pub mod sampling;
 mod solver;
 
 pub use cpu::Cpu;
 pub use device::*;
 pub use dtype::{DType, UnknownType};
-pub use handles::{KvCache, Matrix, RecurrentCache, Routing, WeightShape, Weights};
+pub use handles::{KvCache, Matrix, Opaque, RecurrentCache, Routing, WeightShape, Weights};
 pub use reference::Reference;
 pub use solver::{Factor, Regularization, Search, Solver, SolverError};

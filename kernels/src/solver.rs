@@ -46,6 +46,15 @@ pub struct Factor {
 }
 
 impl Factor {
+    /// For implementing a device.
+    pub fn new(columns: usize, damping: f32, data: Opaque) -> Self {
+        Self { columns, damping, data }
+    }
+
+    pub fn data(&self) -> &Opaque {
+        &self.data
+    }
+
     pub fn columns(&self) -> usize {
         self.columns
     }

@@ -2,9 +2,11 @@
 
 mod attention;
 mod delta_net;
+mod sampling;
 mod solver;
 
 use crate::handles::Opaque;
+use crate::sampling::Sampling;
 use crate::{
     AttentionInputs, AttentionShape, DType, DeltaInputs, DeltaShape, Device, DeviceError, KvCache, KvType, Matrix,
     Precision, ROW_GROUP, RecurrentCache, Routes, Routing, Span, WeightShape, Weights, blocks,
@@ -49,6 +51,10 @@ fn weight_row(weights: &Weights, expert: usize, row: usize) -> &[f32] {
 impl Device for Reference {
     fn name(&self) -> String {
         "reference".to_owned()
+    }
+
+    fn sampling(&self) -> Option<&dyn Sampling> {
+        Some(self)
     }
 
     fn upload(&self, rows: usize, columns: usize, values: Vec<f32>) -> Matrix {

@@ -1,0 +1,117 @@
+// What every kernel file shares. NVRTC has no headers, so the types are spelled out.
+//
+// A kernel takes one struct, whose fields are the host's `arguments![]` in order. Contraction is off, so the only
+// fused multiply-adds are those written as `fmaf`, and two kernels that spell a sum alike get the same bits.
+#pragma once
+
+typedef signed char i8;
+typedef unsigned char u8;
+typedef unsigned short u16;
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define DEVICE __device__ __forceinline__
+#define KERNEL(...) extern "C" __global__ void __launch_bounds__(__VA_ARGS__)
+
+constexpr u32 ALL_LANES = 0xffffffffu;
+constexpr u32 NONE = 0xffffffffu;
+constexpr float LOWEST = -3.402823466e38f;
+
+DEVICE float minus_infinity() { return __uint_as_float(0xff800000u); }
+DEVICE float not_a_number() { return __uint_as_float(0x7fc00000u); }
+DEVICE bool is_finite(float value) { return (__float_as_uint(value) & 0x7f800000u) != 0x7f800000u; }
+DEVICE float sigmoid(float value) { return 1.0f / (1.0f + expf(-value)); }
+DEVICE float silu(float value) { return value * sigmoid(value); }
+DEVICE u32 lane_index() { return threadIdx.x % 32; }
+DEVICE u64 thread_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
+
+DEVICE float from_f16(u32 bits) {
+    float value;
+    asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)bits));
+    return value;
+}
+
+// A shift does it on every card, with or without bf16 arithmetic.
+DEVICE float from_bf16(u32 bits) { return __uint_as_float(bits << 16); }
+
+DEVICE u16 to_bf16(float value) {
+    u32 bits = __float_as_uint(value);
+    return value != value ? 0x7fc0 : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// An integer that orders floats as Rust's `total_cmp` does, and back.
+DEVICE u32 ordered(float value) {
+    u32 bits = __float_as_uint(value);
+    return bits >> 31 ? ~bits : bits | 0x80000000u;
+}
+
+DEVICE float from_ordered(u32 key) { return __uint_as_float(key >> 31 ? key & 0x7fffffffu : ~key); }
+
+// Over each aligned run of LANES lanes. Every lane of a run gets the same bits.
+template <int LANES = 32, typename T> DEVICE T warp_sum(T value) {
+#pragma unroll
+    for (int distance = LANES / 2; distance > 0; distance /= 2) value += __shfl_xor_sync(ALL_LANES, value, distance);
+    return value;
+}
+
+template <typename T> DEVICE T warp_max(T value) {
+#pragma unroll
+    for (int distance = 16; distance > 0; distance /= 2) value = max(value, __shfl_xor_sync(ALL_LANES, value, distance));
+    return value;
+}
+
+// As integers, magnitudes order with NaN on top, so a NaN is not lost.
+DEVICE float warp_largest_magnitude(float value) {
+    return __uint_as_float(warp_max(__float_as_uint(value) & 0x7fffffffu));
+}
+
+// For a block of THREADS threads along x.
+template <int THREADS, typename T> DEVICE T block_sum(T value) {
+    __shared__ T of_warps[THREADS / 32];
+    value = warp_sum(value);
+    if (lane_index() == 0) of_warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = warp_sum(lane_index() < THREADS / 32 ? of_warps[lane_index()] : (T)0);
+    __syncthreads();
+    return value;
+}
+
+template <int THREADS, typename T> DEVICE T block_max(T value) {
+    __shared__ T of_warps[THREADS / 32];
+    value = warp_max(value);
+    if (lane_index() == 0) of_warps[threadIdx.x / 32] = value;
+    __syncthreads();
+    value = warp_max(of_warps[lane_index() % (THREADS / 32)]);
+    __syncthreads();
+    return value;
+}
+
+// Activations in 8 bits, the form in which block types multiply them. A unit is 32 consecutive values.
+struct Rounded {
+    i8* codes;
+    // Per unit: its scale, and that times the sum of all its codes, of the first half, and of the second.
+    float4* stats;
+};
+
+// A warp rounds the unit whose values it holds.
+DEVICE void store_rounded(const Rounded& rounded, u64 index, float value) {
+    float largest = warp_largest_magnitude(value);
+    float scale = largest / 127.0f, inverse = largest > 1e-30f ? 127.0f / largest : 0.0f;
+    int code = __float2int_rn(value * inverse);
+    rounded.codes[index] = code;
+    int half = warp_sum<16>(code), other = __shfl_xor_sync(ALL_LANES, half, 16);
+    if (lane_index() == 0) {
+        rounded.stats[index / 32] = make_float4(scale, scale * (half + other), scale * half, scale * other);
+    }
+}
+
+// The result of an operation that a linear layer reads next. It is rounded on the way out if its rows are whole units.
+struct Activations {
+    float* values;
+    Rounded rounded;
+
+    DEVICE void store(u64 index, float value) const {
+        values[index] = value;
+        if (rounded.codes) store_rounded(rounded, index, value);
+    }
+};

@@ -1,0 +1,126 @@
+// What the linear layers of every type share.
+//
+// Weights lie in panels of 16 rows, interleaved so that 16 lanes load neighbouring bytes. The columns are cut into at
+// most 16 slices, by their number alone. An output is the sum of its slices' sums, in order, and each of those runs
+// from left to right. Every kernel keeps that order, so a token gets the same bits in any batch and on any card.
+#pragma once
+#include "tile.cuh"
+
+constexpr u32 PANEL_ROWS = 16;
+// Of a matrix product's block.
+constexpr u32 TILE_TOKENS = 64, TILE_PANELS = 8;
+
+struct Target {
+    const u8* weights;
+    float* output;
+    // Of each expert.
+    u32 panels;
+    u32 output_columns;
+};
+
+struct Linear {
+    // Matrices that share the input; blockIdx.z picks one.
+    Target first, second, third;
+    // The input: rounded for block types, else as it is.
+    Rounded rounded;
+    const float* values;
+    // Null for a dense layer, whose tiles are its `rows` in order.
+    const Tile* tiles;
+    // The output rows that tiles count in; null if they are in order.
+    const u32* order;
+    // The panel behind each 16 output columns; null if they are in order.
+    const u32* panels;
+    u32 rows, first_tile, tile_count, outputs_per_input;
+    u32 units, slice_units;
+    u32 adds_to_output;
+
+    DEVICE Target target() const { return blockIdx.z == 0 ? first : blockIdx.z == 1 ? second : third; }
+
+    // Tiles vary fastest, so that blocks that read the same weights run together and share them in the cache.
+    DEVICE u32 panel_block() const { return blockIdx.x / tile_count; }
+
+    DEVICE Tile tile(u32 tile_rows) const {
+        u32 index = first_tile + blockIdx.x % tile_count;
+        return tiles ? tiles[index] : Tile{0, index * tile_rows, min(tile_rows, rows - index * tile_rows), 0};
+    }
+
+    // Tokens past the tile's end repeat its last.
+    DEVICE u32 output_row(const Tile& tile, u32 token) const {
+        u32 index = tile.first + min(token, tile.count - 1);
+        return order ? order[index] : index;
+    }
+
+    DEVICE u64 first_input_unit(const Tile& tile, u32 token) const {
+        u32 row = output_row(tile, token);
+        return (u64)(outputs_per_input == 1 ? row : row / outputs_per_input) * units;
+    }
+
+    // Output panels past the end repeat the last.
+    DEVICE u64 stored_panel(const Target& target, const Tile& tile, u32 output_panel) const {
+        u32 panel = min(output_panel, (target.output_columns - 1) / PANEL_ROWS);
+        return (u64)tile.expert * target.panels + (panels ? panels[panel] : panel);
+    }
+
+    DEVICE void store(const Target& target, const Tile& tile, u32 token, u32 column, float sum) const {
+        if (token >= tile.count || column >= target.output_columns) return;
+        float* output = target.output + (u64)output_row(tile, token) * target.output_columns + column;
+        *output = adds_to_output ? *output + sum : sum;
+    }
+};
+
+// A few tokens times the weights, which are read once. A thread is a row (x) of a slice (y) of a panel (z).
+template <int TOKENS, typename Slice> DEVICE void multiply_vectors(const Linear& a) {
+    __shared__ float of_slices[TOKENS][256];
+    Target target = a.target();
+    Tile tile = a.tile(TOKENS);
+    u32 first_panel = a.panel_block() * blockDim.z, panel = first_panel + threadIdx.z;
+    if (tile.count == 0 || first_panel * PANEL_ROWS >= target.output_columns) return;
+
+    float sums[TOKENS] = {};
+    if (panel * PANEL_ROWS < target.output_columns) {
+        u32 begin = threadIdx.y * a.slice_units, end = min(begin + a.slice_units, a.units);
+        Slice::template sum<TOKENS>(a, tile, target.weights, a.stored_panel(target, tile, panel), begin, end, sums);
+    }
+    u32 first_slice = threadIdx.z * blockDim.y * PANEL_ROWS + threadIdx.x;
+#pragma unroll
+    for (int token = 0; token < TOKENS; token++) of_slices[token][first_slice + threadIdx.y * PANEL_ROWS] = sums[token];
+    __syncthreads();
+#pragma unroll 1
+    for (u32 token = threadIdx.y; token < tile.count; token += blockDim.y) {
+        float total = 0.0f;
+#pragma unroll 1
+        for (u32 slice = 0; slice < blockDim.y; slice++) total += of_slices[token][first_slice + slice * PANEL_ROWS];
+        a.store(target, tile, token, panel * PANEL_ROWS + threadIdx.x, total);
+    }
+}
+
+#define MATVEC_KERNELS(Slice)                                     \
+    KERNEL(256) matvec_1(Linear a) { multiply_vectors<1, Slice>(a); } \
+    KERNEL(256) matvec_4(Linear a) { multiply_vectors<4, Slice>(a); } \
+    KERNEL(256) matvec_8(Linear a) { multiply_vectors<8, Slice>(a); }
+
+// Puts some stored rows into panels. Each expert's rows are padded with zeros to whole panels.
+struct Pack {
+    // From `first_stored_row` on.
+    const u8* stored;
+    u8* panels;
+    u64 first_stored_row, first_padded_row, count;
+    u32 rows, padded_rows, columns;
+
+    // Null for padding.
+    DEVICE const u8* row(u64 padded_row, u32 row_bytes) const {
+        u64 within = padded_row % padded_rows, stored_row = padded_row / padded_rows * rows + within;
+        return within < rows ? stored + (stored_row - first_stored_row) * row_bytes : nullptr;
+    }
+};
+
+struct Embed {
+    const u8* weights;
+    const float* tokens;
+    float* output;
+    u64 count;
+    u32 rows, columns;
+
+    // The conversion takes NaN to 0.
+    DEVICE u32 row(u64 index) const { return min(__float2uint_rz(tokens[index / columns]), rows - 1); }
+};

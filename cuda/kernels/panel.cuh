@@ -1,0 +1,100 @@
+// The layout of a block type on the card. It has exactly GGUF's bytes, in another order.
+//
+// A panel is a run of blocks, each of 16 rows. First come the rows' headers, word by word: d, dmin, and each group's
+// fields, as one stream of bits. Then comes each unit of 32 codes, as a plane of low bits and a plane of high bits.
+// A plane of B bits gives each row B words, and the four codes from 4w on sit in word w % B, one in each byte.
+#pragma once
+#include "gguf.cuh"
+#include "linear.cuh"
+
+constexpr int LOW_BITS = CODE_BITS == 8 ? 8 : CODE_BITS >= 4 ? 4 : 2, HIGH_BITS = CODE_BITS - LOW_BITS;
+constexpr int BLOCK_UNITS = BLOCK_LEN / 32, UNIT_GROUPS = 32 / GROUP_LEN;
+constexpr int HEADER_BYTES = BLOCK_BYTES - BLOCK_LEN * CODE_BITS / 8, HEADER_WORDS = (HEADER_BYTES + 3) / 4;
+constexpr int FIELD_BITS = SCALE_BITS * (1 + HAS_MINS);
+static_assert(8 * HEADER_BYTES == 16 * (1 + HAS_MINS) + BLOCK_LEN / GROUP_LEN * FIELD_BITS, "the header is full");
+
+DEVICE u64 block_offset(u64 panel, u32 units, u32 unit) {
+    return (panel * (units / BLOCK_UNITS) + unit / BLOCK_UNITS) * (PANEL_ROWS * BLOCK_BYTES);
+}
+
+// The last word of a header may be half a word.
+DEVICE constexpr bool is_half_word(int word) { return 4 * word + 2 == HEADER_BYTES; }
+DEVICE u32 header_offset(u32 row, int word) { return 4 * PANEL_ROWS * word + row * (is_half_word(word) ? 2 : 4); }
+
+// Eight words of a row are two runs of four, so that every load is at most 16 bytes.
+DEVICE u32 low_offset(u32 unit, u32 row, u32 word) {
+    u32 within = LOW_BITS == 8 ? word / 4 * 4 * PANEL_ROWS + row * 4 + word % 4 : row * LOW_BITS + word;
+    return PANEL_ROWS * HEADER_BYTES + 4 * (unit * PANEL_ROWS * CODE_BITS + within);
+}
+
+DEVICE u32 high_offset(u32 unit, u32 row, u32 word) {
+    return PANEL_ROWS * HEADER_BYTES + 4 * (PANEL_ROWS * (unit * CODE_BITS + LOW_BITS) + row * HIGH_BITS + word);
+}
+
+// Where the bits of a unit's code lie in its word. The table's codes lie side by side, as `__byte_perm` takes them.
+template <int BITS> DEVICE u32 bit_in_word(u32 code) {
+    return HAS_TABLE ? code / 16 * 16 + code % 4 * 4 : code % 4 * 8 + code / 4 / BITS * BITS;
+}
+
+// The levels of the codes from `4 * word` on, as signed bytes, from the words of the two planes that hold them.
+DEVICE int levels(u32 low, u32 high, u32 word) {
+    if (HAS_TABLE) return look_up_levels(low >> bit_in_word<LOW_BITS>(4 * word));
+    u32 codes = low >> bit_in_word<LOW_BITS>(4 * word) & 0x01010101u * ((1 << LOW_BITS) - 1);
+    if (HIGH_BITS) {
+        constexpr int BITS = HIGH_BITS ? HIGH_BITS : 1;
+        codes |= (high >> bit_in_word<BITS>(4 * word) & 0x01010101u * ((1 << BITS) - 1)) << LOW_BITS;
+    }
+    // No byte carries, so this subtracts the offset from each.
+    return LEVEL_OFFSET ? (codes + 0x01010101u * (128 - LEVEL_OFFSET)) ^ 0x80808080u : codes;
+}
+
+template <int WORDS> DEVICE void load_words(const u8* from, u32* words) {
+    if (WORDS == 4) {
+        uint4 loaded = __ldg((const uint4*)from);
+        words[0] = loaded.x, words[1] = loaded.y, words[2] = loaded.z, words[3] = loaded.w;
+    } else if (WORDS == 2) {
+        uint2 loaded = __ldg((const uint2*)from);
+        words[0] = loaded.x, words[1] = loaded.y;
+    } else {
+        words[0] = WORDS ? __ldg((const u32*)from) : 0;
+    }
+}
+
+// One row's header, which gives its groups one after another.
+struct Header {
+    u32 words[HEADER_WORDS];
+    float d, dmin;
+
+    DEVICE void load(const u8* block, u32 row) {
+#pragma unroll
+        for (int word = 0; word < HEADER_WORDS; word++) {
+            const u8* from = block + header_offset(row, word);
+            words[word] = is_half_word(word) ? __ldg((const u16*)from) : __ldg((const u32*)from);
+        }
+        d = from_f16(take<16>());
+        dmin = HAS_MINS ? from_f16(take<16>()) : 0.0f;
+    }
+
+    DEVICE Group next() { return Group::of(d, dmin, take<FIELD_BITS>()); }
+
+    // Bits above those asked for are not cleared.
+    template <int BITS> DEVICE u32 take() {
+        u32 taken = words[0];
+#pragma unroll
+        for (int word = 0; word + 1 < HEADER_WORDS; word++) {
+            words[word] = __funnelshift_r(words[word], words[word + 1], BITS);
+        }
+        words[HEADER_WORDS - 1] >>= BITS;
+        return taken;
+    }
+};
+
+// An integer dot product starts from this. Read as a float it is then 1.5 * 2^23 plus the product, and a subtraction
+// is several times as fast as a conversion.
+constexpr int DOT_START = 0x4b400000;
+
+// Adds one group's share to a slice's sum.
+DEVICE float add_group(float sum, const Group& weights, int dot, const float4& input, int group) {
+    sum = fmaf(weights.step * input.x, __int_as_float(dot) - 12582912.0f, sum);
+    return HAS_MINS ? fmaf(-weights.offset, UNIT_GROUPS == 1 ? input.y : group == 0 ? input.z : input.w, sum) : sum;
+}

@@ -1,0 +1,102 @@
+//! The kernel files, and the constants that each is compiled with.
+
+use qconv_kernels::blocks::{Grid, Levels};
+use qconv_kernels::{DType, KvType, MAX_TENTATIVE};
+
+macro_rules! sources {
+    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
+}
+
+/// Every file's name and text.
+pub(super) const SOURCES: &[(&str, &str)] = sources![
+    "attention.cu",
+    "block_linear.cu",
+    "block_matmul.cuh",
+    "common.cuh",
+    "delta_net.cu",
+    "experts.cu",
+    "float_linear.cu",
+    "gguf.cuh",
+    "kv_pages.cuh",
+    "linear.cuh",
+    "panel.cuh",
+    "rows.cu",
+    "sampling.cu",
+    "tile.cuh",
+];
+
+/// Kernels that are compiled together, when the first of them is needed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Program {
+    Rows,
+    Experts,
+    Sampling,
+    Linear(DType),
+    /// `queries` heads share a reading of their keys.
+    Attention {
+        head_size: usize,
+        queries: usize,
+        kv_type: KvType,
+    },
+    DeltaNet {
+        head_size: usize,
+    },
+}
+
+impl Program {
+    /// The programs behind every supported model's published sizes.
+    pub fn usual() -> Vec<Self> {
+        let mut programs = vec![Self::Rows, Self::Experts, Self::Sampling, Self::DeltaNet { head_size: 128 }];
+        programs.extend(DType::ALL.map(Self::Linear));
+        for kv_type in [KvType::F32, KvType::Bf16, KvType::Q8] {
+            let shapes = [(256, 4), (256, 6), (256, 8), (64, 3)];
+            programs.extend(shapes.map(|(head_size, queries)| Self::Attention { head_size, queries, kv_type }));
+        }
+        programs
+    }
+
+    /// The file's text, after its constants.
+    pub(super) fn source(self) -> String {
+        let (file, constants) = match self {
+            Self::Rows => ("rows.cu", String::new()),
+            Self::Experts => ("experts.cu", String::new()),
+            Self::Sampling => ("sampling.cu", String::new()),
+            Self::Linear(dtype) if dtype.is_quantized() => ("block_linear.cu", block_constants(dtype)),
+            Self::Linear(dtype) => ("float_linear.cu", define(&[("VALUE_BYTES", &dtype.block_bytes())])),
+            Self::Attention { head_size, queries, kv_type } => {
+                let bytes = match kv_type {
+                    KvType::F32 => 4,
+                    KvType::Bf16 => 2,
+                    KvType::Q8 => 1,
+                };
+                ("attention.cu", define(&[("HEAD_SIZE", &head_size), ("QUERIES", &queries), ("VALUE_BYTES", &bytes)]))
+            }
+            Self::DeltaNet { head_size } => {
+                ("delta_net.cu", define(&[("HEAD_SIZE", &head_size), ("MAX_TENTATIVE", &MAX_TENTATIVE)]))
+            }
+        };
+        format!("{constants}#include \"{file}\"\n")
+    }
+}
+
+fn define(constants: &[(&str, &dyn std::fmt::Display)]) -> String {
+    constants.iter().map(|(name, value)| format!("#define {name} ({value})\n")).collect()
+}
+
+/// What `gguf.cuh` asks for.
+fn block_constants(dtype: DType) -> String {
+    let grid = Grid::of(dtype).expect("a block type has a grid");
+    let (lowest, highest) = grid.scale_range;
+    define(&[
+        (&format!("TYPE_{}", dtype.name().to_uppercase()), &1),
+        ("BLOCK_LEN", &grid.block_len),
+        ("BLOCK_BYTES", &dtype.block_bytes()),
+        ("GROUP_LEN", &grid.group_len),
+        ("CODE_BITS", &grid.code_bits),
+        ("LEVEL_OFFSET", &if let Levels::Offset(offset) = grid.levels { offset } else { 0 }),
+        ("HAS_TABLE", &u8::from(grid.levels == Levels::Iq4)),
+        ("SCALE_BITS", &(u32::from(highest.abs_diff(lowest)) + 1).ilog2()),
+        ("LOWEST_SCALE", &lowest),
+        ("HAS_MINS", &u8::from(grid.has_mins())),
+    ])
+}

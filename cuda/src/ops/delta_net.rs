@@ -1,0 +1,78 @@
+//! Gated DeltaNet. Accepting drafts only changes a count here: the slot's next span replays them.
+
+use std::sync::Arc;
+
+use qconv_kernels::{DeltaInputs, DeltaShape, MAX_TENTATIVE, Matrix, Span};
+
+use crate::runtime::{Buffer, Card, Table, arguments};
+use crate::{Cuda, Program};
+
+pub(super) struct Slots {
+    shape: DeltaShape,
+    pool: Buffer,
+    drafts: Vec<Drafts>,
+}
+
+/// The tentative rows of a slot's latest span.
+#[derive(Clone, Copy, Default)]
+struct Drafts {
+    count: usize,
+    accepted: usize,
+}
+
+impl Slots {
+    pub(super) fn new(card: &Arc<Card>, shape: DeltaShape, count: usize) -> Self {
+        let pool = card.allocate(count * shape.padded_slot_bytes(), "recurrent states");
+        Self { shape, pool, drafts: vec![Drafts::default(); count] }
+    }
+
+    pub(super) fn copy(&mut self, from: usize, to: usize) {
+        self.drafts[to] = self.drafts[from];
+        let bytes = self.shape.padded_slot_bytes();
+        self.pool.card.copy(self.pool.at(to * bytes), self.pool.at(from * bytes), bytes);
+    }
+
+    pub(super) fn accept(&mut self, slot: usize, rows: usize) {
+        assert!(rows <= self.drafts[slot].count, "drafts to accept");
+        self.drafts[slot].accepted = rows;
+    }
+
+    /// A `Span` of `delta_net.cu` for each. The slots are then as the kernels will leave them.
+    fn advance(&mut self, spans: &[Span]) -> Vec<u32> {
+        let (mut table, mut first_row) = (Vec::new(), 0);
+        for &Span { rows, start, slot, tentative, .. } in spans {
+            assert!(tentative <= rows.min(MAX_TENTATIVE), "tentative rows of a span");
+            let earlier = std::mem::replace(&mut self.drafts[slot], Drafts { count: tentative, accepted: 0 });
+            let replayed = if start == 0 { 0 } else { earlier.accepted };
+            table.extend([first_row, rows, tentative, slot, replayed, usize::from(start == 0)].map(|word| word as u32));
+            first_row += rows;
+        }
+        table
+    }
+}
+
+impl Cuda {
+    pub(super) fn run_delta_net(&self, inputs: &DeltaInputs, slots: &mut Slots, spans: &[Span]) -> Matrix {
+        let (shape @ DeltaShape { key_heads, value_heads, head_size, conv_kernel }, rows) =
+            (slots.shape, inputs.qkv.rows());
+        assert_eq!(inputs.qkv.columns(), shape.channels(), "width of DeltaNet's input");
+        assert_eq!(spans.iter().map(|span| span.rows).sum::<usize>(), rows, "rows of the spans");
+        let program = Program::DeltaNet { head_size };
+        let launch = |name, grid, arguments| self.card.launch((program, name), grid, [128, 1, 1], arguments);
+
+        let table = self.tables.get(&self.card, Table::Spans, slots.advance(spans));
+        let prepared = self.matrix(rows + spans.len() * MAX_TENTATIVE, shape.input_width());
+        let pointers = arguments![*table, slots.pool, inputs.qkv, inputs.alpha, inputs.beta, prepared];
+        let batch = arguments![pointers, key_heads, value_heads, conv_kernel - 1, shape.input_width()];
+        let longest = spans.iter().map(|span| span.rows).max().unwrap_or(0) + MAX_TENTATIVE;
+        let grid = [longest, (2 * key_heads + value_heads).div_ceil(4), spans.len()];
+        launch("prepare", grid, arguments![batch, inputs.conv, inputs.decay_rate, inputs.dt_bias]);
+
+        let readouts = self.matrix(rows, value_heads * head_size);
+        launch("recur", [value_heads * head_size / 16, 1, spans.len()], arguments![batch, readouts]);
+        let ((output, fields), heads) = (self.activations(rows, value_heads * head_size), rows * value_heads);
+        let arguments = arguments![readouts, inputs.gate, inputs.norm, fields, heads as u64, inputs.eps];
+        launch("finish", [heads.div_ceil(4), 1, 1], arguments);
+        output
+    }
+}

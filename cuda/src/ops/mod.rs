@@ -1,0 +1,191 @@
+//! The operations, each as the launches of its kernels.
+
+mod attention;
+mod delta_net;
+mod experts;
+mod linear;
+mod rows;
+mod sampling;
+mod solver;
+mod values;
+mod weights;
+
+use std::ops::Range;
+
+use qconv_kernels::sampling::Sampling;
+use qconv_kernels::{
+    AttentionInputs, AttentionShape, DType, DeltaInputs, DeltaShape, Device, DeviceError, KvCache, KvType, Matrix,
+    Memory, Opaque, Precision, ROW_GROUP, RecurrentCache, Routes, Routing, Span, WeightShape, Weights,
+};
+use values::{Values, changed, count, floats, matrix_of};
+
+use crate::Cuda;
+use crate::runtime::send;
+
+impl Cuda {
+    /// [`Card::read`](crate::runtime::Card::read), which ends a step.
+    fn read(&self, parts: &mut [(u64, &mut [u8])]) -> Result<(), DeviceError> {
+        self.tables.clear();
+        self.card.read(parts)
+    }
+
+    /// The result, unless something has failed since the last report. The host does not wait.
+    fn unless_failed<T>(&self, result: T) -> Result<T, DeviceError> {
+        self.card.report().map(|()| result).inspect_err(|_| self.tables.clear())
+    }
+
+    fn check_head_size(&self, size: usize, most: usize) -> Result<(), DeviceError> {
+        let what = format!("heads of {size} dimensions; it takes up to {most}");
+        if size <= most { Ok(()) } else { Err(DeviceError::Unsupported { device: self.name(), what }) }
+    }
+}
+
+impl Device for Cuda {
+    fn name(&self) -> String {
+        self.card.info.to_string()
+    }
+
+    fn memory(&self) -> Option<Memory> {
+        Some(self.card.memory())
+    }
+
+    fn reserve(&self, bytes: usize) -> Result<(), DeviceError> {
+        self.card.reserve(bytes)
+    }
+
+    fn sampling(&self) -> Option<&dyn Sampling> {
+        Some(self)
+    }
+
+    fn upload(&self, rows: usize, columns: usize, values: Vec<f32>) -> Matrix {
+        matrix_of(rows, columns, self.card.filled(&values))
+    }
+
+    fn zeros(&self, rows: usize, columns: usize) -> Matrix {
+        matrix_of(rows, columns, self.card.zeroed(4 * rows * columns, "activations"))
+    }
+
+    fn download(&self, matrix: &Matrix) -> Result<Vec<f32>, DeviceError> {
+        Ok(self.download_all(&[matrix])?.remove(0))
+    }
+
+    fn download_all(&self, matrices: &[&Matrix]) -> Result<Vec<Vec<f32>>, DeviceError> {
+        let mut all: Vec<Vec<f32>> = matrices.iter().map(|matrix| vec![0.0; count(matrix)]).collect();
+        let addresses = matrices.iter().map(|matrix| floats(matrix).address());
+        self.read(
+            &mut addresses.zip(all.iter_mut().map(|values| bytemuck::cast_slice_mut(values))).collect::<Vec<_>>(),
+        )?;
+        Ok(all)
+    }
+
+    fn receive(&self, from: &dyn Device, matrix: &Matrix) -> Result<Matrix, DeviceError> {
+        let (rows, columns) = (matrix.rows(), matrix.columns());
+        match matrix.data().try_get::<Values>() {
+            Some(values) => Ok(matrix_of(rows, columns, send(&values.floats, &self.card)?)),
+            None => Ok(self.upload(rows, columns, from.download(matrix)?)),
+        }
+    }
+
+    fn load(
+        &self,
+        shape: WeightShape,
+        dtype: DType,
+        precision: Precision,
+        bytes: &[u8],
+    ) -> Result<Weights, DeviceError> {
+        self.unless_failed(Weights::new(shape, dtype, Opaque::new(self.pack(shape, dtype, precision, bytes))))
+    }
+
+    fn embed(&self, table: &Weights, tokens: &[u32]) -> Matrix {
+        self.embed_chosen(table, &self.upload(tokens.len(), 1, tokens.iter().map(|&token| token as f32).collect()))
+    }
+
+    fn gather(&self, rows: &[(&Matrix, usize)]) -> Matrix {
+        self.gather_rows(rows)
+    }
+
+    fn join(&self, left: &Matrix, right: &Matrix) -> Matrix {
+        assert_eq!(left.rows(), right.rows(), "rows of joined matrices");
+        self.widen(left, Some(right), right.columns())
+    }
+
+    fn add(&self, sum: &mut Matrix, addend: &Matrix) {
+        self.add_rows(changed(sum), addend);
+    }
+
+    fn rms_norm(&self, input: &Matrix, weight: &Matrix, eps: f32) -> Matrix {
+        self.normalize_rows(input, weight, eps)
+    }
+
+    fn swiglu(&self, gate: &Matrix, up: &Matrix) -> Matrix {
+        self.gate_rows(gate, up)
+    }
+
+    fn linear(&self, input: &Matrix, weights: &[&Weights]) -> Vec<Matrix> {
+        let outputs: Vec<_> = weights.iter().map(|weights| self.matrix(input.rows(), weights.shape().rows)).collect();
+        self.multiply(input, weights, &outputs.iter().collect::<Vec<_>>(), linear::Options::default());
+        outputs
+    }
+
+    fn add_linear(&self, sum: &mut Matrix, input: &Matrix, weights: &Weights) {
+        assert_eq!((sum.rows(), sum.columns()), (input.rows(), weights.shape().rows), "shapes of a sum");
+        self.multiply(input, &[weights], &[changed(sum)], linear::Options { adds: true, ..Default::default() });
+    }
+
+    fn linear_groups(&self, input: &Matrix, weights: &Weights, groups: &[u32]) -> Matrix {
+        assert!(groups.iter().all(|&group| group as usize * ROW_GROUP < weights.shape().rows), "groups of outputs");
+        let (output, panels) = (self.matrix(input.rows(), groups.len() * ROW_GROUP), self.card.filled(groups));
+        self.multiply(input, &[weights], &[&output], linear::Options { panels: Some(&panels), ..Default::default() });
+        output
+    }
+
+    fn route(&self, logits: &Matrix, active: usize, forced: Option<&[u32]>) -> Routing {
+        self.route_among(logits, active, forced, 0..logits.columns() as u32)
+    }
+
+    fn route_among(&self, logits: &Matrix, active: usize, forced: Option<&[u32]>, held: Range<u32>) -> Routing {
+        Routing(Opaque::new(self.choose_experts(logits, active, forced, held)))
+    }
+
+    fn routes(&self, routing: &Routing) -> Result<Routes, DeviceError> {
+        self.read_routes(routing.0.get())
+    }
+
+    fn expert_linear(&self, input: &Matrix, routing: &Routing, weights: &[&Weights]) -> Vec<Matrix> {
+        self.routed_linear(input, routing.0.get(), weights)
+    }
+
+    fn combine(&self, experts: &Matrix, routing: &Routing, shared: &Matrix, shared_gate: &Matrix) -> Matrix {
+        self.combine_experts(experts, routing.0.get(), shared, shared_gate)
+    }
+
+    fn kv_cache(&self, shape: AttentionShape, kv_type: KvType, pages: usize) -> Result<KvCache, DeviceError> {
+        self.check_head_size(shape.head_size, 512)?;
+        self.unless_failed(KvCache(Opaque::new(attention::Pages::new(&self.card, shape, kv_type, pages))))
+    }
+
+    fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32) {
+        cache.0.get::<attention::Pages>().copy(from as usize, to as usize);
+    }
+
+    fn attention(&self, inputs: &AttentionInputs, cache: &mut KvCache, spans: &[Span]) -> Matrix {
+        self.attend(inputs, cache.0.get(), spans)
+    }
+
+    fn recurrent_cache(&self, shape: DeltaShape, slots: usize) -> Result<RecurrentCache, DeviceError> {
+        self.check_head_size(shape.head_size, 256)?;
+        self.unless_failed(RecurrentCache(Opaque::new(delta_net::Slots::new(&self.card, shape, slots))))
+    }
+
+    fn copy_slot(&self, cache: &mut RecurrentCache, from: usize, to: usize) {
+        cache.0.get_mut::<delta_net::Slots>().copy(from, to);
+    }
+
+    fn delta_net(&self, inputs: &DeltaInputs, cache: &mut RecurrentCache, spans: &[Span]) -> Matrix {
+        self.run_delta_net(inputs, cache.0.get_mut(), spans)
+    }
+
+    fn accept(&self, cache: &mut RecurrentCache, slot: usize, rows: usize) {
+        cache.0.get_mut::<delta_net::Slots>().accept(slot, rows);
+    }
+}

@@ -1,0 +1,54 @@
+//! Choosing tokens on the card.
+
+use qconv_kernels::sampling::{Draws, Sampling};
+use qconv_kernels::{Matrix, ROW_GROUP, Weights};
+
+use super::values::count;
+use crate::runtime::arguments;
+use crate::{Cuda, Program};
+
+/// `Draw` and `Adjustment` in `sampling.cu`. The second table's length changes seldom, so that a step's graph stays valid.
+fn tables(draws: &Draws) -> (Vec<u32>, Vec<[u32; 3]>) {
+    let (mut adjustments, mut firsts) = (Vec::new(), Vec::new());
+    for rule in draws.rules {
+        firsts.push(adjustments.len());
+        let entries = rule.adjustments.iter();
+        adjustments.extend(entries.map(|entry| [entry.token, entry.bias.to_bits(), entry.count.unwrap_or(u32::MAX)]));
+    }
+    adjustments.resize(adjustments.len().next_power_of_two().max(1024), [0; 3]);
+    let mut words = Vec::new();
+    for draw in draws.rows {
+        assert!(draw.guesses.is_empty() || draw.guesses.end <= draws.guesses.map_or(0, count), "a draw's guesses");
+        let (rule, key) = (&draws.rules[draw.rule], draw.noise.key());
+        words.extend([key as u32, (key >> 32) as u32]);
+        words.extend([rule.temperature, rule.top_p, rule.min_p].map(f32::to_bits));
+        words.extend([rule.presence_penalty, rule.frequency_penalty, rule.repetition_penalty].map(f32::to_bits));
+        let counts = [rule.top_k, firsts[draw.rule], rule.adjustments.len(), draw.guesses.start, draw.guesses.len()];
+        words.extend(counts.map(|count| u32::try_from(count).unwrap_or(u32::MAX)));
+    }
+    (words, adjustments)
+}
+
+impl Sampling for Cuda {
+    fn choose(&self, logits: Matrix, draws: &Draws) -> Matrix {
+        let (rows, columns) = (logits.rows(), logits.columns());
+        assert_eq!(draws.rows.len(), rows, "a draw for each row");
+        assert!(draws.groups.is_none_or(|groups| groups.len() * ROW_GROUP == columns), "groups of logits");
+        let (words, adjustments) = tables(draws);
+        let (table, adjustments) = (self.card.filled(&words), self.card.filled(&adjustments));
+        let groups = draws.groups.map(|groups| self.card.filled(groups));
+        let (peaks, tokens) = (self.matrix(rows, columns.div_ceil(ROW_GROUP)), self.matrix(rows, 1));
+        let all = arguments![logits, table, groups, peaks, columns, draws.vocabulary];
+        let launch = |name, blocks, threads, arguments| {
+            self.card.launch((Program::Sampling, name), [rows, blocks, 1], [threads, 1, 1], arguments);
+        };
+        launch("adjust", 1, 256, arguments![all, adjustments, draws.guesses]);
+        launch("find_peaks", columns.div_ceil(256), 256, all);
+        launch("choose", 1, 512, arguments![all, tokens]);
+        tokens
+    }
+
+    fn embed_chosen(&self, table: &Weights, tokens: &Matrix) -> Matrix {
+        self.look_up(table, tokens)
+    }
+}

@@ -1,0 +1,85 @@
+//! What a [`Matrix`] holds on a card.
+
+use std::sync::OnceLock;
+
+use qconv_kernels::{Matrix, Opaque};
+
+use crate::runtime::{Argument, Arguments, Buffer, arguments};
+use crate::{Cuda, Program};
+
+/// Values that are rounded to 8 bits together.
+pub(super) const UNIT: usize = 32;
+
+pub(super) struct Values {
+    pub floats: Buffer,
+    rounded: OnceLock<Rounded>,
+}
+
+/// `Rounded` in `common.cuh`: every unit's codes, and then their 16 bytes of statistics each.
+pub(super) struct Rounded(Buffer);
+
+impl Argument for Rounded {
+    fn append_to(&self, arguments: &mut Arguments) {
+        arguments![self.0, self.0.at(self.0.bytes / (UNIT + 16) * UNIT)].append_to(arguments);
+    }
+}
+
+impl Argument for Matrix {
+    fn append_to(&self, arguments: &mut Arguments) {
+        floats(self).append_to(arguments);
+    }
+}
+
+pub(super) fn floats(matrix: &Matrix) -> &Buffer {
+    &matrix.data().get::<Values>().floats
+}
+
+/// The matrix, for a kernel to change. What was derived from its values is dropped.
+pub(super) fn changed(matrix: &mut Matrix) -> &Matrix {
+    matrix.data_mut().get_mut::<Values>().rounded.take();
+    matrix
+}
+
+pub(super) fn count(matrix: &Matrix) -> usize {
+    matrix.rows() * matrix.columns()
+}
+
+pub(super) fn matrix_of(rows: usize, columns: usize, floats: Buffer) -> Matrix {
+    assert_eq!(floats.bytes, 4 * rows * columns, "bytes of a {rows} x {columns} matrix");
+    Matrix::new(rows, columns, Opaque::new(Values { floats, rounded: OnceLock::new() }))
+}
+
+impl Cuda {
+    /// For a kernel to fill.
+    pub(super) fn matrix(&self, rows: usize, columns: usize) -> Matrix {
+        matrix_of(rows, columns, self.card.allocate(4 * rows * columns, "activations"))
+    }
+
+    /// A matrix, and the `Activations` through which a kernel fills it together with its rounded form.
+    pub(super) fn activations(&self, rows: usize, columns: usize) -> (Matrix, Arguments) {
+        let matrix = self.matrix(rows, columns);
+        let fields = match columns.is_multiple_of(UNIT) {
+            true => {
+                arguments![matrix, matrix.data().get::<Values>().rounded.get_or_init(|| self.room_to_round(&matrix))]
+            }
+            false => arguments![matrix, 0u64, 0u64],
+        };
+        (matrix, fields)
+    }
+
+    pub(super) fn rounded<'a>(&self, matrix: &'a Matrix) -> &'a Rounded {
+        matrix.data().get::<Values>().rounded.get_or_init(|| {
+            let (rounded, count) = (self.room_to_round(matrix), count(matrix));
+            self.card.launch_for_each(
+                (Program::Rows, "round_inputs"),
+                count,
+                arguments![matrix, rounded, count as u64],
+            );
+            rounded
+        })
+    }
+
+    fn room_to_round(&self, matrix: &Matrix) -> Rounded {
+        Rounded(self.card.allocate(count(matrix) / UNIT * (UNIT + 16), "activations"))
+    }
+}

@@ -1,0 +1,90 @@
+//! The struct that a kernel takes, laid out as C lays it out.
+
+use super::Buffer;
+
+const MOST_WORDS: usize = 20;
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Arguments {
+    words: [u64; MOST_WORDS],
+    len: usize,
+}
+
+impl Arguments {
+    fn push<const N: usize>(&mut self, bytes: [u8; N]) {
+        let start = self.len.next_multiple_of(N);
+        bytemuck::bytes_of_mut(&mut self.words)[start..start + N].copy_from_slice(&bytes);
+        self.len = start + N;
+    }
+
+    /// With the padding at its end.
+    pub(super) fn words(&self) -> &[u64] {
+        &self.words[..self.len.div_ceil(8)]
+    }
+}
+
+/// A `usize` or a `bool` is a `u32` in the kernel. A `u64` is a count or an address, and `None` is a null pointer.
+pub(crate) trait Argument {
+    fn append_to(&self, arguments: &mut Arguments);
+}
+
+/// The fields of a kernel's struct, in order. The result can itself be a field, if it starts with a pointer.
+macro_rules! arguments {
+    ($($field:expr),* $(,)?) => {{
+        let mut arguments = $crate::runtime::Arguments::default();
+        $($crate::runtime::Argument::append_to(&$field, &mut arguments);)*
+        arguments
+    }};
+}
+pub(crate) use arguments;
+
+impl Argument for u64 {
+    fn append_to(&self, arguments: &mut Arguments) {
+        arguments.push(self.to_ne_bytes());
+    }
+}
+
+impl Argument for usize {
+    fn append_to(&self, arguments: &mut Arguments) {
+        arguments.push(u32::try_from(*self).expect("counts that can pass 32 bits are u64").to_ne_bytes());
+    }
+}
+
+impl Argument for bool {
+    fn append_to(&self, arguments: &mut Arguments) {
+        usize::from(*self).append_to(arguments);
+    }
+}
+
+impl Argument for f32 {
+    fn append_to(&self, arguments: &mut Arguments) {
+        arguments.push(self.to_ne_bytes());
+    }
+}
+
+impl Argument for Arguments {
+    fn append_to(&self, arguments: &mut Arguments) {
+        self.words().iter().for_each(|word| word.append_to(arguments));
+    }
+}
+
+impl Argument for Buffer {
+    fn append_to(&self, arguments: &mut Arguments) {
+        self.address().append_to(arguments);
+    }
+}
+
+impl<T: Argument> Argument for Option<T> {
+    fn append_to(&self, arguments: &mut Arguments) {
+        match self {
+            Some(pointer) => pointer.append_to(arguments),
+            None => 0u64.append_to(arguments),
+        }
+    }
+}
+
+impl<T: Argument> Argument for &T {
+    fn append_to(&self, arguments: &mut Arguments) {
+        T::append_to(self, arguments);
+    }
+}

@@ -1,0 +1,179 @@
+//! Memory on a card.
+
+use std::sync::{Arc, Mutex};
+
+use cudarc::driver::sys::CUresult;
+use qconv_kernels::{DeviceError, Memory};
+
+use super::driver::{Refusal, call};
+use super::free_list::FreeList;
+use super::queue::Queue;
+use super::{Card, lock};
+
+const ALIGNMENT: usize = 256;
+
+#[derive(Default)]
+pub(super) struct Heap {
+    /// The reservation's address, once there is one.
+    pub base: Option<u64>,
+    free: FreeList,
+    /// Allocations of their own that were dropped, and that recorded commands may still use.
+    pub retired: Vec<u64>,
+    /// How far the reservation has ever been used.
+    highest: usize,
+    outside: usize,
+    peak: usize,
+}
+
+enum Place {
+    Nowhere,
+    Reserved { offset: usize },
+    Own,
+    Failed(Box<DeviceError>),
+}
+
+/// Commands run in order, so a buffer may be dropped as soon as its last use has been recorded.
+pub(crate) struct Buffer {
+    pub card: Arc<Card>,
+    address: u64,
+    pub bytes: usize,
+    place: Place,
+}
+
+impl Buffer {
+    /// If there was no room for the buffer, the card ignores commands from here until that has been reported.
+    pub(crate) fn address(&self) -> u64 {
+        if let Place::Failed(error) = &self.place {
+            self.card.fail((**error).clone());
+        }
+        self.address
+    }
+
+    pub(crate) fn at(&self, offset: usize) -> u64 {
+        self.address() + offset as u64
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        let mut heap = lock(&self.card.heap);
+        match self.place {
+            Place::Reserved { offset } => heap.free.give(offset, self.bytes.next_multiple_of(ALIGNMENT)),
+            Place::Own => {
+                heap.retired.push(self.address);
+                heap.outside -= self.bytes;
+            }
+            Place::Nowhere | Place::Failed(_) => {}
+        }
+    }
+}
+
+impl Card {
+    /// Uninitialized memory, from the reservation if it has room.
+    pub(crate) fn allocate(self: &Arc<Self>, bytes: usize, purpose: &'static str) -> Buffer {
+        let buffer = |address, place| Buffer { card: self.clone(), address, bytes, place };
+        if bytes == 0 {
+            return buffer(0, Place::Nowhere);
+        }
+        let mut heap = lock(&self.heap);
+        if let Some((base, offset)) = heap.base.zip(heap.free.take(bytes.next_multiple_of(ALIGNMENT))) {
+            heap.highest = heap.highest.max(offset + bytes);
+            heap.peak = heap.peak.max(heap.highest + heap.outside);
+            return buffer(base + offset as u64, Place::Reserved { offset });
+        }
+        drop(heap);
+        match self.fault().map_or_else(|| self.ask_driver(bytes, purpose), Err) {
+            Ok(address) => {
+                let mut heap = lock(&self.heap);
+                heap.outside += bytes;
+                heap.peak = heap.peak.max(heap.highest + heap.outside);
+                buffer(address, Place::Own)
+            }
+            Err(error) => {
+                self.fail(error.clone());
+                buffer(0, Place::Failed(Box::new(error)))
+            }
+        }
+    }
+
+    pub(crate) fn zeroed(self: &Arc<Self>, bytes: usize, purpose: &'static str) -> Buffer {
+        let buffer = self.allocate(bytes, purpose);
+        self.zero(buffer.address(), bytes);
+        buffer
+    }
+
+    pub(crate) fn filled<T: bytemuck::Pod>(self: &Arc<Self>, values: &[T]) -> Buffer {
+        let buffer = self.allocate(size_of_val(values), "activations");
+        self.write(buffer.address(), bytemuck::cast_slice(values));
+        buffer
+    }
+
+    /// Only the first call has an effect.
+    pub(crate) fn reserve(&self, bytes: usize) -> Result<(), DeviceError> {
+        if bytes > 0 && lock(&self.heap).base.is_none() {
+            let base = self.ask_driver(bytes, "the model and its working space")?;
+            lock(&self.queue).uses_graphs = true;
+            let mut heap = lock(&self.heap);
+            heap.base = Some(base);
+            heap.free.give(0, bytes - bytes % ALIGNMENT);
+        }
+        Ok(())
+    }
+
+    pub(crate) fn memory(&self) -> Memory {
+        let free = self.free_retired(&mut lock(&self.queue)).and_then(|()| self.context.free_bytes()).unwrap_or(0);
+        Memory { total: self.info.total_bytes, free, peak: lock(&self.heap).peak }
+    }
+
+    fn ask_driver(&self, needed: usize, purpose: &'static str) -> Result<u64, DeviceError> {
+        let mut address = 0;
+        let freed = self.free_retired(&mut lock(&self.queue)).and_then(|()| self.context.enter());
+        match freed.and_then(|()| call!(cuMemAlloc_v2(&mut address, needed))) {
+            Ok(()) => Ok(address),
+            Err(Refusal { code: CUresult::CUDA_ERROR_OUT_OF_MEMORY, .. }) => {
+                let free = self.context.free_bytes().unwrap_or(0);
+                Err(DeviceError::Full { device: self.info.to_string(), needed, free, purpose })
+            }
+            Err(refusal) => Err(self.lost(refusal)),
+        }
+    }
+
+    pub(super) fn free_retired(&self, queue: &mut Queue) -> Result<(), Refusal> {
+        let retired = std::mem::take(&mut lock(&self.heap).retired);
+        if !retired.is_empty() {
+            queue.finish(&self.context)?;
+            queue.forget_graphs();
+        }
+        retired.into_iter().try_for_each(|address| call!(cuMemFree_v2(address)))
+    }
+}
+
+/// A kind of table that every layer of a pass sends again.
+#[derive(Clone, Copy)]
+pub(crate) enum Table {
+    Pages,
+    Spans,
+}
+
+/// The latest table of each kind, so that a pass uploads it once.
+#[derive(Default)]
+pub(crate) struct Tables(Mutex<[Option<Uploaded>; 2]>);
+
+type Uploaded = (Vec<u32>, Arc<Buffer>);
+
+impl Tables {
+    pub(crate) fn get(&self, card: &Arc<Card>, kind: Table, words: Vec<u32>) -> Arc<Buffer> {
+        let latest = &mut lock(&self.0)[kind as usize];
+        latest.take_if(|(known, _)| *known != words);
+        let upload = || {
+            let buffer = Arc::new(card.filled(&words));
+            (words, buffer)
+        };
+        latest.get_or_insert_with(upload).1.clone()
+    }
+
+    /// Between steps, so that each records the same commands.
+    pub(crate) fn clear(&self) {
+        *lock(&self.0) = Default::default();
+    }
+}

@@ -1,0 +1,127 @@
+//! One open card: the commands that operations give it, and its failures.
+
+use std::fmt::Display;
+use std::sync::{Arc, Mutex};
+
+use qconv_kernels::DeviceError;
+
+use super::buffer::Heap;
+use super::command::Command;
+use super::context::Context;
+use super::driver::{Refusal, call};
+use super::link::Links;
+use super::modules::Modules;
+use super::queue::Queue;
+use super::{Arguments, CardInfo, Kernel, lock};
+use crate::{Compiler, CudaError, Program};
+
+/// Where both are locked, `queue` comes before `heap`. The context is last, so that it is dropped last.
+pub(crate) struct Card {
+    pub info: CardInfo,
+    pub(super) queue: Mutex<Queue>,
+    pub(super) heap: Mutex<Heap>,
+    pub(super) links: Mutex<Links>,
+    modules: Mutex<Modules>,
+    /// While there is one, commands are ignored.
+    fault: Mutex<Option<DeviceError>>,
+    pub(super) context: Context,
+}
+
+impl Card {
+    pub(crate) fn open(info: CardInfo, compiler: Arc<Compiler>) -> Result<Self, CudaError> {
+        let context = Context::new(info.device)?;
+        let mut modules = Modules::new(compiler, info.capability);
+        modules.function(&context, (Program::Rows, "add"))?;
+        let (queue, modules) = (Mutex::new(Queue::new(&context)?), Mutex::new(modules));
+        let (heap, links, fault) = Default::default();
+        Ok(Self { info, queue, heap, links, modules, fault, context })
+    }
+
+    pub(crate) fn launch(&self, kernel: Kernel, grid: [usize; 3], block: [usize; 3], arguments: Arguments) {
+        if grid.contains(&0) || self.fault().is_some() {
+            return;
+        }
+        let function = match lock(&self.modules).function(&self.context, kernel) {
+            Ok(function) => function,
+            Err(error) => return self.fail(self.lost(error)),
+        };
+        assert_eq!(arguments.words().len(), function.argument_bytes.div_ceil(8), "words of {kernel:?}'s arguments");
+        // The driver refuses a size that is out of range.
+        let [grid, block] = [grid, block].map(|sizes| sizes.map(|size| u32::try_from(size).unwrap_or(u32::MAX)));
+        self.record(Command::Launch { function: function.handle, grid, block, arguments });
+    }
+
+    /// Launches a kernel that has 256 threads in a block, with a thread for each of `count` things.
+    pub(crate) fn launch_for_each(&self, kernel: Kernel, count: usize, arguments: Arguments) {
+        self.launch(kernel, [count.div_ceil(256), 1, 1], [256, 1, 1], arguments);
+    }
+
+    pub(crate) fn copy(&self, to: u64, from: u64, bytes: usize) {
+        if bytes > 0 && to != from {
+            self.record(Command::Copy { to, from, bytes });
+        }
+    }
+
+    pub(crate) fn zero(&self, to: u64, bytes: usize) {
+        if bytes > 0 {
+            self.record(Command::Zero { to, bytes });
+        }
+    }
+
+    pub(crate) fn write(&self, to: u64, bytes: &[u8]) {
+        if !bytes.is_empty() {
+            self.with_queue(|queue| queue.write(&self.context, to, bytes));
+        }
+    }
+
+    /// Fills each slice from its address, once the card has done everything.
+    pub(crate) fn read(&self, parts: &mut [(u64, &mut [u8])]) -> Result<(), DeviceError> {
+        self.with_queue(|queue| queue.read(&self.context, parts));
+        self.report()
+    }
+
+    fn record(&self, command: Command) {
+        self.with_queue(|queue| queue.record(&self.context, command));
+    }
+
+    fn with_queue(&self, work: impl FnOnce(&mut Queue) -> Result<(), Refusal>) {
+        if self.fault().is_none()
+            && let Err(refusal) = work(&mut lock(&self.queue))
+        {
+            self.fail(self.lost(refusal));
+        }
+    }
+
+    pub(super) fn fault(&self) -> Option<DeviceError> {
+        lock(&self.fault).clone()
+    }
+
+    pub(super) fn fail(&self, error: DeviceError) {
+        let mut fault = lock(&self.fault);
+        if fault.is_none() || matches!((&*fault, &error), (Some(DeviceError::Full { .. }), DeviceError::Lost { .. })) {
+            *fault = Some(error);
+        }
+    }
+
+    /// The failure since the last report. Only a lost card stays failed.
+    pub(crate) fn report(&self) -> Result<(), DeviceError> {
+        let mut fault = lock(&self.fault);
+        fault.take_if(|error| !matches!(error, DeviceError::Lost { .. })).or_else(|| fault.clone()).map_or(Ok(()), Err)
+    }
+
+    /// After any error but a lack of memory, nobody knows which commands ran.
+    pub(super) fn lost(&self, reason: impl Display) -> DeviceError {
+        DeviceError::Lost { device: self.info.to_string(), reason: reason.to_string() }
+    }
+}
+
+impl Drop for Card {
+    fn drop(&mut self) {
+        let (mut queue, heap) = (lock(&self.queue), lock(&self.heap));
+        let _ = queue.finish(&self.context);
+        queue.forget_graphs();
+        for &address in heap.retired.iter().chain(&heap.base) {
+            let _ = call!(cuMemFree_v2(address));
+        }
+    }
+}

@@ -1,0 +1,65 @@
+//! What a stream can be told to do, one by one or as a graph.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use cudarc::driver::sys::{self, CUstreamCaptureMode};
+
+use super::Arguments;
+use super::driver::{Refusal, call};
+
+/// Addresses of type `usize` are in pinned memory, and those of type `u64` on the card.
+#[derive(Clone, PartialEq, Eq)]
+#[allow(clippy::large_enum_variant, reason = "nearly all commands are launches")]
+pub(super) enum Command {
+    Launch { function: usize, grid: [u32; 3], block: [u32; 3], arguments: Arguments },
+    Upload { to: u64, from: usize, bytes: usize },
+    Download { to: usize, from: u64, bytes: usize },
+    Copy { to: u64, from: u64, bytes: usize },
+    Zero { to: u64, bytes: usize },
+}
+
+impl Command {
+    pub(super) fn run(&self, stream: sys::CUstream) -> Result<(), Refusal> {
+        let host = ptr::with_exposed_provenance_mut::<c_void>;
+        match *self {
+            Self::Launch { function, grid: [gx, gy, gz], block: [bx, by, bz], ref arguments } => {
+                let (function, mut parameters) = (host(function).cast(), [arguments.words().as_ptr()]);
+                let parameters = parameters.as_mut_ptr().cast();
+                call!(cuLaunchKernel(function, gx, gy, gz, bx, by, bz, 0, stream, parameters, ptr::null_mut()))
+            }
+            Self::Upload { to, from, bytes } => call!(cuMemcpyHtoDAsync_v2(to, host(from), bytes, stream)),
+            Self::Download { to, from, bytes } => call!(cuMemcpyDtoHAsync_v2(host(to), from, bytes, stream)),
+            Self::Copy { to, from, bytes } => call!(cuMemcpyDtoDAsync_v2(to, from, bytes, stream)),
+            Self::Zero { to, bytes } => call!(cuMemsetD8Async(to, 0, bytes, stream)),
+        }
+    }
+}
+
+pub(super) struct Graph(sys::CUgraphExec);
+
+// SAFETY: a graph may move between threads; only using it from two at once is forbidden.
+unsafe impl Send for Graph {}
+
+impl Graph {
+    pub(super) fn capture(commands: &[Command], stream: sys::CUstream) -> Result<Self, Refusal> {
+        let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
+        call!(cuStreamBeginCapture_v2(stream, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
+        let recorded = commands.iter().try_for_each(|command| command.run(stream));
+        call!(cuStreamEndCapture(stream, &mut graph))?;
+        let made = recorded.and_then(|()| call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
+        call!(cuGraphDestroy(graph))?;
+        made.map(|()| Self(executable))
+    }
+
+    pub(super) fn launch(&self, stream: sys::CUstream) -> Result<(), Refusal> {
+        call!(cuGraphLaunch(self.0, stream))
+    }
+}
+
+impl Drop for Graph {
+    /// The driver lets a launch that is under way finish.
+    fn drop(&mut self) {
+        let _ = call!(cuGraphExecDestroy(self.0));
+    }
+}

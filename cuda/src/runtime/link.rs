@@ -1,0 +1,128 @@
+//! Copies between cards: directly where that has been tested, and otherwise through pinned host memory.
+
+use std::collections::{HashMap, HashSet};
+use std::ptr;
+use std::sync::Arc;
+
+use cudarc::driver::sys::CUresult;
+use qconv_kernels::DeviceError;
+
+use super::command::Command;
+use super::context::Pinned;
+use super::driver::{Refusal, call};
+use super::{Buffer, Card, lock};
+
+/// Larger copies go through the host in pieces.
+const RELAY_BYTES: usize = 16 << 20;
+/// In words. Faulty boards are known to spoil only small copies, or only large ones.
+const TEST_LENGTHS: [usize; 3] = [5, 4099, 1 << 19];
+
+/// The ways out of a card.
+#[derive(Default)]
+pub(super) struct Links {
+    /// The indices of the cards that it reaches directly.
+    peers: HashSet<usize>,
+    relays: HashMap<usize, Pinned>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LinkReport {
+    pub from: usize,
+    pub to: usize,
+    pub is_direct: bool,
+    /// Whether the driver offered peer access and it spoilt the pattern.
+    pub is_faulty: bool,
+}
+
+/// A copy of a buffer on the card `to`. Neither card makes the host wait.
+pub(crate) fn send(buffer: &Buffer, to: &Arc<Card>) -> Result<Buffer, DeviceError> {
+    let (from, copy) = (&buffer.card, to.allocate(buffer.bytes, "activations"));
+    let (source, target) = (buffer.address(), copy.address());
+    from.report()?;
+    to.report()?;
+    if Arc::ptr_eq(from, to) {
+        to.copy(target, source, buffer.bytes);
+        return Ok(copy);
+    }
+    let lose = |card: &Card, refusal| {
+        card.fail(card.lost(refusal));
+        card.lost(refusal)
+    };
+    for card in [from, to] {
+        lock(&card.queue).send(&card.context).map_err(|refusal| lose(card, refusal))?;
+    }
+    transfer(from, source, to, target, buffer.bytes).map_err(|refusal| lose(from, refusal))?;
+    Ok(copy)
+}
+
+/// Afterwards the sender waits for the receiver, as it may then reuse the source and the relay.
+fn transfer(from: &Card, source: u64, to: &Card, target: u64, bytes: usize) -> Result<(), Refusal> {
+    let (sender, receiver, mut links) = (&from.context, &to.context, lock(&from.links));
+    if links.peers.contains(&to.info.index) {
+        receiver.wait_for(sender)?;
+        call!(cuMemcpyPeerAsync(target, receiver.raw, source, sender.raw, bytes, receiver.stream))?;
+        return sender.wait_for(receiver);
+    }
+    sender.enter()?;
+    let relay = match links.relays.entry(to.info.index) {
+        std::collections::hash_map::Entry::Occupied(entry) => entry.into_mut(),
+        std::collections::hash_map::Entry::Vacant(entry) => entry.insert(Pinned::new(RELAY_BYTES)?),
+    };
+    for done in (0..bytes).step_by(RELAY_BYTES) {
+        let bytes = RELAY_BYTES.min(bytes - done);
+        Command::Download { to: relay.at(0, bytes), from: source + done as u64, bytes }.run(sender.stream)?;
+        receiver.wait_for(sender)?;
+        Command::Upload { to: target + done as u64, from: relay.at(0, bytes), bytes }.run(receiver.stream)?;
+        sender.wait_for(receiver)?;
+    }
+    Ok(())
+}
+
+pub(crate) fn connect(from: &Arc<Card>, to: &Arc<Card>) -> Result<LinkReport, DeviceError> {
+    let mut report = LinkReport { from: from.info.index, to: to.info.index, is_direct: false, is_faulty: false };
+    if allow_peers(from, to).unwrap_or(false) {
+        lock(&from.links).peers.insert(report.to);
+        report.is_direct = delivers(from, to)?;
+        if report.is_direct {
+            return Ok(report);
+        }
+        report.is_faulty = true;
+        lock(&from.links).peers.remove(&report.to);
+    }
+    match delivers(from, to)? {
+        true => Ok(report),
+        false => Err(to.lost(format!("data from {} arrives damaged, even through the host", from.info))),
+    }
+}
+
+fn allow_peers(from: &Card, to: &Card) -> Result<bool, Refusal> {
+    for (reader, owner) in [(&to.context, &from.context), (&from.context, &to.context)] {
+        let mut is_possible = 0;
+        if !ptr::eq(reader.raw, owner.raw) {
+            call!(cuDeviceCanAccessPeer(&mut is_possible, reader.device, owner.device))?;
+        }
+        if is_possible == 0 {
+            return Ok(false);
+        }
+        reader.enter()?;
+        match call!(cuCtxEnablePeerAccess(owner.raw, 0)) {
+            Err(Refusal { code: CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, .. }) => {}
+            result => result?,
+        }
+    }
+    Ok(true)
+}
+
+fn delivers(from: &Arc<Card>, to: &Arc<Card>) -> Result<bool, DeviceError> {
+    for length in TEST_LENGTHS {
+        // It differs for each pair, so that what an earlier test left in memory cannot pass.
+        let first = (length + 31 * from.info.index + 977 * to.info.index) as u32;
+        let pattern: Vec<u32> = (first..).take(length).map(|index| index.wrapping_mul(0x9e37_79b1)).collect();
+        let (copy, mut arrived) = (send(&from.filled(&pattern), to)?, vec![0u32; length]);
+        to.read(&mut [(copy.address(), bytemuck::cast_slice_mut(&mut arrived))])?;
+        if arrived != pattern {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}

@@ -1,0 +1,25 @@
+//! A card's memory, its queue of commands, and the ways between cards.
+
+mod arguments;
+mod buffer;
+mod card;
+mod command;
+mod context;
+mod driver;
+mod free_list;
+mod link;
+mod modules;
+mod queue;
+
+pub(crate) use arguments::{Argument, Arguments, arguments};
+pub(crate) use buffer::{Buffer, Table, Tables};
+pub(crate) use card::Card;
+pub use driver::{CardInfo, cards, driver_version};
+pub use link::LinkReport;
+pub(crate) use link::{connect, send};
+pub(crate) use modules::Kernel;
+
+/// No lock here guards anything that a panic could leave half changed.
+pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

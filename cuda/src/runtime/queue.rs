@@ -1,0 +1,117 @@
+//! Commands that have been recorded and not yet sent to the card.
+
+use std::collections::VecDeque;
+
+use super::command::{Command, Graph};
+use super::context::{Context, Pinned};
+use super::driver::{Refusal, call};
+
+const STAGING_BYTES: usize = 16 << 20;
+/// Larger copies go straight from and to ordinary memory.
+const MOST_STAGED: usize = 2 << 20;
+/// Fewer commands are as quickly launched one by one.
+const SMALLEST_GRAPH: usize = 12;
+const MOST_PENDING: usize = 4096;
+/// Over all the lists that are remembered. A graph takes a few kilobytes of the card for each command.
+const MOST_REMEMBERED: usize = 1 << 15;
+
+pub(super) struct Queue {
+    pending: Vec<Command>,
+    /// What a step sends and gets passes through here, so that its commands stay the same from step to step.
+    staging: Pinned,
+    staged: usize,
+    /// Lists that were sent before, the latest first. One gets its graph when it comes a second time.
+    remembered: VecDeque<(Vec<Command>, Option<Graph>)>,
+    /// Only addresses within a reservation repeat.
+    pub uses_graphs: bool,
+}
+
+impl Queue {
+    pub(super) fn new(context: &Context) -> Result<Self, Refusal> {
+        context.enter()?;
+        let staging = Pinned::new(STAGING_BYTES)?;
+        Ok(Self { pending: Vec::new(), staging, staged: 0, remembered: VecDeque::new(), uses_graphs: false })
+    }
+
+    pub(super) fn record(&mut self, context: &Context, command: Command) -> Result<(), Refusal> {
+        self.pending.push(command);
+        if self.pending.len() < MOST_PENDING { Ok(()) } else { self.send(context) }
+    }
+
+    /// Starts the pending commands, and leaves the thread in the context.
+    pub(super) fn send(&mut self, context: &Context) -> Result<(), Refusal> {
+        let (commands, stream) = (std::mem::take(&mut self.pending), context.stream);
+        context.enter()?;
+        let one_by_one = || commands.iter().try_for_each(|command| command.run(stream));
+        if !self.uses_graphs || commands.len() < SMALLEST_GRAPH {
+            return one_by_one();
+        }
+        let known = self.remembered.iter().position(|(known, _)| *known == commands);
+        // A graph that cannot be made, as for lack of memory, costs only speed.
+        let graph =
+            known.and_then(|index| self.remembered.remove(index)?.1.or_else(|| Graph::capture(&commands, stream).ok()));
+        graph.as_ref().map_or_else(one_by_one, |graph| graph.launch(stream))?;
+        self.remembered.push_front((commands, graph));
+        while self.remembered.iter().map(|(commands, _)| commands.len()).sum::<usize>() > MOST_REMEMBERED {
+            self.remembered.pop_back();
+        }
+        Ok(())
+    }
+
+    /// Waits until the card has done everything.
+    pub(super) fn finish(&mut self, context: &Context) -> Result<(), Refusal> {
+        self.send(context)?;
+        self.staged = 0;
+        call!(cuStreamSynchronize(context.stream))
+    }
+
+    /// A graph may not outlive the allocations that it uses.
+    pub(super) fn forget_graphs(&mut self) {
+        self.remembered.clear();
+    }
+
+    /// Room in the staging memory that no copy under way uses.
+    fn stage(&mut self, context: &Context, bytes: usize) -> Result<usize, Refusal> {
+        if self.staged + bytes > self.staging.len {
+            self.finish(context)?;
+        }
+        let offset = self.staged;
+        self.staged = (offset + bytes).next_multiple_of(64);
+        Ok(offset)
+    }
+
+    pub(super) fn write(&mut self, context: &Context, to: u64, bytes: &[u8]) -> Result<(), Refusal> {
+        if bytes.len() > MOST_STAGED {
+            self.send(context)?;
+            // From ordinary memory, this returns once the driver has taken its own copy.
+            return call!(cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), context.stream));
+        }
+        let offset = self.stage(context, bytes.len())?;
+        self.staging.write(offset, bytes);
+        self.record(context, Command::Upload { to, from: self.staging.at(offset, bytes.len()), bytes: bytes.len() })
+    }
+
+    /// Fills each slice from its address, and waits until the card has done everything.
+    pub(super) fn read(&mut self, context: &Context, parts: &mut [(u64, &mut [u8])]) -> Result<(), Refusal> {
+        let total = parts.iter().map(|(_, bytes)| bytes.len()).sum();
+        let parts = parts.iter_mut().filter(|(_, bytes)| !bytes.is_empty());
+        if total > STAGING_BYTES / 2 {
+            self.send(context)?;
+            for (from, bytes) in parts {
+                // To ordinary memory, this returns once the copy is complete.
+                call!(cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), *from, bytes.len(), context.stream))?;
+            }
+            return self.finish(context);
+        }
+        let (mut offset, mut places) = (self.stage(context, total)?, Vec::new());
+        for (from, bytes) in parts {
+            let to = self.staging.at(offset, bytes.len());
+            self.record(context, Command::Download { to, from: *from, bytes: bytes.len() })?;
+            offset += bytes.len();
+            places.push((offset - bytes.len(), bytes));
+        }
+        self.finish(context)?;
+        places.into_iter().for_each(|(offset, bytes)| self.staging.read(offset, bytes));
+        Ok(())
+    }
+}

@@ -1,0 +1,92 @@
+//! Linear layers and embeddings, for every type.
+
+use anyhow::{Result, ensure};
+use fastrand::Rng;
+use qconv_kernels::{DType, Device, Precision, WeightShape};
+
+use super::{Check, EXACT};
+use crate::inputs::{random_matrix, random_values, random_weights, rows_of};
+
+/// Rounding uniform inputs to 8 bits costs 1 / 254^2 = 1.6e-5.
+pub(super) fn limit(dtype: DType) -> f64 {
+    if dtype.is_quantized() { 4e-5 } else { EXACT }
+}
+
+pub(super) fn checks() -> Vec<Check> {
+    let of_type = |dtype: DType| {
+        let check = |name: &str, limit, case: fn(&dyn Device, DType) -> Result<Vec<f32>>| {
+            Check::new(format!("{dtype}: {name}"), limit, move |device| case(device, dtype))
+        };
+        [
+            check("ragged sizes", limit(dtype), |device, dtype| ragged(device, dtype, Precision::Reduced)),
+            check("full precision", EXACT, |device, dtype| ragged(device, dtype, Precision::Full)),
+            check("extreme inputs, past 65,504", EXACT, extremes),
+            check("embedding", 0.0, embedding),
+            check("sums and groups of outputs", limit(dtype), sums_and_groups),
+            check("the same bits in any batch", limit(dtype), any_batch),
+        ]
+    };
+    DType::ALL.into_iter().flat_map(of_type).collect()
+}
+
+fn ragged(device: &dyn Device, dtype: DType, precision: Precision) -> Result<Vec<f32>> {
+    let (random, mut results) = (&mut Rng::with_seed(2), Vec::new());
+    let wide = 581usize.next_multiple_of(dtype.block_len());
+    for (rows, columns, batches) in [([3, 133], 3 * dtype.block_len(), &[2, 67][..]), ([17, 2], wide, &[1, 7, 15])] {
+        let [first, second] =
+            rows.map(|rows| random_weights(device, random, WeightShape::dense(rows, columns), dtype, precision));
+        let weights = [&first?, &second?];
+        // Every type at full precision runs the kernels of `f32`, so one batch shows that it got there.
+        for &tokens in &batches[..if precision == Precision::Full { 1 } else { batches.len() }] {
+            let outputs = device.linear(&random_matrix(device, random, tokens, columns), &weights);
+            results.extend(device.download_all(&[&outputs[0], &outputs[1]])?.concat());
+        }
+    }
+    Ok(results)
+}
+
+/// These round exactly, and give the largest integer sums.
+fn extremes(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
+    let random = &mut Rng::with_seed(3);
+    let weights = random_weights(device, random, WeightShape::dense(64, 256), dtype, Precision::Reduced)?;
+    let signs = (0..9 * 256).map(|index| if index < 256 || index >= 512 && random.bool() { 127e3 } else { -127e3 });
+    let input = device.upload(9, 256, signs.collect());
+    let [few, many] = [3, 9].map(|tokens| device.linear(&rows_of(device, &input, 0..tokens), &[&weights]));
+    Ok(device.download_all(&[&few[0], &many[0]])?.concat())
+}
+
+fn embedding(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
+    let table = random_weights(device, &mut Rng::with_seed(4), WeightShape::dense(37, 512), dtype, Precision::Reduced)?;
+    Ok(device.download(&device.embed(&table, &[36, 0, 17, 17, 9]))?)
+}
+
+fn sums_and_groups(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
+    let (random, mut results) = (&mut Rng::with_seed(5), Vec::new());
+    let weights = random_weights(device, random, WeightShape::dense(53, 256), dtype, Precision::Reduced)?;
+    for tokens in [2, 10] {
+        let [raw, norm] = [tokens, 1].map(|rows| random_matrix(device, random, rows, 256));
+        // A device may round an input as it makes it, and must do so again once that has changed.
+        let mut input = device.swiglu(&raw, &raw);
+        let mut sum = device.linear(&input, &[&weights]).remove(0);
+        device.add(&mut input, &norm);
+        device.add_linear(&mut sum, &input, &weights);
+        results.extend(device.download_all(&[&sum, &device.linear_groups(&input, &weights, &[2, 3, 0, 2])])?.concat());
+    }
+    Ok(results)
+}
+
+fn any_batch(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
+    let (random, shape) = (&mut Rng::with_seed(6), WeightShape::dense(5, 17_408));
+    let weights = random_weights(device, random, shape, dtype, Precision::Reduced)?;
+    let mut values = random_values(random, 64 * shape.columns);
+    values[63 * shape.columns + 40] = f32::NAN;
+    let input = device.upload(64, shape.columns, values);
+    let mut together = device.download(&device.linear(&input, &[&weights])[0])?;
+    for rows in [0..1, 3..7, 9..18] {
+        let alone = device.download(&device.linear(&rows_of(device, &input, rows.clone()), &[&weights])[0])?;
+        let expected = &together[rows.start * shape.rows..rows.end * shape.rows];
+        ensure!(alone == expected, "a batch of {} gives other bits than one of 64", rows.len());
+    }
+    ensure!(together.split_off(63 * shape.rows).iter().all(|value| value.is_nan()), "a NaN was lost");
+    Ok(together)
+}

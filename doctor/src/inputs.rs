@@ -1,0 +1,52 @@
+//! Seeded inputs.
+
+use anyhow::Result;
+use fastrand::Rng;
+use half::f16;
+use qconv_kernels::blocks::{self, Block};
+use qconv_kernels::{DType, Device, Matrix, Precision, WeightShape, Weights};
+
+pub(crate) fn random_values(random: &mut Rng, count: usize) -> Vec<f32> {
+    (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
+}
+
+pub(crate) fn random_matrix(device: &dyn Device, random: &mut Rng, rows: usize, columns: usize) -> Matrix {
+    device.upload(rows, columns, random_values(random, rows * columns))
+}
+
+pub(crate) fn rows_of(device: &dyn Device, matrix: &Matrix, rows: impl IntoIterator<Item = usize>) -> Matrix {
+    device.gather(&rows.into_iter().map(|row| (matrix, row)).collect::<Vec<_>>())
+}
+
+/// Block types get random bits everywhere but in their two scales, so every code and extreme appears.
+pub(crate) fn random_bytes(random: &mut Rng, dtype: DType, count: usize) -> Vec<u8> {
+    match dtype {
+        DType::F32 => blocks::encode_f32(&random_values(random, count)),
+        DType::Bf16 => blocks::encode_bf16(&random_values(random, count)),
+        _ => {
+            let (mut bytes, mut block) = (vec![0; dtype.row_bytes(count)], Block::default());
+            random.fill(&mut bytes);
+            for bytes in bytes.chunks_mut(dtype.block_bytes()) {
+                block.read(dtype, bytes);
+                (block.d, block.dmin) = (f16::from_f32(random.f32() - 0.5), f16::from_f32(random.f32()));
+                block.write(dtype, bytes);
+            }
+            bytes
+        }
+    }
+}
+
+pub(crate) fn random_weights(
+    device: &dyn Device,
+    random: &mut Rng,
+    shape: WeightShape,
+    dtype: DType,
+    precision: Precision,
+) -> Result<Weights> {
+    Ok(device.load(
+        shape,
+        dtype,
+        precision,
+        &random_bytes(random, dtype, shape.experts * shape.rows * shape.columns),
+    )?)
+}

@@ -1,0 +1,202 @@
+//! Each kernel's speed at the widths of Qwen3.6-27B, beside that of a plain copy.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use fastrand::Rng;
+use qconv_kernels::sampling::{Draw, Draws, Noise, Rule};
+use qconv_kernels::{
+    AttentionInputs, AttentionShape, DType, DeltaInputs, DeltaShape, Device, KvType, PAGE_TOKENS, Precision, Span,
+    WeightShape,
+};
+use serde::Serialize;
+
+use crate::inputs::{random_bytes, random_matrix};
+
+const HIDDEN: usize = 5120;
+const LEAST_SECONDS: f64 = 0.05;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub enum Unit {
+    /// Read and written.
+    #[serde(rename = "GB/s")]
+    Gigabytes,
+    /// Two for each multiply-add, of integers too.
+    #[serde(rename = "TFLOP/s")]
+    Teraflops,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Speed {
+    pub name: String,
+    pub rate: f64,
+    pub unit: Unit,
+}
+
+struct Timer<'a> {
+    device: &'a dyn Device,
+    /// What a kernel that streams should get through, so that no cache holds it.
+    bytes: usize,
+    /// Of a prompt's batch.
+    tokens: usize,
+    random: Rng,
+    speeds: Vec<Speed>,
+}
+
+/// The first is the copy. The device needs room for four times `bytes`, which should be well over its caches' size.
+pub fn speeds(device: &dyn Device, bytes: usize) -> Result<Vec<Speed>> {
+    let tokens = (bytes >> 19).clamp(9, 512);
+    let mut timer = Timer { device, bytes, tokens, random: Rng::with_seed(1), speeds: Vec::new() };
+    timer.rows()?;
+    DType::ALL.into_iter().try_for_each(|dtype| timer.linear(dtype))?;
+    timer.experts()?;
+    [KvType::Bf16, KvType::Q8].into_iter().try_for_each(|kv_type| timer.attention(kv_type))?;
+    timer.delta_net()?;
+    timer.sampling()?;
+    timer.solver()?;
+    Ok(timer.speeds)
+}
+
+impl Timer<'_> {
+    /// `amount` is the bytes or the multiply-adds of one run. The first run also compiles, so it does not count.
+    fn time<T>(&mut self, name: String, unit: Unit, amount: usize, mut run: impl FnMut() -> T) -> Result<()> {
+        let mut seconds_of = |repeats: usize| {
+            let started = Instant::now();
+            (0..repeats).for_each(|_| drop(run()));
+            self.device.download_all(&[]).map(|_| started.elapsed().as_secs_f64() / repeats as f64)
+        };
+        seconds_of(1)?;
+        let mut seconds = seconds_of(1)?;
+        let repeats = ((LEAST_SECONDS / seconds) as usize).min(200);
+        for _ in 0..if repeats > 1 { 3 } else { 0 } {
+            seconds = seconds.min(seconds_of(repeats)?);
+        }
+        let rate = amount as f64 / seconds / if unit == Unit::Gigabytes { 1e9 } else { 0.5e12 };
+        self.speeds.push(Speed { name, rate, unit });
+        Ok(())
+    }
+
+    fn rows(&mut self) -> Result<()> {
+        let (device, rows) = (self.device, self.bytes.div_ceil(4 * HIDDEN));
+        let ([input, weight], bytes) =
+            ([rows, 1].map(|rows| device.upload(rows, HIDDEN, vec![0.5; rows * HIDDEN])), 4 * rows * HIDDEN);
+        self.time("copy".into(), Unit::Gigabytes, 2 * bytes, || device.receive(device, &input))?;
+        self.time("norm".into(), Unit::Gigabytes, 2 * bytes, || device.rms_norm(&input, &weight, 1e-6))?;
+        self.time("gated activation".into(), Unit::Gigabytes, 2 * bytes, || device.swiglu(&input, &input))
+    }
+
+    fn weights(&mut self, shape: WeightShape, dtype: DType) -> Result<qconv_kernels::Weights> {
+        let bytes = random_bytes(&mut self.random, dtype, 16 * shape.columns).repeat(shape.experts * shape.rows / 16);
+        Ok(self.device.load(shape, dtype, Precision::Reduced, &bytes)?)
+    }
+
+    fn linear(&mut self, dtype: DType) -> Result<()> {
+        let (device, rows) = (self.device, (self.bytes / dtype.row_bytes(HIDDEN)).max(1).next_multiple_of(16));
+        let weights = self.weights(WeightShape::dense(rows, HIDDEN), dtype)?;
+        for tokens in [1, 4, 8] {
+            let input = random_matrix(device, &mut self.random, tokens, HIDDEN);
+            let (name, bytes) = (format!("{dtype} x {tokens}"), rows * dtype.row_bytes(HIDDEN));
+            self.time(name, Unit::Gigabytes, bytes, || device.linear(&input, &[&weights]))?;
+        }
+        let (rows, tokens) = (rows.min(34 * self.tokens).next_multiple_of(16), self.tokens);
+        let weights = self.weights(WeightShape::dense(rows, HIDDEN), dtype)?;
+        let input = random_matrix(device, &mut self.random, tokens, HIDDEN);
+        self.time(format!("{dtype} x {tokens}"), Unit::Teraflops, tokens * rows * HIDDEN, || {
+            device.linear(&input, &[&weights])
+        })
+    }
+
+    /// At the widths of Qwen3.6-35B-A3B. One token goes to other experts each time.
+    fn experts(&mut self) -> Result<()> {
+        let (device, bytes) = (self.device, 512 * DType::Q4K.row_bytes(2048));
+        let experts = (self.bytes / bytes).clamp(1, 256);
+        let (active, weights) =
+            (experts.min(8), self.weights(WeightShape { experts, rows: 512, columns: 2048 }, DType::Q4K)?);
+        let prompt = (self.tokens, Unit::Teraflops, self.tokens * active * 512 * 2048);
+        for (tokens, unit, amount) in [(1, Unit::Gigabytes, active * bytes), prompt] {
+            let input = random_matrix(device, &mut self.random, tokens, 2048);
+            let logits: Vec<_> = (0..32).map(|_| random_matrix(device, &mut self.random, tokens, experts)).collect();
+            let mut routings = logits.iter().cycle().map(|logits| device.route(logits, active, None));
+            self.time(format!("routing and q4_k experts x {tokens}"), unit, amount, || {
+                routings.next().map(|routing| device.expert_linear(&input, &routing, &[&weights]))
+            })?;
+        }
+        Ok(())
+    }
+
+    fn attention(&mut self, kv_type: KvType) -> Result<()> {
+        let (device, shape) = (self.device, AttentionShape { heads: 24, kv_heads: 4, head_size: 256, gated: true });
+        let count = (self.bytes / shape.page_bytes(kv_type)).clamp(1, 2048);
+        let (pages, context): (Vec<u32>, _) = ((0..count as u32).collect(), count * PAGE_TOKENS);
+        let mut cache = device.kv_cache(shape, kv_type, count)?;
+        let mut inputs_of =
+            |rows| [24 * 512, 1024, 64].map(|columns| random_matrix(device, &mut self.random, rows, columns));
+        let (page, one, many) = (inputs_of(PAGE_TOKENS), inputs_of(1), inputs_of(self.tokens));
+        let attend = |cache: &mut _, [query, key, rotary]: &[qconv_kernels::Matrix; 3], end: usize| {
+            let inputs = AttentionInputs {
+                query,
+                key,
+                value: key,
+                norms: None,
+                eps: 1e-6,
+                rotary,
+                adjacent_pairs: false,
+                first_key: 0,
+            };
+            let span = Span { rows: query.rows(), start: end - query.rows(), pages: &pages, slot: 0, tentative: 0 };
+            device.attention(&inputs, cache, &[span])
+        };
+        attend(&mut cache, &page, PAGE_TOKENS);
+        pages[1..].iter().for_each(|&page| device.copy_page(&mut cache, 0, page));
+        let (name, bytes) = (format!("attention to {context} {kv_type:?} keys x 1"), count * shape.page_bytes(kv_type));
+        self.time(name, Unit::Gigabytes, bytes, || attend(&mut cache, &one, context))?;
+        let (context, tokens) = (context.min(8 * self.tokens), self.tokens);
+        let name = format!("attention to {context} {kv_type:?} keys x {tokens}");
+        self.time(name, Unit::Teraflops, tokens * (context - tokens / 2) * 24 * 512, || {
+            attend(&mut cache, &many, context)
+        })
+    }
+
+    fn delta_net(&mut self) -> Result<()> {
+        let (device, shape) =
+            (self.device, DeltaShape { key_heads: 16, value_heads: 48, head_size: 128, conv_kernel: 4 });
+        let mut cache = device.recurrent_cache(shape, 1)?;
+        let prompt = (self.tokens, 0, Unit::Teraflops, self.tokens * 48 * 128 * 128 * 3);
+        for (rows, start, unit, amount) in [prompt, (1, 1, Unit::Gigabytes, 2 * shape.slot_bytes())] {
+            let sizes = [(rows, shape.channels()), (rows, 48 * 128), (rows, 48), (4, shape.channels()), (1, 128)];
+            let [qkv, gate, alpha, conv, norm] =
+                &sizes.map(|(rows, columns)| random_matrix(device, &mut self.random, rows, columns));
+            let decay_rate = &device.upload(1, 48, vec![-0.1; 48]);
+            let inputs =
+                DeltaInputs { qkv, gate, alpha, beta: alpha, conv, decay_rate, dt_bias: decay_rate, norm, eps: 1e-6 };
+            let span = Span { rows, start, pages: &[], slot: 0, tentative: 0 };
+            self.time(format!("DeltaNet x {rows}"), unit, amount, || device.delta_net(&inputs, &mut cache, &[span]))?;
+        }
+        Ok(())
+    }
+
+    fn sampling(&mut self) -> Result<()> {
+        let (device, vocabulary) = (self.device, 248_320);
+        let Some(sampling) = device.sampling() else { return Ok(()) };
+        let rules = &[Rule {
+            temperature: 0.05,
+            top_k: 20,
+            top_p: 0.95,
+            min_p: 0.0,
+            presence_penalty: 0.0,
+            frequency_penalty: 0.0,
+            repetition_penalty: 1.0,
+            adjustments: Vec::new(),
+        }];
+        let rows = &[Draw { rule: 0, noise: Noise::new(0, 0), guesses: 0..0 }];
+        let draws = Draws { rows, rules, guesses: None, vocabulary, groups: None };
+        let logits = random_matrix(device, &mut self.random, 1, vocabulary);
+        self.time("sampling x 1".into(), Unit::Gigabytes, 4 * vocabulary, || {
+            device.receive(device, &logits).map(|logits| sampling.choose(logits, &draws))
+        })
+    }
+
+    fn solver(&mut self) -> Result<()> {
+        Ok(())
+    }
+}

@@ -1,0 +1,96 @@
+use qconv_cuda::{Cuda, Program};
+use qconv_doctor::{checks, speeds};
+use qconv_kernels::{DType, Device, Precision, WeightShape};
+use qconv_test_cards::{compiler, emulated, events};
+
+/// `QCONV_CHECKS` narrows it to the checks whose names hold that text.
+fn pass_every_check(cards: Vec<Cuda>) {
+    let wanted = std::env::var("QCONV_CHECKS").unwrap_or_default();
+    for check in checks(&cards[0]).iter().filter(|check| check.name.contains(&wanted)) {
+        for card in &cards {
+            let started = std::time::Instant::now();
+            let verdict = check.run(card);
+            println!("{} on {}: {:?} in {:.1?}", check.name, card.name(), verdict.error, started.elapsed());
+            assert_eq!(verdict.failure, None, "{} on {}", check.name, card.name());
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn cards_without_integer_tensor_cores_pass_every_check() {
+    emulated("60:256,70:256").or_real(pass_every_check);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn cards_with_integer_tensor_cores_pass_every_check() {
+    emulated("86:256,75:256,120:256").or_real(pass_every_check);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn every_kernel_assembles_for_every_generation_without_spills() {
+    let (compiler, mut spills) = (compiler(), Vec::new());
+    for capability in [60, 61, 70, 75, 80, 86, 89, 90, 100, 120] {
+        for program in Program::usual() {
+            let compiled = compiler.get(program, capability).unwrap();
+            assert!(
+                compiled.cubin.starts_with(b"\x7fELF") && compiled.ptx.contains(&format!(".target sm_{capability}"))
+            );
+            let reports: Vec<&str> = compiled.log.split("Function properties for ").skip(1).collect();
+            assert_eq!(reports.len(), compiled.ptx.matches(".entry").count(), "{}", compiled.log);
+            let is_clean =
+                |report: &&&str| report.contains(" 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads");
+            spills.extend(
+                reports
+                    .iter()
+                    .filter(|report| !is_clean(report))
+                    .map(|report| format!("sm_{capability} {program:?} {report}")),
+            );
+        }
+    }
+    assert!(spills.is_empty(), "{}", spills.concat());
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn the_timed_launches_are_within_the_limits_at_full_size() {
+    emulated("60:8192,86:8192").with("EMULATED_EXECUTE", "0").run(|cards| {
+        cards.iter().for_each(|card| assert_eq!(speeds(card, 256 << 20).unwrap()[0].name, "copy"));
+    });
+}
+
+/// Sectors are counted for each load, so a scattered load or a second reading would show.
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_matvec_loads_each_weight_that_it_needs_once() {
+    emulated("86:64").traced(|cards| {
+        let card = &cards[0];
+        let loaded_by = |run: &dyn Fn()| {
+            let before = events().len();
+            run();
+            card.download_all(&[]).unwrap();
+            let matvecs = events().split_off(before).into_iter();
+            let matvecs =
+                matvecs.filter(|event| event["kernel"].as_str().is_some_and(|name| name.starts_with("matvec")));
+            matvecs.map(|event| event["largest_allocation"]["sector_bytes"].as_f64().unwrap()).sum::<f64>()
+        };
+        for (dtype, tokens) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, 1), (dtype, 4)]) {
+            let load = |shape: WeightShape| {
+                card.load(shape, dtype, Precision::Reduced, &vec![0; shape.padded_bytes(dtype)]).unwrap()
+            };
+            let (dense, experts) =
+                (load(WeightShape::dense(64, 5120)), load(WeightShape { experts: 8, rows: 32, columns: 512 }));
+            let dense_bytes = loaded_by(&|| drop(card.linear(&card.zeros(tokens, 5120), &[&dense])));
+            let chosen = &[5, 1, 1, 2, 5, 2, 7, 1][..2 * tokens];
+            let routing = card.route(&card.zeros(tokens, 8), 2, Some(chosen));
+            let expert_bytes = loaded_by(&|| drop(card.expert_linear(&card.zeros(tokens, 512), &routing, &[&experts])));
+            let needed =
+                [64 * 5120, if tokens == 1 { 2 } else { 4 } * 32 * 512].map(|count| dtype.row_bytes(count) as f64);
+            let ratios = [dense_bytes / needed[0], expert_bytes / needed[1]];
+            println!("{dtype} x {tokens}: {ratios:?}");
+            assert!(ratios.iter().all(|ratio| (1.0..=1.1).contains(ratio)), "{dtype} x {tokens}: {ratios:?}");
+        }
+    });
+}

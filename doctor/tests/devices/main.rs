@@ -1,0 +1,4 @@
+//! Every device against the reference.
+
+mod cpu;
+mod cuda;
