@@ -1,5 +1,6 @@
 //! Runs a kernel: blocks one after another, and each block's warps in turn from barrier to barrier.
 
+mod accesses;
 mod memory;
 mod registers;
 mod shared;

@@ -56,6 +56,28 @@ impl Accessor {
     }
 }
 
+/// The times before which a warp is ordered after the rest of its block, and its lanes after each other.
+#[derive(Clone, Copy)]
+struct Order {
+    block: u32,
+    warp: u32,
+}
+
+impl Order {
+    #[inline(always)]
+    fn is_unordered(self, stamp: u32, thread: u32) -> bool {
+        let since = if (stamp ^ thread) & WARP == 0 { self.warp } else { self.block };
+        (stamp >= since) & (stamp & WHO != thread)
+    }
+
+    /// Whether a cell has so many recent readers that one more, `thread`, can change nothing.
+    #[inline(always)]
+    fn covers_read(self, stamp: u32, thread: u32) -> bool {
+        let by_own_lanes = (stamp ^ thread) & (WHO & !LANE) == SEVERAL_LANES;
+        (stamp & SEVERAL_WARPS != 0) & (stamp >= self.block) | by_own_lanes & (stamp >= self.warp)
+    }
+}
+
 pub struct Shared {
     pub bytes: Vec<u8>,
     /// A cell is as large as the kernel's narrowest store, which makes it as exact as a byte.
@@ -105,47 +127,57 @@ impl Shared {
         Ok(())
     }
 
-    #[inline(always)]
-    fn is_unordered(&self, stamp: u32, thread: u32, warp: Accessor) -> bool {
-        let other_warp = (stamp ^ thread) & WARP != 0;
-        (stamp >= self.last_barrier) & (stamp & WHO != thread) & (other_warp | (stamp >= warp.synchronized))
+    fn order(&self, warp: Accessor) -> Order {
+        Order { block: self.last_barrier, warp: warp.synchronized.max(self.last_barrier) }
     }
 
-    /// Records an access of `BYTES` bytes, unless it is a fault. Returns whether it is allowed.
+    /// Records accesses of `BYTES` bytes, each an offset and a thread, up to the first fault. Returns its position.
     #[inline(always)]
-    pub fn record<const BYTES: usize, const WRITE: bool>(&mut self, at: usize, thread: u32, warp: Accessor) -> bool {
-        let first = at >> self.cell_bits;
+    pub fn record<const BYTES: usize, const WRITE: bool>(
+        &mut self,
+        accesses: impl Iterator<Item = (usize, u32)>,
+        warp: Accessor,
+    ) -> Option<usize> {
         match BYTES >> self.cell_bits {
-            0 | 1 => self.record_cells::<1, WRITE>(first, thread, warp),
-            2 => self.record_cells::<2, WRITE>(first, thread, warp),
-            4 => self.record_cells::<4, WRITE>(first, thread, warp),
-            cells => (0..cells / 8).all(
-                #[inline(always)]
-                |eighth| self.record_cells::<8, WRITE>(first + 8 * eighth, thread, warp),
-            ),
+            0 | 1 => self.record_cells::<1, WRITE>(accesses, warp),
+            2 => self.record_cells::<2, WRITE>(accesses, warp),
+            4 => self.record_cells::<4, WRITE>(accesses, warp),
+            8 => self.record_cells::<8, WRITE>(accesses, warp),
+            16 => self.record_cells::<16, WRITE>(accesses, warp),
+            _ => self.record_cells::<32, WRITE>(accesses, warp),
         }
     }
 
     #[inline(always)]
     fn record_cells<const CELLS: usize, const WRITE: bool>(
         &mut self,
-        first: usize,
-        thread: u32,
+        accesses: impl Iterator<Item = (usize, u32)>,
         warp: Accessor,
-    ) -> bool {
-        let (writes, reads) = (&self.writes[first..][..CELLS], &self.reads[first..][..CELLS]);
-        let (mut is_fault, mut stamps) = (false, [self.now | thread; CELLS]);
-        for cell in 0..CELLS {
-            let after_other_reader = self.is_unordered(reads[cell], thread, warp);
-            is_fault |= self.is_unordered(writes[cell], thread, warp);
-            is_fault |= if WRITE { after_other_reader } else { writes[cell] < self.block_start };
-            let several = if (reads[cell] ^ thread) & WARP == 0 { SEVERAL_LANES } else { SEVERAL_WARPS };
-            stamps[cell] |= if after_other_reader { several } else { 0 };
+    ) -> Option<usize> {
+        let order = self.order(warp);
+        let (now, block_start, cell_bits) = (self.now, self.block_start, self.cell_bits);
+        let (writes, reads) = (&mut self.writes[..], &mut self.reads[..]);
+        for (position, (offset, thread)) in accesses.enumerate() {
+            let cells = offset >> cell_bits..(offset >> cell_bits) + CELLS;
+            let reads = &mut reads[cells.clone()];
+            if !WRITE && reads.iter().fold(true, |all, &stamp| all & order.covers_read(stamp, thread)) {
+                continue;
+            }
+            let writes = &mut writes[cells];
+            let (mut is_fault, mut stamps) = (false, [now | thread; CELLS]);
+            for cell in 0..CELLS {
+                let after_other_reader = order.is_unordered(reads[cell], thread);
+                is_fault |= order.is_unordered(writes[cell], thread);
+                is_fault |= if WRITE { after_other_reader } else { writes[cell] < block_start };
+                let several = if (reads[cell] ^ thread) & WARP == 0 { SEVERAL_LANES } else { SEVERAL_WARPS };
+                stamps[cell] |= if after_other_reader { several } else { 0 };
+            }
+            if is_fault {
+                return Some(position);
+            }
+            (if WRITE { writes } else { reads }).copy_from_slice(&stamps);
         }
-        if !is_fault {
-            (if WRITE { &mut self.writes } else { &mut self.reads })[first..][..CELLS].copy_from_slice(&stamps);
-        }
-        !is_fault
+        None
     }
 
     /// Says why `record` refused an access at `offset` in the array that begins at `start`.
@@ -163,8 +195,8 @@ impl Shared {
                 error!(LaunchFailed, "shared-memory race at byte {byte}: {other} {verb} it with no barrier since")
             };
             match (self.writes[cell], self.reads[cell]) {
-                (write, _) if self.is_unordered(write, thread, warp) => Some(race(write, "wrote")),
-                (_, read) if is_write => self.is_unordered(read, thread, warp).then(|| race(read, "read")),
+                (write, _) if self.order(warp).is_unordered(write, thread) => Some(race(write, "wrote")),
+                (_, read) if is_write => self.order(warp).is_unordered(read, thread).then(|| race(read, "read")),
                 (write, _) => (write < self.block_start)
                     .then(|| error!(LaunchFailed, "read of uninitialised shared memory at byte {byte}")),
             }
