@@ -8,6 +8,7 @@
 
 mod allocate;
 mod batches;
+mod depth;
 mod evaluate;
 mod fold;
 mod importance;

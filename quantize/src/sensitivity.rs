@@ -2,7 +2,8 @@
 //!
 //! Each tensor is rounded alone, to its type in the fixed recipe, and the error is read off its layer's output. A
 //! second stream runs through the whole fixed recipe. Its KL divergence turns layer errors into nats, the unit in which
-//! the output head is measured, and is the figure that the allocation has to beat.
+//! the output head is measured, and is the figure that the allocation has to beat. Further streams, each rounded in one
+//! stretch of layers only, tell how that rate changes with depth.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -22,7 +23,7 @@ use crate::stages::Stages;
 use crate::tape::Tape;
 use crate::tensors::{expert_rows, language_sections, matrices, section_name, slabs, upload_rows};
 use crate::text::spread;
-use crate::{Effort, Stage};
+use crate::{Effort, Stage, depth};
 
 /// The MTP head's errors cost speed but never change a reply, so they count for less.
 const MTP_WEIGHT: f64 = 0.25;
@@ -49,6 +50,9 @@ struct Findings {
 struct Ending {
     head_kld: f64,
     recipe_kld: f64,
+    /// With each of [`depth::stretches`] rounded alone. Empty at the lowest effort.
+    #[serde(default)]
+    stretch_klds: Vec<f64>,
     /// The source's final states at the scored positions.
     states: Vec<f32>,
 }
@@ -77,9 +81,19 @@ pub(crate) fn choose_types(run: &Run, layout: &Layout, sequences: &[Vec<u32>]) -
     let all_errors: f64 = in_main_model.filter_map(|spec| layer_errors.get(&spec.name)).sum();
     let layers_kld = (ending.recipe_kld - ending.head_kld).max(0.1 * ending.recipe_kld);
     let nats_per_error = if all_errors > 0.0 && layers_kld > 0.0 { layers_kld / all_errors } else { 1.0 };
+    let error_of_layer = |index| {
+        let specs = matrices(run.architecture(), Section::Layer(index));
+        specs.iter().filter_map(|spec| layer_errors.get(&spec.name)).sum()
+    };
+    let errors: Vec<f64> = (0..run.architecture().layers.len()).map(error_of_layer).collect();
+    let rates = depth::relative_rates(&errors, &ending.stretch_klds);
     let cost = |spec: &TensorSpec, dtype: DType| {
         let error = |dtype| type_errors.get(&spec.name).and_then(|errors| errors.get(&dtype)).copied().unwrap_or(0.0);
-        let weight = if spec.section == Section::Mtp { MTP_WEIGHT } else { 1.0 };
+        let weight = match spec.section {
+            Section::Mtp => MTP_WEIGHT,
+            Section::Layer(index) => rates[index],
+            _ => rates[0],
+        };
         let in_layer = weight * nats_per_error * layer_errors.get(&spec.name).unwrap_or(&0.0);
         let probed_kld = in_layer + if *spec == head { ending.head_kld } else { 0.0 };
         probed_kld * error(dtype) / error(probed[&spec.name].dtype).max(f64::MIN_POSITIVE)
@@ -127,15 +141,23 @@ impl Survey<'_> {
         Ok(all)
     }
 
-    /// The tapes are the source's stream and the rounded model's.
+    /// The tapes are the source's stream, the rounded model's, and one for each stretch that has begun.
     fn examine(&self, section: Section, tapes: &mut Vec<Tape>) -> Result<Findings> {
         let (trial, mut findings) = (self.trial(section)?, Findings::default());
         for spec in matrices(self.run.architecture(), section) {
             findings.type_errors.insert(spec.name.clone(), trial.type_errors(&spec)?);
         }
+        let stretches = depth::stretches(self.run.architecture().layers.len());
+        if self.run.effort != Effort::Fast && stretches.iter().any(|stretch| section == Section::Layer(stretch.start)) {
+            tapes.push(tapes[0].duplicate(self.run.work.folder())?);
+        }
         match (section, &mut tapes[..]) {
-            (Section::Output, [original, rounded]) => findings.ending = Some(self.ending(&trial, original, rounded)?),
-            (_, [original, rounded]) => findings.layer_errors = self.probe(section, &trial, original, rounded)?,
+            (Section::Output, [original, rounded, partly @ ..]) => {
+                findings.ending = Some(self.ending(&trial, original, rounded, partly)?);
+            }
+            (_, [original, rounded, partly @ ..]) => {
+                findings.layer_errors = self.probe(section, &trial, original, rounded, partly)?;
+            }
             _ => *tapes = vec![self.batches.embed(self.run.source)?, self.batches.embed(&trial)?],
         }
         Ok(findings)
@@ -147,6 +169,7 @@ impl Survey<'_> {
         trial: &Trial,
         original: &mut Tape,
         rounded: &mut Tape,
+        partly_rounded: &mut [Tape],
     ) -> Result<BTreeMap<String, f64>> {
         let (run, batches) = (self.run, self.batches);
         let stages = Stages::load(run.device, &trial.prepared.weights, section)?;
@@ -186,6 +209,10 @@ impl Survey<'_> {
                 stages.keep(&stages.trace(batch.read(original)?, batch)?, batch, original)?;
             }
             batches.advance(&all_rounded, rounded)?;
+            if let Some((current, earlier)) = partly_rounded.split_last_mut() {
+                batches.advance(&all_rounded, current)?;
+                earlier.iter_mut().try_for_each(|stream| batches.advance(&stages, stream))?;
+            }
         }
         Ok(errors)
     }
@@ -204,15 +231,17 @@ impl Survey<'_> {
         self.batches.select(Section::Output, stream, scored)
     }
 
-    fn head_kld(&self, original: &Tape, trial: &Trial, states: &Tape) -> Result<f64> {
+    fn head_kld(&self, original: &Tape, head: &dyn TensorSource, states: &Tape) -> Result<f64> {
         let base = Predictor { source: self.run.source, states: original };
-        let comparisons = compare(&**self.run.device, base, Predictor { source: trial, states }, &[])?;
+        let comparisons = compare(&**self.run.device, base, Predictor { source: head, states }, &[])?;
         Ok(mean(comparisons.iter().map(|comparison| comparison.kld())))
     }
 
-    fn ending(&self, trial: &Trial, original: &mut Tape, rounded: &mut Tape) -> Result<Ending> {
+    fn ending(&self, trial: &Trial, original: &mut Tape, rounded: &mut Tape, partly: &mut [Tape]) -> Result<Ending> {
         let (original, rounded) = (self.scored_states(original)?, self.scored_states(rounded)?);
+        let stretch_kld = |stream| self.head_kld(&original, self.run.source, &self.scored_states(stream)?);
         Ok(Ending {
+            stretch_klds: partly.iter_mut().map(stretch_kld).collect::<Result<_>>()?,
             head_kld: self.head_kld(&original, trial, &original)?,
             recipe_kld: self.head_kld(&original, trial, &rounded)?,
             states: original.read(0..original.rows())?,

@@ -77,6 +77,12 @@ impl Tape {
         Ok(values)
     }
 
+    pub fn duplicate(&self, folder: &Path) -> Result<Self> {
+        let mut copy = Self::new(self.rows, self.columns, folder)?;
+        runs(0..self.rows, ROWS_PER_COPY).try_for_each(|rows| copy.write(rows.start, &self.read(rows)?))?;
+        Ok(copy)
+    }
+
     pub fn gather(&self, rows: impl IntoIterator<Item = usize>) -> Result<Vec<f32>> {
         let mut values = Vec::new();
         rows.into_iter().try_for_each(|row| self.read_into(row..row + 1, &mut values))?;
