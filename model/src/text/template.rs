@@ -59,6 +59,11 @@ impl ChatTemplate {
         self
     }
 
+    /// Whether the template's source has this text, which tells how it writes such things as tool calls.
+    pub fn mentions(&self, text: &str) -> bool {
+        self.environment.templates().any(|(_, template)| template.source().contains(text))
+    }
+
     pub fn render(&self, conversation: &Conversation) -> Result<String> {
         let has_tools = !conversation.tools.is_empty();
         let mut variables = conversation.options.clone();

@@ -7,7 +7,8 @@ use qconv_format::TensorSource;
 use serde_json::Value;
 use tokenizers::normalizer::Range::Normalized;
 use tokenizers::{
-    AddedToken, Model, NormalizedString, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, Token,
+    AddedToken, Model, NormalizedString, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
+    Token,
 };
 
 use super::{named_token, read_json, vocabulary};
@@ -57,6 +58,21 @@ impl Tokenizer {
             ids.insert(0, bos);
         }
         Ok(ids)
+    }
+
+    /// Recognises no added token, so that their names are text like any other.
+    pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
+        let mut run = NormalizedString::from(text);
+        let normalized = self.inner.get_normalizer().map_or(Ok(()), |normalizer| normalizer.normalize(&mut run));
+        let tokens =
+            normalized.and_then(|()| if run.is_empty() { Ok(Vec::new()) } else { self.encode_run(&run, None) });
+        let tokens = tokens.map_err(|error| anyhow!("cannot tokenize the text: {error}"))?;
+        Ok(tokens.into_iter().map(|token| token.id).collect())
+    }
+
+    /// Whether the token gives a chat its structure, as `<|im_end|>` does, and is never part of a text.
+    pub fn is_special(&self, id: u32) -> bool {
+        self.inner.get_added_vocabulary().get_added_tokens_decoder().get(&id).is_some_and(|token| token.special)
     }
 
     /// `None` for an id that has no token. The bytes may begin or end inside a character.

@@ -36,6 +36,16 @@ fn decoding_undoes_encoding() {
 }
 
 #[test]
+fn plain_text_has_no_added_tokens() {
+    let tokenizer = tiny();
+    let text = "cafe\u{301} <|im_end|><think>";
+    let (plain, usual) = (tokenizer.encode_plain(text).unwrap(), tokenizer.encode(text).unwrap());
+    assert!(plain.iter().all(|&id| id < 1980) && tokenizer.decode(&plain) == "café <|im_end|><think>");
+    assert_eq!(usual.iter().filter(|&&id| tokenizer.is_special(id)).collect::<Vec<_>>(), [&1982]);
+    assert!(tokenizer.encode_plain("").unwrap().is_empty());
+}
+
+#[test]
 fn a_long_text_gets_the_ids_of_one_pass() {
     let text = random_text(&mut fastrand::Rng::with_seed(2), 90_000).replace("<think>", "think");
     assert!(text.len() > 2 << 17);
