@@ -244,7 +244,10 @@ pub struct Serve {
     /// 0 takes any free port
     #[arg(long, default_value_t = 8080)]
     pub port: u16,
-    /// The bearer token that clients must send
+    /// Let this web origin's pages use the server, such as https://chat.example; `*` is any
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
+    pub allow_origin: Vec<String>,
+    /// The key that clients must send
     #[arg(long, env = "QCONV_API_KEY", hide_env_values = true, value_name = "KEY")]
     pub api_key: Option<String>,
     /// Requests that run at once [default: 8]

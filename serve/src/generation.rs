@@ -8,7 +8,8 @@ use qconv_model::Tokenizer;
 
 use crate::engine::{Event, FinishReason, Reply, Token, Usage};
 use crate::reply::ReplyParser;
-use crate::{Delta, Finish, RequestError, TokenLogprob, TokenLogprobs};
+use crate::sampling::Fault;
+use crate::{Delta, Finish, RequestError, TokenLogprob, TokenLogprobs, grammar};
 
 /// A piece of one of the request's replies.
 #[derive(Clone, Debug, PartialEq)]
@@ -26,6 +27,8 @@ pub struct Generation {
     choices_per_prompt: usize,
     /// Where the next poll starts, so that no choice waits for another.
     turn: usize,
+    /// The field that asked for a grammar, and why that gave up.
+    grammar: Option<(String, Fault)>,
 }
 
 struct Choice {
@@ -33,17 +36,27 @@ struct Choice {
     reply: Option<Reply>,
     parser: ReplyParser,
     usage: Usage,
+    reasoning_tokens: usize,
 }
 
 impl Generation {
+    /// Each reply comes with the length of its prompt.
     pub(crate) fn new(
-        replies: Vec<Reply>,
+        replies: impl Iterator<Item = (Reply, usize)>,
         choices_per_prompt: usize,
         parser: &ReplyParser,
-        tokenizer: Arc<Tokenizer>,
+        tokenizer: &Arc<Tokenizer>,
     ) -> Self {
-        let choice = |reply| Choice { reply: Some(reply), parser: parser.clone(), usage: Usage::default() };
-        Self { tokenizer, choices: replies.into_iter().map(choice).collect(), choices_per_prompt, turn: 0 }
+        let choice = |(reply, prompt)| {
+            let usage = Usage { prompt, ..Usage::default() };
+            Choice { reply: Some(reply), parser: parser.clone(), usage, reasoning_tokens: 0 }
+        };
+        let choices = replies.map(choice).collect();
+        Self { tokenizer: tokenizer.clone(), choices, choices_per_prompt, turn: 0, grammar: None }
+    }
+
+    pub(crate) fn with_grammar(self, grammar: Option<(String, Fault)>) -> Self {
+        Self { grammar, ..self }
     }
 
     /// How many replies there are.
@@ -66,6 +79,16 @@ impl Generation {
         total
     }
 
+    /// How many of the generated tokens were reasoning, over all replies.
+    pub fn reasoning_tokens(&self) -> usize {
+        self.choices.iter().map(|choice| choice.reasoning_tokens).sum()
+    }
+
+    /// The stop string that ended a reply, if one did.
+    pub fn stop_string(&self, choice: usize) -> Option<&str> {
+        self.choices.get(choice)?.parser.stop_string()
+    }
+
     pub fn poll_update(&mut self, context: &mut Context<'_>) -> Poll<Option<Result<Update, RequestError>>> {
         for choice in (self.turn..self.choices.len()).chain(0..self.turn) {
             let Some(result) = self.choices[choice].ready_delta(context, &self.tokenizer) else { continue };
@@ -73,9 +96,16 @@ impl Generation {
             if result.is_err() {
                 self.choices.iter_mut().for_each(|choice| choice.reply = None);
             }
+            let result = result.map_err(|error| self.grammar_error().unwrap_or(error));
             return Poll::Ready(Some(result.map(|delta| Update { choice, delta })));
         }
         if self.choices.iter().any(|choice| choice.reply.is_some()) { Poll::Pending } else { Poll::Ready(None) }
+    }
+
+    /// The engine knows only that it got no token.
+    fn grammar_error(&self) -> Option<RequestError> {
+        let (field, fault) = self.grammar.as_ref()?;
+        Some(grammar::refusal(field, fault.get()?))
     }
 }
 
@@ -132,6 +162,7 @@ impl Choice {
             top: logprobs.top.into_iter().map(entry).collect(),
         });
         self.usage = token.usage;
+        self.reasoning_tokens += usize::from(self.parser.is_reasoning());
         Delta { logprobs: logprobs.into_iter().collect(), ..self.parser.push(bytes(token.id)) }
     }
 }

@@ -4,6 +4,7 @@ pub mod bench;
 pub mod engine;
 mod error;
 mod generation;
+mod grammar;
 mod http;
 mod reply;
 mod request;
@@ -12,6 +13,6 @@ mod service;
 
 pub use error::{ErrorKind, RequestError};
 pub use generation::{Generation, Update};
-pub use http::{ServerOptions, Shutdown, serve, serve_until};
+pub use http::{Server, ServerOptions, Shutdown, serve, serve_until};
 pub use reply::{Delta, Finish, TokenLogprob, TokenLogprobs, ToolCall};
 pub use service::Service;

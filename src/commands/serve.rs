@@ -4,18 +4,21 @@ use std::net::TcpListener;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use qconv_serve::ServerOptions;
+use qconv_quantize::WrongCall;
 use qconv_serve::engine::EngineConfig;
+use qconv_serve::{Server, ServerOptions};
 use serde_json::json;
 
 use super::{Common, load};
 use crate::arguments::Serve;
-use crate::output::{print, warn};
+use crate::output::{note, print, warn};
 
 pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
     let Serve { decoding, length, host, port, api_key, .. } = arguments;
     let options = ServerOptions { api_key, shutdown_grace: Duration::from_secs(arguments.shutdown_grace.into()) };
     options.check()?;
+    let server = Server::new(options.clone()).allow_origins(&arguments.allow_origin);
+    let server = server.map_err(|error| WrongCall(error.to_string()))?;
     // Before the model, which can take minutes to load.
     let listener = TcpListener::bind((host.trim_matches(['[', ']']), port)).map_err(|error| {
         anyhow!("cannot listen on {host}, port {port}: {error}\nhint: choose another --host or --port")
@@ -41,5 +44,6 @@ pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
         true => format!("{}\n", json!({"url": url, "model": name, "context": context})),
         false => format!("serving {name} with a context of {context} tokens at {url}\n"),
     })?;
-    qconv_serve::serve(service, listener, options)
+    note(format_args!("chat with it at http://{address}/"));
+    server.serve(service, listener)
 }

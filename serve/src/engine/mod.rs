@@ -32,6 +32,8 @@ use sequence::Sequence;
 pub use stats::{PoolStats, Stats};
 use worker::{Mailbox, Worker};
 
+use crate::sampling::Constraint;
+
 /// A model at work on a thread of its own. Dropping it fails the replies that are unfinished.
 pub struct Engine {
     mailbox: Arc<Mailbox>,
@@ -75,10 +77,21 @@ impl Engine {
 
     /// Queues all of the requests, or none.
     pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Reply>, SubmitError> {
+        self.submit_constrained(requests, || None)
+    }
+
+    /// Like [`submit_all`](Self::submit_all), with a constraint for each reply.
+    pub(crate) fn submit_constrained(
+        &self,
+        requests: Vec<Request>,
+        constraint: impl Fn() -> Option<Constraint>,
+    ) -> Result<Vec<Reply>, SubmitError> {
         requests.iter().try_for_each(|request| self.check(request))?;
         let prepare = |request| {
             let id = self.next_id.fetch_add(1, Ordering::Relaxed);
-            Sequence::new(id, request, self.context, self.ids_without_token.clone())
+            let (mut sequence, reply) = Sequence::new(id, request, self.context, self.ids_without_token.clone());
+            sequence.output.sampler.constrain(constraint());
+            (sequence, reply)
         };
         let (sequences, replies): (Vec<_>, Vec<_>) = requests.into_iter().map(prepare).unzip();
         let mut contents = self.mailbox.lock();

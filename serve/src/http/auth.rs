@@ -8,16 +8,22 @@ use axum::http::{StatusCode, header};
 use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
 
+use super::body;
 use super::error::HttpError;
 
+/// Where Anthropic's clients put the key.
+const KEY_HEADER: &str = "x-api-key";
+
 pub(super) async fn require_key(State(key): State<Arc<str>>, request: Request, next: Next) -> Response {
-    let given = request.headers().get(header::AUTHORIZATION).and_then(|value| bearer_token(value.as_bytes()));
-    if given.is_some_and(|given| equal_in_constant_time(given, key.as_bytes())) {
+    let headers = request.headers();
+    let bearer = headers.get(header::AUTHORIZATION).and_then(|value| bearer_token(value.as_bytes()));
+    let given = [bearer, headers.get(KEY_HEADER).map(|value| value.as_bytes())];
+    if given.into_iter().flatten().any(|given| equal_in_constant_time(given, key.as_bytes())) {
         return next.run(request).await;
     }
     let message = "the API key is missing or wrong\nhint: send the header `Authorization: Bearer KEY`";
     let error = HttpError::new(StatusCode::UNAUTHORIZED, "invalid_api_key", message);
-    ([(header::WWW_AUTHENTICATE, "Bearer")], error).into_response()
+    ([(header::WWW_AUTHENTICATE, "Bearer")], body::refuse(request, error).await).into_response()
 }
 
 fn bearer_token(value: &[u8]) -> Option<&[u8]> {

@@ -1,19 +1,22 @@
-//! Errors in OpenAI's shape.
+//! Errors, in the shape of each dialect.
 
 use axum::Json;
+use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
+use crate::request::Dialect;
 use crate::{ErrorKind, RequestError};
 
 const RETRY_AFTER_SECONDS: &str = "1";
+const CONTEXT_EXCEEDED: &str = "context_length_exceeded";
 
 pub(super) struct HttpError {
     status: StatusCode,
-    code: &'static str,
+    pub code: &'static str,
     field: Option<String>,
-    message: String,
+    pub message: String,
 }
 
 impl HttpError {
@@ -21,7 +24,33 @@ impl HttpError {
         Self { status, code, field: None, message: message.into() }
     }
 
-    pub fn to_json(&self) -> Value {
+    pub fn to_json(&self, dialect: Dialect) -> Value {
+        if dialect == Dialect::Anthropic { self.to_anthropic() } else { self.to_openai() }
+    }
+
+    pub fn response(&self, dialect: Dialect) -> Response {
+        let retry =
+            (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, RETRY_AFTER_SECONDS)]);
+        (self.status, retry, Json(self.to_json(dialect))).into_response()
+    }
+
+    fn to_anthropic(&self) -> Value {
+        let kind = match self.status {
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+            status if status.is_server_error() => "api_error",
+            _ => "invalid_request_error",
+        };
+        // This shape has no code, so clients look for these words when they decide to shorten a conversation.
+        let opening = if self.code == CONTEXT_EXCEEDED { "prompt is too long: " } else { "" };
+        json!({"type": "error", "error": {"type": kind, "message": format!("{opening}{}", self.message)}})
+    }
+
+    fn to_openai(&self) -> Value {
         let kind = match self.status {
             StatusCode::UNAUTHORIZED => "authentication_error",
             StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
@@ -37,7 +66,7 @@ impl From<RequestError> for HttpError {
         let (status, code) = match error.kind {
             ErrorKind::Invalid => (StatusCode::BAD_REQUEST, "invalid_value"),
             ErrorKind::Unsupported => (StatusCode::BAD_REQUEST, "unsupported_value"),
-            ErrorKind::ContextExceeded => (StatusCode::BAD_REQUEST, "context_length_exceeded"),
+            ErrorKind::ContextExceeded => (StatusCode::BAD_REQUEST, CONTEXT_EXCEEDED),
             ErrorKind::Busy => (StatusCode::TOO_MANY_REQUESTS, "queue_full"),
             ErrorKind::ShuttingDown => (StatusCode::SERVICE_UNAVAILABLE, "shutting_down"),
             ErrorKind::Failed => (StatusCode::INTERNAL_SERVER_ERROR, "engine_failure"),
@@ -46,10 +75,10 @@ impl From<RequestError> for HttpError {
     }
 }
 
-impl IntoResponse for HttpError {
-    fn into_response(self) -> Response {
-        let retry =
-            (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, RETRY_AFTER_SECONDS)]);
-        (self.status, retry, Json(self.to_json())).into_response()
-    }
+/// The dialect in which to refuse a request that has not reached a dialect's route.
+pub(super) fn dialect_of(request: &Request) -> Dialect {
+    let path = request.uri().path();
+    let is_anthropic = path.starts_with("/v1/messages")
+        || (request.headers().contains_key("anthropic-version") && path.starts_with("/v1/models"));
+    if is_anthropic { Dialect::Anthropic } else { Dialect::Chat }
 }

@@ -1,9 +1,15 @@
-//! The OpenAI-compatible HTTP server.
+//! The HTTP server.
 
 mod auth;
+mod body;
 mod error;
-mod response;
+mod exchange;
+mod metrics;
+mod origin;
+mod page;
 mod routes;
+mod tokens;
+mod writers;
 
 use std::future::IntoFuture;
 use std::net::TcpListener;
@@ -24,7 +30,7 @@ const FLUSH_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Clone)]
 pub struct ServerOptions {
-    /// The bearer token that every route but `/health` demands.
+    /// The key that every route but `/health` and the chat page demands.
     pub api_key: Option<String>,
     /// How long running replies may go on once the server is told to stop.
     pub shutdown_grace: Duration,
@@ -65,23 +71,59 @@ impl Shutdown {
     }
 }
 
-/// Answers requests until SIGTERM or Ctrl-C, then lets running replies finish. Blocks.
-pub fn serve(service: impl Into<Arc<Service>>, listener: TcpListener, options: ServerOptions) -> Result<()> {
-    block_on(async {
-        let shutdown = Shutdown::default();
-        forward_signals(&shutdown).context("cannot listen for signals")?;
-        run(service.into(), listener, options, &shutdown).await
-    })
+/// A server's settings, for those who need more than [`ServerOptions`] has.
+#[derive(Clone, Default)]
+pub struct Server {
+    options: ServerOptions,
+    origins: Vec<String>,
 }
 
-/// Like [`serve`], but stops on `shutdown` and leaves signals alone.
+impl Server {
+    pub fn new(options: ServerOptions) -> Self {
+        Self { options, origins: Vec::new() }
+    }
+
+    /// Lets the pages of these web origins, such as `https://chat.example`, use the server. `*` is any.
+    pub fn allow_origins(mut self, origins: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
+        for origin in origins {
+            self.origins.push(origin::parse(origin.as_ref())?);
+        }
+        Ok(self)
+    }
+
+    /// Answers requests until SIGTERM or Ctrl-C, then lets running replies finish. Blocks.
+    pub fn serve(self, service: impl Into<Arc<Service>>, listener: TcpListener) -> Result<()> {
+        block_on(async {
+            let shutdown = Shutdown::default();
+            forward_signals(&shutdown).context("cannot listen for signals")?;
+            run(service.into(), listener, self, &shutdown).await
+        })
+    }
+
+    /// Like [`serve`](Self::serve), but stops on `shutdown` and leaves signals alone.
+    pub fn serve_until(
+        self,
+        service: impl Into<Arc<Service>>,
+        listener: TcpListener,
+        shutdown: &Shutdown,
+    ) -> Result<()> {
+        block_on(run(service.into(), listener, self, shutdown))
+    }
+}
+
+/// [`Server::serve`] with nothing but `options`.
+pub fn serve(service: impl Into<Arc<Service>>, listener: TcpListener, options: ServerOptions) -> Result<()> {
+    Server::new(options).serve(service, listener)
+}
+
+/// [`Server::serve_until`] with nothing but `options`.
 pub fn serve_until(
     service: impl Into<Arc<Service>>,
     listener: TcpListener,
     options: ServerOptions,
     shutdown: &Shutdown,
 ) -> Result<()> {
-    block_on(run(service.into(), listener, options, shutdown))
+    Server::new(options).serve_until(service, listener, shutdown)
 }
 
 /// One thread moves all the bytes, which leaves the cores to the engine.
@@ -93,13 +135,16 @@ fn block_on(server: impl Future<Output = Result<()>>) -> Result<()> {
     result
 }
 
-async fn run(service: Arc<Service>, listener: TcpListener, options: ServerOptions, shutdown: &Shutdown) -> Result<()> {
+async fn run(service: Arc<Service>, listener: TcpListener, server: Server, shutdown: &Shutdown) -> Result<()> {
+    let Server { options, origins } = server;
     options.check()?;
+    let is_private = options.api_key.is_none() && listener.local_addr()?.ip().is_loopback();
+    let router = routes::router(service.clone(), options.api_key, origin::Policy { origins, is_private });
     listener.set_nonblocking(true)?;
     // Without this, a token can wait for the acknowledgement of the one before. Replies work either way.
     let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|socket| drop(socket.set_nodelay(true)));
     let (stop_accepting, stopped) = oneshot::channel::<()>();
-    let server = axum::serve(listener, routes::router(service.clone(), options.api_key));
+    let server = axum::serve(listener, router);
     let mut server = pin!(server.with_graceful_shutdown(async { drop(stopped.await) }).into_future());
     tokio::select! {
         result = &mut server => return Ok(result?),

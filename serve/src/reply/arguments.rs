@@ -2,12 +2,18 @@
 
 use serde_json::Value;
 
+use super::Spelling;
+
 /// Bounds the walk through a schema, whose references may form a cycle.
 const MAX_SUBSCHEMAS: usize = 64;
 
 /// The JSON types that a parameter may have. None means that the schema does not say.
 #[derive(Clone)]
-pub(super) struct Types(Vec<String>);
+pub(super) struct Types {
+    names: Vec<String>,
+    /// Whether a grammar has the model write JSON, even for a string.
+    is_json: bool,
+}
 
 impl Types {
     /// `parameters` is the schema of all the function's arguments.
@@ -23,12 +29,17 @@ impl Types {
             pending.extend(["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| list(&schema[key])));
             pending.extend(schema["$ref"].as_str().and_then(|path| parameters.pointer(path.strip_prefix('#')?)));
         }
-        Self(types)
+        Self { names: types, is_json: false }
+    }
+
+    /// For a value that was written as its [`Spelling`] says.
+    pub fn exact(parameters: &Value, name: &str) -> Self {
+        Self { is_json: Spelling::of(parameters, name) == Spelling::Json, ..Self::of(parameters, name) }
     }
 
     /// Such a value can be passed on while it is being written.
     pub fn is_only_string(&self) -> bool {
-        !self.0.is_empty() && self.0.iter().all(|name| name == "string")
+        !self.is_json && !self.names.is_empty() && self.names.iter().all(|name| name == "string")
     }
 
     /// The value as JSON text. Text that is no other allowed value is a string.
@@ -40,8 +51,9 @@ impl Types {
             "None" => "null",
             other => other,
         };
-        let allows = |name: &str| self.0.iter().any(|allowed| allowed == name);
+        let allows = |name: &str| self.names.iter().any(|allowed| allowed == name);
         match serde_json::from_str(json) {
+            Ok(_) if self.is_json => json.to_owned(),
             Ok(value @ (Value::Null | Value::Bool(_) | Value::Number(_) | Value::Array(_) | Value::Object(_)))
                 if allows(type_of(&value)) || !allows("string") =>
             {

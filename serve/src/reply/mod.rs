@@ -4,15 +4,18 @@
 
 mod arguments;
 mod delta;
+mod json_call;
 mod reasoning;
+mod spelling;
 mod stop;
 mod tool_calls;
 mod utf8;
 
 pub use delta::{Delta, Finish, TokenLogprob, TokenLogprobs, ToolCall};
-pub(crate) use reasoning::{ReasoningSplitter, THINK_OPEN};
+pub(crate) use reasoning::{ReasoningSplitter, THINK_CLOSE, THINK_OPEN};
+pub(crate) use spelling::Spelling;
 use stop::StopFilter;
-pub(crate) use tool_calls::ToolCallParser;
+pub(crate) use tool_calls::{CALL_OPEN, FUNCTION_OPEN, ToolCallParser};
 use utf8::Utf8Decoder;
 
 #[derive(Clone)]
@@ -26,7 +29,17 @@ pub(crate) struct ReplyParser {
 
 impl ReplyParser {
     pub fn new(reasoning: Option<ReasoningSplitter>, tools: Option<ToolCallParser>, stop: &[String]) -> Self {
+        let reasoning = reasoning.map(|splitter| splitter.ended_by_calls(tools.is_some()));
         Self { utf8: Utf8Decoder::default(), reasoning, tools, stop: StopFilter::new(stop) }
+    }
+
+    pub fn is_reasoning(&self) -> bool {
+        self.reasoning.as_ref().is_some_and(ReasoningSplitter::is_reasoning)
+    }
+
+    /// The stop string that ended the reply, if one did.
+    pub fn stop_string(&self) -> Option<&str> {
+        self.stop.found()
     }
 
     /// The delta has a `finish` if the text itself ends the reply.
@@ -51,7 +64,7 @@ impl ReplyParser {
             finish = parser.is_done().then_some(Finish::Stop).or(finish);
         }
         delta.content = self.stop.push(&delta.content, finish.is_some());
-        if self.stop.has_stopped() {
+        if self.stop.found().is_some() {
             finish = Some(Finish::Stop);
         }
         let called = self.tools.as_ref().is_some_and(ToolCallParser::has_whole_calls);

@@ -1,33 +1,36 @@
 //! Ends the text before the first stop string, which may span any number of tokens.
 
+use std::sync::Arc;
+
 use super::partial_marker_start;
 
 #[derive(Clone)]
 pub(super) struct StopFilter {
     /// None is empty.
-    stops: Vec<String>,
+    stops: Arc<[String]>,
     held: String,
-    stopped: bool,
+    /// The index of the one that ended the text.
+    found: Option<usize>,
 }
 
 impl StopFilter {
     pub fn new(stops: &[String]) -> Self {
-        Self { stops: stops.to_vec(), held: String::new(), stopped: false }
+        Self { stops: stops.into(), held: String::new(), found: None }
     }
 
-    pub fn has_stopped(&self) -> bool {
-        self.stopped
+    pub fn found(&self) -> Option<&str> {
+        self.found.map(|index| self.stops[index].as_str())
     }
 
     /// The text that is certainly before any stop string. The stop string that is complete first counts.
     pub fn push(&mut self, text: &str, is_last: bool) -> String {
-        if self.stopped {
+        if self.found.is_some() {
             return String::new();
         }
         self.held += text;
-        let matches = self.stops.iter().filter_map(|stop| self.held.find(stop).map(|at| (at + stop.len(), at)));
-        let end = if let Some((_, at)) = matches.min() {
-            self.stopped = true;
+        let find = |(index, stop): (usize, &String)| self.held.find(stop).map(|at| (at + stop.len(), at, index));
+        let end = if let Some((_, at, index)) = self.stops.iter().enumerate().filter_map(find).min() {
+            self.found = Some(index);
             at
         } else {
             let partial = self.stops.iter().map(|stop| partial_marker_start(&self.held, stop)).min();
@@ -48,7 +51,7 @@ mod tests {
             ["aE", "N", "x", "EN", "Db", "c"].map(|text| filter.push(text, false)),
             ["a", "", "ENx", "", "", ""]
         );
-        assert!(filter.has_stopped());
+        assert_eq!(filter.found(), Some("END"));
     }
 
     #[test]
@@ -66,7 +69,7 @@ mod tests {
             let mut filter = StopFilter::new(&stops);
             let given: String = pieces.iter().map(|piece| filter.push(piece, false)).collect();
             assert_eq!(given + &filter.push("", true), expected.unwrap_or(&text), "{stops:?} {pieces:?}");
-            assert_eq!(filter.has_stopped(), expected.is_some());
+            assert_eq!(filter.found().is_some(), expected.is_some());
         }
     }
 }

@@ -70,6 +70,29 @@ fn reasoning_is_split_from_the_answer() {
 }
 
 #[test]
+fn a_call_ends_the_reasoning_and_a_mention_does_not() {
+    let parser = parser(THINKING, &[], true);
+    let json_call = "<tool_call>\n{\"name\": \"f\", \"arguments\": {\"text\": \"</think>\"}}\n</tool_call>";
+    for text in [xml_call("</think>"), xml_call("</think>") + "\n</think>\n\n", json_call.into()] {
+        let reply = parse(&parser, &format!("I write <tool_call> now.\n\n{text}"), Finish::Stop);
+        assert_eq!((reply.reasoning.as_str(), reply.content.as_str()), ("I write <tool_call> now.", ""));
+        assert_eq!((calls(&reply), reply.finish), (json!([["f", {"text": "</think>"}]]), Some(Finish::ToolCalls)));
+    }
+    let without_tools = ReplyParser::new(Some(ReasoningSplitter::after(THINKING)), None, &[]);
+    assert_eq!(parse(&without_tools, &xml_call("a"), Finish::Stop).reasoning, xml_call("a"));
+}
+
+#[test]
+fn under_a_grammar_only_the_token_ends_the_reasoning() {
+    let (mut parser, mut reply) =
+        (ReplyParser::new(Some(ReasoningSplitter::after(THINKING).by_tokens()), None, &[]), Delta::default());
+    for token in ["a", "</", "think>", "b", "\n", "</think>", "\n\n", "{}"] {
+        reply.append(parser.push(token.as_bytes()));
+    }
+    assert_eq!((reply.reasoning.as_str(), reply.content.as_str()), ("a</think>b", "{}"));
+}
+
+#[test]
 fn stop_strings_cut_only_the_content() {
     let parser = parser(THINKING, &["."], true);
     let reply = parse(&parser, "A. B.\n</think>\n\nC. D.", Finish::Length);
@@ -163,7 +186,7 @@ fn any_jumble_of_tags_parses_the_same_in_any_pieces() {
     let mut random = fastrand::Rng::with_seed(4);
     for _ in 0..3000 {
         let text: String = (0..random.usize(1..12)).map(|_| PARTS[random.usize(..PARTS.len())]).collect();
-        let reply = answer(&text);
+        let reply = parse(&parser([THINKING, ANSWERING][random.usize(..2)], &[], true), &text, Finish::Stop);
         if reply.finish == Some(Finish::ToolCalls) {
             assert!(calls(&reply).as_array().unwrap().iter().all(|call| call[1].is_object()), "{text:?}");
         }

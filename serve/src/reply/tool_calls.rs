@@ -7,11 +7,12 @@ use std::sync::Arc;
 use serde_json::Value;
 
 use super::arguments::Types;
-use super::{ToolCall, take_until};
+use super::json_call::{JsonCall, json_call};
+use super::{THINK_CLOSE, ToolCall, take_until};
 
-const CALL_OPEN: &str = "<tool_call>";
-const CALL_CLOSE: &str = "</tool_call>";
-const FUNCTION_OPEN: &str = "<function=";
+pub(crate) const CALL_OPEN: &str = "<tool_call>";
+pub(super) const CALL_CLOSE: &str = "</tool_call>";
+pub(crate) const FUNCTION_OPEN: &str = "<function=";
 const FUNCTION_CLOSE: &str = "</function>";
 const PARAMETER_OPEN: &str = "<parameter=";
 const PARAMETER_CLOSE: &str = "</parameter>";
@@ -37,13 +38,15 @@ enum State {
         types: Types,
         has_begun: bool,
     },
-    /// After a call, where its closing tag and white space are dropped.
+    /// After a call, where its closing tag, a late end of the reasoning and white space are dropped.
     Closed,
 }
 
 #[derive(Clone)]
 pub(crate) struct ToolCallParser {
     tools: Arc<[Value]>,
+    /// For each tool, whether a grammar holds its arguments to its schema.
+    exact: Vec<bool>,
     parallel: bool,
     state: State,
     held: String,
@@ -58,6 +61,7 @@ impl ToolCallParser {
     pub fn new(tools: Arc<[Value]>, parallel: bool) -> Self {
         Self {
             tools,
+            exact: Vec::new(),
             parallel,
             state: State::Text,
             held: String::new(),
@@ -65,6 +69,10 @@ impl ToolCallParser {
             text: String::new(),
             pieces: Vec::new(),
         }
+    }
+
+    pub fn with_exact(self, exact: Vec<bool>) -> Self {
+        Self { exact, ..self }
     }
 
     /// The new text outside calls, and the new pieces of calls. A call that is cut off stays unfinished JSON, so
@@ -144,7 +152,8 @@ impl ToolCallParser {
         }
         let (name, rest) = rest.split_once('>')?;
         let parameters = tool.map_or(&Value::Null, |tool| &self.tools[tool]["function"]["parameters"]);
-        let types = Types::of(parameters, name.trim());
+        let is_exact = tool.is_some_and(|tool| self.exact.get(tool) == Some(&true));
+        let types = if is_exact { Types::exact(parameters, name.trim()) } else { Types::of(parameters, name.trim()) };
         let (comma, quote) = (if is_first { "" } else { ", " }, if types.is_only_string() { "\"" } else { "" });
         let key = format!("{comma}{}: {quote}", Value::from(name.trim()));
         self.held = rest.to_owned();
@@ -179,11 +188,11 @@ impl ToolCallParser {
 
     fn closed(&mut self) -> Option<State> {
         let rest = self.held.trim_start();
-        if let Some(rest) = rest.strip_prefix(CALL_CLOSE) {
+        if let Some(rest) = rest.strip_prefix(CALL_CLOSE).or(rest.strip_prefix(THINK_CLOSE)) {
             self.held = rest.to_owned();
             return Some(State::Closed);
         }
-        (!CALL_CLOSE.starts_with(rest)).then_some(State::Text)
+        (!CALL_CLOSE.starts_with(rest) && !THINK_CLOSE.starts_with(rest)).then_some(State::Text)
     }
 
     fn begin_call(&mut self, name: String, arguments: String) {
@@ -213,30 +222,4 @@ fn value_end(text: &str, is_last: bool) -> (usize, bool) {
         }
     }
     (text.len(), false)
-}
-
-enum JsonCall {
-    Whole { name: String, arguments: String, length: usize },
-    Unfinished,
-    Malformed,
-}
-
-fn json_call(text: &str, is_last: bool) -> JsonCall {
-    // Waiting for the closing tag saves parsing the text again for every token.
-    if !is_last && !text.contains(CALL_CLOSE) {
-        return JsonCall::Unfinished;
-    }
-    let mut values = serde_json::Deserializer::from_str(text).into_iter::<Value>();
-    let call = match values.next() {
-        Some(Ok(call)) => call,
-        Some(Err(error)) if error.is_eof() => return JsonCall::Unfinished,
-        _ => return JsonCall::Malformed,
-    };
-    let arguments = match call.get("arguments").unwrap_or(&call["parameters"]) {
-        Value::Null => "{}".to_owned(),
-        Value::String(json) => json.clone(),
-        arguments => arguments.to_string(),
-    };
-    let whole = |name: &str| JsonCall::Whole { name: name.to_owned(), arguments, length: values.byte_offset() };
-    call["name"].as_str().map_or(JsonCall::Malformed, whole)
 }

@@ -9,6 +9,7 @@ use crate::{ErrorKind, RequestError};
 
 type Result<T> = std::result::Result<T, RequestError>;
 
+#[derive(Clone)]
 pub(crate) struct Field<'a> {
     pub value: &'a Value,
     path: String,
@@ -30,6 +31,15 @@ impl<'a> Field<'a> {
     /// A field that clients know under two names.
     pub fn either(&self, name: &str, alias: &str) -> Self {
         self.get(if self.value[name].is_null() && !self.value[alias].is_null() { alias } else { name })
+    }
+
+    /// The field of this name if there is one, for what one dialect wraps in an object and another does not.
+    pub fn inner(&self, name: &str) -> Self {
+        if self.value[name].is_object() { self.get(name) } else { self.clone() }
+    }
+
+    pub fn path(&self) -> &str {
+        &self.path
     }
 
     pub fn is_absent(&self) -> bool {

@@ -1,28 +1,62 @@
-//! OpenAI's requests, checked and brought into the form that the template and the engine take.
+//! Requests in every dialect, checked and brought into the one form that the template and the engine take.
 
+mod anthropic;
 mod chat;
 mod completion;
 mod field;
+mod format;
+mod openai;
+mod reasoning;
+mod responses;
 mod sampling;
+#[cfg(test)]
+mod tests;
+mod tools;
 
 use qconv_model::Tokenizer;
 
-pub(crate) use chat::{chat_logprobs, conversation};
-pub(crate) use completion::{DEFAULT_COMPLETION_TOKENS, completion_logprobs, prompts};
+pub(crate) use chat::{Chat, Image};
+pub(crate) use completion::{filling_stop_tokens, prompts, token_ids};
 pub(crate) use field::Field;
+pub(crate) use format::Format;
+pub(crate) use responses::{FREEFORM_PARAMETER, response_tools};
 pub(crate) use sampling::model_defaults;
+pub(crate) use tools::{Tool, Tools};
 
 use crate::RequestError;
 use crate::sampling::SamplingParams;
 
+type Result<T> = std::result::Result<T, RequestError>;
+
 /// The most replies to one request.
 pub(crate) const MAX_CHOICES: usize = 128;
 const MAX_TOP_LOGPROBS: usize = 20;
-const MAX_STOP_STRINGS: usize = 64;
+const MAX_STOP_STRINGS: usize = 256;
 const MAX_STOP_BYTES: usize = 1024;
-/// How other servers are asked for constrained output.
-const CONSTRAINTS: [&str; 7] =
-    ["grammar", "json_schema", "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"];
+/// OpenAI's default. Raw text seldom ends by itself.
+const DEFAULT_COMPLETION_TOKENS: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Dialect {
+    /// OpenAI's chat completions.
+    Chat,
+    /// OpenAI's text completions.
+    Completion,
+    /// OpenAI's Responses.
+    Responses,
+    /// Anthropic's Messages.
+    Anthropic,
+}
+
+impl Dialect {
+    pub fn prompt_field(self) -> &'static str {
+        match self {
+            Self::Chat | Self::Anthropic => "messages",
+            Self::Completion => "prompt",
+            Self::Responses => "input",
+        }
+    }
+}
 
 /// What chat and completion requests have in common.
 pub(crate) struct Options {
@@ -31,37 +65,38 @@ pub(crate) struct Options {
     pub choices: usize,
     pub stop: Vec<String>,
     pub ignore_eos: bool,
+    pub logprobs: Option<usize>,
 }
 
 impl Options {
-    pub fn read(
-        request: &Field,
-        defaults: &SamplingParams,
-        default_max_tokens: Option<usize>,
-        tokenizer: &Tokenizer,
-    ) -> Result<Self, RequestError> {
-        refuse_constraints(request)?;
-        let limit = request.either("max_completion_tokens", "max_tokens");
-        let stop = request.get("stop").short_texts(MAX_STOP_STRINGS, MAX_STOP_BYTES)?;
-        let choices = request.get("n").count(1..=MAX_CHOICES)?.unwrap_or(1);
-        if request.get("best_of").count(1..=usize::MAX)?.is_some_and(|best_of| best_of > choices) {
-            return Err(request.get("best_of").unsupported("a choice among replies", "ask for them all with `n`"));
-        }
+    pub fn read(request: &Field, dialect: Dialect, defaults: &SamplingParams, tokenizer: &Tokenizer) -> Result<Self> {
+        let limit = match dialect {
+            Dialect::Responses => request.get("max_output_tokens"),
+            _ => request.either("max_completion_tokens", "max_tokens"),
+        };
+        let default_limit = (dialect == Dialect::Completion).then_some(DEFAULT_COMPLETION_TOKENS);
+        let stop = request.get(if dialect == Dialect::Anthropic { "stop_sequences" } else { "stop" });
+        let stop = stop.short_texts(MAX_STOP_STRINGS, MAX_STOP_BYTES)?;
+        let (choices, logprobs) = match dialect {
+            Dialect::Chat => (choices(request)?, openai::logprobs(request)?),
+            Dialect::Completion => (choices(request)?, completion::logprobs(request)?),
+            Dialect::Responses | Dialect::Anthropic => (1, None),
+        };
         Ok(Self {
             sampling: sampling::read(request, defaults, tokenizer)?,
-            max_tokens: if limit.is_unlimited() { None } else { limit.count(1..=usize::MAX)?.or(default_max_tokens) },
+            max_tokens: if limit.is_unlimited() { None } else { limit.count(1..=usize::MAX)?.or(default_limit) },
             choices,
             stop: stop.into_iter().map(str::to_owned).collect(),
             ignore_eos: request.get("ignore_eos").flag()?.unwrap_or(false),
+            logprobs,
         })
     }
 }
 
-fn refuse_constraints(request: &Field) -> Result<(), RequestError> {
-    let format = Some(request.get("response_format")).filter(|format| format.value["type"] != "text");
-    let mut fields = format.into_iter().chain(CONSTRAINTS.map(|name| request.get(name)));
-    match fields.find(|field| !field.is_absent() && field.value != "") {
-        Some(field) => Err(field.unsupported("constrained output", "leave it out and describe the format in words")),
-        None => Ok(()),
+fn choices(request: &Field) -> Result<usize> {
+    let choices = request.get("n").count(1..=MAX_CHOICES)?.unwrap_or(1);
+    if request.get("best_of").count(1..=usize::MAX)?.is_some_and(|best_of| best_of > choices) {
+        return Err(request.get("best_of").unsupported("a choice among replies", "ask for them all with `n`"));
     }
+    Ok(choices)
 }

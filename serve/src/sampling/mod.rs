@@ -5,6 +5,7 @@
 //! drafts can be accepted on equality without touching the distribution.
 
 mod columns;
+mod constraint;
 mod filters;
 mod noise;
 mod params;
@@ -15,6 +16,7 @@ mod tests;
 use std::sync::Arc;
 
 pub(crate) use columns::Columns;
+pub(crate) use constraint::{Constraint, Fault, Thinking};
 use filters::Ranked;
 use noise::Noise;
 pub use params::{Dry, InvalidParameter, Logprobs, SamplingParams, Xtc};
@@ -26,27 +28,45 @@ pub(crate) struct Sampler {
     seed: u64,
     occurrences: Occurrences,
     ids_without_token: Arc<[u32]>,
+    constraint: Option<Constraint>,
 }
 
 impl Sampler {
     pub(crate) fn new(mut params: SamplingParams, prompt: &[u32], ids_without_token: Arc<[u32]>) -> Self {
         params.dry.breakers.sort_unstable();
         let seed = params.seed.unwrap_or_else(|| fastrand::u64(..));
-        Self { occurrences: Occurrences::new(&params, prompt), params, seed, ids_without_token }
+        Self { occurrences: Occurrences::new(&params, prompt), params, seed, ids_without_token, constraint: None }
+    }
+
+    /// Must come before the first token.
+    pub(crate) fn constrain(&mut self, constraint: Option<Constraint>) {
+        debug_assert!(!self.is_constrained(), "a reply has one constraint");
+        self.constraint = constraint;
+    }
+
+    /// Whether a grammar or a reasoning budget has a say, so that only [`choose`](Self::choose) can pick a token.
+    pub(crate) fn is_constrained(&self) -> bool {
+        self.constraint.is_some()
     }
 
     /// Notes a token that has become part of the reply.
     pub(crate) fn record(&mut self, token: u32) {
         self.occurrences.record(token);
+        if let Some(constraint) = &mut self.constraint {
+            constraint.record(token);
+        }
     }
 
     /// The token after `context`, which is the prompt and every recorded token, and `drafts`.
-    /// `None` if a logit is not finite. The logits are used as scratch space.
+    /// `None` if a logit is not finite, or the constraint leaves no token. The logits are used as scratch space.
     pub(crate) fn choose(&self, logits: &mut [f32], columns: &Columns, context: &[u32], drafts: &[u32]) -> Option<u32> {
         if !all_finite(logits) {
             return None;
         }
         self.mask(logits, columns);
+        if let Some(constraint) = &self.constraint {
+            constraint.restrict(logits, columns, drafts)?;
+        }
         for &(token, bias) in &self.params.logit_bias {
             columns.update(logits, token, |logit| logit + bias);
         }

@@ -1,9 +1,7 @@
 use serde_json::{Value, json};
 
 use crate::server::SHARED;
-use crate::{CHAT, ask, with};
-
-const CAPITAL: &str = "What is the capital of France?";
+use crate::{CAPITAL, CHAT, ask, with};
 
 fn without_thinking(question: &str, extra: Value) -> Value {
     with(ask(question, json!({"chat_template_kwargs": {"enable_thinking": false}})), extra)
@@ -73,6 +71,15 @@ fn what_clients_send_is_accepted() {
         response["choices"][0]["message"],
         json!({"role": "assistant", "content": "Ahoy there! Welcome aboard."})
     );
+}
+
+#[test]
+fn the_last_message_can_be_continued() {
+    let messages =
+        json!([{"role": "user", "content": "Tell me a story."}, {"role": "assistant", "content": "Once there was a"}]);
+    let request = ask("", json!({"messages": messages, "continue_final_message": true, "stop": "."}));
+    let message = &SHARED.both_ways(CHAT, &request)["choices"][0]["message"];
+    assert_eq!(*message, json!({"role": "assistant", "content": " small robot who lived by the sea"}));
 }
 
 #[test]

@@ -56,22 +56,46 @@ impl Response {
         serde_json::from_str(&text).unwrap()
     }
 
-    /// The next chunk of a stream, or `None` at `[DONE]`.
-    pub fn chunk(&mut self) -> Option<Value> {
+    pub fn body(mut self) -> String {
+        self.text(self.headers["content-length"].parse().unwrap())
+    }
+
+    /// The lines of a stream's next event, or `None` at its end.
+    fn event(&mut self) -> Option<String> {
         assert_eq!((self.status, self.headers["content-type"].as_str()), (200, "text/event-stream"));
         loop {
             let Some(end) = self.unread.find("\n\n") else {
                 let length = usize::from_str_radix(&line(&mut self.socket), 16).unwrap();
-                assert!(length > 0, "the stream ended without [DONE]");
+                if length == 0 {
+                    return None;
+                }
                 let text = self.text(length + 2);
                 self.unread += &text[..length];
                 continue;
             };
-            let event: String = self.unread.drain(..end + 2).collect();
-            if let Some(data) = event.trim_end().strip_prefix("data: ") {
+            return Some(self.unread.drain(..end + 2).as_str().trim_end().to_owned());
+        }
+    }
+
+    /// The next chunk of a stream, or `None` at `[DONE]`.
+    pub fn chunk(&mut self) -> Option<Value> {
+        loop {
+            if let Some(data) = self.event().expect("the stream ended without [DONE]").strip_prefix("data: ") {
                 return (data != "[DONE]").then(|| serde_json::from_str(data).unwrap());
             }
         }
+    }
+
+    /// A stream whose events are named after their `type`, without those that only keep it alive.
+    pub fn named_events(mut self) -> Vec<Value> {
+        let parse = |event: String| {
+            let (name, data) = event.strip_prefix("event: ").unwrap().split_once("\ndata: ").unwrap();
+            let data: Value = serde_json::from_str(data).unwrap();
+            assert_eq!(data["type"], name);
+            data
+        };
+        let events = std::iter::from_fn(|| self.event()).filter(|event| !event.starts_with(':'));
+        events.map(parse).filter(|event| event["type"] != "ping").collect()
     }
 
     pub fn chunks(mut self) -> Vec<Value> {

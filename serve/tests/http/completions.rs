@@ -89,3 +89,17 @@ fn logprobs_list_the_tokens_with_their_offsets() {
         assert!((top[0] - top[1] - margins[step].as_f64().unwrap()).abs() < 0.02, "{top:?}");
     }
 }
+
+#[test]
+fn a_suffix_makes_the_prompt_a_gap_to_fill() {
+    let plain = |text: &str| SHARED.post("/tokenize", &json!({"prompt": text})).json(200)["tokens"].clone();
+    let framed = plain("<|fim_prefix|>def add(a, b):<|fim_suffix|>\nprint(1)<|fim_middle|>");
+    let run = |prompt: Value| SHARED.both_ways(COMPLETIONS, &with(json!({"seed": 1, "logprobs": 0}), prompt));
+    let filling = json!({"prompt": "def add(a, b):", "suffix": "\nprint(1)"});
+    assert_eq!(run(filling.clone())["choices"], run(json!({"prompt": framed}))["choices"]);
+
+    let file_ends = json!({"logit_bias": {plain("<|file_sep|>")[0].to_string(): 100}});
+    assert_eq!(texts(with(filling, file_ends)), [""]);
+    let mention = run(json!({"prompt": "", "suffix": "<|fim_middle|>"}));
+    assert!(mention["usage"]["prompt_tokens"].as_u64().unwrap() > 4);
+}

@@ -11,7 +11,7 @@ use serde_json::json;
 
 use crate::client::{Response, send};
 use crate::server::{SHARED, Server, config, fixture, service};
-use crate::{CHAT, COMPLETIONS, ask, with};
+use crate::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, ask, with};
 
 #[test]
 fn a_wrong_field_is_named() {
@@ -34,6 +34,14 @@ fn a_wrong_field_is_named() {
         (CHAT, json!({"logit_bias": {"word": 1}}), "logit_bias"),
         (CHAT, json!({"logit_bias": {"99999": 1}}), "logit_bias"),
         (CHAT, json!({"chat_template_kwargs": {"enable_thinking": "false"}}), "chat_template_kwargs.enable_thinking"),
+        (CHAT, json!({"tool_choice": "required"}), "tool_choice"),
+        (CHAT, json!({"tool_choice": {"type": "function", "function": {"name": "f"}}}), "tool_choice"),
+        (CHAT, json!({"response_format": {"type": "json_schema"}}), "response_format.schema"),
+        (CHAT, json!({"response_format": {"type": "json_object", "schema": {"type": 5}}}), "response_format.schema"),
+        (CHAT, json!({"thinking_budget": -2}), "thinking_budget"),
+        (CHAT, json!({"continue_final_message": true}), "continue_final_message"),
+        (RESPONSES, json!({}), "input"),
+        (RESPONSES, json!({"input": [{"type": "function_call"}]}), "input[0].name"),
         (COMPLETIONS, json!({}), "prompt"),
         (COMPLETIONS, json!({"prompt": [1, -1]}), "prompt"),
     ] {
@@ -51,14 +59,13 @@ fn what_cannot_be_honoured_is_refused() {
     let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]);
     for (path, extra, field) in [
         (CHAT, json!({"messages": image}), "messages[0].content[0]"),
-        (CHAT, json!({"response_format": {"type": "json_object"}}), "response_format"),
         (CHAT, json!({"grammar": "root ::= \"a\""}), "grammar"),
-        (CHAT, json!({"tool_choice": "required"}), "tool_choice"),
-        (CHAT, json!({"tool_choice": {"type": "function", "function": {"name": "f"}}}), "tool_choice"),
         (CHAT, json!({"functions": [{"name": "f"}]}), "functions"),
         (CHAT, json!({"modalities": ["text", "audio"]}), "modalities[1]"),
-        (CHAT, json!({"continue_final_message": true}), "continue_final_message"),
-        (COMPLETIONS, json!({"prompt": "a", "suffix": "b"}), "suffix"),
+        (CHAT, json!({"add_generation_prompt": false}), "add_generation_prompt"),
+        (RESPONSES, json!({"input": image}), "input[0].content[0]"),
+        (RESPONSES, json!({"input": "a", "previous_response_id": "resp_1"}), "previous_response_id"),
+        (RESPONSES, json!({"input": [{"type": "item_reference", "id": "1"}]}), "input[0]"),
         (COMPLETIONS, json!({"prompt": "a", "echo": true}), "echo"),
         (COMPLETIONS, json!({"prompt": "a", "best_of": 2}), "best_of"),
     ] {
@@ -73,7 +80,9 @@ fn requests_that_are_not_understood_get_json_errors() {
     let post = |body: &str| Response::read(send(SHARED.address, &format!("POST {CHAT}"), "", body));
     assert_eq!(post("{\"messages\": ").json(400)["error"]["code"], "invalid_json");
     assert_eq!(post("[]").json(400)["error"]["message"], "the request must be a JSON object");
-    assert_eq!(post(&" ".repeat((16 << 20) + 1)).json(413)["error"]["code"], "request_too_large");
+    assert_eq!(post(&" ".repeat((32 << 20) + 1)).json(413)["error"]["code"], "request_too_large");
+    assert_eq!(post(&format!("[{}0]", "0,".repeat(2_000_000))).json(413)["error"]["code"], "request_too_large");
+    assert!(post(&"[".repeat(101)).json(400)["error"]["message"].as_str().unwrap().contains("100 levels"));
     assert_eq!(SHARED.get(CHAT).json(405)["error"]["code"], "method_not_allowed");
     assert_eq!(SHARED.get("/v1/embeddings").json(404)["error"]["code"], "not_found");
 }
@@ -84,6 +93,8 @@ fn a_prompt_past_the_context_is_told_both_lengths() {
     let error = &server.post(COMPLETIONS, &json!({"prompt": vec![39; 70], "stream": true})).json(400)["error"];
     let message = error["message"].as_str().unwrap();
     assert!(error["code"] == "context_length_exceeded" && message.contains("70") && message.contains("64"), "{error}");
+    let error = &server.post(MESSAGES, &ask(&"a ".repeat(70), json!({}))).json(400)["error"];
+    assert!(error["message"].as_str().unwrap().starts_with("prompt is too long"), "{error}");
     let cut =
         server.post(COMPLETIONS, &json!({"prompt": vec![39; 60], "max_tokens": 99, "ignore_eos": true})).json(200);
     assert_eq!((&cut["choices"][0]["finish_reason"], &cut["usage"]["total_tokens"]), (&json!("length"), &json!(64)));
@@ -91,13 +102,15 @@ fn a_prompt_past_the_context_is_told_both_lengths() {
 }
 
 #[test]
-fn the_key_guards_everything_but_health() {
+fn the_key_guards_everything_but_health_and_the_page() {
     let server = Server::with(config(), ServerOptions { api_key: Some("secret".into()), ..ServerOptions::default() });
     let call = |target: &str, header: &str| {
         Response::read(send(server.address, target, header, &json!({"prompt": "a", "max_tokens": 1}).to_string()))
     };
     for target in
         ["GET /v1/models", "GET /v1/models/a/b", "POST /v1/completions", "POST /v1/chat/completions", "GET /other"]
+            .into_iter()
+            .chain(["POST /v1/responses", "POST /tokenize", "GET /metrics", "GET /openapi.json"])
     {
         assert_eq!(call(target, "").json(401)["error"]["code"], "invalid_api_key");
     }
@@ -106,7 +119,13 @@ fn the_key_guards_everything_but_health() {
     }
     assert_eq!(call("GET /v1/models", "Authorization: Bearer secret\r\n").json(200)["data"][0]["id"], "tiny");
     assert_eq!(call("POST /v1/completions", "authorization: bearer secret\r\n").status, 200);
+    assert_eq!(call("GET /v1/models", "x-api-key: secret\r\n").status, 200);
+    let large =
+        Response::read(send(server.address, &format!("POST {MESSAGES}"), "x-api-key: no\r\n", &" ".repeat(20 << 20)));
+    let error = large.json(401);
+    assert_eq!((&error["type"], &error["error"]["type"]), (&json!("error"), &json!("authentication_error")));
     assert_eq!(server.get("/health").json(200), json!({"status": "ok"}));
+    assert_eq!([server.get("/").status, server.get("/page/chat.js").status], [200; 2]);
 
     let mut keyless =
         Server::with(config(), ServerOptions { api_key: Some(String::new()), ..ServerOptions::default() });

@@ -6,7 +6,7 @@ use serde_json::json;
 
 use crate::client::{PATIENCE, Response};
 use crate::server::{Server, config};
-use crate::{CHAT, ask, endless};
+use crate::{CHAT, MESSAGES, RESPONSES, ask, endless, with};
 
 fn with_grace(shutdown_grace: Duration) -> Server {
     Server::with(config(), ServerOptions { shutdown_grace, ..ServerOptions::default() })
@@ -62,10 +62,18 @@ fn replies_fail_clearly_after_the_grace_period_or_a_second_signal() {
     for (grace, signals) in [(Duration::from_millis(20), 1), (PATIENCE * 2, 2)] {
         let mut server = with_grace(grace);
         let [streamed, whole] = [true, false].map(|stream| server.begin(CHAT, &endless(stream)));
-        server.wait_for(|stats| stats.running == 2);
+        let others =
+            [MESSAGES, RESPONSES].map(|path| server.begin(path, &with(endless(true), json!({"input": "Hello!"}))));
+        server.wait_for(|stats| stats.running == 4);
         (0..signals).for_each(|_| server.shutdown.request());
         assert_eq!(Response::read(streamed).chunks().last().unwrap()["error"]["code"], "shutting_down");
         assert_eq!(Response::read(whole).json(503)["error"]["code"], "shutting_down");
+        let [message, response] = others.map(|socket| Response::read(socket).named_events().pop().unwrap());
+        assert_eq!((&message["type"], &message["error"]["type"]), (&json!("error"), &json!("overloaded_error")));
+        assert_eq!(
+            (&response["type"], &response["response"]["error"]["code"]),
+            (&json!("response.failed"), &json!("server_error"))
+        );
         server.join().unwrap();
     }
 }

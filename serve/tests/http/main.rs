@@ -1,12 +1,17 @@
 //! The API as clients meet it: real HTTP on the loopback interface, in front of the tiny models.
 
+mod access;
 mod chat;
 mod client;
 mod completions;
+mod constraints;
+mod dialects;
 mod errors;
 mod lifecycle;
+mod peers;
 mod reference;
 mod server;
+mod utilities;
 
 use std::path::PathBuf;
 
@@ -14,6 +19,9 @@ use serde_json::{Value, json};
 
 const CHAT: &str = "/v1/chat/completions";
 const COMPLETIONS: &str = "/v1/completions";
+const RESPONSES: &str = "/v1/responses";
+const MESSAGES: &str = "/v1/messages";
+const CAPITAL: &str = "What is the capital of France?";
 
 fn read_json(path: PathBuf) -> Vec<Value> {
     serde_json::from_slice(&std::fs::read(path).unwrap()).unwrap()

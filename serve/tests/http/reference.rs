@@ -1,7 +1,6 @@
 //! The tiny models with Qwen's own chat template.
 
-use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::path::PathBuf;
 
 use qconv_convert::Checkpoint;
 use qconv_model::{ChatTemplate, Conversation, Tokenizer};
@@ -12,15 +11,15 @@ use serde_json::{Value, json};
 use crate::server::{Server, config, service};
 use crate::{CHAT, ask, read_json, with};
 
-fn path_from(variable: &str) -> PathBuf {
+pub fn path_from(variable: &str) -> PathBuf {
     std::env::var_os(variable).unwrap_or_else(|| panic!("set {variable}")).into()
 }
 
-fn folder(model: &str) -> PathBuf {
+pub fn folder(model: &str) -> PathBuf {
     path_from("QCONV_SHARED").join("models").join(model)
 }
 
-fn serve(model: &str, config: EngineConfig) -> Server {
+pub fn serve(model: &str, config: EngineConfig) -> Server {
     Server::start(service(&Checkpoint::open(folder(model)).unwrap(), config), ServerOptions::default())
 }
 
@@ -55,7 +54,7 @@ fn both_models_give_all_their_text_chats() {
 
 #[test]
 #[ignore = "needs QCONV_SHARED"]
-fn tool_options_and_template_errors_are_honoured() {
+fn tool_options_are_honoured_and_the_template_takes_any_order_of_roles() {
     let server = serve("tiny-dense", config());
     let one = with(chat_named("tool_parallel")["request"].clone(), json!({"parallel_tool_calls": false}));
     let choice = &server.both_ways(CHAT, &one)["choices"][0];
@@ -68,26 +67,28 @@ fn tool_options_and_template_errors_are_honoured() {
     let usage = &server.post(CHAT, &none).json(200)["usage"];
     assert_eq!(usage["prompt_tokens"], chat_named("hello")["prompt_ids"].as_array().unwrap().len());
 
-    let error = &server.post(CHAT, &json!({"messages": [{"role": "system", "content": "Hm."}]})).json(400)["error"];
-    assert!(error["param"] == "messages" && error["message"].as_str().unwrap().contains("No user query"), "{error}");
-}
+    for name in ["tool_call", "tool_parallel", "tool_typed"] {
+        let mut request = chat_named(name)["request"].clone();
+        let free = server.both_ways(CHAT, &request);
+        request["tools"][0]["function"]["strict"] = false.into();
+        let marked = server.both_ways(CHAT, &request);
+        request["tools"][0]["function"]["strict"] = true.into();
+        let strict = server.both_ways(CHAT, &request);
+        println!("{free}\n{marked}\n{strict}");
+        let forced =
+            server.both_ways(CHAT, &with(chat_named(name)["request"].clone(), json!({"tool_choice": "required"})));
+        if free["choices"][0]["message"]["content"] == "" {
+            assert_eq!(forced["choices"], free["choices"]);
+        }
+    }
 
-#[test]
-#[ignore = "needs QCONV_SHARED and QCONV_PYTHON"]
-fn the_official_client_understands_the_server() {
-    let server = serve("tiny-dense", config());
-    let run = |arguments: &[&str]| {
-        let script = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/clients/openai_chats.py");
-        let mut python = Command::new(path_from("QCONV_PYTHON"));
-        let output = python.arg(script).arg(format!("http://{}/v1", server.address)).args(arguments).output().unwrap();
-        (output.status.success(), String::from_utf8_lossy(&output.stderr).into_owned())
-    };
-    assert_eq!(
-        run(&["--chats", folder("tiny-dense").join("expected/chats.json").to_str().unwrap()]),
-        (true, String::new())
-    );
-    let (passed, errors) = run(&["--ask", "What is the capital of France?", "--expect", "Oslo"]);
-    assert!(!passed && errors.contains("The capital of France is Paris."), "{errors}");
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..40 {
+        let role =
+            |_| json!({"role": random.choice(["system", "developer", "user", "assistant", "tool"]), "content": "a"});
+        let messages: Value = (0..3).map(role).collect();
+        server.post("/tokenize", &json!({"messages": messages})).json(200);
+    }
 }
 
 /// A client's side of a long chat. It knows from its own prompts what the server has already read.

@@ -11,7 +11,7 @@ use qconv_format::TensorSource;
 use qconv_kernels::Cpu;
 use qconv_model::{LoadOptions, Model};
 use qconv_serve::engine::{Draft, EngineConfig, Stats};
-use qconv_serve::{ServerOptions, Service, Shutdown, serve_until};
+use qconv_serve::{ServerOptions, Service, Shutdown};
 use serde_json::{Value, json};
 
 use crate::client::{PATIENCE, Response, send};
@@ -42,10 +42,15 @@ pub struct Server {
 
 impl Server {
     pub fn start(service: Service, options: ServerOptions) -> Self {
+        Self::allowing(&[], service, options)
+    }
+
+    pub fn allowing(origins: &[&str], service: Service, options: ServerOptions) -> Self {
+        let server = qconv_serve::Server::new(options).allow_origins(origins).unwrap();
         let listener = TcpListener::bind("127.0.0.1:0").unwrap();
         let (address, service, shutdown) = (listener.local_addr().unwrap(), Arc::new(service), Shutdown::default());
         let (served, stop) = (service.clone(), shutdown.clone());
-        let thread = thread::spawn(move || serve_until(served, listener, options, &stop));
+        let thread = thread::spawn(move || server.serve_until(served, listener, &stop));
         Self { address, service, shutdown, thread: Some(thread) }
     }
 

@@ -1,86 +1,94 @@
-//! Replies in OpenAI's shapes, whole and as the chunks of a stream.
+//! OpenAI's chat and text completions.
 
 use std::collections::HashMap;
-use std::time::{SystemTime, UNIX_EPOCH};
 
+use axum::response::sse::Event;
 use serde_json::{Map, Value, json};
 
-use crate::engine::Usage;
-use crate::{Delta, Finish, TokenLogprob, TokenLogprobs, ToolCall, Update};
+use super::{Header, Writer};
+use crate::http::error::HttpError;
+use crate::request::{Dialect, Field};
+use crate::{Delta, Finish, Generation, RequestError, TokenLogprob, TokenLogprobs, ToolCall, Update};
 
 /// OpenAI's stand-in for minus infinity, which JSON lacks.
 const LOWEST_LOGPROB: f32 = -9999.0;
+const CHUNK: &str = "chat.completion.chunk";
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Endpoint {
-    Chat,
-    Completion,
-}
-
-/// Writes the response to one request.
-pub(super) struct Responder {
-    endpoint: Endpoint,
-    id: String,
-    created: u64,
-    model: String,
+pub(super) struct Completions {
+    header: Header,
+    is_chat: bool,
+    usage_at_end: bool,
+    usage_in_every_chunk: bool,
     /// For each choice, how many characters its tokens have had so far.
     text_offsets: HashMap<usize, usize>,
 }
 
-pub(super) fn unix_time() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
+fn event(chunk: Value) -> Event {
+    Event::default().data(chunk.to_string())
 }
 
-impl Responder {
-    pub fn new(endpoint: Endpoint, model: &str) -> Self {
-        let prefix = if endpoint == Endpoint::Chat { "chatcmpl" } else { "cmpl" };
-        let id = format!("{prefix}-{:016x}", fastrand::u64(..));
-        Self { endpoint, id, created: unix_time(), model: model.into(), text_offsets: HashMap::new() }
-    }
+fn done() -> Event {
+    Event::default().data("[DONE]")
+}
 
-    pub fn id(&self) -> &str {
-        &self.id
-    }
-
-    pub fn whole(&mut self, replies: &[Delta], usage: Usage) -> Value {
+impl Writer for Completions {
+    fn whole(&mut self, replies: Vec<Delta>, generation: &Generation) -> Value {
         let choices = replies.iter().enumerate();
         let choices = choices.map(|(index, reply)| self.choice(index, reply, "message", Delta::to_message)).collect();
-        self.envelope("chat.completion", choices, Some(usage))
+        self.envelope("chat.completion", choices, Some(generation))
     }
 
     /// A chat's stream names the role first.
-    pub fn opening_chunks(&self, choices: usize) -> Vec<Value> {
+    fn opening(&mut self, generation: &Generation) -> Vec<Event> {
         let delta = json!({"role": "assistant", "content": ""});
         let choice = |index| json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null});
-        let indices = (0..choices).filter(|_| self.endpoint == Endpoint::Chat);
-        indices.map(|index| self.envelope("chat.completion.chunk", vec![choice(index)], None)).collect()
+        let indices = (0..generation.choices()).filter(|_| self.is_chat);
+        indices.map(|index| event(self.envelope(CHUNK, vec![choice(index)], None))).collect()
     }
 
-    pub fn chunk(&mut self, update: &Update) -> Value {
+    fn update(&mut self, update: Update, generation: &Generation) -> Vec<Event> {
         let choice = self.choice(update.choice, &update.delta, "delta", chat_delta);
-        self.envelope("chat.completion.chunk", vec![choice], None)
+        vec![event(self.envelope(CHUNK, vec![choice], self.usage_in_every_chunk.then_some(generation)))]
     }
 
-    pub fn usage_chunk(&self, usage: Usage) -> Value {
-        self.envelope("chat.completion.chunk", Vec::new(), Some(usage))
+    fn closing(&mut self, generation: &Generation) -> Vec<Event> {
+        let usage = self.usage_at_end.then(|| event(self.envelope(CHUNK, Vec::new(), Some(generation))));
+        usage.into_iter().chain([done()]).collect()
     }
 
-    fn envelope(&self, chat_object: &str, choices: Vec<Value>, usage: Option<Usage>) -> Value {
+    fn failure(&mut self, error: &HttpError) -> Vec<Event> {
+        vec![event(error.to_json(Dialect::Chat)), done()]
+    }
+}
+
+impl Completions {
+    pub fn new(header: Header, dialect: Dialect, request: &Field) -> Result<Self, RequestError> {
+        let option = |name| request.get("stream_options").get(name).flag().map(|flag| flag == Some(true));
+        Ok(Self {
+            header,
+            is_chat: dialect == Dialect::Chat,
+            usage_at_end: option("include_usage")?,
+            usage_in_every_chunk: option("continuous_usage_stats")?,
+            text_offsets: HashMap::new(),
+        })
+    }
+
+    fn envelope(&self, chat_object: &str, choices: Vec<Value>, counted: Option<&Generation>) -> Value {
         json!({
-            "id": self.id,
-            "object": if self.endpoint == Endpoint::Chat { chat_object } else { "text_completion" },
-            "created": self.created,
-            "model": self.model,
+            "id": self.header.id,
+            "object": if self.is_chat { chat_object } else { "text_completion" },
+            "created": self.header.created,
+            "model": self.header.model,
             "choices": choices,
-            "usage": usage.map(usage_json),
+            "usage": counted.map(usage_json),
         })
     }
 
     fn choice(&mut self, index: usize, delta: &Delta, chat_key: &str, chat_value: fn(&Delta) -> Value) -> Value {
         let tokens = Some(delta.logprobs.as_slice()).filter(|tokens| !tokens.is_empty());
-        let (key, value, logprobs) = match self.endpoint {
-            Endpoint::Chat => (chat_key, chat_value(delta), tokens.map(chat_logprobs)),
-            Endpoint::Completion => {
+        let (key, value, logprobs) = match self.is_chat {
+            true => (chat_key, chat_value(delta), tokens.map(chat_logprobs)),
+            false => {
                 let offset = self.text_offsets.entry(index).or_default();
                 ("text", delta.content.as_str().into(), tokens.map(|tokens| completion_logprobs(tokens, offset)))
             }
@@ -107,13 +115,15 @@ fn chat_delta(delta: &Delta) -> Value {
     fields.into()
 }
 
-fn usage_json(usage: Usage) -> Value {
+fn usage_json(generation: &Generation) -> Value {
+    let usage = generation.usage();
     json!({
         "prompt_tokens": usage.prompt,
         "completion_tokens": usage.completion,
         "total_tokens": usage.prompt + usage.completion,
         "prompt_tokens_details": {"cached_tokens": usage.cached},
         "completion_tokens_details": {
+            "reasoning_tokens": generation.reasoning_tokens(),
             "accepted_prediction_tokens": usage.accepted,
             "rejected_prediction_tokens": usage.rejected,
         },

@@ -1,17 +1,21 @@
 //! Text in, text out, with no transport: what the HTTP routes and the terminal chat both call.
 
+mod plan;
+
 use std::sync::Arc;
 
 use anyhow::Result;
+use plan::Plan;
 use qconv_format::TensorSource;
 use qconv_model::{ChatTemplate, Model, Tokenizer};
 use serde_json::Value;
 
 use crate::engine::{Engine, EngineConfig, Request, SubmitError};
-use crate::reply::{ReasoningSplitter, ReplyParser, THINK_OPEN, ToolCallParser};
-use crate::request::{self, DEFAULT_COMPLETION_TOKENS, Field, MAX_CHOICES, Options};
-use crate::sampling::SamplingParams;
-use crate::{ErrorKind, Generation, RequestError};
+use crate::grammar::{CallForm, Compiler};
+use crate::reply::{FUNCTION_OPEN, THINK_OPEN};
+use crate::request::{self, Chat, Dialect, Field, MAX_CHOICES, Options};
+use crate::sampling::{Constraint, Fault, SamplingParams};
+use crate::{Generation, RequestError};
 
 /// The most tokens from the end of one message to the end of the next one's header, or in an opened `<think>` block.
 const HEADER_TOKENS: usize = 8;
@@ -24,6 +28,7 @@ pub struct Service {
     engine: Engine,
     tokenizer: Arc<Tokenizer>,
     template: Option<ChatTemplate>,
+    grammars: Compiler,
     defaults: SamplingParams,
     /// More replies than this would not fit the queue even when it is empty.
     max_choices: usize,
@@ -37,13 +42,16 @@ impl Service {
         source: &dyn TensorSource,
         mut config: EngineConfig,
     ) -> Result<Self> {
-        let tokenizer = Tokenizer::from_source(source)?;
+        let tokenizer = Arc::new(Tokenizer::from_source(source)?);
         let ids = 0..tokenizer.vocab_size() as u32;
         config.ids_without_token = ids.filter(|&id| tokenizer.token_bytes(id).is_none()).collect();
+        let template = ChatTemplate::from_source(source)?;
+        let writes_xml = template.as_ref().is_some_and(|template| template.mentions(FUNCTION_OPEN));
         Ok(Self {
             name: name.into(),
-            tokenizer: Arc::new(tokenizer),
-            template: ChatTemplate::from_source(source)?,
+            grammars: Compiler::new(tokenizer.clone(), if writes_xml { CallForm::Xml } else { CallForm::Json }),
+            tokenizer,
+            template,
             defaults: request::model_defaults(source)?,
             max_choices: MAX_CHOICES.min(config.parallel.saturating_add(config.queue_limit)),
             engine: Engine::start(model, config)?,
@@ -65,56 +73,44 @@ impl Service {
 
     /// Starts the assistant's reply to the request's `messages`.
     pub fn chat(&self, request: &Value) -> Result<Generation, RequestError> {
-        let request = Field::root(request)?;
-        let options = Options::read(&request, &self.defaults, None, &self.tokenizer)?;
-        let logprobs = request::chat_logprobs(&request)?;
-        let parallel_calls = request.get("parallel_tool_calls").flag()?.unwrap_or(true);
-        let conversation = request::conversation(&request)?;
-        let template = self.template.as_ref().ok_or_else(|| {
-            let message = "the model has no chat template\nhint: use /v1/completions, or an instruction-tuned model";
-            RequestError::new(ErrorKind::Unsupported, Some("messages"), message)
-        })?;
-        let prompt = template.encode(&conversation, &self.tokenizer);
-        let prompt = prompt.map_err(|error| RequestError::invalid("messages", format!("{error:#}")))?;
-
-        let prompt_end = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(HEADER_TOKENS)..]);
-        let tools = Some(conversation.tools).filter(|tools| !tools.is_empty());
-        let tools = tools.map(|tools| ToolCallParser::new(tools.into(), parallel_calls));
-        let parser = ReplyParser::new(Some(ReasoningSplitter::after(&prompt_end)), tools, &options.stop);
-        self.start(vec![prompt], "messages", &options, logprobs, &parser)
+        self.start(&Field::root(request)?, Dialect::Chat)
     }
 
     /// Starts to continue the request's `prompt` as it is.
     pub fn complete(&self, request: &Value) -> Result<Generation, RequestError> {
-        let request = Field::root(request)?;
-        let options = Options::read(&request, &self.defaults, Some(DEFAULT_COMPLETION_TOKENS), &self.tokenizer)?;
-        let logprobs = request::completion_logprobs(&request)?;
-        let prompts = request::prompts(&request, &self.tokenizer)?;
-        self.start(prompts, "prompt", &options, logprobs, &ReplyParser::new(None, None, &options.stop))
+        self.start(&Field::root(request)?, Dialect::Completion)
     }
 
-    fn start(
-        &self,
-        prompts: Vec<Vec<u32>>,
-        prompt_field: &str,
-        options: &Options,
-        logprobs: Option<usize>,
-        parser: &ReplyParser,
-    ) -> Result<Generation, RequestError> {
+    pub(crate) fn tokenizer(&self) -> &Tokenizer {
+        &self.tokenizer
+    }
+
+    pub(crate) fn start(&self, request: &Field, dialect: Dialect) -> Result<Generation, RequestError> {
+        let options = Options::read(request, dialect, &self.defaults, &self.tokenizer)?;
+        let plan = match dialect {
+            Dialect::Completion => self.plan_completion(request, &options)?,
+            _ => self.plan_chat(&Chat::read(request, dialect)?, dialect, &options)?,
+        };
+        self.submit(plan, dialect.prompt_field(), &options)
+    }
+
+    fn submit(&self, plan: Plan, prompt_field: &str, options: &Options) -> Result<Generation, RequestError> {
+        let Plan { prompts, more_stop_tokens, parser, thinking, grammar } = plan;
         let (count, limit) = (prompts.len() * options.choices, self.max_choices);
         if count > limit {
             let message = format!("the request asks for {count} replies, but the limit is {limit}\nhint: split it up");
             return Err(RequestError::invalid(if options.choices > 1 { "n" } else { prompt_field }, message));
         }
         let refused = |error| RequestError::refused(error, prompt_field);
+        let stop_tokens = [self.tokenizer.stop_tokens(), &more_stop_tokens].concat();
         let mut requests = Vec::with_capacity(count);
         for prompt in prompts {
             // The engine checks this too, but only after the prompt has been copied for each choice.
             if prompt.len() >= self.engine.context() {
                 return Err(refused(SubmitError::TooLong { prompt: prompt.len(), context: self.engine.context() }));
             }
-            let stop_tokens = self.tokenizer.stop_tokens();
-            let checkpoints = checkpoints(&prompt, stop_tokens, self.tokenizer.added_token(THINK_OPEN));
+            let checkpoints =
+                checkpoints(&prompt, self.tokenizer.stop_tokens(), self.tokenizer.added_token(THINK_OPEN));
             requests.extend((0..options.choices as u64).map(|choice| Request {
                 prompt: prompt.clone(),
                 max_tokens: options.max_tokens,
@@ -122,13 +118,18 @@ impl Service {
                     seed: options.sampling.seed.map(|seed| seed.wrapping_add(choice)),
                     ..options.sampling.clone()
                 },
-                stop_tokens: if options.ignore_eos { Vec::new() } else { stop_tokens.to_vec() },
+                stop_tokens: if options.ignore_eos { Vec::new() } else { stop_tokens.clone() },
                 checkpoints: checkpoints.clone(),
-                logprobs,
+                logprobs: options.logprobs,
             }));
         }
-        let replies = self.engine.submit_all(requests).map_err(refused)?;
-        Ok(Generation::new(replies, options.choices, parser, self.tokenizer.clone()))
+        let lengths: Vec<usize> = requests.iter().map(|request| request.prompt.len()).collect();
+        let (matcher, fault) = (grammar.as_ref().map(|grammar| &grammar.matcher), Fault::default());
+        let is_constrained = thinking.is_some() || grammar.is_some();
+        let constraint = || is_constrained.then(|| Constraint::new(thinking.clone(), matcher, fault.clone()));
+        let replies = self.engine.submit_constrained(requests, constraint).map_err(refused)?;
+        let generation = Generation::new(replies.into_iter().zip(lengths), options.choices, &parser, &self.tokenizer);
+        Ok(generation.with_grammar(grammar.map(|grammar| (grammar.field, fault))))
     }
 }
 

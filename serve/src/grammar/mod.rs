@@ -1,0 +1,121 @@
+//! Turns a request's JSON schema and its demands on tool calls into a grammar for the answer.
+
+mod calls;
+mod rules;
+#[cfg(test)]
+mod tests;
+mod vocabulary;
+
+use std::sync::{Arc, OnceLock};
+use std::thread;
+
+use anyhow::anyhow;
+use llguidance::{Matcher, ParserFactory};
+use qconv_model::Tokenizer;
+
+pub(crate) use calls::CallForm;
+use rules::Rules;
+
+use crate::reply::CALL_OPEN;
+use crate::request::{Format, Tool, Tools};
+use crate::{ErrorKind, RequestError};
+
+/// The compiler follows a chain of `$ref`s by recursion, so its stack must hold the longest that a schema has room for.
+const STACK_BYTES: usize = 512 << 20;
+
+pub(crate) struct Compiler {
+    tokenizer: Arc<Tokenizer>,
+    form: CallForm,
+    /// Made on first use: for a large vocabulary it takes about a second.
+    factory: OnceLock<Result<ParserFactory, String>>,
+}
+
+pub(crate) struct Grammar {
+    pub matcher: Matcher,
+    /// For each offered tool, whether its arguments are held to its schema.
+    pub exact_tools: Vec<bool>,
+    /// The field that asked for it.
+    pub field: String,
+}
+
+impl Compiler {
+    pub fn new(tokenizer: Arc<Tokenizer>, form: CallForm) -> Self {
+        Self { tokenizer, form, factory: OnceLock::new() }
+    }
+
+    /// `None` if the request leaves the answer free.
+    pub fn compile(&self, format: Option<&Format>, tools: &Tools) -> Result<Option<Grammar>, RequestError> {
+        let format = format.filter(|_| !tools.required);
+        let strict: Vec<&Tool> = tools.offered.iter().filter(|tool| tool.strict && tools.may_call(tool)).collect();
+        let field = match format {
+            Some(format) => &format.field,
+            None if tools.required || tools.only.is_some() => "tool_choice",
+            None if !strict.is_empty() => "tools",
+            None => return Ok(None),
+        };
+        let attempt = |is_exact: &dyn Fn(&Tool) -> bool| {
+            let exact_tools: Vec<bool> = tools.offered.iter().map(is_exact).collect();
+            let matcher = self.matcher(self.rules(format, tools, &exact_tools)?)?;
+            anyhow::Ok(Some(Grammar { matcher, exact_tools, field: field.into() }))
+        };
+        // A forced call is mostly a way to get structured data, so it keeps to its schema where that can be done.
+        if tools.required
+            && let Ok(grammar) = attempt(&|tool| tool.strict || tool.parameters()["properties"].is_object())
+        {
+            return Ok(grammar);
+        }
+        attempt(&|tool| tool.strict).map_err(|error| {
+            let fails_alone = |tool: &&&Tool| {
+                let alone = Tools { offered: vec![(**tool).clone()], required: true, ..Tools::default() };
+                self.rules(None, &alone, &[true]).and_then(|rules| self.matcher(rules)).is_err()
+            };
+            let field = strict.iter().find(fails_alone).map_or(field, |tool| &tool.schema_field);
+            refusal(field, &format!("{error:#}"))
+        })
+    }
+
+    fn rules(&self, format: Option<&Format>, tools: &Tools, exact: &[bool]) -> anyhow::Result<Rules> {
+        let mut rules = Rules::default();
+        let json = format.map(|format| rules.json(format.schema.clone(), format.strict)).transpose()?;
+        let callable = tools.offered.iter().zip(exact).filter(|(tool, _)| tools.may_call(tool));
+        let calls: Vec<String> =
+            callable.map(|(tool, &exact)| self.form.call(&mut rules, tool, exact)).collect::<Result<_, _>>()?;
+        if !calls.is_empty() {
+            rules.define("call", &calls.join(" | "));
+        }
+        let more = if tools.parallel { format!(r#" ("\n{CALL_OPEN}\n" call)*"#) } else { String::new() };
+        let only_calls = format!(r#""{CALL_OPEN}\n" call{more}"#);
+        let start = match json {
+            Some(json) if calls.is_empty() => json,
+            Some(json) => format!("{json} | {only_calls}"),
+            None if tools.required => only_calls,
+            None => {
+                rules.define("opening[lazy]", &format!(r#"TEXT "{CALL_OPEN}""#));
+                r#"(opening "\n" call)* TEXT"#.into()
+            }
+        };
+        rules.define("start", &start);
+        Ok(rules)
+    }
+
+    fn matcher(&self, rules: Rules) -> anyhow::Result<Matcher> {
+        let factory = self.factory.get_or_init(|| vocabulary::factory(&self.tokenizer).map_err(|it| it.to_string()));
+        let factory = factory.as_ref().map_err(|error| anyhow!("{error}"))?;
+        let compile = || {
+            let matcher = Matcher::new(Ok(factory.create_parser(rules.into_grammar())?));
+            // A grammar that allows nothing fails here, before the reply has begun.
+            matcher.deep_clone().compute_mask_or_eos()?;
+            Ok(matcher)
+        };
+        thread::scope(|scope| {
+            let compiling = thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, compile)?;
+            compiling.join().unwrap_or_else(|_| Err(anyhow!("it is malformed")))
+        })
+    }
+}
+
+pub(crate) fn refusal(field: &str, reason: &str) -> RequestError {
+    let reason: String = reason.lines().next().unwrap_or_default().chars().take(300).collect();
+    let message = format!("`{field}` cannot be enforced: {reason}\nhint: correct or simplify the schema");
+    RequestError::new(ErrorKind::Invalid, Some(field), message)
+}

@@ -1,0 +1,145 @@
+//! Reads a request's JSON within limits.
+
+use std::time::Duration;
+
+use axum::body::{BodyDataStream, HttpBody};
+use axum::extract::Request;
+use axum::http::{StatusCode, header};
+use axum::response::Response;
+use futures_util::StreamExt;
+use serde_json::Value;
+
+use super::error::{HttpError, dialect_of};
+use crate::RequestError;
+use crate::request::Field;
+
+const MAX_BODY_MIB: usize = 32;
+const MAX_DEPTH: usize = 100;
+/// A parsed value takes up to 200 bytes, however short its text.
+const MAX_VALUES: usize = 2_000_000;
+const DISCARD_TIME: Duration = Duration::from_secs(10);
+
+/// Has `work` look at the request's JSON on a thread where it may take its time.
+pub(super) async fn handle<T: Send + 'static>(
+    request: Request,
+    work: impl FnOnce(&Field) -> Result<T, RequestError> + Send + 'static,
+) -> Result<T, HttpError> {
+    let bytes = read(request).await?;
+    let done = tokio::task::spawn_blocking(move || Ok(work(&Field::root(&parse(bytes)?)?)?)).await;
+    done.map_err(|_| HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "cannot prepare the prompt"))?
+}
+
+/// Answers a request whose body has not been read.
+pub(super) async fn refuse(request: Request, error: HttpError) -> Response {
+    let dialect = dialect_of(&request);
+    discard_unread(request).await;
+    error.response(dialect)
+}
+
+async fn read(request: Request) -> Result<Vec<u8>, HttpError> {
+    let limit = MAX_BODY_MIB << 20;
+    if request.body().size_hint().lower() > limit as u64 {
+        discard_unread(request).await;
+        return Err(too_large(format!("is larger than {MAX_BODY_MIB} MiB")));
+    }
+    let (mut pieces, mut bytes) = (request.into_body().into_data_stream(), Vec::new());
+    while let Some(piece) = pieces.next().await {
+        let piece = piece.map_err(|error| {
+            HttpError::new(StatusCode::BAD_REQUEST, "unreadable_body", format!("cannot read the request: {error}"))
+        })?;
+        if bytes.len() + piece.len() > limit {
+            drop(bytes);
+            discard(pieces).await;
+            return Err(too_large(format!("is larger than {MAX_BODY_MIB} MiB")));
+        }
+        bytes.extend_from_slice(&piece);
+    }
+    Ok(bytes)
+}
+
+async fn discard_unread(request: Request) {
+    // Such a client sends nothing until it is asked to.
+    if !request.headers().contains_key(header::EXPECT) {
+        discard(request.into_body().into_data_stream()).await;
+    }
+}
+
+/// Most clients read no answer before they have sent everything, and would see only a broken connection.
+async fn discard(mut pieces: BodyDataStream) {
+    let _ = tokio::time::timeout(DISCARD_TIME, async { while let Some(Ok(_)) = pieces.next().await {} }).await;
+}
+
+fn too_large(problem: String) -> HttpError {
+    let message = format!("the request {problem}\nhint: shorten the prompt");
+    HttpError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
+}
+
+fn parse(mut bytes: Vec<u8>) -> Result<Value, HttpError> {
+    let invalid = |message: String| HttpError::new(StatusCode::BAD_REQUEST, "invalid_json", message);
+    let Outline { depth, values } = outline(&mut bytes);
+    if depth > MAX_DEPTH {
+        return Err(invalid(format!("the request nests more than {MAX_DEPTH} levels deep\nhint: flatten it")));
+    }
+    if values > MAX_VALUES {
+        return Err(too_large(format!("has more than {MAX_VALUES} JSON values")));
+    }
+    serde_json::from_slice(&bytes).map_err(|error| invalid(format!("the request is not valid JSON: {error}")))
+}
+
+#[derive(Debug, Default, PartialEq)]
+struct Outline {
+    depth: usize,
+    /// Counting one too many for each empty array or object.
+    values: usize,
+}
+
+/// Measures JSON without building it. On the way, the half of a surrogate pair that JavaScript leaves when it cuts a
+/// string short becomes U+FFFD.
+fn outline(bytes: &mut [u8]) -> Outline {
+    let unit = |bytes: &[u8], at: usize| {
+        let digits = bytes.get(at..at + 6)?.strip_prefix(br"\u")?;
+        u16::from_str_radix(std::str::from_utf8(digits).ok()?, 16).ok()
+    };
+    let (mut outline, mut depth, mut in_string, mut at) = (Outline { depth: 0, values: 1 }, 0usize, false, 0);
+    while let Some(&byte) = bytes.get(at) {
+        match (in_string, byte) {
+            (_, b'"') => in_string = !in_string,
+            (true, b'\\') => match unit(bytes, at) {
+                Some(0xD800..0xDC00) if matches!(unit(bytes, at + 6), Some(0xDC00..0xE000)) => at += 11,
+                Some(0xD800..0xE000) => bytes[at..at + 6].copy_from_slice(br"\ufffd"),
+                _ => at += 1,
+            },
+            (false, b'[' | b'{') => {
+                depth += 1;
+                outline = Outline { depth: outline.depth.max(depth), values: outline.values + 1 };
+            }
+            (false, b']' | b'}') => depth = depth.saturating_sub(1),
+            (false, b',') => outline.values += 1,
+            _ => {}
+        }
+        at += 1;
+    }
+    outline
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn punctuation_in_strings_does_not_count() {
+        let mut text = br#"{"a[\"{": [1, "\\", {"b": ",]]"}], "c": 2}"#.to_vec();
+        assert_eq!(outline(&mut text), Outline { depth: 3, values: 7 });
+    }
+
+    #[test]
+    fn any_utf16_reads_as_its_lossy_decoding() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..500 {
+            let units: Vec<u16> = (0..6).map(|_| [0xD83D, 0xDC4B, 0x5C, 0x22][random.usize(..4)]).collect();
+            let escaped: String = units.iter().map(|unit| format!(r"\u{unit:04X}")).collect();
+            let parsed = parse(format!(r#""\\ud83d{escaped}""#).into_bytes()).ok();
+            assert_eq!(parsed, Some(format!(r"\ud83d{}", String::from_utf16_lossy(&units)).into()));
+        }
+    }
+}

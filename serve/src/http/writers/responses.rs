@@ -1,0 +1,212 @@
+//! OpenAI's Responses.
+
+use axum::response::sse::Event;
+use serde_json::{Map, Value, json};
+
+use super::blocks::{Block, Blocks, Change, Kind};
+use super::{Header, Writer, typed};
+use crate::http::error::HttpError;
+use crate::request::{self, FREEFORM_PARAMETER, Field, Tool};
+use crate::{Delta, Finish, Generation, RequestError, Update};
+
+pub(super) struct Responses {
+    header: Header,
+    /// The request's fields that a response repeats.
+    settings: Map<String, Value>,
+    tools: Vec<Tool>,
+    blocks: Blocks,
+    /// How many events have been sent.
+    sequence: usize,
+}
+
+impl Responses {
+    pub fn new(header: Header, request: &Field) -> Result<Self, RequestError> {
+        let settings = [
+            ("instructions", Value::Null),
+            ("max_output_tokens", Value::Null),
+            ("metadata", json!({})),
+            ("parallel_tool_calls", true.into()),
+            ("reasoning", Value::Null),
+            ("temperature", Value::Null),
+            ("text", json!({"format": {"type": "text"}})),
+            ("tool_choice", "auto".into()),
+            ("tools", json!([])),
+            ("top_p", Value::Null),
+        ];
+        let setting = |(name, default): (&str, Value)| {
+            let given = request.get(name);
+            (name.to_owned(), if given.is_absent() { default } else { given.value.clone() })
+        };
+        let (settings, tools) = (settings.into_iter().map(setting).collect(), request::response_tools(request)?);
+        Ok(Self { header, settings, tools, blocks: Blocks::default(), sequence: 0 })
+    }
+
+    fn response(&self, status: &str, counted: Option<&Generation>) -> Value {
+        let output: Value = (0..self.blocks.all.len()).map(|index| self.item(index, true)).collect();
+        let response = json!({
+            "id": self.header.id,
+            "object": "response",
+            "created_at": self.header.created,
+            "model": self.header.model,
+            "status": status,
+            "error": null,
+            "incomplete_details": (status == "incomplete").then(|| json!({"reason": "max_output_tokens"})),
+            "output": output,
+            "usage": counted.map(usage),
+            "store": false,
+        });
+        joined(response, self.settings.clone().into())
+    }
+
+    fn final_status(&self) -> &'static str {
+        if self.blocks.finish == Some(Finish::Length) { "incomplete" } else { "completed" }
+    }
+
+    fn tool(&self, kind: &Kind) -> Option<&Tool> {
+        let Kind::Call { name, .. } = kind else { return None };
+        self.tools.iter().find(|tool| tool.name() == name)
+    }
+
+    fn is_freeform(&self, kind: &Kind) -> bool {
+        self.tool(kind).is_some_and(|tool| tool.is_freeform)
+    }
+
+    fn item_id(&self, index: usize) -> String {
+        let prefix = match &self.blocks.all[index].kind {
+            Kind::Reasoning => "rs",
+            Kind::Text => "msg",
+            call if self.is_freeform(call) => "ctc",
+            Kind::Call { .. } => "fc",
+        };
+        format!("{}{index:02x}", self.header.id.replacen("resp", prefix, 1))
+    }
+
+    /// An item as it opens, or with all that it has.
+    fn item(&self, index: usize, is_filled: bool) -> Value {
+        let block @ Block { kind, text } = &self.blocks.all[index];
+        let is_cut = index + 1 == self.blocks.all.len() && self.blocks.finish.is_none_or(|it| it == Finish::Length);
+        let (status, text) = match is_filled {
+            false => ("in_progress", ""),
+            true => (if is_cut || block.is_unfinished() { "incomplete" } else { "completed" }, text.as_str()),
+        };
+        let content = || Vec::from_iter(is_filled.then(|| part(kind, text)));
+        let mut item = match kind {
+            Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content()}),
+            Kind::Text => json!({"type": "message", "role": "assistant", "content": content()}),
+            Kind::Call { id, name } if self.is_freeform(kind) => {
+                json!({"type": "custom_tool_call", "call_id": id, "name": name, "input": freeform_input(text)})
+            }
+            Kind::Call { id, name } => json!({"type": "function_call", "call_id": id, "name": name, "arguments": text}),
+        };
+        if let Some((namespace, name)) = self.tool(kind).and_then(|tool| tool.namespace.as_ref()) {
+            item = joined(item, json!({"namespace": namespace, "name": name}));
+        }
+        joined(item, json!({"id": self.item_id(index), "status": status}))
+    }
+
+    /// The events' names, after `response.`, with their own fields.
+    fn events(&self, change: Change) -> Vec<(&'static str, Value)> {
+        let (Change::Opened(index) | Change::Grew(index, _) | Change::Closed(index)) = change;
+        let Block { kind, text } = &self.blocks.all[index];
+        let of_item = |fields| joined(json!({"item_id": self.item_id(index), "output_index": index}), fields);
+        let of_part = |fields| of_item(joined(json!({"content_index": 0}), fields));
+        let item = |is_filled| json!({"output_index": index, "item": self.item(index, is_filled)});
+        let mut events =
+            Vec::from_iter(matches!(change, Change::Opened(_)).then(|| ("output_item.added", item(false))));
+        let part_done = || ("content_part.done", of_part(json!({"part": part(kind, text)})));
+        events.extend(match (&change, kind) {
+            (Change::Opened(_), Kind::Call { .. }) => Vec::new(),
+            (Change::Opened(_), _) => vec![("content_part.added", of_part(json!({"part": part(kind, "")})))],
+            (Change::Grew(_, delta), Kind::Reasoning) => {
+                vec![("reasoning_text.delta", of_part(json!({"delta": delta})))]
+            }
+            (Change::Grew(_, delta), Kind::Text) => {
+                vec![("output_text.delta", of_part(json!({"delta": delta, "logprobs": []})))]
+            }
+            // The bare text is known once the JSON around it is whole.
+            (Change::Grew(..), _) if self.is_freeform(kind) => Vec::new(),
+            (Change::Grew(_, delta), _) => vec![("function_call_arguments.delta", of_item(json!({"delta": delta})))],
+            (Change::Closed(_), Kind::Reasoning) => {
+                vec![("reasoning_text.done", of_part(json!({"text": text}))), part_done()]
+            }
+            (Change::Closed(_), Kind::Text) => {
+                vec![("output_text.done", of_part(json!({"text": text, "logprobs": []}))), part_done()]
+            }
+            (Change::Closed(_), _) if self.is_freeform(kind) => vec![
+                ("custom_tool_call_input.delta", of_item(json!({"delta": freeform_input(text)}))),
+                ("custom_tool_call_input.done", of_item(json!({"input": freeform_input(text)}))),
+            ],
+            (Change::Closed(_), Kind::Call { name, .. }) => {
+                vec![("function_call_arguments.done", of_item(json!({"name": name, "arguments": text})))]
+            }
+        });
+        events.extend(matches!(change, Change::Closed(_)).then(|| ("output_item.done", item(true))));
+        events
+    }
+
+    fn event(&mut self, name: &str, fields: Value) -> Event {
+        self.sequence += 1;
+        typed(joined(json!({"type": format!("response.{name}"), "sequence_number": self.sequence - 1}), fields))
+    }
+}
+
+/// One object with the fields of two.
+fn joined(mut object: Value, more: Value) -> Value {
+    if let (Value::Object(fields), Value::Object(more)) = (&mut object, more) {
+        fields.extend(more);
+    }
+    object
+}
+
+fn part(kind: &Kind, text: &str) -> Value {
+    match kind {
+        Kind::Reasoning => json!({"type": "reasoning_text", "text": text}),
+        _ => json!({"type": "output_text", "text": text, "annotations": [], "logprobs": []}),
+    }
+}
+
+fn freeform_input(arguments: &str) -> String {
+    let arguments: Value = serde_json::from_str(arguments).unwrap_or_default();
+    arguments[FREEFORM_PARAMETER].as_str().unwrap_or_default().into()
+}
+
+fn usage(generation: &Generation) -> Value {
+    let usage = generation.usage();
+    json!({
+        "input_tokens": usage.prompt,
+        "input_tokens_details": {"cached_tokens": usage.cached, "cache_write_tokens": 0},
+        "output_tokens": usage.completion,
+        "output_tokens_details": {"reasoning_tokens": generation.reasoning_tokens()},
+        "total_tokens": usage.prompt + usage.completion,
+    })
+}
+
+impl Writer for Responses {
+    fn whole(&mut self, replies: Vec<Delta>, generation: &Generation) -> Value {
+        replies.into_iter().for_each(|reply| drop(self.blocks.push(reply)));
+        self.response(self.final_status(), Some(generation))
+    }
+
+    fn opening(&mut self, _: &Generation) -> Vec<Event> {
+        let fields = json!({"response": self.response("in_progress", None)});
+        vec![self.event("created", fields.clone()), self.event("in_progress", fields)]
+    }
+
+    fn update(&mut self, update: Update, _: &Generation) -> Vec<Event> {
+        let events: Vec<_> =
+            self.blocks.push(update.delta).into_iter().flat_map(|change| self.events(change)).collect();
+        events.into_iter().map(|(name, fields)| self.event(name, fields)).collect()
+    }
+
+    fn closing(&mut self, generation: &Generation) -> Vec<Event> {
+        let status = self.final_status();
+        vec![self.event(status, json!({"response": self.response(status, Some(generation))}))]
+    }
+
+    fn failure(&mut self, error: &HttpError) -> Vec<Event> {
+        let code = if error.code == "invalid_value" { "invalid_prompt" } else { "server_error" };
+        let response =
+            joined(self.response("failed", None), json!({"error": {"code": code, "message": error.message}}));
+        vec![self.event("failed", json!({"response": response}))]
+    }
+}

@@ -1,0 +1,62 @@
+//! Whether the model thinks, and for how long. Clients mix the spellings, so every dialect takes them all.
+
+use serde_json::{Map, Value};
+
+use super::{Field, Result};
+
+const SWITCH: &str = "enable_thinking";
+const EFFORT: &str = "reasoning_effort";
+
+pub(crate) struct Reasoning {
+    pub template_options: Map<String, Value>,
+    /// The most tokens of reasoning.
+    pub budget: Option<usize>,
+}
+
+impl Reasoning {
+    /// Without a `default`, the template decides. Of the switches, the one that is read last wins.
+    pub(super) fn read(request: &Field, default: Option<bool>) -> Result<Self> {
+        let (reasoning, thinking) = (request.get("reasoning"), request.get("thinking"));
+        let kwargs = request.get("chat_template_kwargs");
+        let effort = request.get(EFFORT).text()?.or(reasoning.get("effort").text()?);
+        let by_type = match thinking.get("type").text()? {
+            None => None,
+            Some("enabled" | "adaptive") => Some(true),
+            Some("disabled") => Some(false),
+            Some(_) => return Err(thinking.get("type").invalid("must be enabled, adaptive or disabled")),
+        };
+        let switches = [
+            default,
+            effort.map(|effort| effort != "none"),
+            reasoning.get("enabled").flag()?,
+            by_type,
+            request.get(SWITCH).flag()?,
+            // A template would take the string "false" for true.
+            kwargs.get(SWITCH).flag()?,
+        ];
+        let mut options = Map::new();
+        options.extend(switches.into_iter().flatten().last().map(|on| (SWITCH.into(), on.into())));
+        // Qwen3.8's template knows only the levels low, medium and xhigh.
+        let level = match effort.or(request.get("output_config").get("effort").text()?) {
+            None | Some("none") => None,
+            Some("minimal") => Some("low"),
+            Some("high" | "max") => Some("xhigh"),
+            level => level,
+        };
+        options.extend(level.map(|level| (EFFORT.into(), level.into())));
+        let given = kwargs.object()?.into_iter().flatten().filter(|(_, value)| !value.is_null());
+        options.extend(given.map(|(name, value)| (name.clone(), value.clone())));
+
+        let budgets = [
+            request.get("thinking_budget"),
+            request.get("thinking_budget_tokens"),
+            request.get("thinking_token_budget"),
+            request.get("reasoning_budget"),
+            thinking.get("budget_tokens"),
+            reasoning.get("max_tokens"),
+            kwargs.get("thinking_budget"),
+        ];
+        let budget = budgets.iter().find(|field| !field.is_absent()).filter(|field| !field.is_unlimited());
+        Ok(Self { template_options: options, budget: budget.map_or(Ok(None), |field| field.count(0..=usize::MAX))? })
+    }
+}
