@@ -39,7 +39,7 @@ def sample(url: str) -> tuple[list[Json], int]:
             model="any",
             messages=[{"role": "user", "content": "Describe Ada as JSON."}],
             response_format={"type": "json_schema", "json_schema": {"name": "it", "strict": True, "schema": SCHEMA}},
-            temperature=2,
+            temperature=3,
             seed=seed,
             n=BATCH,
             extra_body={"enable_thinking": seed % (2 * BATCH) == 0, "thinking_budget": 6},

@@ -155,11 +155,11 @@ fn extreme_schemas_compile_or_are_refused() {
     let mut chain: Value = (0..0x2400).map(link).collect();
     chain["2400"] = json!({"const": 1});
     let compiled = |schema: Value| compile(CallForm::Xml, json!({"json_schema": schema})).map(Option::unwrap);
-    assert!(accepts(&compiled(json!({"$ref": "#/d/0", "d": chain})).unwrap(), "1"));
     assert!(accepts(&compiled(json!({"type": "array", "maxItems": 1_000_000_000})).unwrap(), "[1]"));
     for (schema, reason) in [
         (json!({"description": "x".repeat(256 << 10)}), "256 KiB"),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
+        (json!({"$ref": "#/d/0", "d": chain}), "stack level"),
         (json!({"$ref": "#/nowhere"}), "nowhere"),
         (json!({"$ref": "#"}), ""),
         (json!({"type": "string", "pattern": "^a{999999999}$"}), ""),

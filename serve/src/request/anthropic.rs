@@ -48,7 +48,7 @@ fn instructions(system: &Field) -> Result<Vec<Message>> {
 /// The results of tools are blocks of a user's message here, and messages of their own in a template.
 fn add_message(messages: &mut Vec<Message>, role: Role, content: &Field) -> Result<()> {
     let mut message = Message::new(role, Vec::new());
-    let mut has_results = false;
+    let mut has_others = false;
     for block in blocks(content)? {
         match block.value["type"].as_str() {
             Some("thinking") => message.add_reasoning(block.get("thinking").required_text()?),
@@ -60,12 +60,13 @@ fn add_message(messages: &mut Vec<Message>, role: Role, content: &Field) -> Resu
                 let call_id = block.get("tool_use_id").text()?.map(str::to_owned);
                 let result = messages.push_mut(Message { call_id, ..Message::new(Role::Tool, Vec::new()) });
                 blocks(&block.get("content"))?.iter().try_for_each(|block| add_part(result, block))?;
-                has_results = true;
+                has_others = true;
             }
+            Some("tool_addition" | "tool_removal") => has_others = true,
             _ => add_part(&mut message, &block)?,
         }
     }
-    if !has_results || !message.parts.is_empty() {
+    if !has_others || !message.parts.is_empty() {
         messages.push(message);
     }
     Ok(())
@@ -104,8 +105,13 @@ fn add_part(message: &mut Message, block: &Field) -> Result<()> {
 
 /// A tool with a `type` of its own has a schema that only Anthropic's models know.
 fn tools(request: &Field) -> Result<Tools> {
+    let mut fields: Vec<Field> = request.get("tools").items()?.collect();
+    for message in request.get("messages").items()? {
+        let additions = blocks(&message.get("content"))?.into_iter().filter(|it| it.value["type"] == "tool_addition");
+        fields.extend(additions.map(|block| block.get("tool").get("definition")).filter(|tool| !tool.is_absent()));
+    }
     let mut offered = Vec::new();
-    for tool in request.get("tools").items()? {
+    for tool in fields {
         if tool.get("type").text()?.is_none_or(|kind| kind == "custom") {
             offered.push(Tool::read(&tool, "input_schema")?);
         }

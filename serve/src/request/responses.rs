@@ -73,7 +73,7 @@ fn add_item(messages: &mut Vec<Message>, item: &Field) -> Result<()> {
             add_content(messages.push_mut(message), &item.get("output"))?;
         }
         "item_reference" => return Err(item.unsupported("a stored item", STATELESS)),
-        // The records of tools that ran on OpenAI's servers.
+        // Further tools, and the records of those that ran on OpenAI's servers.
         _ => {}
     }
     Ok(())
@@ -90,10 +90,14 @@ fn assistant_turn(messages: &mut Vec<Message>) -> &mut Message {
     messages.push_mut(turn.unwrap_or_else(|| Message::new(Role::Assistant, Vec::new())))
 }
 
-/// The tools that the client runs, with namespaces flattened.
+/// The tools that the client runs, those that its items add included, with namespaces flattened.
 pub(crate) fn response_tools(request: &Field) -> Result<Vec<Tool>> {
-    let mut tools = Vec::new();
-    for field in request.get("tools").items()? {
+    let (mut tools, input) = (Vec::new(), request.get("input"));
+    let mut fields: Vec<Field> = request.get("tools").items()?.collect();
+    for item in input.items().into_iter().flatten().filter(|item| item.value["type"] == "additional_tools") {
+        fields.extend(item.get("tools").items()?);
+    }
+    for field in fields {
         if field.get("type").text()? == Some("namespace") {
             let namespace = field.get("name").required_text()?;
             for member in field.get("tools").items()? {

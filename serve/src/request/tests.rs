@@ -72,6 +72,20 @@ fn every_dialect_gives_the_form_that_templates_expect() {
 }
 
 #[test]
+fn tools_can_be_added_along_the_way() {
+    let (question, tool) = (json!({"role": "user", "content": "Go."}), json!({"name": "late"}));
+    let block = json!({"type": "tool_addition", "tool": {"type": "tool_definition", "definition": tool}});
+    for (dialect, addition) in [
+        (Dialect::Responses, json!({"type": "additional_tools", "role": "developer", "tools": [tool]})),
+        (Dialect::Anthropic, json!({"role": "system", "content": [block]})),
+    ] {
+        let chat = read(dialect, &json!({dialect.prompt_field(): [question, addition], "tools": [{"name": "first"}]}));
+        assert_eq!(chat.tools.offered.iter().map(Tool::name).collect::<Vec<_>>(), ["first", "late"]);
+        assert_eq!(json!(chat.conversation().messages), json!([question]));
+    }
+}
+
+#[test]
 fn a_conversation_without_a_question_gets_an_empty_one() {
     let (system, question) = (json!({"role": "system", "content": "Hm."}), json!({"role": "user", "content": ""}));
     assert_eq!(turns(Dialect::Chat, json!({"messages": [system]})), json!([system, question]));

@@ -67,19 +67,12 @@ fn tool_options_are_honoured_and_the_template_takes_any_order_of_roles() {
     let usage = &server.post(CHAT, &none).json(200)["usage"];
     assert_eq!(usage["prompt_tokens"], chat_named("hello")["prompt_ids"].as_array().unwrap().len());
 
+    // A grammar has room for calls as the model writes them.
     for name in ["tool_call", "tool_parallel", "tool_typed"] {
         let mut request = chat_named(name)["request"].clone();
         let free = server.both_ways(CHAT, &request);
-        request["tools"][0]["function"]["strict"] = false.into();
-        let marked = server.both_ways(CHAT, &request);
         request["tools"][0]["function"]["strict"] = true.into();
-        let strict = server.both_ways(CHAT, &request);
-        println!("{free}\n{marked}\n{strict}");
-        let forced =
-            server.both_ways(CHAT, &with(chat_named(name)["request"].clone(), json!({"tool_choice": "required"})));
-        if free["choices"][0]["message"]["content"] == "" {
-            assert_eq!(forced["choices"], free["choices"]);
-        }
+        assert_eq!(server.both_ways(CHAT, &request)["choices"], free["choices"], "{name}");
     }
 
     let mut random = fastrand::Rng::with_seed(1);
