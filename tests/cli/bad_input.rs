@@ -26,6 +26,7 @@ fn wrong_calls_exit_with_2() {
         ("run tiny --device tpu", "not a device"),
         ("run tiny --draft 99", "0 to 8"),
         ("run tiny --temperature=-1 --prompt Hi", "temperature"),
+        ("serve tiny --port 0 --allow-origin chat.example", "not a web origin"),
         ("inspect tiny", "not an artifact"),
     ] {
         user.refused(arguments, 2, cause);

@@ -26,7 +26,7 @@ const STACK_BYTES: usize = 512 << 20;
 pub(crate) struct Compiler {
     tokenizer: Arc<Tokenizer>,
     form: CallForm,
-    /// Made on first use: for a large vocabulary it takes about a second.
+    /// Made on first use, because it walks the whole vocabulary.
     factory: OnceLock<Result<ParserFactory, String>>,
 }
 

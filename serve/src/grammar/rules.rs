@@ -2,9 +2,11 @@
 
 use anyhow::{Result, ensure};
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 const MAX_SCHEMA_KIB: usize = 256;
+/// The time to compile an object grows with the square of this.
+pub(super) const MAX_PROPERTIES: usize = 1000;
 /// Each parameter with a `$ref` takes a copy of its tool's schema.
 const MAX_TOTAL_MIB: usize = 8;
 /// Room for a pretty-printer, but not for a model that writes spaces for ever.
@@ -57,7 +59,15 @@ impl Rules {
 pub(super) fn check_size(schema: &Value) -> Result<usize> {
     let bytes = schema.to_string().len();
     ensure!(bytes <= MAX_SCHEMA_KIB << 10, "it is larger than {MAX_SCHEMA_KIB} KiB");
+    ensure!(most_properties(schema) <= MAX_PROPERTIES, "an object in it has more than {MAX_PROPERTIES} properties");
     Ok(bytes)
+}
+
+fn most_properties(schema: &Value) -> usize {
+    let own =
+        schema["properties"].as_object().map_or(0, Map::len).max(schema["required"].as_array().map_or(0, Vec::len));
+    let inner = schema.as_object().into_iter().flat_map(Map::values).chain(schema.as_array().into_iter().flatten());
+    inner.map(most_properties).fold(own, usize::max)
 }
 
 /// Lark's strings are JSON's, except for DEL.

@@ -160,6 +160,8 @@ fn extreme_schemas_compile_or_are_refused() {
         (json!({"description": "x".repeat(256 << 10)}), "256 KiB"),
         (json!({"type": "integer", "minimum": 2, "maximum": 1}), "Unsatisfiable"),
         (json!({"$ref": "#/d/0", "d": chain}), "stack level"),
+        (json!({"items": {"properties": (0..1001).map(link).collect::<Value>()}}), "1000 properties"),
+        (json!({"allOf": vec![json!({"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}); 30]}), "too large"),
         (json!({"$ref": "#/nowhere"}), "nowhere"),
         (json!({"$ref": "#"}), ""),
         (json!({"type": "string", "pattern": "^a{999999999}$"}), ""),

@@ -7,6 +7,8 @@ use llguidance::ParserFactory;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use qconv_model::Tokenizer;
 
+use super::rules::MAX_PROPERTIES;
+
 struct Vocabulary {
     tokenizer: Arc<Tokenizer>,
     trie: TokTrie,
@@ -27,6 +29,8 @@ pub(super) fn factory(tokenizer: &Arc<Tokenizer>) -> Result<ParserFactory> {
     let mut factory = ParserFactory::new_simple(&vocabulary)?;
     // Both would show the reply's text.
     factory.quiet().limits_mut().verbose_errors = false;
+    // An optional property takes four.
+    factory.limits_mut().max_items_in_row = 5 * MAX_PROPERTIES;
     Ok(factory)
 }
 
