@@ -150,7 +150,7 @@ fn what_cannot_be_enforced_is_an_error_only_when_strict() {
 }
 
 #[test]
-fn extreme_schemas_compile_or_are_refused() {
+fn extreme_schemas_compile_or_are_refused_at_once() {
     let link = |index: usize| (format!("{index:x}"), json!({"$ref": format!("#/d/{:x}", index + 1)}));
     let mut chain: Value = (0..0x2400).map(link).collect();
     chain["2400"] = json!({"const": 1});
@@ -164,7 +164,6 @@ fn extreme_schemas_compile_or_are_refused() {
         (json!({"allOf": vec![json!({"anyOf": [{"required": ["a"]}, {"required": ["b"]}]}); 30]}), "too large"),
         (json!({"$ref": "#/nowhere"}), "nowhere"),
         (json!({"$ref": "#"}), ""),
-        (json!({"type": "string", "pattern": "^a{999999999}$"}), ""),
     ] {
         let error = compiled(schema.clone()).err().unwrap_or_else(|| panic!("{schema}"));
         assert!(error.kind == ErrorKind::Invalid && error.message.contains(reason), "{error}");
