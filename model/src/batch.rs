@@ -32,6 +32,30 @@ impl<'a> Segment<'a> {
     }
 }
 
+/// Cuts a batch into pieces of about `most` rows. A segment with drafts stays whole.
+pub(crate) fn pieces<'a>(segments: &[Segment<'a>], most: usize) -> Vec<Vec<Segment<'a>>> {
+    let (mut pieces, mut left): (Vec<Vec<Segment>>, usize) = (Vec::new(), 0);
+    for mut rest in segments.iter().copied() {
+        while !rest.tokens.is_empty() {
+            if left == 0 {
+                pieces.push(Vec::new());
+                left = most;
+            }
+            let (taken, later) =
+                rest.tokens.split_at(rest.tokens.len().min(if rest.tentative > 0 { usize::MAX } else { left }));
+            pieces.last_mut().expect("a piece has begun").push(Segment { tokens: taken, ..rest });
+            (rest, left) =
+                (Segment { tokens: later, start: rest.start + taken.len(), ..rest }, left.saturating_sub(taken.len()));
+        }
+    }
+    pieces
+}
+
+/// The same batch for each device, given its own copy of the rotary angles.
+pub(crate) fn on_each<'a>(segments: &[Segment<'a>], rotaries: &'a [Matrix]) -> Vec<Batch<'a>> {
+    rotaries.iter().map(|rotary| Batch { spans: segments.iter().map(Segment::span).collect(), rotary }).collect()
+}
+
 pub(crate) struct Batch<'a> {
     pub(crate) spans: Vec<Span<'a>>,
     pub(crate) rotary: &'a Matrix,

@@ -6,6 +6,8 @@ use anyhow::Result;
 use qconv_format::{Architecture, Attention, DeltaNet, LayerKind, Section};
 use qconv_kernels::{AttentionShape, DeltaShape, Device, KvCache, KvType, RecurrentCache};
 
+use crate::Share;
+
 #[derive(Clone, Copy, Debug)]
 pub struct CacheSize {
     pub pages: usize,
@@ -21,63 +23,83 @@ pub(crate) enum Mixer {
 }
 
 impl Mixer {
-    pub(crate) fn of(architecture: &Architecture, section: Section) -> Option<Self> {
+    /// Of a share's heads.
+    pub(crate) fn of(architecture: &Architecture, section: Section, share: &Share) -> Option<Self> {
+        let heads = share.heads.len();
         Some(match architecture.layer_kind(section)? {
             LayerKind::Attention => {
-                let Attention { heads, kv_heads, head_size, gated, .. } = architecture.attention;
+                let Attention { head_size, gated, .. } = architecture.attention;
+                let kv_heads = if heads == 0 { 0 } else { share.kv_heads(architecture).len() };
                 Self::Attention(AttentionShape { heads, kv_heads, head_size, gated })
             }
             LayerKind::DeltaNet => {
                 let DeltaNet { key_heads, value_heads, head_size, conv_kernel } = architecture.delta_net?;
-                Self::DeltaNet(DeltaShape { key_heads, value_heads, head_size, conv_kernel })
+                Self::DeltaNet(DeltaShape {
+                    key_heads: heads,
+                    value_heads: heads * value_heads / key_heads,
+                    head_size,
+                    conv_kernel,
+                })
             }
         })
     }
+
+    pub(crate) fn page_bytes(self, kv_type: KvType) -> usize {
+        if let Self::Attention(shape) = self { shape.page_bytes(kv_type) } else { 0 }
+    }
 }
 
-pub(crate) enum LayerCache {
+pub(crate) enum Store {
     Pages(KvCache),
     Slots(RecurrentCache),
 }
 
+/// What one device keeps for one layer.
+pub(crate) struct LayerCache {
+    device: Arc<dyn Device>,
+    pub store: Store,
+}
+
 impl LayerCache {
-    pub(crate) fn new(device: &dyn Device, mixer: Mixer, size: CacheSize) -> Result<Self> {
-        Ok(match mixer {
-            Mixer::Attention(shape) => Self::Pages(device.kv_cache(shape, size.kv_type, size.pages)?),
-            Mixer::DeltaNet(shape) => Self::Slots(device.recurrent_cache(shape, size.slots)?),
-        })
+    pub(crate) fn new(device: &Arc<dyn Device>, mixer: Mixer, size: CacheSize) -> Result<Self> {
+        let store = match mixer {
+            Mixer::Attention(shape) => Store::Pages(device.kv_cache(shape, size.kv_type, size.pages)?),
+            Mixer::DeltaNet(shape) => Store::Slots(device.recurrent_cache(shape, size.slots)?),
+        };
+        Ok(Self { device: device.clone(), store })
+    }
+
+    pub(crate) fn accept(&mut self, slot: usize, rows: usize) {
+        if let Store::Slots(slots) = &mut self.store {
+            self.device.accept(slots, slot, rows);
+        }
     }
 }
 
 /// The caller decides which sequence owns which pages and slot.
 pub struct Cache {
-    pub(crate) device: Arc<dyn Device>,
-    /// The main model's layers, then the MTP layer.
-    pub(crate) layers: Vec<LayerCache>,
+    /// The main model's layers, then the MTP layer; in each, one for every device that has some of its heads.
+    pub(crate) layers: Vec<Vec<LayerCache>>,
 }
 
 impl Cache {
     /// Moves the first `rows` tentative tokens of the slot's latest segment into its recurrent state.
     pub fn accept(&mut self, slot: usize, rows: usize) {
-        for layer in &mut self.layers {
-            if let LayerCache::Slots(slots) = layer {
-                self.device.accept(slots, slot, rows);
-            }
-        }
+        self.layers.iter_mut().flatten().for_each(|cache| cache.accept(slot, rows));
     }
 
     pub fn copy_slot(&mut self, from: usize, to: usize) {
-        for layer in &mut self.layers {
-            if let LayerCache::Slots(slots) = layer {
-                self.device.copy_slot(slots, from, to);
+        for LayerCache { device, store } in self.layers.iter_mut().flatten() {
+            if let Store::Slots(slots) = store {
+                device.copy_slot(slots, from, to);
             }
         }
     }
 
     pub fn copy_page(&mut self, from: u32, to: u32) {
-        for layer in &mut self.layers {
-            if let LayerCache::Pages(pages) = layer {
-                self.device.copy_page(pages, from, to);
+        for LayerCache { device, store } in self.layers.iter_mut().flatten() {
+            if let Store::Pages(pages) = store {
+                device.copy_page(pages, from, to);
             }
         }
     }

@@ -8,12 +8,14 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use qconv_format::{Family, FeedForward, Role, Section, TensorSource};
+use qconv_format::{Family, FeedForward, Role, Section, TensorSource, TensorSpec};
 use qconv_kernels::{AttentionInputs, DeltaInputs, Device, Matrix, Precision, Routing, Weights};
 
+use crate::Share;
 use crate::batch::{Batch, Sequences};
-use crate::cache::{LayerCache, Mixer};
+use crate::cache::{LayerCache, Mixer, Store};
 use crate::section::{Tensors, one_each};
+use crate::selection::Selection;
 
 /// Clones share their tensors, so a variant with one tensor replaced is cheap.
 #[derive(Clone)]
@@ -45,11 +47,42 @@ impl Layer {
         precision: Precision,
         wanted: impl Fn(Role) -> bool,
     ) -> Result<Self> {
+        let select = |spec: &TensorSpec| wanted(spec.role).then(|| Selection::whole(spec));
+        Self::load_selected(
+            device,
+            source,
+            section,
+            precision,
+            &Share::whole(0, source.architecture(), section),
+            select,
+        )
+    }
+
+    pub(crate) fn load_share(
+        device: Arc<dyn Device>,
+        source: &dyn TensorSource,
+        section: Section,
+        precision: Precision,
+        share: &Share,
+        leads: bool,
+    ) -> Result<Self> {
+        let select = |spec: &TensorSpec| Selection::of(share, leads, source.architecture(), spec);
+        Self::load_selected(device, source, section, precision, share, select)
+    }
+
+    fn load_selected(
+        device: Arc<dyn Device>,
+        source: &dyn TensorSource,
+        section: Section,
+        precision: Precision,
+        share: &Share,
+        select: impl Fn(&TensorSpec) -> Option<Selection>,
+    ) -> Result<Self> {
         let architecture = source.architecture();
         Ok(Self {
-            mixer: Mixer::of(architecture, section)
+            mixer: Mixer::of(architecture, section, share)
                 .with_context(|| format!("the model has no layer in {section:?}"))?,
-            tensors: Tensors::load(device, source, section, precision, wanted)?,
+            tensors: Tensors::load(device, source, section, precision, select)?,
             adjacent_pairs: architecture.family == Family::Llama,
             first_key: usize::from(section == Section::Mtp),
             active_experts: match architecture.feed_forward {
@@ -79,7 +112,7 @@ impl Layer {
         sequences: &Sequences,
         forced: Option<&[u32]>,
     ) -> Result<Option<Routing>> {
-        let mut cache = LayerCache::new(self.device(), self.mixer, sequences.cache_size())?;
+        let mut cache = LayerCache::new(&self.tensors.device, self.mixer, sequences.cache_size())?;
         Ok(self.step(residual, &sequences.batch(), &mut cache, forced))
     }
 
@@ -91,10 +124,13 @@ impl Layer {
         forced: Option<&[u32]>,
     ) -> Option<Routing> {
         let mixed = self.mix_cached(&self.mixer_input(residual), batch, cache);
-        self.device().add(residual, &self.mixer_output(&mixed));
+        self.device().add_linear(residual, &mixed, self.weights(self.output_role()));
         let input = self.ffn_input(residual);
         let routing = self.route(&input, forced);
-        self.device().add(residual, &self.feed_forward(&input, routing.as_ref()));
+        match &routing {
+            None => self.device().add_linear(residual, &self.dense_hidden(&input), self.weights(Role::Down)),
+            Some(routing) => self.device().add(residual, &self.feed_forward(&input, Some(routing))),
+        }
         routing
     }
 
@@ -105,14 +141,14 @@ impl Layer {
 
     /// Projects and mixes whole sequences, giving the input of `AttentionOutput` or `DeltaOutput`.
     pub fn mix(&self, input: &Matrix, sequences: &Sequences) -> Result<Matrix> {
-        let mut cache = LayerCache::new(self.device(), self.mixer, sequences.cache_size())?;
+        let mut cache = LayerCache::new(&self.tensors.device, self.mixer, sequences.cache_size())?;
         Ok(self.mix_cached(input, &sequences.batch(), &mut cache))
     }
 
     pub(crate) fn mix_cached(&self, input: &Matrix, batch: &Batch, cache: &mut LayerCache) -> Matrix {
         let tensors = &self.tensors;
-        match cache {
-            LayerCache::Pages(cache) => {
+        match &mut cache.store {
+            Store::Pages(cache) => {
                 let mut projections = tensors.linears([Role::Query, Role::Key, Role::Value], input);
                 for (projection, role) in projections.iter_mut().zip([Role::QueryBias, Role::KeyBias, Role::ValueBias])
                 {
@@ -131,7 +167,7 @@ impl Layer {
                 };
                 self.device().attention(&inputs, cache, &batch.spans)
             }
-            LayerCache::Slots(cache) => {
+            Store::Slots(cache) => {
                 let [qkv, gate, alpha, beta] =
                     &tensors.linears([Role::DeltaQkv, Role::DeltaGate, Role::DeltaAlpha, Role::DeltaBeta], input);
                 let inputs = DeltaInputs {
@@ -152,11 +188,14 @@ impl Layer {
 
     /// What the mixer adds to the residual stream.
     pub fn mixer_output(&self, mixed: &Matrix) -> Matrix {
-        let role = match self.mixer {
+        self.tensors.linear(self.output_role(), mixed)
+    }
+
+    fn output_role(&self) -> Role {
+        match self.mixer {
             Mixer::Attention(_) => Role::AttentionOutput,
             Mixer::DeltaNet(_) => Role::DeltaOutput,
-        };
-        self.tensors.linear(role, mixed)
+        }
     }
 
     /// The input of `Gate` and `Up`, and of the router and the experts.
@@ -178,6 +217,25 @@ impl Layer {
             Some(routing) => {
                 self.combine(input, &dense, &self.expert_output(&self.expert_hidden(input, routing), routing), routing)
             }
+        }
+    }
+
+    /// [`feed_forward`](Self::feed_forward) for a layer that has only this share. Each device routes for itself, and
+    /// all get the same logits from the same input.
+    pub(crate) fn share_of_feed_forward(&self, share: &Share, input: &Matrix, forced: Option<&[u32]>) -> Matrix {
+        let (device, rows) = (self.device(), input.rows());
+        let dense = || self.dense_output(&self.dense_hidden(input));
+        let Some(active) = self.active_experts else { return dense() };
+        let nothing = |columns| device.zeros(rows, columns);
+        if share.experts.is_empty() {
+            return self.combine(input, &dense(), &nothing(input.columns()), &device.route(&nothing(1), 1, None));
+        }
+        let held = share.experts.start as u32..share.experts.end as u32;
+        let routing = device.route_among(&self.tensors.linear(Role::Router, input), active, forced, held);
+        let experts = self.expert_output(&self.expert_hidden(input, &routing), &routing);
+        match share.width.is_empty() {
+            true => device.combine(&experts, &routing, &nothing(input.columns()), &nothing(1)),
+            false => self.combine(input, &dense(), &experts, &routing),
         }
     }
 
@@ -224,7 +282,7 @@ impl Layer {
         self.tensors.norm(Role::MtpOutputNorm, residual)
     }
 
-    fn device(&self) -> &dyn Device {
+    pub(crate) fn device(&self) -> &dyn Device {
         self.tensors.device.as_ref()
     }
 }

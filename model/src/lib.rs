@@ -5,8 +5,12 @@ mod cache;
 pub mod fingerprint;
 mod layer;
 mod model;
+mod placement;
+pub mod plan;
 mod rope;
 mod section;
+mod selection;
+mod shared_layer;
 pub mod streaming;
 mod text;
 
@@ -14,4 +18,5 @@ pub use batch::{Segment, Sequences};
 pub use cache::{Cache, CacheSize};
 pub use layer::Layer;
 pub use model::{LoadOptions, Model};
+pub use placement::{Placement, Room, Share};
 pub use text::{ChatTemplate, Conversation, Tokenizer};

@@ -1,16 +1,19 @@
-//! A whole model on one device.
+//! A whole model, on one device or several.
 
+use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use qconv_format::{Architecture, LayerKind, Role, RopeScaling, Section, TensorSource};
-use qconv_kernels::{Device, KvType, Matrix, Precision, Weights};
+use qconv_kernels::{Device, DeviceError, KvType, Matrix, Precision, Weights};
 
-use crate::batch::Batch;
+use crate::batch::{on_each, pieces};
 use crate::cache::{LayerCache, Mixer};
 use crate::rope::Rotary;
 use crate::section::{Tensors, one_each};
-use crate::{Cache, CacheSize, Layer, Segment};
+use crate::selection::Selection;
+use crate::shared_layer::SharedLayer;
+use crate::{Cache, CacheSize, Layer, Placement, Room, Segment};
 
 #[derive(Clone, Copy, Debug)]
 pub struct LoadOptions {
@@ -25,32 +28,59 @@ impl Default for LoadOptions {
     }
 }
 
+/// Every matrix that it takes or gives is on its [home device](Self::device).
 pub struct Model {
     architecture: Architecture,
-    device: Arc<dyn Device>,
+    pub(crate) devices: Vec<Arc<dyn Device>>,
+    piece_rows: Option<usize>,
+    room: Option<Room>,
     rotary: Rotary,
     embedding: Tensors,
-    pub(crate) layers: Vec<Layer>,
+    pub(crate) layers: Vec<SharedLayer>,
     output: Tensors,
     pub(crate) mtp: Option<Layer>,
 }
 
+/// The residual stream, and the index of the device that has it.
+pub(crate) struct Stream {
+    pub residual: Matrix,
+    pub device: usize,
+}
+
 impl Model {
     pub fn load(device: Arc<dyn Device>, source: &dyn TensorSource, options: LoadOptions) -> Result<Self> {
-        let mut architecture = source.architecture().clone();
+        Self::load_placed(vec![device], &Placement::by_layer(source.architecture(), |_| 0), source, options)
+    }
+
+    pub fn load_placed(
+        devices: Vec<Arc<dyn Device>>,
+        placement: &Placement,
+        source: &dyn TensorSource,
+        options: LoadOptions,
+    ) -> Result<Self> {
+        let (mut architecture, precision) = (source.architecture().clone(), options.precision);
         architecture.mtp = architecture.mtp.filter(|_| options.mtp);
         architecture.validate().context("the model cannot be run as asked")?;
-        let tensors = |section| Tensors::load(device.clone(), source, section, options.precision, |_| true);
-        let layer = |section| Layer::load(device.clone(), source, section, options.precision);
-        Ok(Self {
+        ensure!(!devices.is_empty(), "a model needs a device");
+        placement.validate(&architecture, devices.len())?;
+        let home = || devices[0].clone();
+        let tensors = |section| Tensors::load(home(), source, section, precision, |spec| Some(Selection::whole(spec)));
+        let layer = |(index, shares): (usize, &Vec<_>)| {
+            SharedLayer::load(&devices, source, Section::Layer(index), shares, precision)
+        };
+        let model = Self {
             rotary: Rotary::new(&architecture.rope),
             embedding: tensors(Section::Embedding)?,
-            layers: (0..architecture.layers.len()).map(Section::Layer).map(layer).collect::<Result<_>>()?,
+            layers: placement.layers.iter().enumerate().map(layer).collect::<Result<_>>()?,
             output: tensors(Section::Output)?,
-            mtp: architecture.mtp.map(|_| layer(Section::Mtp)).transpose()?,
+            mtp: architecture.mtp.map(|_| Layer::load(home(), source, Section::Mtp, precision)).transpose()?,
+            piece_rows: placement.piece_rows,
+            room: placement.room,
             architecture,
-            device,
-        })
+            devices,
+        };
+        model.download(&[])?;
+        Ok(model)
     }
 
     /// Replaces the model's own rotary scaling. YaRN also extends its context. The fingerprint no longer holds.
@@ -67,8 +97,25 @@ impl Model {
         &self.architecture
     }
 
+    /// The home device, which holds the embedding and both heads.
     pub fn device(&self) -> &dyn Device {
-        self.device.as_ref()
+        self.devices[0].as_ref()
+    }
+
+    /// What to call its devices in messages.
+    pub fn device_names(&self) -> String {
+        self.devices.iter().map(|device| device.name()).collect::<Vec<_>>().join(" + ")
+    }
+
+    /// The cache and the batch that its placement has left room for, if that was planned.
+    pub fn room(&self) -> Option<Room> {
+        self.room
+    }
+
+    /// Brings results to the host, and with them the failure of any device.
+    pub fn download(&self, matrices: &[&Matrix]) -> Result<Vec<Vec<f32>>, DeviceError> {
+        let values = self.device().download_all(matrices);
+        self.devices[1..].iter().try_for_each(|device| device.download_all(&[]).map(drop)).and(values)
     }
 
     pub fn has_mtp(&self) -> bool {
@@ -81,12 +128,16 @@ impl Model {
     }
 
     fn mixers(&self) -> impl Iterator<Item = Mixer> {
-        self.layers.iter().chain(&self.mtp).map(|layer| layer.mixer)
+        self.layers
+            .iter()
+            .flat_map(SharedLayer::mixers)
+            .map(|(_, mixer)| mixer)
+            .chain(self.mtp.iter().map(|head| head.mixer))
     }
 
     /// Bytes of one page, over all layers.
     pub fn page_bytes(&self, kv_type: KvType) -> usize {
-        self.mixers().map(|mixer| if let Mixer::Attention(shape) = mixer { shape.page_bytes(kv_type) } else { 0 }).sum()
+        self.mixers().map(|mixer| mixer.page_bytes(kv_type)).sum()
     }
 
     /// Bytes of one slot, over all layers.
@@ -95,18 +146,63 @@ impl Model {
     }
 
     pub fn new_cache(&self, size: CacheSize) -> Result<Cache> {
-        let layers = self.mixers().map(|mixer| LayerCache::new(self.device(), mixer, size)).collect::<Result<_>>()?;
-        Ok(Cache { device: self.device.clone(), layers })
+        let of_head = self.mtp.iter().map(|head| Ok(vec![LayerCache::new(&self.devices[0], head.mixer, size)?]));
+        Ok(Cache {
+            layers: self.layers.iter().map(|layer| layer.new_caches(size)).chain(of_head).collect::<Result<_>>()?,
+        })
     }
 
     /// The state of each token after the final norm. Tokens must lie within the vocabulary.
+    ///
+    /// If data cannot move between two devices, the states are NaN. [`forward_embedded`](Self::forward_embedded) says why.
     pub fn forward(&self, cache: &mut Cache, segments: &[Segment]) -> Matrix {
-        let (mut residual, rotary) = self.begin(segments);
-        let batch = Batch { spans: segments.iter().map(Segment::span).collect(), rotary: &rotary };
-        for (layer, cache) in self.layers.iter().zip(&mut cache.layers) {
-            layer.step(&mut residual, &batch, cache, None);
+        let embeddings = self.embed(segments);
+        let (rows, columns) = (embeddings.rows(), embeddings.columns());
+        let failed = |_| self.device().upload(rows, columns, vec![f32::NAN; rows * columns]);
+        self.forward_embedded(cache, segments, embeddings).unwrap_or_else(failed)
+    }
+
+    /// [`forward`](Self::forward) with a row of `embeddings` in place of each token, whose value is then not read.
+    pub fn forward_embedded(
+        &self,
+        cache: &mut Cache,
+        segments: &[Segment],
+        embeddings: Matrix,
+    ) -> Result<Matrix, DeviceError> {
+        let stream = match self.piece_rows.filter(|&most| most < embeddings.rows()) {
+            None => self.run_layers(cache, segments, embeddings)?,
+            Some(most) => {
+                let (mut streams, mut done) = (Vec::new(), 0);
+                for piece in pieces(segments, most) {
+                    let rows = done..done + piece.iter().map(|segment| segment.tokens.len()).sum::<usize>();
+                    done = rows.end;
+                    streams.push(self.run_layers(cache, &piece, rows_of(self.device(), &embeddings, rows))?);
+                }
+                let rows = streams
+                    .iter()
+                    .flat_map(|Stream { residual, .. }| (0..residual.rows()).map(move |row| (residual, row)));
+                let device = streams[0].device;
+                Stream { residual: self.devices[device].gather(&rows.collect::<Vec<_>>()), device }
+            }
+        };
+        Ok(self.final_norm(&self.moved(stream, 0)?.residual))
+    }
+
+    fn run_layers(&self, cache: &mut Cache, segments: &[Segment], embeddings: Matrix) -> Result<Stream, DeviceError> {
+        let rotaries = self.rotaries(&self.devices, segments);
+        let (batches, mut stream) = (on_each(segments, &rotaries), Stream { residual: embeddings, device: 0 });
+        for (layer, caches) in self.layers.iter().zip(&mut cache.layers) {
+            stream = self.moved(stream, layer.lead())?;
+            layer.step(&mut stream.residual, &batches, caches, None, &mut |_, _| {})?;
         }
-        self.final_norm(&residual)
+        Ok(stream)
+    }
+
+    pub(crate) fn moved(&self, stream: Stream, device: usize) -> Result<Stream, DeviceError> {
+        if stream.device == device {
+            return Ok(stream);
+        }
+        Ok(Stream { residual: self.devices[device].receive(&*self.devices[stream.device], &stream.residual)?, device })
     }
 
     /// Runs the MTP head, which the model must have. Each output row predicts the token after that row's.
@@ -115,45 +211,66 @@ impl Model {
     /// draft step's output. So there is no row at index 0. Its key and value go to index `i` of the same pages, which
     /// keeps a page dependent only on the tokens up to its end. An index may be written again.
     pub fn draft(&self, cache: &mut Cache, segments: &[Segment], previous: &Matrix) -> Matrix {
-        let (head, mut residual, rotary) = self.begin_draft(segments, previous);
-        let batch = Batch { spans: segments.iter().map(Segment::span).collect(), rotary: &rotary };
-        head.step(&mut residual, &batch, &mut cache.layers[self.layers.len()], None);
+        self.draft_embedded(cache, segments, &self.embed(segments), previous)
+    }
+
+    /// [`draft`](Self::draft) with a row of `embeddings` in place of each token, whose value is then not read.
+    pub fn draft_embedded(
+        &self,
+        cache: &mut Cache,
+        segments: &[Segment],
+        embeddings: &Matrix,
+        previous: &Matrix,
+    ) -> Matrix {
+        let (head, mut residual, rotary) = self.begin_draft(segments, embeddings, previous);
+        head.step(&mut residual, &on_each(segments, &rotary)[0], &mut cache.layers[self.layers.len()][0], None);
         head.mtp_output(&residual)
     }
 
     /// Leaves in the cache what [`draft`](Self::draft) would, for a fraction of the work.
     pub fn fill_draft_cache(&self, cache: &mut Cache, segments: &[Segment], previous: &Matrix) {
-        let (head, residual, rotary) = self.begin_draft(segments, previous);
-        let batch = Batch { spans: segments.iter().map(Segment::span).collect(), rotary: &rotary };
-        head.mix_cached(&head.mixer_input(&residual), &batch, &mut cache.layers[self.layers.len()]);
+        let (head, residual, rotary) = self.begin_draft(segments, &self.embed(segments), previous);
+        let cache = &mut cache.layers[self.layers.len()][0];
+        head.mix_cached(&head.mixer_input(&residual), &on_each(segments, &rotary)[0], cache);
     }
 
     /// The MTP head, the residual stream that enters its layer, and the rotary angles.
-    fn begin_draft(&self, segments: &[Segment], previous: &Matrix) -> (&Layer, Matrix, Matrix) {
+    pub(crate) fn begin_draft(
+        &self,
+        segments: &[Segment],
+        embeddings: &Matrix,
+        previous: &Matrix,
+    ) -> (&Layer, Matrix, Vec<Matrix>) {
         let head = self.mtp.as_ref().expect("drafting needs an MTP head");
         assert!(segments.iter().all(|segment| segment.start > 0), "the MTP head has no row at index 0");
-        let (embeddings, rotary) = self.begin(segments);
-        (head, head.mtp_residual(&head.mtp_input(&embeddings, previous)), rotary)
+        (head, head.mtp_residual(&head.mtp_input(embeddings, previous)), self.rotaries(&self.devices[..1], segments))
     }
 
     pub fn logits(&self, states: &Matrix) -> Matrix {
-        let [logits] = one_each(self.device.linear(states, &[self.head()]));
+        let [logits] = one_each(self.device().linear(states, &[self.head()]));
         logits
     }
 
     /// Some groups of logits only, as [`Device::linear_groups`] lays them out.
     pub fn logits_of_groups(&self, states: &Matrix, groups: &[u32]) -> Matrix {
-        self.device.linear_groups(states, self.head(), groups)
+        self.device().linear_groups(states, self.head(), groups)
     }
 
-    /// The segments' embeddings and rotary angles.
-    pub(crate) fn begin(&self, segments: &[Segment]) -> (Matrix, Matrix) {
+    /// A row for each of the segments' tokens.
+    pub fn embed(&self, segments: &[Segment]) -> Matrix {
         let tokens: Vec<u32> = segments.iter().flat_map(|segment| segment.tokens).copied().collect();
-        let positions = segments.iter().flat_map(|segment| segment.start..segment.start + segment.tokens.len());
-        (
-            self.device.embed(self.embedding.weights(Role::Embedding), &tokens),
-            self.rotary.table(self.device(), positions),
-        )
+        self.device().embed(self.embedding(), &tokens)
+    }
+
+    /// The table, for [`Sampling::embed_chosen`](qconv_kernels::sampling::Sampling::embed_chosen).
+    pub fn embedding(&self) -> &Weights {
+        self.embedding.weights(Role::Embedding)
+    }
+
+    /// The segments' rotary angles on each of some devices.
+    pub(crate) fn rotaries(&self, devices: &[Arc<dyn Device>], segments: &[Segment]) -> Vec<Matrix> {
+        let positions = || segments.iter().flat_map(|segment| segment.start..segment.start + segment.tokens.len());
+        devices.iter().map(|device| self.rotary.table(&**device, positions())).collect()
     }
 
     pub(crate) fn final_norm(&self, residual: &Matrix) -> Matrix {
@@ -162,8 +279,12 @@ impl Model {
 
     fn head(&self) -> &Weights {
         match self.architecture.tied_embeddings {
-            true => self.embedding.weights(Role::Embedding),
+            true => self.embedding(),
             false => self.output.weights(Role::OutputHead),
         }
     }
+}
+
+pub(crate) fn rows_of(device: &dyn Device, matrix: &Matrix, rows: Range<usize>) -> Matrix {
+    device.gather(&rows.map(|row| (matrix, row)).collect::<Vec<_>>())
 }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use qconv_format::{Role, Section, TensorSource, TensorSpec};
-use qconv_kernels::{Device, Matrix, Precision, Weights};
+use qconv_kernels::{Device, Matrix, Precision, Weights, blocks};
+
+use crate::selection::Selection;
 
 /// Clones share the tensors.
 #[derive(Clone)]
@@ -22,27 +24,35 @@ impl Tensors {
         source: &dyn TensorSource,
         section: Section,
         precision: Precision,
-        wanted: impl Fn(Role) -> bool,
+        select: impl Fn(&TensorSpec) -> Option<Selection>,
     ) -> Result<Self> {
         let architecture = source.architecture();
         let mut tensors =
             Self { device, eps: architecture.norm_eps, weights: HashMap::new(), parameters: HashMap::new() };
-        for spec in architecture.section_tensors(section).iter().filter(|spec| wanted(spec.role)) {
-            tensors.load_one(source, spec, precision).with_context(|| format!("cannot load `{}`", spec.name))?;
+        for spec in &architecture.section_tensors(section) {
+            let Some(selection) = select(spec) else { continue };
+            let loaded = tensors.load_one(source, spec, &selection, precision);
+            loaded.with_context(|| format!("cannot load `{}`", spec.name))?;
         }
         Ok(tensors)
     }
 
-    fn load_one(&mut self, source: &dyn TensorSource, spec: &TensorSpec, precision: Precision) -> Result<()> {
+    fn load_one(
+        &mut self,
+        source: &dyn TensorSource,
+        spec: &TensorSpec,
+        selection: &Selection,
+        precision: Precision,
+    ) -> Result<()> {
+        let (shape, dtype, bytes) = (selection.shape(), source.dtype(spec), selection.read(source, spec)?);
         if spec.role == Role::DeltaConv {
-            let (values, taps) = (source.read_f32(spec)?, spec.columns());
+            let (values, taps) = (blocks::decode(dtype, &bytes), shape.columns);
             let by_tap = (0..taps).flat_map(|tap| values.iter().skip(tap).step_by(taps)).copied().collect();
-            self.set_parameter(spec.role, self.device.upload(taps, spec.rows(), by_tap));
+            self.set_parameter(spec.role, self.device.upload(taps, shape.rows, by_tap));
         } else if spec.role.is_always_f32() {
-            self.set_parameter(spec.role, self.device.upload(1, spec.columns(), source.read_f32(spec)?));
+            self.set_parameter(spec.role, self.device.upload(1, shape.columns, blocks::decode(dtype, &bytes)));
         } else {
-            let weights = self.device.load(spec.weight_shape(), source.dtype(spec), precision, &source.read(spec)?)?;
-            self.set_weights(spec.role, weights);
+            self.set_weights(spec.role, self.device.load(shape, dtype, precision, &bytes)?);
         }
         Ok(())
     }

@@ -11,7 +11,8 @@ use serde::Serialize;
 use crate::engine::{Draft, Engine, EngineConfig, Event, Reply, Request, Usage};
 use crate::sampling::SamplingParams;
 
-const STREAMS: usize = 8;
+/// The most replies that run at once.
+pub const STREAMS: usize = 8;
 const DRAFTS: usize = 3;
 /// The prompt before a decoding measurement, unless the options give one.
 const LEAD_IN: usize = 16;
@@ -75,12 +76,22 @@ struct Bench<'a> {
     context: usize,
 }
 
+impl BenchOptions {
+    fn lead_in(&self) -> usize {
+        if self.prompt.is_empty() { LEAD_IN } else { self.prompt.len() }
+    }
+
+    /// The context that the measurements need.
+    pub fn context(&self) -> usize {
+        let reply = self.decode.max((self.decode.min(RATIO_STEPS) + 1) * (DRAFTS + 1));
+        self.prefill.max(self.lead_in().saturating_add(reply)).saturating_add(1)
+    }
+}
+
 pub fn run(model: Arc<Model>, options: BenchOptions) -> Result<BenchReport> {
     let BenchOptions { prefill, decode, draft, .. } = options;
     ensure!(prefill > 0 && decode > 0, "there is nothing to time\nhint: give --prefill and --decode at least 1");
-    let lead_in = if options.prompt.is_empty() { LEAD_IN } else { options.prompt.len() };
-    let steps = decode.min(RATIO_STEPS);
-    let longest = prefill.max(lead_in.saturating_add(decode.max((steps + 1) * (DRAFTS + 1))));
+    let (lead_in, steps, longest) = (options.lead_in(), decode.min(RATIO_STEPS), options.context() - 1);
     let limit = model.architecture().context_length;
     ensure!(
         longest < limit,
@@ -88,7 +99,11 @@ pub fn run(model: Arc<Model>, options: BenchOptions) -> Result<BenchReport> {
     );
     let bench = Bench { model, options: &options, lead_in, context: longest + 1 };
 
-    // The first run pays for cold caches and untouched memory.
+    // The first runs pay for cold caches, untouched memory, and kernels that a card has yet to load.
+    if bench.model.device().memory().is_some() {
+        bench.prefill()?;
+        bench.decode(Draft::Fixed(DRAFTS), 1, 2)?;
+    }
     bench.decode(Draft::Fixed(0), 1, 2)?;
     let prefill_tokens_per_s = bench.prefill()?;
     let plain = bench.decode(Draft::Fixed(0), 1, decode)?.rate();
@@ -119,13 +134,14 @@ fn next(reply: &mut Reply) -> Result<Option<Usage>> {
 impl Bench<'_> {
     fn engine(&self, draft: Draft, streams: usize) -> Result<Engine> {
         let defaults = EngineConfig::default();
+        let chunk = self.model.room().map_or(defaults.prefill_chunk, |room| room.prefill_rows);
         let config = EngineConfig {
             context: Some(self.context),
             parallel: streams,
             draft,
             kv_type: self.options.kv_type,
             // All streams start in the same step.
-            prefill_chunk: defaults.prefill_chunk.max(streams * self.lead_in),
+            prefill_chunk: chunk.max(streams * self.lead_in),
             prompt_cache_memory: 0,
             ..defaults
         };

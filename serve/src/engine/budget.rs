@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use qconv_kernels::PAGE_TOKENS;
-use qconv_model::Model;
+use qconv_model::{Model, Room};
 
 use super::memory::{Limits, pages_for};
 use super::{Draft, EngineConfig, MAX_DRAFTS};
@@ -42,6 +42,8 @@ pub(super) fn divide(model: &Model, config: &EngineConfig, uses_head: bool) -> R
     let page_bytes = model.page_bytes(config.kv_type).max(1);
     let needed = pages_for(config.context.unwrap_or(2));
     let pages = config.kv_memory.map_or(needed.max(DEFAULT_KV_MEMORY / page_bytes), |bytes| bytes / page_bytes);
+    let room = model.room().unwrap_or(Room { pages: 2 * MAX_PAGES, slots: usize::MAX, prefill_rows: 0 });
+    let pages = if model.room().is_some() && config.kv_memory.is_none() { room.pages } else { pages.min(room.pages) };
     let pages = pages.min(MAX_PAGES);
     ensure!(
         pages >= needed,
@@ -54,15 +56,16 @@ pub(super) fn divide(model: &Model, config: &EngineConfig, uses_head: bool) -> R
     // Snapshots get most of the cache's budget, as entries can also borrow idle pages.
     let (budget, slot_bytes) = (config.prompt_cache_memory, model.slot_bytes());
     let affordable = (budget - budget / 4).checked_div(slot_bytes).unwrap_or(budget);
-    let cache_entries = affordable.min(MAX_CACHE_ENTRIES);
+    let cache_entries = affordable.min(MAX_CACHE_ENTRIES).min(room.slots.saturating_sub(config.parallel));
     if cache_entries == 0 && budget > 0 {
         tracing::warn!("the prompt cache is off: {budget} bytes are too few for a recurrent state of {slot_bytes}");
     }
     let cache_pages = (budget - cache_entries * slot_bytes) / page_bytes;
+    let running_pages = pages.min(config.parallel * (pages_for(context) + 1));
     let limits = Limits {
         parallel: config.parallel,
-        running_pages: pages.min(config.parallel * (pages_for(context) + 1)),
-        cache_pages: cache_pages.min(cache_entries * pages_for(context)).min(MAX_PAGES),
+        running_pages,
+        cache_pages: cache_pages.min(cache_entries * pages_for(context)).min(MAX_PAGES).min(room.pages - running_pages),
         cache_entries,
         snapshots: model.is_recurrent() || uses_head,
     };

@@ -157,6 +157,12 @@ impl Memory {
         }
     }
 
+    pub(super) fn forget_all(&mut self) {
+        for entry in self.cache.remove(|_| true) {
+            self.discard(entry);
+        }
+    }
+
     fn discard(&mut self, entry: Entry) {
         self.pages.release(&entry.pages, Holder::Cache);
         entry.snapshot.into_iter().for_each(|snapshot| self.slots.give_back(snapshot.slot));

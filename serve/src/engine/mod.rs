@@ -1,5 +1,6 @@
 //! Tokens in, tokens out: batching, drafting and the prompt cache, none of which changes a reply.
 
+mod answers;
 mod budget;
 mod config;
 mod depth;
@@ -127,6 +128,11 @@ impl Engine {
     /// Whether the engine is running and has not been closed.
     pub fn is_healthy(&self) -> bool {
         !self.mailbox.lock().closed
+    }
+
+    /// Why the engine has stopped for good, if a device was lost.
+    pub fn failure(&self) -> Option<String> {
+        self.mailbox.lock().failure.clone()
     }
 
     pub fn stats(&self) -> Stats {

@@ -4,6 +4,7 @@
 //! [`Sequence::unread_states`], so rows that a draft wrote from guessed states are rewritten from the true ones.
 
 use anyhow::Result;
+use qconv_kernels::sampling::{Draws, Sampling};
 use qconv_kernels::{Matrix, ROW_GROUP};
 use qconv_model::{Cache, Model, Segment};
 
@@ -19,6 +20,8 @@ const RECENT_TOKENS: usize = 2048;
 /// `BAND_SHARE` of the recent tokens.
 const BAND_IDS: usize = 8 * 1024;
 const BAND_SHARE: usize = 64;
+/// A card replays a step only if its sizes repeat, so there the groups of ids come in multiples of this.
+const STEADY_GROUPS: usize = 256;
 
 pub(super) struct Head<'a> {
     pub model: &'a Model,
@@ -29,8 +32,8 @@ pub(super) fn unread_rows(model: &Model, sequence: &Sequence) -> usize {
     sequence.unread_states.len() / model.architecture().hidden_size
 }
 
-/// The part of the vocabulary that is worth drafting from.
-fn likely_columns<'a>(vocabulary: usize, contexts: impl Iterator<Item = &'a [u32]>) -> Columns {
+/// The part of the vocabulary that is worth drafting from, filled up to a `multiple` of groups.
+fn likely_columns<'a>(vocabulary: usize, multiple: usize, contexts: impl Iterator<Item = &'a [u32]>) -> Columns {
     let mut wanted: Vec<bool> = (0..vocabulary)
         .step_by(ROW_GROUP)
         .map(|first| first < COMMON_IDS || first + ROW_GROUP + LAST_IDS > vocabulary)
@@ -45,6 +48,12 @@ fn likely_columns<'a>(vocabulary: usize, contexts: impl Iterator<Item = &'a [u32
         let bands = wanted.chunks_mut(BAND_IDS / ROW_GROUP).zip(counts);
         bands.filter(|(_, count)| count * BAND_SHARE >= recent.len().max(1)).for_each(|(band, _)| band.fill(true));
     }
+    let count = wanted.iter().filter(|&&wanted| wanted).count();
+    wanted
+        .iter_mut()
+        .filter(|wanted| !**wanted)
+        .take(count.next_multiple_of(multiple) - count)
+        .for_each(|wanted| *wanted = true);
     Columns::of_groups(vocabulary, (0..).zip(wanted).filter_map(|(group, wanted)| wanted.then_some(group)).collect())
 }
 
@@ -86,25 +95,13 @@ impl Head<'_> {
         depths: &[usize],
         full_vocabulary: bool,
     ) -> Result<Vec<Vec<u32>>> {
-        let (device, vocabulary) = (self.model.device(), self.model.architecture().vocab_size);
-        let columns = match full_vocabulary {
-            true => Columns::all(vocabulary),
-            false => likely_columns(vocabulary, sequences.iter().map(|sequence| &sequence.tokens[..])),
-        };
+        let (columns, mut states) = self.begin(sequences, (!full_vocabulary).then_some(1));
         // Each sequence that is still drafting, and its row of `states`.
-        let (mut active, mut rows) = (Vec::new(), 0);
-        for (index, sequence) in sequences.iter().enumerate() {
-            rows += unread_rows(self.model, sequence);
-            active.push((index, rows - 1));
-        }
-        let output = self.read(sequences, 0, Model::draft);
-        let select = |matrix: &Matrix, active: &[(usize, usize)]| {
-            device.gather(&active.iter().map(|&(_, row)| (matrix, row)).collect::<Vec<_>>())
-        };
-        let mut states = select(&output, &active);
+        let mut active: Vec<_> = (0..sequences.len()).map(|index| (index, index)).collect();
         let mut drafts = vec![Vec::new(); sequences.len()];
         loop {
-            let (mut logits, width) = self.logits(&states, &columns)?;
+            let logits = self.logits(&states, &columns);
+            let (width, mut logits) = (logits.columns(), self.model.device().download(&logits)?);
             for (row, ((index, state_row), logits)) in active.iter_mut().zip(logits.chunks_mut(width)).enumerate() {
                 let Sequence { tokens, output, computed, .. } = &*sequences[*index];
                 // A head that gives no numbers makes a poor guess, not a failed request.
@@ -123,17 +120,84 @@ impl Head<'_> {
                 let (sequence, made) = (&sequences[index], drafts[index].len());
                 sequence.segment(&drafts[index][made - 1..], sequence.computed + made, 0)
             });
-            states = self.model.draft(self.cache, &segments.collect::<Vec<_>>(), &select(&states, &active));
+            let previous = self.rows(&states, active.iter().map(|&(_, row)| row));
+            states = self.model.draft(self.cache, &segments.collect::<Vec<_>>(), &previous);
         }
     }
 
-    /// The logits, and how many there are in a row.
-    fn logits(&self, states: &Matrix, columns: &Columns) -> Result<(Vec<f32>, usize)> {
-        let logits = match columns.groups() {
-            Some(groups) => self.model.logits_of_groups(states, groups),
-            None => self.model.logits(states),
+    /// Guesses exactly `depths[i]` tokens for each, without waiting for the device. Gives a row per guess, in order.
+    pub(super) fn draft_on_device(
+        &mut self,
+        sampling: &dyn Sampling,
+        sequences: &mut [&mut Sequence],
+        depths: &[usize],
+        full_vocabulary: bool,
+    ) -> Matrix {
+        let (columns, mut states) = self.begin(sequences, (!full_vocabulary).then_some(STEADY_GROUPS));
+        let (device, vocabulary) = (self.model.device(), self.model.architecture().vocab_size);
+        let rules: Vec<_> = sequences.iter().map(|sequence| sequence.output.sampler.rule()).collect();
+        // Each sequence's rows of `guesses`, which is built afresh in that order at every depth.
+        let (mut guesses, mut places): (Option<Matrix>, _) = (None, vec![0..0; sequences.len()]);
+        let mut active: Vec<usize> = (0..sequences.len()).collect();
+        loop {
+            let draw = |&index: &usize| {
+                sequences[index].output.sampler.draw(index, sequences[index].tokens.len(), places[index].clone())
+            };
+            let rows: Vec<_> = active.iter().map(draw).collect();
+            let draws =
+                Draws { rows: &rows, rules: &rules, guesses: guesses.as_ref(), vocabulary, groups: columns.groups() };
+            let chosen = sampling.choose(self.logits(&states, &columns), &draws);
+            let mut rows = Vec::new();
+            for (index, place) in places.iter_mut().enumerate() {
+                let first = rows.len();
+                rows.extend(guesses.iter().flat_map(|guesses| place.clone().map(move |row| (guesses, row))));
+                rows.extend(active.binary_search(&index).map(|row| (&chosen, row)));
+                *place = first..rows.len();
+            }
+            let all = device.gather(&rows);
+            let going_on: Vec<usize> =
+                (0..active.len()).filter(|&row| places[active[row]].len() < depths[active[row]]).collect();
+            if going_on.is_empty() {
+                return all;
+            }
+            (guesses, active) = (Some(all), going_on.iter().map(|&row| active[row]).collect());
+            let segment =
+                |&index: &usize| sequences[index].segment(&[0], sequences[index].computed + places[index].len(), 0);
+            let [tokens, previous] = [&chosen, &states].map(|matrix| self.rows(matrix, going_on.iter().copied()));
+            let embeddings = sampling.embed_chosen(self.model.embedding(), &tokens);
+            states = self.model.draft_embedded(
+                self.cache,
+                &active.iter().map(segment).collect::<Vec<_>>(),
+                &embeddings,
+                &previous,
+            );
+        }
+    }
+
+    /// The ids to draft from, in a multiple of groups or else all; and the state behind each sequence's first draft.
+    fn begin(&mut self, sequences: &mut [&mut Sequence], multiple: Option<usize>) -> (Columns, Matrix) {
+        let (vocabulary, mut rows) = (self.model.architecture().vocab_size, 0);
+        let columns = match multiple {
+            Some(multiple) => {
+                likely_columns(vocabulary, multiple, sequences.iter().map(|sequence| &sequence.tokens[..]))
+            }
+            None => Columns::all(vocabulary),
         };
-        Ok((self.model.device().download(&logits)?, logits.columns()))
+        let last_row = |sequence: &&mut Sequence| {
+            rows += unread_rows(self.model, sequence);
+            rows - 1
+        };
+        let last_rows: Vec<usize> = sequences.iter().map(last_row).collect();
+        let output = self.read(sequences, 0, Model::draft);
+        (columns, self.rows(&output, last_rows.into_iter()))
+    }
+
+    fn rows(&self, matrix: &Matrix, rows: impl Iterator<Item = usize>) -> Matrix {
+        self.model.device().gather(&rows.map(|row| (matrix, row)).collect::<Vec<_>>())
+    }
+
+    fn logits(&self, states: &Matrix, columns: &Columns) -> Matrix {
+        columns.groups().map_or_else(|| self.model.logits(states), |groups| self.model.logits_of_groups(states, groups))
     }
 }
 
@@ -144,11 +208,12 @@ mod tests {
     #[test]
     fn drafts_from_common_added_and_recent_tokens_and_the_bands_in_use() {
         let english = [vec![5; 200], vec![100_000], vec![248_045; 20]].concat();
-        let columns = likely_columns(248_320, [&english[..], &[5, 200_000]].into_iter());
+        let columns = likely_columns(248_320, 1, [&english[..], &[5, 200_000]].into_iter());
         let groups = columns.groups().unwrap();
         let has = |id: u32| groups.contains(&(id / ROW_GROUP as u32));
         assert!([0, 32_767, 100_000, 196_608, 204_799, 248_044, 248_069].into_iter().all(has));
         assert_eq!(groups.len(), 2048 + 1 + 512 + 32);
-        assert!(likely_columns(2048, [].into_iter()).groups().is_none());
+        assert_eq!(likely_columns(248_320, 256, [&english[..]].into_iter()).groups().unwrap().len(), 2304);
+        assert!(likely_columns(2048, 1, [].into_iter()).groups().is_none());
     }
 }

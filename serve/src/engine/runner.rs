@@ -7,6 +7,7 @@ use anyhow::Result;
 use qconv_kernels::Matrix;
 use qconv_model::{Cache, Model};
 
+use super::answers::{Answers, Part, collect, device_sampling};
 use super::depth::Round;
 use super::memory::{Memory, Restore};
 use super::mtp::Head;
@@ -29,25 +30,6 @@ pub(super) struct Runner {
     pub model: Arc<Model>,
     pub cache: Cache,
     pub drafter: Drafter,
-}
-
-/// One sequence's rows in a pass: some of its tokens, and then its drafts.
-struct Part<'a> {
-    sequence: &'a mut Sequence,
-    rows: usize,
-    depth: usize,
-    drafts: Vec<u32>,
-}
-
-impl Part<'_> {
-    fn len(&self) -> usize {
-        self.rows + self.drafts.len()
-    }
-
-    /// How many of its last rows need logits.
-    fn outputs(&self) -> usize {
-        if self.sequence.computed + self.rows == self.sequence.tokens.len() { 1 + self.drafts.len() } else { 0 }
-    }
 }
 
 impl Runner {
@@ -89,9 +71,10 @@ impl Runner {
         self.head().catch_up(drafting.map(|part| &mut *part.sequence), MAX_DRAFTS + 1);
 
         let started = Instant::now();
-        self.draft(&mut parts)?;
-        let states = self.forward(&parts);
-        let mut round = self.sample(&mut parts, &states)?;
+        let guesses = self.draft(&mut parts)?;
+        let states = self.forward(&parts, guesses.as_ref())?;
+        let answers = collect(&self.model, &mut parts, &states, guesses)?;
+        let mut round = self.record(&mut parts, answers);
         round.sequences = sequences;
         round.seconds = (sequences == parts.len()).then(|| started.elapsed().as_secs_f64());
 
@@ -100,54 +83,60 @@ impl Runner {
         Ok(round)
     }
 
-    fn draft(&mut self, parts: &mut [Part]) -> Result<()> {
+    /// Gives the parts their drafts. Those that stay on the device are returned, in order.
+    fn draft(&mut self, parts: &mut [Part]) -> Result<Option<Matrix>> {
         let mut parts: Vec<_> = parts.iter_mut().filter(|part| part.depth > 0).collect();
-        let drafts = match self.drafter {
-            _ if parts.is_empty() => return Ok(()),
+        let (drafts, guesses): (Vec<Vec<u32>>, _) = match self.drafter {
+            _ if parts.is_empty() => return Ok(None),
             Drafter::Lookup => {
-                parts.iter().map(|part| lookup::continuation(&part.sequence.tokens, part.depth)).collect()
+                (parts.iter().map(|part| lookup::continuation(&part.sequence.tokens, part.depth)).collect(), None)
             }
             Drafter::Mtp { full_vocabulary } => {
                 let (mut sequences, depths): (Vec<_>, Vec<_>) =
                     parts.iter_mut().map(|part| (&mut *part.sequence, part.depth)).unzip();
-                self.head().draft(&mut sequences, &depths, full_vocabulary)?
+                let mut head = Head { model: &self.model, cache: &mut self.cache };
+                let all_ordinary = sequences.iter().all(|sequence| sequence.output.sampler.is_ordinary());
+                match device_sampling(&self.model).filter(|_| all_ordinary) {
+                    Some(sampling) => {
+                        let guesses = head.draft_on_device(sampling, &mut sequences, &depths, full_vocabulary);
+                        (depths.iter().map(|&depth| vec![0; depth]).collect(), Some(guesses))
+                    }
+                    None => (head.draft(&mut sequences, &depths, full_vocabulary)?, None),
+                }
             }
         };
         parts.into_iter().zip(drafts).for_each(|(part, drafts)| part.drafts = drafts);
-        Ok(())
+        Ok(guesses)
     }
 
-    fn forward(&mut self, parts: &[Part]) -> Matrix {
+    fn forward(&mut self, parts: &[Part], guesses: Option<&Matrix>) -> Result<Matrix> {
         let input = |part: &Part| [&part.sequence.tokens[part.sequence.computed..][..part.rows], &part.drafts].concat();
         let inputs: Vec<Vec<u32>> = parts.iter().map(input).collect();
         let segments = parts.iter().zip(&inputs);
-        let segments =
-            segments.map(|(part, tokens)| part.sequence.segment(tokens, part.sequence.computed, part.drafts.len()));
-        self.model.forward(&mut self.cache, &segments.collect::<Vec<_>>())
+        let segments: Vec<_> = segments
+            .map(|(part, tokens)| part.sequence.segment(tokens, part.sequence.computed, part.drafts.len()))
+            .collect();
+        let embeddings = match guesses.zip(device_sampling(&self.model)) {
+            None => self.model.embed(&segments),
+            Some((guesses, sampling)) => {
+                let (device, known) = (self.model.device(), inputs.concat());
+                let known = device.upload(known.len(), 1, known.iter().map(|&token| token as f32).collect());
+                let (mut rows, mut guessed) = (Vec::new(), (0..).map(|row| (guesses, row)));
+                for part in parts {
+                    rows.extend((rows.len()..).take(part.rows).map(|row| (&known, row)));
+                    rows.extend(guessed.by_ref().take(part.drafts.len()));
+                }
+                sampling.embed_chosen(self.model.embedding(), &device.gather(&rows))
+            }
+        };
+        Ok(self.model.forward_embedded(&mut self.cache, &segments, embeddings)?)
     }
 
-    /// The logits of every part's outputs, from one reading of the output head.
-    fn logits(&self, parts: &[Part], states: &Matrix) -> Result<Vec<f32>> {
-        let (mut rows, mut end) = (Vec::new(), 0);
-        for part in parts {
-            end += part.len();
-            rows.extend((end - part.outputs()..end).map(|row| (states, row)));
-        }
-        if rows.is_empty() {
-            return Ok(Vec::new());
-        }
-        let device = self.model.device();
-        Ok(device.download(&self.model.logits(&device.gather(&rows)))?)
-    }
-
-    /// Samples, keeps the rows that turn out to be true, and counts the drafts.
-    fn sample(&mut self, parts: &mut [Part], states: &Matrix) -> Result<Round> {
-        let (width, vocabulary) = (states.columns(), self.model.architecture().vocab_size);
-        let (mut logits, states) = (self.logits(parts, states)?, self.model.device().download(states)?);
-        let (mut logits, mut states) = (&mut logits[..], &states[..]);
+    /// Keeps the rows that turn out to be true, and counts the drafts.
+    fn record(&mut self, parts: &mut [Part], Answers { states, answers }: Answers) -> Round {
+        let (width, mut states) = (self.model.architecture().hidden_size, &states[..]);
         let mut round = Round::default();
-        for part in parts {
-            let logits = logits.split_off_mut(..part.outputs() * vocabulary).expect("a row per output");
+        for (part, answer) in parts.iter_mut().zip(answers) {
             let states = states.split_off(..part.len() * width).expect("a row per token");
             let Part { sequence, rows, drafts, .. } = part;
             round.drafts += drafts.len();
@@ -157,7 +146,7 @@ impl Runner {
                 continue;
             }
             let before = sequence.output.usage;
-            let kept_drafts = if logits.is_empty() { 0 } else { sequence.extend(logits, drafts).saturating_sub(1) };
+            let kept_drafts = sequence.extend(answer, drafts).saturating_sub(1);
             if !drafts.is_empty() {
                 self.cache.accept(sequence.lease.slot, kept_drafts);
             }
@@ -168,6 +157,6 @@ impl Runner {
             round.hits += sequence.output.usage.accepted - before.accepted;
             round.misses += usize::from(sequence.output.usage.rejected > before.rejected);
         }
-        Ok(round)
+        round
     }
 }

@@ -8,7 +8,7 @@ use tokio::sync::mpsc::UnboundedSender;
 use super::memory::{Lease, Prefix};
 use super::prompt_cache::Place;
 use super::{Event, Failure, FinishReason, Reply, Request, Token, Usage};
-use crate::sampling::{Columns, Sampler};
+use crate::sampling::{Columns, Logprobs, Sampler};
 
 /// `computed < tokens.len()` always holds: the newest token is the next step's input.
 pub(super) struct Sequence {
@@ -28,6 +28,13 @@ pub(super) struct Sequence {
     /// After a panic in a step that it was part of: the length up to which it runs alone, to see if it was the cause.
     pub suspect_until: Option<usize>,
     pub output: Output,
+}
+
+/// For each of a sequence's rows that give a token.
+pub(super) enum Answer {
+    /// As the device chose them. NaN where it met a logit that is not finite.
+    Tokens(Vec<f32>),
+    Logits(Vec<f32>),
 }
 
 /// The reply's side of a sequence, which a preemption does not touch.
@@ -123,16 +130,21 @@ impl Sequence {
         self.output.ending.get_or_insert(Err(failure));
     }
 
-    /// Samples a token from each row of `logits` for as long as it equals the draft that the next row assumed.
+    /// Takes a token from each row for as long as it equals the draft that the next row assumed.
     /// Returns how many tokens that gave.
-    pub(super) fn extend(&mut self, logits: &mut [f32], drafts: &[u32]) -> usize {
-        let before = self.tokens.len();
-        let vocabulary = logits.len() / (drafts.len() + 1);
-        for (row, logits) in logits.chunks_exact_mut(vocabulary).enumerate() {
-            let Some(token) = self.output.emit(logits, &self.tokens, &drafts[row..]) else {
+    pub(super) fn extend(&mut self, mut answer: Answer, drafts: &[u32]) -> usize {
+        let (before, Answer::Tokens(values) | Answer::Logits(values)) = (self.tokens.len(), &answer);
+        let (rows, width) = (if values.is_empty() { 0 } else { drafts.len() + 1 }, values.len() / (drafts.len() + 1));
+        for row in 0..rows {
+            let choice = match &mut answer {
+                Answer::Tokens(tokens) => tokens[row].is_finite().then(|| (tokens[row] as u32, None)),
+                Answer::Logits(logits) => self.output.choose(&mut logits[row * width..][..width], &self.tokens),
+            };
+            let Some((token, logprobs)) = choice else {
                 self.fail(Failure::NonFinite { position: self.tokens.len() - 1 });
                 break;
             };
+            self.output.emit(token, logprobs, &drafts[row..]);
             self.tokens.push(token);
             if self.output.ending.is_some() || drafts.get(row) != Some(&token) {
                 break;
@@ -143,11 +155,20 @@ impl Sequence {
 }
 
 impl Output {
-    /// Samples and sends the token after `context`, for which the first of `drafts` is a guess.
-    fn emit(&mut self, logits: &mut [f32], context: &[u32], drafts: &[u32]) -> Option<u32> {
+    /// Whether the device may choose its tokens.
+    pub(super) fn needs_only_tokens(&self) -> bool {
+        self.logprobs.is_none() && self.sampler.is_ordinary()
+    }
+
+    /// The token after `context`.
+    fn choose(&self, logits: &mut [f32], context: &[u32]) -> Option<(u32, Option<Logprobs>)> {
         let untouched = self.logprobs.map(|top| (top, logits.to_vec()));
         let id = self.sampler.choose(logits, &Columns::all(logits.len()), context, &[])?;
-        let logprobs = untouched.map(|(top, mut logits)| self.sampler.logprobs(&mut logits, id, top));
+        Some((id, untouched.map(|(top, mut logits)| self.sampler.logprobs(&mut logits, id, top))))
+    }
+
+    /// Sends the next token, for which the first of `drafts` was a guess.
+    fn emit(&mut self, id: u32, logprobs: Option<Logprobs>, drafts: &[u32]) {
         self.sampler.record(id);
         self.usage.completion += 1;
         if drafts.first() == Some(&id) {
@@ -157,14 +178,13 @@ impl Output {
         }
         if self.is_stop(id) {
             self.ending = Some(Ok(FinishReason::Stop(id)));
-            return Some(id);
+            return;
         }
         if self.remaining() == 0 {
             self.ending = Some(Ok(FinishReason::Length));
         }
         // A reader that has left is noticed after the step.
         let _ = self.events.send(Event::Token(Token { id, logprobs, usage: self.usage }));
-        Some(id)
     }
 
     pub(super) fn is_stop(&self, token: u32) -> bool {

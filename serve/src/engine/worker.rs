@@ -6,6 +6,7 @@ use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 
 use anyhow::Result;
+use qconv_kernels::DeviceError;
 
 use super::depth::{DepthControl, Round};
 use super::prompt_cache::Place;
@@ -32,6 +33,8 @@ pub(super) struct Contents {
     pub closed: bool,
     /// When unfinished work is given up.
     pub deadline: Option<Instant>,
+    /// Why a device was lost.
+    pub failure: Option<String>,
     pub stats: Stats,
 }
 
@@ -79,9 +82,11 @@ impl Worker {
         }
         contents.arrivals.drain(..).for_each(|sequence| self.scheduler.enqueue(sequence));
         contents.stats = self.scheduler.stats();
-        if contents.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+        let is_late = contents.deadline.is_some_and(|deadline| Instant::now() >= deadline);
+        if let Some(failure) = contents.failure.clone().map(Failure::Internal).or(is_late.then_some(Failure::ShutDown))
+        {
             let Scheduler { running, waiting, .. } = &mut self.scheduler;
-            running.iter_mut().chain(waiting).for_each(|sequence| sequence.fail(Failure::ShutDown));
+            running.iter_mut().chain(waiting).for_each(|sequence| sequence.fail(failure.clone()));
         }
         !self.scheduler.is_idle()
     }
@@ -162,7 +167,10 @@ impl Worker {
     ) -> Option<T> {
         let problem = match panic::catch_unwind(AssertUnwindSafe(|| work(&mut self.runner, &mut self.scheduler))) {
             Ok(Ok(value)) => return Some(value),
-            Ok(Err(error)) => format!("{error:#}"),
+            Ok(Err(error)) => {
+                error.downcast_ref().inspect(|&error| self.distrust_device(error));
+                format!("{error:#}")
+            }
             Err(payload) => panic_message(payload.as_ref()),
         };
         tracing::error!("a step failed: {problem}");
@@ -174,6 +182,16 @@ impl Worker {
             (sequence.tainted, sequence.suspect_until) = (true, Some(sequence.tokens.len()));
         }
         None
+    }
+
+    /// A device reports a failure late, so any state that was written since its last answer may be incomplete.
+    fn distrust_device(&mut self, error: &DeviceError) {
+        self.scheduler.memory.forget_all();
+        self.scheduler.running.iter_mut().for_each(|sequence| sequence.tainted = true);
+        if let DeviceError::Lost { .. } = error {
+            let mut contents = self.mailbox.lock();
+            (contents.closed, contents.failure) = (true, Some(error.to_string()));
+        }
     }
 
     fn watch_head(&mut self, round: Round) {

@@ -17,7 +17,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use axum::serve::ListenerExt;
 use tokio::sync::{oneshot, watch};
 
@@ -27,6 +27,8 @@ use crate::Service;
 const PREPARING_THREADS: usize = 4;
 /// How long clients get to read the end of their replies after the grace period.
 const FLUSH_TIME: Duration = Duration::from_secs(1);
+/// How often the server looks whether the engine has lost a device.
+const FAILURE_POLL: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct ServerOptions {
@@ -149,6 +151,11 @@ async fn run(service: Arc<Service>, listener: TcpListener, server: Server, shutd
     tokio::select! {
         result = &mut server => return Ok(result?),
         () = shutdown.requested(1) => {}
+        failure = failure_of(&service) => {
+            // Until then `/health` and every request say that the server has failed.
+            let _ = tokio::time::timeout(FLUSH_TIME, server).await;
+            bail!(failure);
+        }
     }
 
     let grace = options.shutdown_grace;
@@ -161,6 +168,15 @@ async fn run(service: Arc<Service>, listener: TcpListener, server: Server, shutd
         () = shutdown.requested(2) => service.engine().close(Duration::ZERO),
     }
     Ok(tokio::time::timeout(FLUSH_TIME, server).await.unwrap_or(Ok(()))?)
+}
+
+async fn failure_of(service: &Service) -> String {
+    loop {
+        match service.engine().failure() {
+            Some(failure) => return failure,
+            None => tokio::time::sleep(FAILURE_POLL).await,
+        }
+    }
 }
 
 fn forward_signals(shutdown: &Shutdown) -> std::io::Result<()> {

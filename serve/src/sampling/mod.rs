@@ -8,6 +8,7 @@ mod columns;
 mod constraint;
 mod filters;
 mod noise;
+mod on_device;
 mod params;
 mod penalties;
 #[cfg(test)]
@@ -18,9 +19,9 @@ use std::sync::Arc;
 pub(crate) use columns::Columns;
 pub(crate) use constraint::{Constraint, Fault, Thinking};
 use filters::Ranked;
-use noise::Noise;
 pub use params::{Dry, InvalidParameter, Logprobs, SamplingParams, Xtc};
 use penalties::Occurrences;
+use qconv_kernels::sampling::Noise;
 
 /// Chooses the tokens of one reply.
 pub(crate) struct Sampler {
@@ -79,7 +80,7 @@ impl Sampler {
         }
         let noise = Noise::new(self.seed, context.len() + drafts.len());
         let kept = ranked.filter(&self.params, noise.coin());
-        noise.winner(&ranked, kept, columns, self.params.temperature)
+        noise::winner(noise, &ranked, kept, columns, self.params.temperature)
     }
 
     /// The log-probabilities of `chosen` and the `top` likeliest tokens, from a whole row of finite logits.

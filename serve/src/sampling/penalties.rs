@@ -24,6 +24,10 @@ impl Occurrences {
         }
     }
 
+    pub(super) fn counts(&self) -> impl Iterator<Item = (u32, u32)> {
+        self.0.iter().flatten().map(|(&token, &count)| (token, count))
+    }
+
     /// Applies the repetition, frequency and presence penalties as if `drafts` had been recorded too.
     pub(super) fn penalize(&self, params: &SamplingParams, logits: &mut [f32], columns: &Columns, drafts: &[u32]) {
         let Some(counts) = &self.0 else { return };

@@ -1,7 +1,8 @@
 //! The sampler against a plain implementation that sorts and hashes everything, and against the distribution itself.
 
 use fastrand::Rng;
-use qconv_kernels::ROW_GROUP;
+use qconv_kernels::sampling::{Draws, Sampling};
+use qconv_kernels::{Device, ROW_GROUP, Reference};
 
 use super::*;
 
@@ -123,6 +124,23 @@ fn agrees_with_sorting_and_hashing_everything() {
         };
         let expected = scores.into_iter().max_by(|left, right| left.1.total_cmp(&right.1)).map(|(id, _)| id);
         assert_eq!(choose(&sampler(&params, &prompt, &reply, &[]), &logits, &context), expected, "{case}: {params:?}");
+    }
+}
+
+#[test]
+fn a_device_that_follows_the_rule_chooses_the_same_token() {
+    let mut rng = Rng::with_seed(9);
+    for case in 0..1000 {
+        let params = SamplingParams { dry: Dry::default(), xtc: Xtc::default(), ..random_params(&mut rng) };
+        let (logits, prompt, reply) = random_case(&mut rng);
+        let (recorded, drafts) = reply.split_at(rng.usize(..reply.len()));
+        let (sampler, context) = (sampler(&params, &prompt, recorded, &[3, 7]), [&prompt[..], recorded].concat());
+        let guesses = Reference.upload(drafts.len(), 1, drafts.iter().map(|&draft| draft as f32).collect());
+        let (rows, rules) = (&[sampler.draw(0, context.len(), 0..drafts.len())], &[sampler.rule()]);
+        let draws = Draws { rows, rules, guesses: Some(&guesses), vocabulary: logits.len(), groups: None };
+        let chosen = Reference.download(&Reference.choose(Reference.upload(1, logits.len(), logits.clone()), &draws));
+        let expected = sampler.choose(&mut logits.clone(), &Columns::all(logits.len()), &context, drafts);
+        assert_eq!(Some(chosen.unwrap()[0] as u32), expected, "{case}: {params:?}");
     }
 }
 

@@ -1,0 +1,154 @@
+//! The best placement for a given cache and a given amount on the CPU, whether or not it fits.
+
+use std::ops::Range;
+
+use anyhow::{Result, bail, ensure};
+use qconv_format::{FeedForward, LayerKind, Role, Section};
+
+use super::footprint::{Footprint, Pools, Scale};
+use super::{Split, heads, last_that};
+use crate::{Placement, Share};
+
+pub(super) struct Arranger<'a> {
+    pub scale: Scale<'a>,
+}
+
+/// What the CPU has of a layer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum OnHost {
+    Nothing,
+    Experts,
+    All,
+}
+
+impl<'a> Arranger<'a> {
+    /// Fails if the heads do not allow the split.
+    pub(super) fn new(scale: Scale<'a>) -> Result<Self> {
+        let (architecture, cards) = (scale.architecture, scale.cards.len());
+        ensure!(cards > 0, "there is no card to plan for");
+        let arranger = Self { scale };
+        let is_indivisible = |&layer: &usize| arranger.heads(layer, &vec![1.0; cards]).is_none();
+        if let Some(layer) = (0..architecture.layers.len()).filter(|_| arranger.shares_layers()).find(is_indivisible) {
+            let heads = match architecture.delta_net.filter(|_| architecture.layers[layer] == LayerKind::DeltaNet) {
+                Some(delta) => format!("{} key heads", delta.key_heads),
+                None => {
+                    format!("{} query and {} KV heads", architecture.attention.heads, architecture.attention.kv_heads)
+                }
+            };
+            bail!("the {heads} of layer {layer} cannot go to {cards} cards in whole blocks\nhint: use --split layer");
+        }
+        Ok(arranger)
+    }
+
+    fn shares_layers(&self) -> bool {
+        self.scale.needs.split == Split::Tensor && self.scale.cards.len() > 1
+    }
+
+    fn heads(&self, layer: usize, weights: &[f64]) -> Option<Vec<Range<usize>>> {
+        let (architecture, block_len) = (self.scale.architecture, |role| self.scale.block_len(layer, role));
+        match architecture.layers[layer] {
+            LayerKind::DeltaNet => heads::of_delta_net(architecture.delta_net?, block_len(Role::DeltaOutput), weights),
+            LayerKind::Attention => {
+                heads::of_attention(architecture.attention, block_len(Role::AttentionOutput), weights)
+            }
+        }
+    }
+
+    /// Each step of `offload` moves one more layer's routed experts, from the last layer back; and after those, layers.
+    fn on_host(&self, offload: usize, layer: usize) -> OnHost {
+        let architecture = self.scale.architecture;
+        let (layers, later) = (architecture.layers.len(), architecture.layers.len() - 1 - layer);
+        match architecture.feed_forward {
+            _ if later >= offload => OnHost::Nothing,
+            FeedForward::Experts { .. } if layers + later >= offload => OnHost::Experts,
+            _ => OnHost::All,
+        }
+    }
+
+    pub(super) fn arrange(&self, offload: usize, pools: Pools) -> Placement {
+        let (architecture, host) = (self.scale.architecture, self.scale.cards.len());
+        let whole = |device, layer| Share::whole(device, architecture, Section::Layer(layer));
+        let layers = 0..architecture.layers.len();
+        let for_cards = layers.clone().filter(|&layer| self.on_host(offload, layer) != OnHost::All).map(|layer| {
+            let share = whole(0, layer);
+            if self.on_host(offload, layer) == OnHost::Experts { Share { experts: 0..0, ..share } } else { share }
+        });
+        let (for_cards, mut cards) = (for_cards.collect(), self.scale.empty_devices(pools));
+        cards.truncate(host);
+        let mut shares = match self.shares_layers() {
+            true => self.by_tensor(for_cards, cards, pools),
+            false => self.by_layer(for_cards, &cards, pools),
+        };
+        for layer in layers {
+            match self.on_host(offload, layer) {
+                OnHost::Nothing => {}
+                OnHost::Experts => shares[layer].push(Share { heads: 0..0, width: 0..0, ..whole(host, layer) }),
+                OnHost::All => shares.push(vec![whole(host, layer)]),
+            }
+        }
+        Placement { layers: shares, piece_rows: self.scale.piece_rows, room: None }
+    }
+
+    /// Fills the cards in order, each to the same share of its memory, and that as low as it can be.
+    fn by_layer(&self, layers: Vec<Share>, cards: &[Footprint], pools: Pools) -> Vec<Vec<Share>> {
+        const STEPS: usize = 1 << 12;
+        let bytes = |(layer, share)| {
+            let mut alone = Footprint::default();
+            self.scale.add_share(&mut alone, layer, share, true, pools);
+            alone.total()
+        };
+        let bytes: Vec<usize> = layers.iter().enumerate().map(bytes).collect();
+        let fill = |unused_steps: usize| {
+            let mut devices = Vec::new();
+            for (index, card) in cards.iter().enumerate() {
+                let (mut used, room) = (card.total(), usable(card) - usable(card) / STEPS * unused_steps);
+                while let Some(more) = bytes.get(devices.len()).filter(|&more| used + more <= room) {
+                    used += more;
+                    devices.push(index);
+                }
+            }
+            devices
+        };
+        let devices = fill(last_that(0, STEPS, |unused_steps| fill(unused_steps).len() == layers.len()));
+        let devices = devices.into_iter().chain(std::iter::repeat(cards.len() - 1));
+        layers.into_iter().zip(devices).map(|(share, device)| vec![Share { device, ..share }]).collect()
+    }
+
+    /// Heads follow the cards' room as far as they can. Widths and experts, which cut finely, then even it out.
+    fn by_tensor(&self, layers: Vec<Share>, mut cards: Vec<Footprint>, pools: Pools) -> Vec<Vec<Share>> {
+        let room = |cards: &[Footprint]| -> Vec<f64> {
+            cards.iter().map(|card| usable(card).saturating_sub(card.total()).max(1) as f64).collect()
+        };
+        let is_dense = matches!(self.scale.architecture.feed_forward, FeedForward::Dense { .. });
+        let (weights, mut all) = (room(&cards), Vec::new());
+        for (layer, whole) in layers.iter().enumerate() {
+            let heads = self.heads(layer, &weights).expect("the heads were checked").into_iter().enumerate();
+            // A shared expert is too narrow to be worth cutting.
+            let width = |device| if is_dense || device > 0 { 0..0 } else { whole.width.clone() };
+            let shares: Vec<_> =
+                heads.map(|(device, heads)| Share { device, heads, width: width(device), experts: 0..0 }).collect();
+            shares.iter().for_each(|share| {
+                self.scale.add_share(&mut cards[share.device], layer, share, share.device == 0, pools)
+            });
+            all.push(shares);
+        }
+        for (layer, (whole, shares)) in layers.iter().zip(&mut all).enumerate() {
+            let unit = if is_dense { self.scale.block_len(layer, Role::Down).max(32) } else { 1 };
+            let total = if is_dense { whole.width.end } else { whole.experts.end };
+            for (share, range) in
+                shares.iter_mut().zip(heads::apportion(total, unit, 0, &room(&cards)).unwrap_or_default())
+            {
+                let mut added = Share { device: share.device, heads: 0..0, width: 0..0, experts: 0..0 };
+                for share in [&mut added, share] {
+                    *(if is_dense { &mut share.width } else { &mut share.experts }) = range.clone();
+                }
+                self.scale.add_share(&mut cards[added.device], layer, &added, false, pools);
+            }
+        }
+        all
+    }
+}
+
+fn usable(card: &Footprint) -> usize {
+    card.memory.unwrap_or(0) - card.margin
+}

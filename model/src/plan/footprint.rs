@@ -1,0 +1,203 @@
+//! The bytes that a placement takes on each device.
+
+use qconv_format::{Architecture, FeedForward, Role, Section, TensorSource, TensorSpec};
+use qconv_kernels::{ATTENTION_WORKSPACE, DType, MAX_TENTATIVE, WeightShape};
+use serde::Serialize;
+
+use super::{Card, Needs, Split};
+use crate::cache::Mixer;
+use crate::selection::Selection;
+use crate::{Placement, Share};
+
+/// Rows of a prompt that a card works on at once.
+const PIECE_ROWS: usize = 512;
+/// Pieces in one step of a layer split, for each card. While the first and the last go through, some cards are idle.
+const PIECES_PER_CARD: usize = 2;
+/// Rows that the MTP head may have to read at once for each request, beyond a prompt's.
+const DRAFT_BACKLOG: usize = 65;
+/// Of every allocation on a card.
+const ALIGNMENT: usize = 256;
+
+/// How large the matrices are.
+#[derive(Clone, Copy)]
+pub enum Sizes<'a> {
+    /// As this source stores them.
+    Stored(&'a dyn TensorSource),
+    /// All at this many bits per weight.
+    Bits(f64),
+}
+
+/// What one device holds, in bytes.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Footprint {
+    pub name: String,
+    /// `None` for a host whose free memory is not known.
+    pub memory: Option<usize>,
+    pub margin: usize,
+    pub weights: usize,
+    pub mtp_head: usize,
+    pub vision: usize,
+    pub kv_pages: usize,
+    pub states: usize,
+    pub scratch: usize,
+}
+
+impl Footprint {
+    /// Without the margin.
+    pub fn total(&self) -> usize {
+        self.weights + self.mtp_head + self.vision + self.kv_pages + self.states + self.scratch
+    }
+
+    pub(super) fn fits(&self) -> bool {
+        self.memory.is_none_or(|memory| self.total() + self.margin <= memory)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Pools {
+    pub context: usize,
+    pub pages: usize,
+    pub slots: usize,
+}
+
+/// Weighs the parts of one model.
+pub(super) struct Scale<'a> {
+    pub architecture: &'a Architecture,
+    pub sizes: Sizes<'a>,
+    pub cards: &'a [Card],
+    pub needs: &'a Needs,
+    pub prefill_rows: usize,
+    /// `None` unless several cards each have their own layers.
+    pub piece_rows: Option<usize>,
+    layers: Vec<Vec<TensorSpec>>,
+}
+
+impl<'a> Scale<'a> {
+    pub(super) fn new(architecture: &'a Architecture, sizes: Sizes<'a>, cards: &'a [Card], needs: &'a Needs) -> Self {
+        let is_pipeline = needs.split == Split::Layer && cards.len() > 1;
+        let pieces = if is_pipeline { PIECES_PER_CARD * cards.len() } else { 1 };
+        let prefill_rows = needs.prefill_rows.unwrap_or(pieces * PIECE_ROWS);
+        let piece_rows = is_pipeline.then(|| prefill_rows.div_ceil(pieces).max(64));
+        let layers = (0..architecture.layers.len()).map(|index| architecture.section_tensors(Section::Layer(index)));
+        Self { architecture, sizes, cards, needs, prefill_rows, piece_rows, layers: layers.collect() }
+    }
+
+    fn bytes(&self, spec: &TensorSpec, shape: WeightShape) -> usize {
+        let bytes = match self.sizes {
+            _ if spec.role.is_always_f32() || spec.role == Role::DeltaConv => 4 * shape.rows * shape.columns,
+            Sizes::Stored(source) => shape.padded_bytes(source.dtype(spec)),
+            Sizes::Bits(bits) if spec.role.is_quantizable() => {
+                (shape.padded_bytes(DType::Bf16) as f64 * bits / 16.0) as usize
+            }
+            Sizes::Bits(_) => shape.padded_bytes(DType::Bf16),
+        };
+        bytes.next_multiple_of(ALIGNMENT)
+    }
+
+    fn section_bytes(&self, section: Section) -> usize {
+        self.architecture.section_tensors(section).iter().map(|spec| self.bytes(spec, spec.weight_shape())).sum()
+    }
+
+    /// The columns of a layer's matrix can be cut only at multiples of this.
+    pub(super) fn block_len(&self, layer: usize, role: Role) -> usize {
+        let of = |spec: &TensorSpec| match self.sizes {
+            Sizes::Stored(source) => source.dtype(spec).block_len(),
+            Sizes::Bits(_) => [256, 32].into_iter().find(|len| spec.columns().is_multiple_of(*len)).unwrap_or(1),
+        };
+        self.layers[layer].iter().find(|spec| spec.role == role).map_or(1, of)
+    }
+
+    fn mixer(&self, section: Section, share: &Share) -> Option<Mixer> {
+        Mixer::of(self.architecture, section, share).filter(|_| !share.heads.is_empty())
+    }
+
+    fn whole_mixers(&self) -> impl Iterator<Item = Mixer> {
+        let sections = (0..self.layers.len()).map(Section::Layer).chain(self.needs.mtp.then_some(Section::Mtp));
+        sections.filter_map(|section| self.mixer(section, &Share::whole(0, self.architecture, section)))
+    }
+
+    pub(super) fn page_bytes(&self) -> usize {
+        self.whole_mixers().map(|mixer| mixer.page_bytes(self.needs.kv_type)).sum()
+    }
+
+    pub(super) fn slot_bytes(&self) -> usize {
+        self.whole_mixers().map(|mixer| if let Mixer::DeltaNet(shape) = mixer { shape.slot_bytes() } else { 0 }).sum()
+    }
+
+    fn add_cache(&self, footprint: &mut Footprint, section: Section, share: &Share, pools: Pools) {
+        match self.mixer(section, share) {
+            Some(Mixer::Attention(shape)) => footprint.kv_pages += pools.pages * shape.page_bytes(self.needs.kv_type),
+            Some(Mixer::DeltaNet(shape)) => footprint.states += pools.slots * shape.padded_slot_bytes(),
+            None => {}
+        }
+    }
+
+    pub(super) fn add_share(&self, footprint: &mut Footprint, layer: usize, share: &Share, leads: bool, pools: Pools) {
+        for spec in &self.layers[layer] {
+            let selection = Selection::of(share, leads, self.architecture, spec);
+            footprint.weights += selection.map_or(0, |selection| self.bytes(spec, selection.shape()));
+        }
+        self.add_cache(footprint, Section::Layer(layer), share, pools);
+    }
+
+    /// Each card and then the CPU, before any layer is placed.
+    pub(super) fn empty_devices(&self, pools: Pools) -> Vec<Footprint> {
+        let (architecture, needs) = (self.architecture, self.needs);
+        let cards = self.cards.iter().map(|card| (card.name.as_str(), Some(card.memory), card.margin()));
+        let device = |(index, (name, memory, margin)): (usize, (&str, _, _))| Footprint {
+            name: name.into(),
+            memory,
+            margin,
+            scratch: self.scratch(index == 0, pools),
+            ..Footprint::default()
+        };
+        let mut devices: Vec<_> = cards.chain([("cpu", needs.host_memory, 0)]).enumerate().map(device).collect();
+        let home = &mut devices[0];
+        home.weights = self.section_bytes(Section::Embedding) + self.section_bytes(Section::Output);
+        home.vision = if needs.vision { self.section_bytes(Section::Vision) } else { 0 };
+        if needs.mtp {
+            home.mtp_head = self.section_bytes(Section::Mtp);
+            self.add_cache(home, Section::Mtp, &Share::whole(0, architecture, Section::Mtp), pools);
+        }
+        devices
+    }
+
+    pub(super) fn footprints(&self, placement: &Placement, pools: Pools) -> Vec<Footprint> {
+        let mut devices = self.empty_devices(pools);
+        for (layer, shares) in placement.layers.iter().enumerate() {
+            for (index, share) in shares.iter().enumerate() {
+                self.add_share(&mut devices[share.device], layer, share, index == 0, pools);
+            }
+        }
+        let host = devices.last_mut().expect("the CPU comes last");
+        host.scratch *= usize::from(host.weights > 0);
+        devices
+    }
+
+    /// The most that a step holds at once. A linear layer's input counts 1.5 times, as it is also kept in 8 bits.
+    fn scratch(&self, is_home: bool, pools: Pools) -> usize {
+        let (architecture, parallel, attention) = (self.architecture, self.needs.parallel, self.architecture.attention);
+        let (hidden, inner) = (architecture.hidden_size, attention.heads * attention.head_size);
+        let attending = inner * 9 / 2 + 2 * attention.kv_heads * attention.head_size;
+        let recurring =
+            architecture.delta_net.map_or(0, |delta| (4 * delta.key_heads + 6 * delta.value_heads) * delta.head_size);
+        let feeding = match architecture.feed_forward {
+            FeedForward::Dense { width } => width * 7 / 2,
+            FeedForward::Experts { count, active, width, shared_width } => {
+                count + 2 * hidden + shared_width * 7 / 2 + active * (hidden + width * 7 / 2)
+            }
+        };
+        let decoded = parallel * (1 + MAX_TENTATIVE);
+        let step_rows = self.prefill_rows.min(parallel * pools.context) + decoded;
+        let piece_rows = self.piece_rows.map_or(step_rows, |rows| step_rows.min(rows + MAX_TENTATIVE));
+        let in_layer = piece_rows * (attending.max(recurring).max(feeding) + 5 * hidden) + step_rows * 3 * hidden;
+        let reading = (step_rows + parallel * DRAFT_BACKLOG) * (attending + 6 * hidden);
+        let sampling = 2 * decoded * architecture.vocab_size + 3 * step_rows * hidden;
+        let floats = if is_home { in_layer.max(reading * usize::from(self.needs.mtp)).max(sampling) } else { in_layer };
+
+        let partials = piece_rows * attention.heads * (pools.context / 16).max(16) * 4 * (attention.head_size + 4);
+        let tables = parallel * (pools.context + 24 * pools.context.min(architecture.vocab_size)) + (64 << 10);
+        // A quarter more, for the gaps between buffers that come and go.
+        5 * floats + partials.min(ATTENTION_WORKSPACE) + tables
+    }
+}

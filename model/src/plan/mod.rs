@@ -1,0 +1,249 @@
+//! Decides what goes on which card, from sizes alone.
+//!
+//! Keys and values are one pool that the running requests share, and it holds at least one whole context.
+
+mod arrange;
+mod footprint;
+mod heads;
+
+use std::fmt;
+
+use anyhow::{Result, bail};
+use arrange::Arranger;
+pub use footprint::{Footprint, Sizes};
+use footprint::{Pools, Scale};
+use qconv_format::{Architecture, FeedForward};
+use qconv_kernels::{KvType, PAGE_TOKENS};
+use serde::Serialize;
+
+use crate::{Placement, Room};
+
+/// A context that is shorter than this is not worth keeping a model off the CPU for.
+const SHORT_CONTEXT: usize = 4096;
+/// What is aimed at where more context means more weights on the CPU, or fewer bits for each.
+const USEFUL_CONTEXT: usize = 16_384;
+/// Saved recurrent states: a chat needs a few, and gets more only from memory that is left over.
+const FEW_SNAPSHOTS: usize = 4;
+const MOST_SNAPSHOTS: usize = 256;
+/// Layers differ in size once their types are chosen, so a size for [`largest_fit`] leaves this share unused.
+const FIT_SLACK: f64 = 0.03;
+
+#[derive(Clone, Debug)]
+pub struct Card {
+    pub name: String,
+    /// The bytes that may be used, margin included.
+    pub memory: usize,
+}
+
+impl Card {
+    /// Left to the driver, for its context, the kernels and graphs.
+    pub fn margin(&self) -> usize {
+        (self.memory / 8).min(512 << 20)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Split {
+    /// Each card has a run of whole layers.
+    #[default]
+    Layer,
+    /// Each card has a share of every layer.
+    Tensor,
+}
+
+#[derive(Clone, Debug)]
+pub struct Needs {
+    /// `None` for the largest that fits.
+    pub context: Option<usize>,
+    pub parallel: usize,
+    pub kv_type: KvType,
+    pub mtp: bool,
+    pub vision: bool,
+    pub split: Split,
+    /// The most prompt tokens in one step. `None` for what suits the split.
+    pub prefill_rows: Option<usize>,
+    /// The most bytes for the prompt cache.
+    pub prompt_cache: usize,
+    /// The most bytes that may go to the CPU, if that is known.
+    pub host_memory: Option<usize>,
+}
+
+impl Default for Needs {
+    fn default() -> Self {
+        Self {
+            context: None,
+            parallel: 4,
+            kv_type: KvType::default(),
+            mtp: true,
+            vision: false,
+            split: Split::Layer,
+            prefill_rows: None,
+            prompt_cache: 2 << 30,
+            host_memory: None,
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Plan {
+    pub context: usize,
+    pub parallel: usize,
+    pub split: Split,
+    /// The cards in order, and then the CPU if it has a part.
+    pub devices: Vec<Footprint>,
+    pub placement: Placement,
+}
+
+/// There must be a card. The first is home.
+pub fn plan(architecture: &Architecture, sizes: Sizes, cards: &[Card], needs: &Needs) -> Result<Plan> {
+    let planner = Planner::new(architecture, sizes, cards, needs)?;
+    let limit = architecture.context_length;
+    let least = needs.context.unwrap_or(SHORT_CONTEXT.min(limit));
+    let offload = if planner.fits(0, planner.pools(least)) {
+        Some(0)
+    } else {
+        let aims = needs.context.map_or(vec![USEFUL_CONTEXT.min(limit), least], |context| vec![context]);
+        aims.into_iter().find_map(|context| planner.least_offload(planner.pools(context)))
+    };
+    let Some(offload) = offload else { bail!(planner.misfit(least)) };
+    let longest = || last_that(least, limit, |context| planner.fits(offload, planner.pools(context)));
+    let context = needs.context.unwrap_or_else(|| {
+        Some(longest()).filter(|&most| most < limit).map_or(limit, |most| most - most % 256).max(least)
+    });
+    Ok(planner.finish(offload, context))
+}
+
+/// The most bits per weight with which a model stays wholly on the cards, or `None` if not even 1 does.
+pub fn largest_fit(architecture: &Architecture, cards: &[Card], needs: &Needs) -> Result<Option<f64>> {
+    let context = needs.context.unwrap_or(USEFUL_CONTEXT.min(architecture.context_length));
+    Planner::new(architecture, Sizes::Bits(16.0), cards, needs)?;
+    let fits = |hundredths: usize| {
+        let sizes = Sizes::Bits(hundredths as f64 / 100.0 * (1.0 + FIT_SLACK));
+        Planner::new(architecture, sizes, cards, needs).is_ok_and(|planner| planner.fits(0, planner.pools(context)))
+    };
+    Ok(fits(100).then(|| last_that(100, 1600, fits) as f64 / 100.0))
+}
+
+/// The last number up to `high` for which `holds` does, given that it holds for `low`.
+fn last_that(mut low: usize, mut high: usize, holds: impl Fn(usize) -> bool) -> usize {
+    while low < high {
+        let middle = low + (high - low).div_ceil(2);
+        (low, high) = if holds(middle) { (middle, high) } else { (low, middle - 1) };
+    }
+    low
+}
+
+struct Planner<'a> {
+    arranger: Arranger<'a>,
+    needs: &'a Needs,
+}
+
+impl<'a> Planner<'a> {
+    fn new(architecture: &'a Architecture, sizes: Sizes<'a>, cards: &'a [Card], needs: &'a Needs) -> Result<Self> {
+        Ok(Self { arranger: Arranger::new(Scale::new(architecture, sizes, cards, needs))?, needs })
+    }
+
+    fn scale(&self) -> &Scale<'a> {
+        &self.arranger.scale
+    }
+
+    fn affordable_snapshots(&self) -> usize {
+        let budget = self.needs.prompt_cache - self.needs.prompt_cache / 4;
+        budget.checked_div(self.scale().slot_bytes()).unwrap_or(budget).min(MOST_SNAPSHOTS)
+    }
+
+    /// The least that serves a context. Each further request needs a page to start in.
+    fn pools(&self, context: usize) -> Pools {
+        let parallel = self.needs.parallel;
+        let slots = parallel + self.affordable_snapshots().min(FEW_SNAPSHOTS);
+        Pools { context, pages: context.div_ceil(PAGE_TOKENS) + parallel, slots }
+    }
+
+    fn footprints(&self, offload: usize, pools: Pools) -> Vec<Footprint> {
+        self.scale().footprints(&self.arranger.arrange(offload, pools), pools)
+    }
+
+    fn fits(&self, offload: usize, pools: Pools) -> bool {
+        self.footprints(offload, pools).iter().all(Footprint::fits)
+    }
+
+    fn most_offload(&self) -> usize {
+        let architecture = self.scale().architecture;
+        architecture.layers.len() * if matches!(architecture.feed_forward, FeedForward::Dense { .. }) { 1 } else { 2 }
+    }
+
+    /// The least that the cards need, if the host has room for that.
+    fn least_offload(&self, pools: Pools) -> Option<usize> {
+        let cards_overflow =
+            |offload| !self.footprints(offload, pools)[..self.scale().cards.len()].iter().all(Footprint::fits);
+        let offload = if cards_overflow(0) { last_that(0, self.most_offload() - 1, cards_overflow) + 1 } else { 0 };
+        self.fits(offload, pools).then_some(offload)
+    }
+
+    /// What is left over goes to saved states, up to half of it, and then to more pages.
+    fn finish(&self, offload: usize, context: usize) -> Plan {
+        let Needs { parallel, split, prompt_cache, .. } = *self.needs;
+        let (mut pools, scale) = (self.pools(context), self.scale());
+        let twice_as_many_more = |slots| self.fits(offload, Pools { slots: 2 * slots - pools.slots, ..pools });
+        pools.slots = last_that(pools.slots, parallel + self.affordable_snapshots(), twice_as_many_more);
+        let cached =
+            prompt_cache.saturating_sub((pools.slots - parallel) * scale.slot_bytes()) / scale.page_bytes().max(1);
+        let per_request = context.div_ceil(PAGE_TOKENS) + 1;
+        let useful = parallel * per_request + cached.min((pools.slots - parallel) * per_request);
+        pools.pages = last_that(pools.pages, useful, |pages| self.fits(offload, Pools { pages, ..pools }));
+
+        let mut placement = self.arranger.arrange(offload, pools);
+        placement.room = Some(Room { pages: pools.pages, slots: pools.slots, prefill_rows: scale.prefill_rows });
+        let mut devices = scale.footprints(&placement, pools);
+        devices.truncate(scale.cards.len() + usize::from(offload > 0));
+        Plan { context, parallel, split, devices, placement }
+    }
+
+    fn misfit(&self, context: usize) -> String {
+        let (scale, needs) = (self.scale(), self.needs);
+        let all = self.footprints(0, self.pools(context));
+        let needed = all[..scale.cards.len()].iter().map(|card| card.total() + card.margin).sum();
+        let free = Bytes(scale.cards.iter().map(|card| card.memory).sum());
+        let host = needs.host_memory.map(|bytes| format!(" and {} on the host", Bytes(bytes))).unwrap_or_default();
+        let home = &self.footprints(self.most_offload(), self.pools(context))[0];
+        let home = (!home.fits()).then(|| format!("; {} alone needs {}", home.name, Bytes(home.total() + home.margin)));
+
+        let fits = |needs: &Needs, context: usize| {
+            let planner = Planner::new(scale.architecture, scale.sizes, scale.cards, needs);
+            planner.is_ok_and(|planner| planner.least_offload(planner.pools(context)).is_some())
+        };
+        let mut options = Vec::new();
+        if context > 256 && fits(needs, 256) {
+            options.push(format!("--context {}", 256 * last_that(1, context / 256, |units| fits(needs, 256 * units))));
+        }
+        let changes = [
+            ("--kv-cache q8", Needs { kv_type: KvType::Q8, ..needs.clone() }),
+            ("--parallel 1 --prompt-cache 0", Needs { parallel: 1, prompt_cache: 0, ..needs.clone() }),
+            ("--draft 0", Needs { mtp: false, ..needs.clone() }),
+            ("--split layer", Needs { split: Split::Layer, ..needs.clone() }),
+        ];
+        options.extend(changes.iter().filter(|(_, needs)| fits(needs, context)).map(|(option, _)| option.to_string()));
+        let smaller = largest_fit(scale.architecture, scale.cards, &Needs { context: Some(context), ..needs.clone() });
+        let smaller = smaller.ok().flatten().filter(|&bits| bits >= 2.75);
+        options.extend(smaller.map(|bits| format!("a model made with `qconv quantize --fit` ({bits} bits)")));
+        let hint = match options.is_empty() {
+            true => "no one option makes it fit; use a smaller model, or --device cpu".to_owned(),
+            false => format!("each of these would fit: {}", options.join("; ")),
+        };
+        format!(
+            "with a context of {context} tokens the model needs {}, and {free} is free on the cards{host}{}\nhint: {hint}",
+            Bytes(needed),
+            home.unwrap_or_default()
+        )
+    }
+}
+
+struct Bytes(usize);
+
+impl fmt::Display for Bytes {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (shift, unit) = if self.0 >= 1 << 30 { (30, "GiB") } else { (20, "MiB") };
+        write!(formatter, "{:.2} {unit}", self.0 as f64 / f64::from(1 << shift))
+    }
+}
