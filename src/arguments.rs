@@ -3,8 +3,9 @@
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand, ValueEnum};
 use qconv_kernels::{DType, KvType};
+use qconv_model::plan::Split;
 use qconv_quantize::{Effort, SetRule};
 use qconv_serve::engine::Draft;
 
@@ -23,7 +24,7 @@ Left out, each comes from ./qconv.toml, or else from the previous command:
 pub struct Arguments {
     #[command(subcommand)]
     pub command: Command,
-    /// Where to compute: auto or cpu
+    /// Where to compute: auto, cpu, cuda, or cards such as cuda:0,1
     #[arg(long, global = true, default_value = "auto", help_heading = "Options of every command")]
     pub device: String,
     /// How many processor threads to use [default: all]
@@ -58,6 +59,12 @@ pub enum Command {
     Serve(Serve),
     /// Measure a model's speed
     Bench(Bench),
+    /// Show what would go on which card, from the config alone
+    Plan(Plan),
+    /// List the cards, and check and time every kernel on them
+    Doctor(Doctor),
+    /// Make an unquantized artifact of random weights, at a real model's widths
+    Generate(Generate),
 }
 
 #[derive(Args)]
@@ -119,6 +126,9 @@ pub struct Quantize {
     /// One type for every large matrix, such as q4_k
     #[arg(long = "type", group = "target", value_name = "TYPE")]
     pub dtype: Option<DType>,
+    /// The largest size that will be served wholly from this machine's cards, or from those of --gpu-memory
+    #[arg(long, group = "target")]
+    pub fit: bool,
     /// The type of the matrices whose GGUF name matches; may be repeated, and the last match wins
     #[arg(long, value_name = "REGEX=TYPE")]
     pub set: Vec<SetRule>,
@@ -136,6 +146,8 @@ pub struct Quantize {
     /// Print the size, memory, disk and time needed, and stop
     #[arg(long)]
     pub dry_run: bool,
+    #[command(flatten, next_help_heading = "The server that --fit is for")]
+    pub serving: Serving,
 }
 
 #[derive(Args)]
@@ -189,17 +201,97 @@ pub struct Decoding {
     /// Tokens drafted per step: auto, or 0 to 8. It never changes a reply
     #[arg(long, default_value_t, value_name = "auto|N")]
     pub draft: Draft,
-    /// How keys and values are stored
-    #[arg(long, default_value = "bf16", value_parser = kv_type())]
-    pub kv_cache: KvType,
+    #[command(flatten)]
+    pub cards: Cards,
     /// Do not check that the loaded model gives its recorded answers
     #[arg(long)]
     pub skip_check: bool,
 }
 
+/// How a model lies in memory.
+#[derive(Args)]
+pub struct Cards {
+    /// How keys and values are stored
+    #[arg(long, default_value = "bf16", value_parser = kv_type())]
+    pub kv_cache: KvType,
+    /// Whether each card gets whole layers, or a share of every layer
+    #[arg(long, default_value = "layer", value_parser = split())]
+    pub split: Split,
+    /// The most to use of each card, such as 16GiB,12GiB [default: what is free]
+    #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = parse_size)]
+    pub gpu_memory: Vec<u64>,
+}
+
+/// The server that a plan is for.
+#[derive(Args)]
+pub struct Serving {
+    #[command(flatten)]
+    pub cards: Cards,
+    /// The most tokens of a prompt and its reply together [default: the most that fit; 16384 for --fit]
+    #[arg(long, value_name = "N")]
+    pub context: Option<usize>,
+    /// Requests that run at once [default: 4]
+    #[arg(long, value_name = "N", value_parser = count(4096))]
+    pub parallel: Option<usize>,
+    /// The most memory kept for later prompts [default: 2GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub prompt_cache: Option<u64>,
+}
+
+#[derive(Args)]
+pub struct Plan {
+    pub source: Option<String>,
+    #[command(flatten)]
+    pub serving: Serving,
+    /// Bits per weight [default: an artifact's own types, or else what `quantize` would take]
+    #[arg(long, value_parser = between(1.0, 32.0))]
+    pub bits: Option<f64>,
+    /// 0 leaves out the MTP head
+    #[arg(long, default_value_t, value_name = "auto|N")]
+    pub draft: Draft,
+}
+
+#[derive(Args)]
+pub struct Doctor {
+    /// Run only the checks whose names hold this text
+    #[arg(long, value_name = "TEXT")]
+    pub only: Option<String>,
+    /// Check the kernels, but do not time them
+    #[arg(long)]
+    pub skip_timing: bool,
+}
+
+#[derive(Args)]
+pub struct Generate {
+    /// Whose widths to take
+    #[arg(ignore_case = true)]
+    pub shape: Shape,
+    /// Every fourth is attention, and the rest are DeltaNet
+    #[arg(long, value_name = "N", default_value_t = 4, value_parser = count(256))]
+    pub layers: usize,
+    /// The artifact's folder
+    #[arg(short, long, value_name = "DIR")]
+    pub output: PathBuf,
+    /// Replace a different artifact in the way
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq, ValueEnum)]
+pub enum Shape {
+    Tiny,
+    TinyMoe,
+    #[value(name = "0.8B")]
+    Small,
+    #[value(name = "27B")]
+    Dense,
+    #[value(name = "35B-A3B")]
+    Moe,
+}
+
 #[derive(Args)]
 pub struct ContextLength {
-    /// The most tokens of a prompt and its reply together [default: the model's limit, or what 4 GiB holds]
+    /// The most tokens of a prompt and its reply together [default: the most that fit; on the CPU, in 4 GiB]
     #[arg(long, value_name = "N")]
     pub context: Option<usize>,
     /// Stretch the model's limit by this factor with YaRN, which costs some quality on short texts
@@ -250,13 +342,13 @@ pub struct Serve {
     /// The key that clients must send
     #[arg(long, env = "QCONV_API_KEY", hide_env_values = true, value_name = "KEY")]
     pub api_key: Option<String>,
-    /// Requests that run at once [default: 8]
+    /// Requests that run at once [default: 8, or 4 on cards]
     #[arg(long, value_name = "N", value_parser = count(4096))]
     pub parallel: Option<usize>,
     /// Requests that may wait; more get 429 [default: 64]
     #[arg(long, value_name = "N")]
     pub queue: Option<u32>,
-    /// The most prompt tokens in one step [default: 256]
+    /// The most prompt tokens in one step [default: 256, or more on cards]
     #[arg(long, value_name = "N", value_parser = count(1 << 16))]
     pub prefill_chunk: Option<usize>,
     /// Keys and values of running requests [default: 4GiB, or what --context needs]
@@ -298,6 +390,11 @@ fn kv_type() -> impl TypedValueParser<Value = KvType> {
         "f32" => KvType::F32,
         _ => KvType::Bf16,
     })
+}
+
+fn split() -> impl TypedValueParser<Value = Split> {
+    PossibleValuesParser::new(["layer", "tensor"])
+        .map(|name| if name == "layer" { Split::Layer } else { Split::Tensor })
 }
 
 fn between(least: f64, most: f64) -> impl Fn(&str) -> Result<f64, String> + Clone {

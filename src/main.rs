@@ -2,6 +2,7 @@
 
 mod arguments;
 mod commands;
+mod devices;
 mod location;
 mod machine;
 mod output;

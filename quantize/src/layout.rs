@@ -29,6 +29,16 @@ pub(crate) struct Layout {
     pub warnings: Vec<String>,
 }
 
+/// The bits per weight of [`Target::Default`].
+pub fn default_bits(architecture: &Architecture) -> f64 {
+    let language = architecture.tensors().into_iter().filter(|spec| spec.section != Section::Vision);
+    bits_for(language.map(|spec| spec.elements() as u64).sum())
+}
+
+fn bits_for(weights: u64) -> f64 {
+    if weights < 1_000_000_000 { 6.0 } else { 4.5 }
+}
+
 impl Layout {
     pub fn new(source: &dyn TensorSource, recipe: &Recipe) -> Result<Self, WrongCall> {
         let mut language = source.architecture().tensors();
@@ -82,7 +92,7 @@ impl Layout {
         let budget = match target {
             Target::Bits(bits) => of_bits(bits),
             Target::Size(bytes) => bytes,
-            _ => of_bits(if self.weights < 1_000_000_000 { 6.0 } else { 4.5 }).clamp(smallest, largest),
+            _ => of_bits(bits_for(self.weights)).clamp(smallest, largest),
         };
         if budget < smallest {
             let bits = (100.0 * self.bits(smallest)).ceil() / 100.0;

@@ -33,6 +33,7 @@ mod work;
 
 pub use evaluate::evaluate;
 pub use job::{EvaluationText, Job, Plan, Report};
+pub use layout::default_bits;
 pub use pipeline::{calibrate, convert, quantize};
 pub use plan::plan;
 pub use progress::{Event, Progress, Stage};

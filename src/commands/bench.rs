@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use anyhow::Result;
 use qconv_model::Tokenizer;
+use qconv_model::plan::Needs;
 use qconv_serve::bench::{self, BenchOptions};
 
 use super::{Common, load};
@@ -12,13 +13,14 @@ use crate::output::{Table, print_json};
 
 pub(super) fn bench(common: &Common, Bench { decoding, prefill, decode, prompt }: Bench) -> Result<()> {
     let source = load::source(&decoding)?;
-    let model = load::model(common, &source, &decoding, true)?;
-    let prompt = prompt.map(|text| Tokenizer::from_source(&*source.tensors())?.encode_prompt(&text)).transpose()?;
-    let (draft, kv_type, device) = (decoding.draft, decoding.kv_cache, model.device().name());
-    let report = bench::run(
-        Arc::new(model),
-        BenchOptions { prefill, decode, draft, kv_type, prompt: prompt.unwrap_or_default() },
-    )?;
+    let (tensors, draft, kv_type) = (source.tensors(), decoding.draft, decoding.cards.kv_cache);
+    let prompt = prompt.map(|text| Tokenizer::from_source(&*tensors)?.encode_prompt(&text)).transpose()?;
+    let options = BenchOptions { prefill, decode, draft, kv_type, prompt: prompt.unwrap_or_default() };
+    let context = Some(options.context().min(tensors.architecture().context_length));
+    let needs = Needs { context, parallel: bench::STREAMS, prompt_cache: 0, ..Needs::default() };
+    let (model, _) = load::model(common, &source, tensors.architecture(), &decoding, needs)?;
+    let device = model.device_names();
+    let report = bench::run(Arc::new(model), options)?;
     if common.json {
         let mut fields = serde_json::to_value(&report)?;
         fields["device"] = device.into();

@@ -9,7 +9,8 @@ use qconv_serve::engine::{EngineConfig, Usage};
 use qconv_serve::{Delta, ErrorKind, Finish, Generation, Service};
 use serde_json::{Value, json};
 
-use super::{Common, load};
+use super::Common;
+use super::load::{self, Load};
 use crate::arguments::Run;
 use crate::output::{note, note_piece, print};
 
@@ -21,7 +22,7 @@ struct Chat {
 }
 
 pub(super) fn run(common: &Common, arguments: Run) -> Result<()> {
-    let config = EngineConfig { parallel: 1, ..EngineConfig::default() };
+    let load = Load { parallel: Some(1), prefill_chunk: None };
     let system = arguments.system.map(|text| json!({"role": "system", "content": text}));
     let request = json!({
         "messages": Vec::from_iter(system),
@@ -30,7 +31,7 @@ pub(super) fn run(common: &Common, arguments: Run) -> Result<()> {
         "seed": arguments.seed,
         "reasoning_effort": arguments.no_think.then_some("none"),
     });
-    let service = load::service(common, &arguments.decoding, &arguments.length, config)?;
+    let service = load::service(common, &arguments.decoding, &arguments.length, load, EngineConfig::default())?;
     let mut chat = Chat { service, request, json: common.json };
     if !chat.service.can_chat() {
         note("the model has no chat template, so it continues each text as it stands");

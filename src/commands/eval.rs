@@ -16,7 +16,7 @@ pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
         Some(base) => Some(Source::open(Location::parse(base)?)?),
         None => own_source(&model)?,
     };
-    let (base, device) = (base.as_ref().unwrap_or(&model), common.device());
+    let (base, device) = (base.as_ref().unwrap_or(&model), common.device()?);
     note(format_args!("comparing with {} on {}", base.location, device.name()));
     let text = EvaluationText { file: arguments.text, chunks: arguments.chunks };
     let quality = evaluate(&device, &*model.tensors(), &*base.tensors(), &text, &progress::job())?;

@@ -1,26 +1,111 @@
-//! Brings a model onto its device for `run`, `serve` and `bench`.
+//! Brings a model onto its devices for `run`, `serve` and `bench`.
 
+use std::cmp::Reverse;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use qconv_format::{RopeScaling, Section, TensorSpec};
-use qconv_model::{LoadOptions, Model, fingerprint};
+use qconv_cuda::Cuda;
+use qconv_format::{Architecture, RopeScaling, Section, TensorSource, TensorSpec};
+use qconv_kernels::Device;
+use qconv_model::plan::{Needs, Plan, Sizes, Split, plan};
+use qconv_model::{LoadOptions, Model, Placement, fingerprint};
 use qconv_quantize::WrongCall;
 use qconv_serve::Service;
 use qconv_serve::engine::{Draft, EngineConfig};
 
 use super::Common;
-use crate::arguments::{ContextLength, Decoding};
-use crate::output::note;
+use super::plan::{describe, host_memory, table};
+use crate::arguments::{Cards, ContextLength, Decoding};
+use crate::devices::{self, Choice};
+use crate::output::{note, note_piece, warn};
 use crate::source::Source;
 use crate::{machine, settings, units};
+
+/// The settings whose defaults differ between the CPU and cards.
+#[derive(Default)]
+pub(super) struct Load {
+    pub parallel: Option<usize>,
+    pub prefill_chunk: Option<usize>,
+}
 
 pub(super) fn source(decoding: &Decoding) -> Result<Source> {
     Source::open(settings::model(decoding.model.as_deref())?)
 }
 
-pub(super) fn model(common: &Common, source: &Source, decoding: &Decoding, mtp: bool) -> Result<Model> {
-    let (tensors, device) = (source.tensors(), common.device());
+/// The model, and its plan if it is on cards. `architecture` is the source's, with any longer context.
+pub(super) fn model(
+    common: &Common,
+    source: &Source,
+    architecture: &Architecture,
+    decoding: &Decoding,
+    needs: Needs,
+) -> Result<(Model, Option<Plan>)> {
+    let (tensors, options) = (source.tensors(), LoadOptions { mtp: needs.mtp, ..LoadOptions::default() });
+    let (mtp, &Cards { kv_cache: kv_type, split, .. }) = (needs.mtp && architecture.mtp.is_some(), &decoding.cards);
+    let needs = Needs { mtp, kv_type, split, host_memory: host_memory(), ..needs };
+    let (cards, plan) = place(common, &decoding.cards, architecture, &*tensors, &needs)?.unzip();
+    let mut all: Vec<Arc<dyn Device>> = cards.iter().flatten().map(|card| card.clone() as _).collect();
+    if plan.as_ref().is_none_or(|plan| plan.devices.len() > all.len()) {
+        all.push(common.cpu());
+    }
+    let names: Vec<String> = all.iter().map(|device| device.name()).collect();
+    note(format_args!("loading {} on {}", source.name(), names.join(" + ")));
+    let placement = match cards.zip(plan.as_ref()) {
+        Some((cards, plan)) => {
+            note_piece(&table(architecture, plan));
+            devices::connect(&cards)?;
+            cards.iter().zip(&plan.devices).try_for_each(|(card, planned)| card.reserve(planned.total()))?;
+            plan.placement.clone()
+        }
+        None => {
+            check_host_memory(&*tensors, mtp)?;
+            Placement::by_layer(architecture, |_| 0)
+        }
+    };
+    let model = Model::load_placed(all, &placement, &*tensors, options)?;
+    if let Some(manifest) = source.manifest().filter(|_| !decoding.skip_check) {
+        fingerprint::check_against(&model, kv_type, &manifest.fingerprint, &*tensors)?;
+    }
+    source.remember();
+    Ok((model, plan))
+}
+
+/// The cards to use and their plan, or `None` for the CPU alone.
+fn place(
+    common: &Common,
+    Cards { gpu_memory: limits, .. }: &Cards,
+    architecture: &Architecture,
+    tensors: &dyn TensorSource,
+    needs: &Needs,
+) -> Result<Option<(Vec<Arc<Cuda>>, Plan)>> {
+    let mut cards = common.device.open_cards()?;
+    let is_listed = matches!(common.device, Choice::Cuda(Some(_)));
+    if limits.len() > cards.len() || is_listed && (1..cards.len()).contains(&limits.len()) {
+        let (sizes, cards) = (limits.len(), cards.len());
+        bail!(WrongCall(format!(
+            "--gpu-memory gives {sizes} sizes for {cards} cards\nhint: give one for each card of --device"
+        )));
+    }
+    if cards.is_empty() {
+        return Ok(None);
+    }
+    let plan_for = |cards: &[Arc<Cuda>]| plan(architecture, Sizes::Stored(tensors), &describe(cards, limits), needs);
+    if !limits.is_empty() {
+        cards.truncate(limits.len());
+    } else if common.device == Choice::Auto && needs.split == Split::Layer {
+        // One card is faster than several, as long as it holds everything.
+        cards.sort_by_cached_key(|card| Reverse(devices::free_bytes(card)));
+        let wanted = needs.context.unwrap_or(architecture.context_length);
+        if plan_for(&cards[..1]).is_ok_and(|plan| plan.devices.len() == 1 && plan.context == wanted) {
+            cards.truncate(1);
+        }
+        let plan = plan_for(&cards).inspect_err(|error| warn(format_args!("using the CPU, because {error}")));
+        return Ok(plan.ok().map(|plan| (cards, plan)));
+    }
+    plan_for(&cards).map(|plan| Some((cards, plan)))
+}
+
+fn check_host_memory(tensors: &dyn TensorSource, mtp: bool) -> Result<()> {
     let is_loaded = |spec: &&TensorSpec| spec.section != Section::Vision && (mtp || spec.section != Section::Mtp);
     let specs = tensors.architecture().tensors();
     let bytes = specs.iter().filter(is_loaded).map(|spec| spec.bytes(tensors.dtype(spec)) as u64).sum();
@@ -31,19 +116,14 @@ pub(super) fn model(common: &Common, source: &Source, decoding: &Decoding, mtp: 
             units::size(free)
         );
     }
-    note(format_args!("loading {} on {}", source.name(), device.name()));
-    let model = Model::load(device, &*tensors, LoadOptions { mtp, ..LoadOptions::default() })?;
-    if let Some(manifest) = source.manifest().filter(|_| !decoding.skip_check) {
-        fingerprint::check(&model, decoding.kv_cache, &manifest.fingerprint)?;
-    }
-    source.remember();
-    Ok(model)
+    Ok(())
 }
 
 pub(super) fn service(
     common: &Common,
     decoding: &Decoding,
     length: &ContextLength,
+    Load { parallel, prefill_chunk }: Load,
     config: EngineConfig,
 ) -> Result<Service> {
     let source = source(decoding)?;
@@ -55,10 +135,30 @@ pub(super) fn service(
     };
     let scaling = length.yarn.map(|factor| RopeScaling::Yarn { factor, original_context });
     scaling.into_iter().for_each(|scaling| architecture.scale_rope(scaling));
-    let config = EngineConfig { context: length.context, draft: decoding.draft, kv_type: decoding.kv_cache, ..config };
+    let mut config = EngineConfig {
+        context: length.context,
+        parallel: parallel.unwrap_or(config.parallel),
+        prefill_chunk: prefill_chunk.unwrap_or(config.prefill_chunk),
+        draft: decoding.draft,
+        kv_type: decoding.cards.kv_cache,
+        ..config
+    };
     config.check(architecture.context_length).map_err(|error| WrongCall(error.to_string()))?;
 
-    let mut model = model(common, &source, decoding, decoding.draft != Draft::Fixed(0))?;
+    let needs = Needs {
+        context: length.context,
+        parallel: parallel.unwrap_or(Needs::default().parallel),
+        mtp: decoding.draft != Draft::Fixed(0),
+        prefill_rows: prefill_chunk,
+        prompt_cache: config.prompt_cache_memory,
+        ..Needs::default()
+    };
+    let (mut model, plan) = model(common, &source, &architecture, decoding, needs)?;
+    if let Some((plan, room)) = plan.zip(model.room()) {
+        (config.parallel, config.prefill_chunk) = (plan.parallel, room.prefill_rows);
+        // A limit on keys and values may shorten the context further.
+        config.context = config.context.or(config.kv_memory.is_none().then_some(plan.context));
+    }
     scaling.map_or(Ok(()), |scaling| model.scale_rope(scaling))?;
     Service::new(source.name(), Arc::new(model), &*tensors, config)
 }

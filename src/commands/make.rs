@@ -45,19 +45,25 @@ pub(super) fn calibrate(common: &Common, Calibrate { source, text, output, force
 }
 
 pub(super) fn quantize(common: &Common, arguments: Quantize) -> Result<()> {
-    let Quantize { artifact, bits, size, dtype, set, text, imatrix, effort, eval_chunks, dry_run } = arguments;
+    let Quantize { artifact, bits, size, dtype, fit, set, text, imatrix, effort, eval_chunks, dry_run, serving } =
+        arguments;
     let (target, mut label) = match (bits, size, dtype) {
         (Some(bits), ..) => (Target::Bits(bits), format!("{bits}bit")),
         (_, Some(bytes), _) => (Target::Size(bytes), units::size(bytes).replace(' ', "")),
         (.., Some(dtype)) => (Target::Type(dtype), dtype.to_string()),
-        _ => (Target::Default, "default".into()),
+        _ => (Target::Default, if fit { "fit" } else { "default" }.into()),
     };
     if effort != Effort::default() {
         label += &format!("-{effort}");
     }
     let recipe = Recipe { target, set, imatrix, effort, evaluation_chunks: eval_chunks, ..recipe_for(text) };
-    let (source, job) =
+    let (source, mut job) =
         job(common, artifact, if dry_run { Source::open_outline } else { Source::open }, &label, recipe)?;
+    if fit {
+        job.recipe.target = Target::Bits(super::plan::fitting_bits(common, &serving, job.source.architecture())?);
+    } else if serving.context.is_some() || !serving.cards.gpu_memory.is_empty() {
+        bail!(WrongCall("--gpu-memory and --context describe the server that --fit is for\nhint: add --fit".into()));
+    }
     let plan = qconv_quantize::plan(&job)?;
     warn_of_shortages(&job, &plan);
     if dry_run {
@@ -106,7 +112,7 @@ fn job(
         let origin = json!({"repository": repository, "commit": commit, "source_files": source_files});
         provenance.recipe.insert(MTP_FROM.into(), origin);
     }
-    let (device, force, progress) = (common.device(), arguments.force, progress::job());
+    let (device, force, progress) = (common.device()?, arguments.force, progress::job());
     Ok((source, Job { device, source: tensors, provenance, destination, force, recipe, progress }))
 }
 

@@ -3,42 +3,58 @@
 mod artifact;
 mod bench;
 mod chat;
+mod doctor;
 mod eval;
+mod generate;
 mod load;
 mod make;
+mod plan;
 mod pull;
 mod serve;
 mod summary;
 
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use qconv_kernels::{Cpu, Device};
 use qconv_quantize::WrongCall;
 
 use crate::arguments::{Arguments, Command};
+use crate::devices::{self, Choice};
 
 /// The options that every command takes.
 struct Common {
+    device: Choice,
     threads: usize,
     json: bool,
 }
 
 impl Common {
-    fn device(&self) -> Arc<dyn Device> {
+    fn cpu(&self) -> Arc<dyn Device> {
         Arc::new(Cpu::new(self.threads))
+    }
+
+    /// For work that holds one layer at a time: the chosen cards, or else the CPU. Unless cards were listed, the one
+    /// with the most free memory is first.
+    fn devices(&self) -> Result<Vec<Arc<dyn Device>>> {
+        let mut cards = self.device.open_cards()?;
+        if !matches!(self.device, Choice::Cuda(Some(_))) {
+            cards.sort_by_cached_key(|card| std::cmp::Reverse(devices::free_bytes(card)));
+        }
+        devices::connect(&cards)?;
+        Ok(if cards.is_empty() { vec![self.cpu()] } else { cards.into_iter().map(|card| card as _).collect() })
+    }
+
+    fn device(&self) -> Result<Arc<dyn Device>> {
+        Ok(self.devices()?.remove(0))
     }
 }
 
 pub fn run(Arguments { command, device, threads, json }: Arguments) -> Result<()> {
-    match device.as_str() {
-        "auto" | "cpu" => {}
-        name if name.starts_with("cuda") => bail!("this qconv cannot use CUDA\nhint: use --device cpu"),
-        name => bail!(WrongCall(format!("`{name}` is not a device\nhint: use auto or cpu"))),
-    }
+    let device = device.parse().map_err(WrongCall)?;
     let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
     rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
-    let common = &Common { threads, json };
+    let common = &Common { device, threads, json };
     match command {
         Command::Pull(arguments) => pull::pull(common, arguments),
         Command::Convert(arguments) => make::convert(common, arguments),
@@ -51,5 +67,8 @@ pub fn run(Arguments { command, device, threads, json }: Arguments) -> Result<()
         Command::Run(arguments) => chat::run(common, arguments),
         Command::Serve(arguments) => serve::serve(common, arguments),
         Command::Bench(arguments) => bench::bench(common, arguments),
+        Command::Plan(arguments) => plan::plan(common, arguments),
+        Command::Doctor(arguments) => doctor::doctor(common, arguments),
+        Command::Generate(arguments) => generate::generate(common, arguments),
     }
 }

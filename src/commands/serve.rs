@@ -9,7 +9,8 @@ use qconv_serve::engine::EngineConfig;
 use qconv_serve::{Server, ServerOptions};
 use serde_json::json;
 
-use super::{Common, load};
+use super::Common;
+use super::load::{self, Load};
 use crate::arguments::Serve;
 use crate::output::{note, print, warn};
 
@@ -30,15 +31,14 @@ pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
 
     let defaults = EngineConfig::default();
     let config = EngineConfig {
-        parallel: arguments.parallel.unwrap_or(defaults.parallel),
         queue_limit: arguments.queue.map_or(defaults.queue_limit, |count| count as usize),
-        prefill_chunk: arguments.prefill_chunk.unwrap_or(defaults.prefill_chunk),
         kv_memory: arguments.kv_memory.map(|bytes| bytes as usize),
         prompt_cache_memory: arguments.prompt_cache.map_or(defaults.prompt_cache_memory, |bytes| bytes as usize),
         full_draft_vocabulary: arguments.full_draft_vocabulary,
         ..defaults
     };
-    let service = load::service(common, &decoding, &length, config)?;
+    let load = Load { parallel: arguments.parallel, prefill_chunk: arguments.prefill_chunk };
+    let service = load::service(common, &decoding, &length, load, config)?;
     let (url, name, context) = (format!("http://{address}/v1"), service.name(), service.engine().context());
     print(&match common.json {
         true => format!("{}\n", json!({"url": url, "model": name, "context": context})),

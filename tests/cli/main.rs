@@ -1,6 +1,7 @@
 //! The binary, as users run it.
 
 mod bad_input;
+mod cards;
 mod defaults;
 mod frozen;
 mod main_job;
@@ -39,11 +40,13 @@ fn finish(command: &mut Command, code: i32) -> [String; 2] {
 struct User {
     folder: TempDir,
     variables: Vec<(&'static str, String)>,
+    /// Without these, the machine's own cards are hidden.
+    cards: Option<qconv_test_cards::Cards>,
 }
 
 impl User {
     fn new() -> Self {
-        Self { folder: tempfile::tempdir().unwrap(), variables: vec![("HF_HUB_OFFLINE", "1".into())] }
+        Self { folder: tempfile::tempdir().unwrap(), variables: vec![("HF_HUB_OFFLINE", "1".into())], cards: None }
     }
 
     /// With a copy of the fixture in `tiny`.
@@ -78,7 +81,12 @@ impl User {
     }
 
     fn qconv(&self, arguments: &str) -> Command {
-        let mut command = self.program(env!("CARGO_BIN_EXE_qconv"), arguments);
+        let binary = env!("CARGO_BIN_EXE_qconv");
+        let mut command = self.cards.as_ref().map_or_else(|| Command::new(binary), |cards| cards.command(binary));
+        command.args(arguments.split_whitespace()).current_dir(&self.folder);
+        if self.cards.is_none() {
+            command.env("CUDA_VISIBLE_DEVICES", "");
+        }
         for name in
             ["HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "QCONV_API_KEY"]
         {

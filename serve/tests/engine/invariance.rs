@@ -7,7 +7,7 @@ use fastrand::Rng;
 use qconv_convert::Checkpoint;
 use qconv_convert::synthetic::{Synthetic, tiny, tiny_moe};
 use qconv_format::Family;
-use qconv_kernels::KvType;
+use qconv_kernels::{KvType, Reference};
 use qconv_model::Model;
 use qconv_serve::engine::{Draft, Engine, EngineConfig, Request};
 
@@ -24,13 +24,13 @@ fn run_staggered(engine: &Engine, requests: &[Request], rng: &mut Rng) -> Vec<Ou
     begun.into_iter().map(|(outcome, reply)| outcome.finish(reply)).collect()
 }
 
-fn check(model: &Arc<Model>, prompts: &[Vec<u32>], kv_type: KvType, seed: u64) {
+fn check(model: &Arc<Model>, prompts: &[Vec<u32>], kv_type: KvType, seed: u64, logprobs: Option<usize>) {
     let mut rng = Rng::with_seed(seed);
     let request = |prompt: &Vec<u32>| Request {
         sampling: random_sampling(&mut rng),
         checkpoints: vec![rng.usize(..prompt.len())],
         stop_tokens: if rng.bool() { vec![13] } else { Vec::new() },
-        logprobs: Some(2),
+        logprobs,
         ..greedy(prompt, rng.usize(20..50))
     };
     let requests: Vec<Request> = prompts.iter().map(request).collect();
@@ -68,16 +68,31 @@ fn check(model: &Arc<Model>, prompts: &[Vec<u32>], kv_type: KvType, seed: u64) {
 fn check_trained(folder: &Path, kv_type: KvType, seed: u64) {
     let cases: Vec<Case> = expected(folder, "free_text.json");
     let prompts: Vec<_> = cases.into_iter().map(|case| case.prompt_ids).collect();
-    check(&load(&Quantized(Checkpoint::open(folder).unwrap())), &prompts, kv_type, seed);
+    check(&load(&Quantized(Checkpoint::open(folder).unwrap())), &prompts, kv_type, seed, Some(2));
+}
+
+/// They share an opening, for the prompt cache.
+fn random_prompts() -> Vec<Vec<u32>> {
+    let mut rng = Rng::with_seed(9);
+    let opening = random_ids(&mut rng, 20);
+    (0..8).map(|index| [&opening[..3 * (index % 7)], &random_ids(&mut rng, 6)].concat()).collect()
 }
 
 /// A random model, with so few tokens that even its drafts are sometimes right.
 fn check_random(source: Synthetic, kv_type: KvType) {
-    let mut rng = Rng::with_seed(9);
-    let opening = random_ids(&mut rng, 20);
-    let prompts: Vec<_> =
-        (0..8).map(|index| [&opening[..3 * (index % 7)], &random_ids(&mut rng, 6)].concat()).collect();
-    check(&load(&Quantized(source)), &prompts, kv_type, 3);
+    check(&load(&Quantized(source)), &random_prompts(), kv_type, 3, Some(2));
+}
+
+/// So that a device that can choose tokens does, beside the requests with rare samplers.
+pub fn check_without_logprobs(model: &Arc<Model>) {
+    check(model, &random_prompts(), KvType::Bf16, 5, None);
+}
+
+#[test]
+fn on_a_device_that_samples_and_drafts_by_itself() {
+    for family in [Family::Qwen35, Family::Llama] {
+        check_without_logprobs(&load_on(Arc::new(Reference), &miniature(family, 32)));
+    }
 }
 
 #[test]

@@ -1,9 +1,12 @@
 //! The engine on real models, at the level of tokens.
 
 mod bench;
+mod cards;
 mod drafting;
 mod faults;
 mod invariance;
+mod placement;
+mod plan;
 mod probe;
 mod prompt_cache;
 mod queue;

@@ -1,6 +1,7 @@
 //! Models to test on, and replies read to their end.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -51,7 +52,8 @@ impl<S: TensorSource> TensorSource for Quantized<S> {
             Role::Down | Role::ExpertDown => DType::Iq4Xs,
             _ => DType::Q4K,
         };
-        if spec.role.is_quantizable() && dtype.fits(spec.columns()) { dtype } else { self.0.dtype(spec) }
+        let fitting = [dtype, DType::Q4_0].into_iter().find(|dtype| dtype.fits(spec.columns()));
+        fitting.filter(|_| spec.role.is_quantizable()).unwrap_or_else(|| self.0.dtype(spec))
     }
 
     fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
@@ -65,6 +67,36 @@ impl<S: TensorSource> TensorSource for Quantized<S> {
 
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
         self.0.file(name)
+    }
+}
+
+/// A source that has been read once, for loading many times.
+pub struct Cached(Architecture, HashMap<String, (DType, Vec<u8>)>);
+
+impl Cached {
+    pub fn new(source: impl TensorSource) -> Self {
+        let specs = source.architecture().tensors().into_iter();
+        let tensors = specs.map(|spec| (spec.name.clone(), (source.dtype(&spec), source.read(&spec).unwrap().into())));
+        Self(source.architecture().clone(), tensors.collect())
+    }
+}
+
+impl TensorSource for Cached {
+    fn architecture(&self) -> &Architecture {
+        &self.0
+    }
+
+    fn dtype(&self, spec: &TensorSpec) -> DType {
+        self.1[&spec.name].0
+    }
+
+    fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        let row_bytes = self.dtype(spec).row_bytes(spec.columns());
+        Ok(self.1[&spec.name].1[rows.start * row_bytes..rows.end * row_bytes].into())
+    }
+
+    fn file(&self, _: &str) -> Result<Option<Vec<u8>>> {
+        Ok(None)
     }
 }
 

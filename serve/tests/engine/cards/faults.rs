@@ -1,0 +1,87 @@
+use std::sync::Arc;
+
+use qconv_convert::synthetic::Synthetic;
+use qconv_format::{Architecture, Family, FeedForward, LayerKind, TensorSource};
+use qconv_kernels::{Cpu, Device, DeviceError, KvType};
+use qconv_model::{Placement, fingerprint};
+use qconv_serve::engine::{Draft, EngineConfig, Failure};
+use qconv_test_cards::emulated;
+
+use super::connected;
+use crate::placement::*;
+use crate::support::*;
+
+/// Only the kernels for a few tokens are wrong, so the prompt alone would pass.
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_card_that_computes_wrongly_is_named_with_its_first_layer() {
+    emulated("86:64,86:48,75:48").with("EMULATED_FAULT", "miscompute:1:matvec").run(|cards| {
+        let (devices, source) = (connected(cards), many_heads(false));
+        let recorded = fingerprint::record(devices[3].clone(), &source, drop).unwrap();
+        let check = |placement| {
+            fingerprint::check_against(&load_placed(&devices, &placement, &source), KvType::Bf16, &recorded, &source)
+        };
+        check(Placement::by_layer(source.architecture(), |layer| 2 * layer)).unwrap();
+        let by_layer = Placement::by_layer(source.architecture(), |layer| layer);
+        for (placement, layer) in [(by_layer, 1), (placements(source.architecture()).remove(1).1, 0)] {
+            let message = check(placement).unwrap_err().to_string();
+            assert!(message.starts_with(&format!("on {}, layer {layer} ", devices[1].name())), "{message}");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn the_check_passes_a_deep_healthy_mixture_recorded_on_the_other_kind_of_device() {
+    emulated("86:256,70:128").or_real(|cards| {
+        let architecture = Architecture {
+            layers: [LayerKind::DeltaNet, LayerKind::DeltaNet, LayerKind::DeltaNet, LayerKind::Attention].repeat(10),
+            feed_forward: FeedForward::Experts { count: 256, active: 8, width: 32, shared_width: 32 },
+            hidden_size: 32,
+            ..miniature(Family::Qwen35, 64).architecture().clone()
+        };
+        let (devices, source) = (connected(cards), Cached::new(Quantized(Synthetic::new(architecture, 5))));
+        let on_cards = load_placed(&devices, &Placement::by_layer(source.architecture(), |layer| layer / 25), &source);
+        for (recorder, model) in [(&devices[2], on_cards), (&devices[0], load_on(Arc::new(Cpu::new(1)), &source))] {
+            let recorded = fingerprint::record(recorder.clone(), &source, drop).unwrap();
+            [KvType::Bf16, KvType::Q8]
+                .into_iter()
+                .for_each(|kv_type| fingerprint::check(&model, kv_type, &recorded).unwrap());
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_full_card_says_what_was_needed_and_what_was_free_and_then_works_on() {
+    emulated("86:16").run(|cards| {
+        let (card, kept) = (&cards[0], cards[0].zeros(4, 1 << 18));
+        let too_large = card.zeros(20, 1 << 18);
+        // A handle that never got its memory fails whenever it is used.
+        for _ in 0..2 {
+            let error = card.download(&card.swiglu(&too_large, &too_large)).unwrap_err();
+            assert!(matches!(error, DeviceError::Full { .. }));
+            assert!(
+                error.to_string().contains("20 MiB more are needed for activations, and 12 MiB are free"),
+                "{error}"
+            );
+            assert!(card.download(&kept).unwrap().iter().all(|&value| value == 0.0));
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn after_a_sticky_error_the_engine_fails_every_request_and_stops() {
+    emulated("86:64").with("EMULATED_FAULT", "sticky:400").run(|mut cards| {
+        let model = load_on(Arc::new(cards.remove(0)), &miniature(Family::Qwen35, 32));
+        let engine = start(&model, EngineConfig { parallel: 1, prompt_cache_memory: 0, ..config(Draft::Fixed(1)) });
+        for outcome in engine.submit_all(vec![greedy(&[1, 2], 100); 2]).unwrap().into_iter().map(read) {
+            assert!(
+                matches!(&outcome.failure, Some(Failure::Internal(reason)) if reason.contains("ILLEGAL_ADDRESS")),
+                "{outcome:?}"
+            );
+        }
+        assert!(!engine.is_healthy() && engine.failure().is_some() && engine.submit(greedy(&[1], 1)).is_err());
+    });
+}

@@ -1,0 +1,173 @@
+use std::borrow::Cow;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use qconv_convert::Outline;
+use qconv_cuda::Cuda;
+use qconv_format::{Architecture, TensorSource, TensorSpec};
+use qconv_kernels::{Cpu, DType, KvType};
+use qconv_model::plan::{Card, Needs, Plan, Sizes, Split, plan};
+use qconv_serve::engine::{Draft, EngineConfig, FinishReason, Request};
+use qconv_test_cards::{emulated, events};
+
+use crate::placement::*;
+use crate::support::*;
+
+/// A real model's tensors with no contents, for cards that only check launches and count memory.
+struct Hollow(Architecture, DType);
+
+impl TensorSource for Hollow {
+    fn architecture(&self) -> &Architecture {
+        &self.0
+    }
+
+    fn dtype(&self, spec: &TensorSpec) -> DType {
+        match spec.role {
+            role if role.is_quantizable() => self.1,
+            role if role.is_always_f32() => DType::F32,
+            _ => DType::Bf16,
+        }
+    }
+
+    fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> anyhow::Result<Cow<'_, [u8]>> {
+        Ok(vec![0; rows.len() * self.dtype(spec).row_bytes(spec.columns())].into())
+    }
+
+    fn file(&self, _: &str) -> anyhow::Result<Option<Vec<u8>>> {
+        Ok(None)
+    }
+}
+
+fn real_configs() -> PathBuf {
+    shared("..").join("reference/qwen35")
+}
+
+fn real(name: &str) -> Architecture {
+    Outline::open(real_configs().join(name)).unwrap().architecture().clone()
+}
+
+/// Plans, loads, and then serves a full batch and a request that fills the context, with the most drafts.
+fn serve_at_capacity(cards: Vec<Cuda>, source: &dyn TensorSource, needs: &Needs) -> (Plan, Vec<usize>) {
+    let mut devices: Devices = cards.into_iter().map(|card| Arc::new(card) as _).collect();
+    let cards: Vec<_> =
+        devices.iter().map(|card| Card { name: card.name(), memory: card.memory().unwrap().free }).collect();
+    let plan = plan(source.architecture(), Sizes::Stored(source), &cards, needs).unwrap();
+    devices.iter().zip(&plan.devices).for_each(|(card, planned)| card.reserve(planned.total()).unwrap());
+    devices.push(Arc::new(Cpu::new(1)));
+    let model = load_placed(&devices, &plan.placement, source);
+    let config = EngineConfig {
+        context: Some(plan.context),
+        parallel: plan.parallel,
+        prefill_chunk: model.room().unwrap().prefill_rows,
+        kv_type: needs.kv_type,
+        draft: Draft::Fixed(8),
+        ..EngineConfig::default()
+    };
+    let (engine, filling) =
+        (start(&model, config), Request { max_tokens: None, ..greedy(&vec![1; plan.context - 12], 0) });
+    let requests = (1..plan.parallel).map(|index| greedy(&[index as u32; 3], 12)).chain([filling]);
+    for outcome in engine.submit_all(requests.collect()).unwrap().into_iter().map(read) {
+        assert_eq!((outcome.reason, outcome.tokens.len()), (Some(FinishReason::Length), 12), "{:?}", outcome.failure);
+    }
+    (plan, devices.iter().filter_map(|card| Some(card.memory()?.peak)).collect())
+}
+
+/// The driver sees one reservation, so the peak within it is compared too.
+fn check_plan(cards: Vec<Cuda>, source: &dyn TensorSource, needs: &Needs, most_unused: f64) {
+    let ((plan, peaks), events) = (serve_at_capacity(cards, source, needs), events());
+    for (index, (planned, needed)) in plan.devices.iter().map(|device| device.total()).zip(peaks).enumerate() {
+        let allocations = events.iter().filter(|event| event["event"] == "alloc" && event["device"] == index);
+        let taken = allocations.map(|event| event["used"].as_u64().unwrap() as usize).max().unwrap();
+        println!("context {}, card {index}: planned {planned}, taken {taken}, needed {needed}", plan.context);
+        assert!(taken == planned && needed as f64 >= (1.0 - most_unused) * planned as f64, "{plan:?}");
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC and QCONV_SHARED"]
+fn the_plan_is_true_at_real_sizes() {
+    for (name, cards, split) in [
+        ("Qwen3.6-35B-A3B", "70:16384,86:12288", Split::Layer),
+        ("Qwen3.6-27B", "86:24576", Split::Layer),
+        ("Qwen3.5-4B", "86:4096,75:2048", Split::Tensor),
+    ] {
+        emulated(cards).with("EMULATED_EXECUTE", "0").traced(|cards| {
+            let needs = Needs { split, context: Some(16_384), ..Needs::default() };
+            check_plan(cards, &Hollow(real(name), DType::Q4K), &needs, 0.05);
+        });
+    }
+}
+
+/// In a model this small, most of the plan is scratch space, so only the bound from above is tight.
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_small_model_fills_its_planned_context_within_the_plan() {
+    for split in [Split::Layer, Split::Tensor] {
+        emulated("86:24,70:16").traced(|cards| {
+            let needs = Needs {
+                split,
+                context: Some(80),
+                parallel: 2,
+                prefill_rows: Some(32),
+                kv_type: KvType::Q8,
+                ..Needs::default()
+            };
+            check_plan(cards, &many_heads(true), &needs, 1.0);
+        });
+    }
+}
+
+/// Layers of one kind launch alike, so four stand for all. The bf16 heads pass 2 GiB.
+#[test]
+#[ignore = "needs NVRTC and QCONV_SHARED"]
+fn every_launch_of_every_real_config_is_within_the_drivers_limits() {
+    for (card, dtype) in [("60:65536", DType::Q4K), ("120:81920", DType::Bf16), ("86:65536", DType::Q6K)] {
+        emulated(card).with("EMULATED_EXECUTE", "0").run(|mut cards| {
+            let card = Arc::new(cards.remove(0));
+            let folders =
+                real_configs().read_dir().unwrap().map(|entry| entry.unwrap()).filter(|entry| entry.path().is_dir());
+            let mut count = 0;
+            for mut architecture in folders.map(|entry| real(entry.file_name().to_str().unwrap())) {
+                architecture.layers.truncate(4);
+                let model = load_on(card.clone(), &Hollow(architecture, dtype));
+                let config = EngineConfig {
+                    parallel: 3,
+                    context: Some(1024),
+                    prompt_cache_memory: 0,
+                    ..config(Draft::Fixed(3))
+                };
+                let requests = vec![greedy(&[1; 300], 1), greedy(&[2; 3], 12), greedy(&[3; 3], 3)];
+                assert!(
+                    start(&model, config)
+                        .submit_all(requests)
+                        .unwrap()
+                        .into_iter()
+                        .map(read)
+                        .all(|outcome| outcome.failure.is_none())
+                );
+                launch_at_the_end_of_the_context(&model);
+                count += 1;
+            }
+            assert!(count >= 11);
+        });
+    }
+}
+
+fn launch_at_the_end_of_the_context(model: &qconv_model::Model) {
+    let (context, tokens) = (model.architecture().context_length, [1; 4096]);
+    let pages: Vec<u32> = (0..context as u32 / 16).collect();
+    let mut cache =
+        model.new_cache(qconv_model::CacheSize { pages: pages.len(), slots: 1, kv_type: KvType::Bf16 }).unwrap();
+    for rows in [4096, 9, 1] {
+        let segment = qconv_model::Segment {
+            tokens: &tokens[..rows],
+            start: context - rows,
+            pages: &pages,
+            slot: 0,
+            tentative: 0,
+        };
+        model.logits(&model.forward_embedded(&mut cache, &[segment], model.embed(&[segment])).unwrap());
+        model.download(&[]).unwrap();
+    }
+}

@@ -1,0 +1,74 @@
+use qconv_convert::Checkpoint;
+use qconv_cuda::Cuda;
+use qconv_format::TensorSource;
+use qconv_model::Placement;
+use qconv_test_cards::emulated;
+
+use super::connected;
+use crate::placement::*;
+use crate::support::*;
+
+#[test]
+#[ignore = "needs NVRTC and QCONV_SHARED"]
+fn a_layer_split_at_any_boundary_gives_one_cards_logits_bit_for_bit() {
+    for peers in ["0", "1"] {
+        emulated("86:96,86:64,86:48").with("EMULATED_PEERS", peers).or_real(|cards| {
+            let devices = connected(cards);
+            for name in ["tiny-dense", "tiny-moe"] {
+                let source = Cached::new(Quantized(Checkpoint::open(shared(name)).unwrap()));
+                let (expected, layers) =
+                    (logits(&load_on(devices[0].clone(), &source)), source.architecture().layers.len());
+                let on_two = (0..layers).map(|first| (first, layers));
+                let on_three = (1..layers).flat_map(|first| (first + 1..layers).map(move |second| (first, second)));
+                for (first, second) in on_two.chain(on_three) {
+                    let device_of = |layer| usize::from(layer >= first) + usize::from(layer >= second);
+                    let placement =
+                        Placement { piece_rows: Some(9), ..Placement::by_layer(source.architecture(), device_of) };
+                    assert!(
+                        logits(&load_placed(&devices, &placement, &source)) == expected,
+                        "{name} at {first}, {second}"
+                    );
+                }
+            }
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn unlike_cards_agree_under_every_placement() {
+    for peers in ["0", "1"] {
+        emulated("86:96,70:64,60:48")
+            .with("EMULATED_PEERS", peers)
+            .or_real(|cards| check_every_placement(&connected(cards)));
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC and QCONV_SHARED"]
+fn the_tiny_models_agree_on_unlike_cards_and_the_cpu() {
+    emulated("75:96,60:64").or_real(|cards| {
+        let devices = connected(cards);
+        for name in ["tiny-dense", "tiny-moe"] {
+            let source = Cached::new(Quantized(Checkpoint::open(shared(name)).unwrap()));
+            let placement = Placement::by_layer(source.architecture(), |layer| layer % 3);
+            let error = relative_error(&logits(&load_placed(&devices, &placement, &source)), &logits(&load(&source)));
+            assert!(error <= TOLERANCE, "{name}: {error}");
+        }
+    });
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn links_are_direct_only_where_that_is_possible_and_sound() {
+    for (peers, fault, expected) in [
+        ("0", "sticky:999999", (false, false)),
+        ("1", "sticky:999999", (true, false)),
+        ("1", "link-zeros", (false, true)),
+    ] {
+        emulated("86:64,70:64").with("EMULATED_PEERS", peers).with("EMULATED_FAULT", fault).run(|cards| {
+            let reports = Cuda::connect(&[&cards[0], &cards[1]]).unwrap();
+            assert_eq!(reports.iter().map(|link| (link.is_direct, link.is_faulty)).collect::<Vec<_>>(), [expected; 2]);
+        });
+    }
+}

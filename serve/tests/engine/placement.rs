@@ -1,0 +1,159 @@
+//! Models spread over several devices. Here the devices are CPUs; `cards` runs the same cases on CUDA.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use qconv_convert::synthetic::{Synthetic, tiny};
+use qconv_format::{Architecture, Attention, DeltaNet, Family, FeedForward, LayerKind, Section, TensorSource};
+use qconv_kernels::{Cpu, Device, KvType};
+use qconv_model::{CacheSize, LoadOptions, Model, Placement, Segment, Share};
+use qconv_serve::engine::{Draft, EngineConfig};
+
+use crate::support::*;
+
+/// On the logits' error over their size. A split changes the order of `f32` sums, which now and then flips the
+/// rounding of an input to 8 bits.
+pub const TOLERANCE: f32 = 0.02;
+
+pub type Devices = Vec<Arc<dyn Device>>;
+
+pub fn load_placed(devices: &[Arc<dyn Device>], placement: &Placement, source: &dyn TensorSource) -> Arc<Model> {
+    Arc::new(Model::load_placed(devices.to_vec(), placement, source, LoadOptions::default()).unwrap())
+}
+
+/// 8 key, 24 value and 4 KV heads, which allow uneven splits.
+pub fn many_heads(has_experts: bool) -> Quantized<Synthetic> {
+    let base = tiny(Family::Qwen35);
+    let experts = FeedForward::Experts { count: 6, active: 2, width: 64, shared_width: 64 };
+    let architecture = Architecture {
+        vocab_size: 32,
+        layers: vec![LayerKind::DeltaNet, LayerKind::Attention],
+        attention: Attention { heads: 8, kv_heads: 4, head_size: 32, ..base.attention },
+        delta_net: Some(DeltaNet { key_heads: 8, value_heads: 24, head_size: 32, conv_kernel: 4 }),
+        feed_forward: if has_experts { experts } else { FeedForward::Dense { width: 768 } },
+        ..base
+    };
+    Quantized(Synthetic::new(architecture, 3))
+}
+
+/// Each device takes the next heads, and the next experts or thirds of the width, up to its entry of `ends`.
+fn by_tensor(architecture: &Architecture, ends: &[(usize, usize)]) -> Placement {
+    let shares = |layer| {
+        let (whole, mut starts) = (Share::whole(0, architecture, Section::Layer(layer)), (0, 0));
+        let share = |(device, &(heads, thirds)): (usize, &(usize, usize))| {
+            let (first_head, first_third) = std::mem::replace(&mut starts, (heads, thirds));
+            let cut = |all: &Range<usize>| all.end * first_third / 3..all.end * thirds / 3;
+            let width = if whole.experts.is_empty() {
+                cut(&whole.width)
+            } else {
+                0..whole.width.end * usize::from(device == 0)
+            };
+            Share { device, heads: first_head..heads, width, experts: cut(&whole.experts) }
+        };
+        ends.iter().enumerate().map(share).collect()
+    };
+    Placement { layers: (0..architecture.layers.len()).map(shares).collect(), piece_rows: None, room: None }
+}
+
+/// For three devices and then a CPU.
+pub fn placements(architecture: &Architecture) -> Vec<(&'static str, Placement)> {
+    let mut offloaded = Placement::by_layer(architecture, |layer| [1, 3][layer]);
+    let experts = std::mem::take(&mut offloaded.layers[0][0].experts);
+    offloaded.layers[0].extend((!experts.is_empty()).then_some(Share { device: 3, heads: 0..0, width: 0..0, experts }));
+    vec![
+        (
+            "by layer, in pieces",
+            Placement { piece_rows: Some(5), ..Placement::by_layer(architecture, |layer| 2 - layer) },
+        ),
+        ("even", by_tensor(architecture, &[(4, 2), (8, 3)])),
+        ("uneven, with a KV head twice", by_tensor(architecture, &[(1, 1), (2, 1), (8, 3)])),
+        ("offloaded", offloaded),
+    ]
+}
+
+/// Of a prompt beside a shorter one, and then of a step with drafts.
+pub fn logits(model: &Model) -> Vec<f32> {
+    let tokens = random_ids(&mut Rng::with_seed(4), 14);
+    let mut cache = model.new_cache(CacheSize { pages: 2, slots: 2, kv_type: KvType::F32 }).unwrap();
+    let segment = |rows: Range<usize>, slot: usize, tentative| Segment {
+        start: rows.start,
+        tokens: &tokens[rows],
+        pages: &[0, 1][slot..],
+        slot,
+        tentative,
+    };
+    let steps = [vec![segment(0..2, 1, 0), segment(0..11, 0, 0)], vec![segment(11..14, 0, 2)]];
+    let logits = steps.map(|segments| model.logits(&model.forward(&mut cache, &segments)));
+    model.download(&[&logits[0], &logits[1]]).unwrap().concat()
+}
+
+pub fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
+    let error: f32 = found.iter().zip(expected).map(|(found, expected)| (found - expected).powi(2)).sum();
+    (error / expected.iter().map(|value| value * value).sum::<f32>()).sqrt()
+}
+
+/// Drafting, batching and the prompt cache leave a greedy reply as it is.
+pub fn check_replies(model: &Arc<Model>, name: &str) {
+    let requests = [greedy(&[1, 2, 3, 4, 5, 6, 7], 6), greedy(&[9, 8, 7], 4)];
+    let plain = plain_engine(model);
+    let alone = requests.each_ref().map(|request| run(&plain, request));
+    let engine = start(
+        model,
+        EngineConfig { parallel: 2, context: Some(64), prompt_cache_memory: 8 << 20, ..config(Draft::Fixed(2)) },
+    );
+    let mut outcomes: Vec<_> = engine.submit_all(requests.to_vec()).unwrap().into_iter().map(read).collect();
+    outcomes.push(run(&engine, &requests[0]));
+    for (outcome, alone) in outcomes.iter().zip(alone.iter().cycle()) {
+        assert_eq!((outcome.content(), &alone.failure), (alone.content(), &None), "{name}");
+    }
+    assert!(outcomes[2].usage.cached > 0 && outcomes[0].usage.accepted + outcomes[0].usage.rejected > 0, "{name}");
+}
+
+pub fn check_every_placement(devices: &[Arc<dyn Device>]) {
+    for source in [many_heads(false), many_heads(true)] {
+        let expected = logits(&load_on(devices[0].clone(), &source));
+        for (name, placement) in placements(source.architecture()) {
+            let model = load_placed(devices, &placement, &source);
+            let error = relative_error(&logits(&model), &expected);
+            println!("{name}: {error:e}");
+            assert!(error <= TOLERANCE, "{name}: {error}");
+            check_replies(&model, name);
+        }
+    }
+}
+
+fn cpus() -> Devices {
+    (0..4).map(|_| Arc::new(Cpu::new(1)) as _).collect()
+}
+
+#[test]
+fn every_placement_gives_one_devices_logits_and_steady_replies() {
+    check_every_placement(&cpus());
+}
+
+#[test]
+fn biases_are_split_with_their_heads() {
+    let base = tiny(Family::Qwen2);
+    let feed_forward = FeedForward::Dense { width: 96 };
+    let source = Synthetic::new(Architecture { feed_forward, ..base }, 1);
+    let placement = by_tensor(source.architecture(), &[(1, 1), (2, 2), (4, 3)]);
+    assert!(relative_error(&logits(&load_placed(&cpus(), &placement, &source)), &logits(&load(&source))) < 1e-5);
+}
+
+#[test]
+fn a_placement_that_is_not_whole_or_cuts_a_block_is_refused() {
+    let source = many_heads(false);
+    let refusal = |placement| Model::load_placed(cpus(), &placement, &source, LoadOptions::default()).err().unwrap();
+    let mut ragged = by_tensor(source.architecture(), &[(4, 1), (8, 3)]);
+    (ragged.layers[0][0].width, ragged.layers[0][1].width) = (0..100, 100..768);
+    for (placement, cause) in [
+        (by_tensor(source.architecture(), &[(4, 1), (7, 3)]), "do not cover"),
+        (by_tensor(source.architecture(), &[(3, 1), (8, 3)]), "KV heads"),
+        (Placement::by_layer(source.architecture(), |_| 4), "missing"),
+        (ragged, "cut through"),
+    ] {
+        let message = format!("{:#}", refusal(placement));
+        assert!(message.contains(cause), "{message}");
+    }
+}

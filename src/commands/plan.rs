@@ -1,0 +1,152 @@
+//! `qconv plan`, and the plan behind every command that loads a model on cards.
+
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use qconv_convert::Outline;
+use qconv_cuda::Cuda;
+use qconv_format::{Architecture, Artifact, Section, TensorSource};
+use qconv_model::Share;
+use qconv_model::plan::{self, Card, Footprint, Needs, Plan, Sizes};
+use qconv_quantize::{WrongCall, default_bits};
+use qconv_serve::engine::{Draft, EngineConfig};
+
+use super::Common;
+use crate::arguments::{self, Serving};
+use crate::location::Location;
+use crate::output::{print, print_json};
+use crate::source::Source;
+use crate::{devices, machine, settings, units};
+
+pub(super) fn plan(common: &Common, arguments: arguments::Plan) -> Result<()> {
+    let arguments::Plan { source, bits, serving, draft, .. } = arguments;
+    let (tensors, is_artifact): (Arc<dyn TensorSource>, _) = match settings::model(source.as_deref())? {
+        Location::Folder(folder) if Artifact::is_artifact(&folder) => (Arc::new(Artifact::open(&folder)?), true),
+        Location::Folder(folder) => (Arc::new(Outline::open(folder)?), false),
+        repository => {
+            let source = Source::open_outline(repository)?;
+            (source.tensors(), source.manifest().is_some())
+        }
+    };
+    let architecture = tensors.architecture();
+    let bits = bits.or((!is_artifact).then(|| default_bits(architecture)));
+    let needs = Needs { mtp: architecture.mtp.is_some() && draft != Draft::Fixed(0), ..needs(&serving, architecture)? };
+    let sizes = bits.map_or(Sizes::Stored(&*tensors), Sizes::Bits);
+    let plan = plan::plan(architecture, sizes, &cards_to_plan_for(common, &serving)?, &needs)?;
+    if common.json {
+        return print_json(&plan);
+    }
+    let assumption = bits.map(|bits| format!("at {bits} bits per weight, ")).unwrap_or_default();
+    print(&format!("{assumption}{}", table(architecture, &plan))).map(drop)
+}
+
+/// The size for `quantize --fit`, in bits per weight.
+pub(super) fn fitting_bits(common: &Common, serving: &Serving, architecture: &Architecture) -> Result<f64> {
+    let cards = cards_to_plan_for(common, serving)?;
+    match plan::largest_fit(architecture, &cards, &needs(serving, architecture)?)? {
+        Some(bits) => Ok(bits),
+        None => bail!(
+            "no size of this model fits in {}\nhint: lower --context or --parallel, or leave out --fit and let the CPU take a part",
+            units::size(cards.iter().map(|card| card.memory as u64).sum())
+        ),
+    }
+}
+
+fn needs(serving: &Serving, architecture: &Architecture) -> Result<Needs> {
+    let defaults = Needs::default();
+    let parallel = serving.parallel.unwrap_or(defaults.parallel);
+    let config = EngineConfig { context: serving.context, parallel, ..EngineConfig::default() };
+    config.check(architecture.context_length).map_err(|error| WrongCall(error.to_string()))?;
+    Ok(Needs {
+        context: serving.context,
+        parallel,
+        kv_type: serving.cards.kv_cache,
+        mtp: architecture.mtp.is_some(),
+        split: serving.cards.split,
+        prompt_cache: serving.prompt_cache.map_or(defaults.prompt_cache, |bytes| bytes as usize),
+        ..defaults
+    })
+}
+
+/// `--gpu-memory` stands for cards that need not be in this machine.
+fn cards_to_plan_for(common: &Common, serving: &Serving) -> Result<Vec<Card>> {
+    let sizes = &serving.cards.gpu_memory;
+    let cards: Vec<Card> = match sizes.is_empty() {
+        true => describe(&common.device.open_cards()?, &[]),
+        false => (0..)
+            .zip(sizes)
+            .map(|(index, &bytes)| Card { name: format!("cuda:{index}"), memory: bytes as usize })
+            .collect(),
+    };
+    if cards.is_empty() {
+        bail!(WrongCall(
+            "there is no card to plan for\nhint: describe the cards, as in --gpu-memory 16GiB,12GiB".into()
+        ));
+    }
+    Ok(cards)
+}
+
+/// Each card with what is free on it, or its entry of `limits` if that is less.
+pub(super) fn describe(cards: &[Arc<Cuda>], limits: &[u64]) -> Vec<Card> {
+    let describe = |(index, card): (usize, &Arc<Cuda>)| {
+        let limit = limits.get(index).map_or(usize::MAX, |&bytes| bytes as usize);
+        Card { name: format!("cuda:{}", card.info().index), memory: devices::free_bytes(card).min(limit) }
+    };
+    cards.iter().enumerate().map(describe).collect()
+}
+
+pub(super) fn host_memory() -> Option<usize> {
+    machine::free_memory().map(|bytes| bytes as usize)
+}
+
+pub(super) fn table(architecture: &Architecture, plan: &Plan) -> String {
+    type Column = (&'static str, fn(&Footprint) -> usize);
+    let columns: [Column; 9] = [
+        ("weights", |device| device.weights),
+        ("MTP head", |device| device.mtp_head),
+        ("vision", |device| device.vision),
+        ("KV pages", |device| device.kv_pages),
+        ("states", |device| device.states),
+        ("scratch", |device| device.scratch),
+        ("total", Footprint::total),
+        ("margin", |device| device.margin),
+        ("of", |device| device.memory.unwrap_or(0)),
+    ];
+    let mut cells =
+        vec![[vec!["device".to_owned()], plan.devices.iter().map(|device| device.name.clone()).collect()].concat()];
+    for (title, bytes) in columns.into_iter().filter(|(_, bytes)| plan.devices.iter().any(|device| bytes(device) > 0)) {
+        let sizes =
+            plan.devices.iter().map(bytes).map(|bytes| if bytes > 0 { units::size(bytes as u64) } else { "-".into() });
+        cells.push([title.to_owned()].into_iter().chain(sizes).collect());
+    }
+    let mut text = format!("a context of {} tokens, shared by up to {} requests:\n", plan.context, plan.parallel);
+    for row in 0..=plan.devices.len() {
+        for column in &cells {
+            text += &format!("{:>1$}  ", column[row], column.iter().map(String::len).max().unwrap_or(0));
+        }
+        text += &row.checked_sub(1).map_or("holds".into(), |device| holdings(architecture, plan, device));
+        text.push('\n');
+    }
+    text
+}
+
+/// Such as `both ends, layers 0-17`.
+fn holdings(architecture: &Architecture, plan: &Plan, device: usize) -> String {
+    let kind = |(layer, shares): (usize, &Vec<Share>)| {
+        let (share, whole) = (
+            shares.iter().find(|share| share.device == device)?,
+            Share::whole(device, architecture, Section::Layer(layer)),
+        );
+        Some(match (share.heads == whole.heads, share.heads.is_empty()) {
+            (true, _) => "layers",
+            (_, true) => "routed experts of layers",
+            _ => "shares of layers",
+        })
+    };
+    let kinds: Vec<_> = plan.placement.layers.iter().enumerate().map(kind).enumerate().collect();
+    let runs = kinds
+        .chunk_by(|a, b| a.1 == b.1)
+        .filter_map(|run| Some(format!("{} {}-{}", run[0].1?, run[0].0, run[run.len() - 1].0)));
+    let parts: Vec<String> = (device == 0).then(|| "embedding, output".to_owned()).into_iter().chain(runs).collect();
+    if parts.is_empty() { "nothing".into() } else { parts.join(", ") }
+}

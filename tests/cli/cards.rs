@@ -1,0 +1,144 @@
+//! The binary on emulated CUDA cards, and without any.
+
+use std::fs;
+
+use qconv_test_cards::emulated;
+use serde_json::{Value, json};
+
+use crate::server::Server;
+use crate::{QUICKLY, User, finish, setting};
+
+impl User {
+    fn on(self, cards: qconv_test_cards::Cards) -> Self {
+        Self { cards: Some(cards), ..self }
+    }
+
+    /// With a small quantized mixture of experts in `small`.
+    fn with_model() -> Self {
+        let user = Self::new();
+        user.run("generate tiny-moe --layers 4 -o source");
+        user.run(&format!("quantize source -o small --type q4_k {QUICKLY}"));
+        user
+    }
+}
+
+const REPLY: &str = "run small --prompt a --temperature 0 --max-tokens 3 --context 256";
+
+#[test]
+fn a_plan_needs_only_a_config_and_fit_follows_it() {
+    let user = User::with_checkpoint();
+    fs::create_dir(user.path("bare")).unwrap();
+    fs::copy(user.path("tiny/config.json"), user.path("bare/config.json")).unwrap();
+    let plan = user.json("plan bare --gpu-memory 1GiB,0.5GiB --context 1000");
+    assert_eq!((&plan["context"], &plan["devices"][1]["memory"]), (&json!(1000), &json!(1 << 29)));
+    assert!(user.run("plan bare --gpu-memory 1GiB")[0].contains("embedding, output, layers 0-3"));
+    user.refused("plan bare --device cpu", 2, "no card to plan for");
+    user.refused("plan bare --gpu-memory 1MiB", 1, "1.00 MiB is free");
+    user.refused("run tiny --device cpu --gpu-memory 1GiB", 2, "1 sizes for 0 cards");
+
+    let server = "--context 256 --parallel 1";
+    let card =
+        user.json(&format!("plan tiny --bits 5 --gpu-memory 1GiB --prompt-cache 0 {server}"))["devices"][0].clone();
+    let needed: u64 =
+        ["weights", "mtp_head", "kv_pages", "states", "scratch"].iter().map(|part| card[part].as_u64().unwrap()).sum();
+    let server = format!("--gpu-memory {} --prompt-cache 0 {server}", needed * 8 / 7);
+    let bits =
+        user.json(&format!("quantize tiny -o fitted --fit {server} {QUICKLY}"))["bits_per_weight"].as_f64().unwrap();
+    assert!((4.5..5.0).contains(&bits), "{bits}");
+    assert_eq!(user.json(&format!("plan fitted {server}"))["devices"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn the_doctor_checks_the_cpu() {
+    let report = User::new().json("doctor --device cpu --skip-timing --only q4_k");
+    let checks = report["devices"][0]["checks"].as_array().unwrap();
+    assert!(checks.len() > 5 && checks.iter().all(|check| check["failure"].is_null()), "{report}");
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn the_doctor_lists_the_cards_and_names_the_one_that_is_wrong() {
+    let cards = emulated("86:64,70:32").with("EMULATED_FAULT", "miscompute:1:swiglu");
+    let [report, _] = finish(&mut User::new().on(cards).qconv("doctor --skip-timing --only row"), 1);
+    let (first, second) = report.rsplit_once("\n\ncuda:1").unwrap();
+    assert!(
+        ["CUDA 12", "cuda:0 to cuda:1: through the host", "NVRTC 12.9"].iter().all(|part| first.contains(part)),
+        "{report}"
+    );
+    assert!(!first.contains("FAILED") && second.contains("FAILED row operations"), "{report}");
+
+    let timed = User::new().on(emulated("86:4096").with("EMULATED_EXECUTE", "0"));
+    let [report, _] = finish(&mut timed.qconv("doctor --only embedding"), 1);
+    assert!(report.contains("% of a copy") && report.contains("TFLOP/s"), "{report}");
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn wrong_cards_and_missing_libraries_are_explained() {
+    let mut user = User::with_model();
+    let expected = user.run(REPLY)[0].clone();
+    user = user.on(emulated("86:256,70:128"));
+    user.refused(&format!("{REPLY} --device cuda:2"), 1, "the cards are cuda:0 (");
+    user.refused(&format!("{REPLY} --device cuda:0 --gpu-memory 2MiB"), 1, "2.00 MiB is free");
+    user.refused(&format!("{REPLY} --split tensor"), 1, "use --split layer");
+
+    user.variables
+        .extend([("QCONV_NVRTC", "/nowhere".into()), ("QCONV_KERNELS", user.path("none").display().to_string())]);
+    user.refused(&format!("{REPLY} --device cuda"), 1, "python3 -m pip install --target");
+    let [printed, logged] = user.run(REPLY);
+    assert!(printed == expected && logged.contains("pip install") && logged.contains("on cpu"), "{logged}");
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn faulty_links_and_cards_are_caught_at_start_up() {
+    let (user, two) = (User::with_model(), format!("{REPLY} --device cuda:0,1"));
+    let (expected, cards) = (user.run(REPLY)[0].clone(), emulated("86:64,70:128").with("EMULATED_PEERS", "1"));
+    let user = user.on(cards.clone().with("EMULATED_FAULT", "link-zeros"));
+    let [printed, logged] = user.run(&two);
+    assert!(printed == expected && logged.contains("from cuda:0 to cuda:1 arrive damaged"), "{logged}");
+    user.on(cards.with("EMULATED_FAULT", "miscompute:1:matvec")).refused(&two, 1, "error: on cuda:1 (");
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn after_a_sticky_error_health_fails_and_the_server_exits() {
+    let user = User::with_model().on(emulated("86:256").with("EMULATED_FAULT", "sticky:300"));
+    let mut server = Server::start(&user, "small --device cuda:0 --context 256 --skip-check");
+    let reply = server.send("completions", &json!({"prompt": "a", "max_tokens": 100, "ignore_eos": true}));
+    assert!(reply.status().is_server_error() && reply.text().unwrap().contains("ILLEGAL_ADDRESS"));
+    let client = reqwest::blocking::Client::builder().no_proxy().build().unwrap();
+    assert!(client.get(server.url.replace("/v1", "/health")).send().map_or(true, |health| health.status() == 503));
+    assert_eq!(server.process.wait().unwrap().code(), Some(1));
+}
+
+/// The prompts are the recorded ids, so that the template, which is tested elsewhere, plays no part.
+#[test]
+#[ignore = "needs NVRTC and QCONV_SHARED"]
+fn the_tiny_models_chats_are_reproduced_with_and_without_drafts_alone_and_batched() {
+    for name in ["tiny-dense", "tiny-moe"] {
+        let (user, folder) = (User::new(), setting("QCONV_SHARED").join("models").join(name));
+        user.run(&format!("quantize {} -o small --type q8_0 {QUICKLY}", folder.display()));
+        let chats: Vec<Value> = serde_json::from_slice(&fs::read(folder.join("expected/chats.json")).unwrap()).unwrap();
+        let chats: Vec<&Value> =
+            chats.iter().filter(|chat| !chat["request"]["messages"].to_string().contains("\"image")).collect();
+        let check = |server: &Server, chats: &[&Value]| {
+            let prompts: Vec<&Value> = chats.iter().map(|chat| &chat["prompt_ids"]).collect();
+            let reply = server.post("completions", &json!({"prompt": prompts, "temperature": 0, "max_tokens": 200}));
+            for (chat, choice) in chats.iter().zip(reply["choices"].as_array().unwrap()) {
+                assert_eq!(
+                    choice["text"],
+                    chat["completion"].as_str().unwrap().trim_end_matches("<|im_end|>"),
+                    "{name}"
+                );
+            }
+            reply["usage"]["completion_tokens_details"]["accepted_prediction_tokens"].as_u64().unwrap()
+        };
+        let (user, options) = (user.on(emulated("86:512")), "small --device cuda:0 --context 1024");
+        let server = Server::start(&user, &format!("{options} --draft 3 --parallel 8"));
+        assert!(chats.len() == 15 && check(&server, &chats) > 0);
+        check(&server, &chats[..1]);
+        let server = Server::start(&user, &format!("{options} --draft 0 --skip-check"));
+        assert_eq!(check(&server, &chats[..1]) + check(&server, &chats[1..3]), 0);
+    }
+}
