@@ -5,6 +5,7 @@ mod artifact;
 mod fingerprint;
 mod manifest;
 mod output;
+mod signing;
 mod source;
 mod tensors;
 
@@ -12,6 +13,7 @@ pub use architecture::*;
 pub use artifact::*;
 pub use fingerprint::{Fingerprint, LayerSummary, TopLogits};
 pub use manifest::{Calibration, FORMAT_VERSION, FileEntry, Manifest, Provenance, Quality, TensorEntry};
-pub use output::{Outcome, StagedFile};
+pub use output::{Outcome, StagedFile, partial_path};
+pub use signing::{PrivateKey, PublicKey, check_signature};
 pub use source::{MODEL_FILES, TensorSource};
 pub use tensors::{Role, Section, TensorSpec};

@@ -97,6 +97,11 @@ pub(crate) fn staging_paths(destination: &Path) -> Result<(PathBuf, PathBuf)> {
     Ok((real, partial))
 }
 
+/// Where the unfinished work on an output is, if there is any: a file, or a folder with a `lock` in it.
+pub fn partial_path(destination: &Path) -> Option<PathBuf> {
+    staging_paths(destination).ok().map(|(_, partial)| partial)
+}
+
 /// Opens `path` as the only writer of `destination`. The system frees the lock when its holder dies.
 pub(crate) fn lock_for(destination: &Path, path: &Path) -> Result<File> {
     let file = File::options().create(true).append(true).open(path).map_err(|error| write_error(destination, error))?;

@@ -1,7 +1,9 @@
 //! SHA-256 of bytes and files, and the `SHA256SUMS` list.
 
 use std::collections::BTreeMap;
+use std::fs::File;
 use std::io::{self, Read};
+use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
@@ -24,6 +26,11 @@ pub fn hash_reader(mut reader: impl Read, advance: impl Fn(u64)) -> io::Result<S
             Err(error) => return Err(error),
         }
     }
+}
+
+/// Whether `path` is an ordinary file with this SHA-256.
+pub fn has_hash(path: &Path, hash: &str) -> bool {
+    path.is_file() && File::open(path).and_then(|file| hash_reader(file, |_| {})).is_ok_and(|found| found == hash)
 }
 
 pub fn is_hash(text: &str) -> bool {

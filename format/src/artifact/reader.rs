@@ -60,7 +60,7 @@ impl Artifact {
 
     /// Hashes every file; [`verify_artifact`](crate::verify_artifact) does so with progress.
     pub fn verify(&self) -> Result<()> {
-        verify::verify(&self.folder, &self.manifest, &self.manifest_hash, &|_, _| {})
+        verify::Verification::default().check(&self.folder, &self.manifest, &self.manifest_hash, &|_, _| {})
     }
 
     fn entry(&self, spec: &TensorSpec) -> Option<&TensorEntry> {

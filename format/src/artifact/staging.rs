@@ -3,7 +3,7 @@
 //! Beside the destination `NAME` is a work folder `.NAME.qconv-partial`, with a `lock`, the `new` artifact and, while
 //! one is being replaced, the `old` one. A kill can leave it at any step, and the next writer picks it up from there.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
@@ -12,20 +12,34 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, ensure};
 
 use super::checks::read_small;
-use super::checksums::hash_bytes;
+use super::checksums::{has_hash, hash_bytes};
+use super::release::{checksums_in, is_export};
 use super::shard::is_shard_name;
-use super::{Artifact, CHECKSUMS_FILE, MANIFEST_FILE, SIGNATURE_FILE, verify_artifact};
+use super::{CHECKSUMS_FILE, EXPORT_FILE, MANIFEST_FILE, SIGNATURE_FILE, verify_artifact};
 use crate::MODEL_FILES;
 use crate::output::{Outcome, is_same_file, lock_for, staging_paths, sync_folder, write_error};
 
 /// Fails if no artifact can go to `destination`, even by force. Call it before a long job.
 pub fn check_destination(destination: impl AsRef<Path>) -> Result<()> {
-    holds_artifact(destination.as_ref()).map(drop)
+    holds_output(destination.as_ref(), MANIFEST_FILE).map(drop)
 }
 
-/// False for a free name or an empty folder, and an error for anything else that is not an artifact.
-fn holds_artifact(destination: &Path) -> Result<bool> {
-    let shown = destination.display();
+/// Deletes the files that qconv wrote into an artifact's folder, and the folder unless that leaves some.
+pub fn remove_artifact(folder: &Path) -> io::Result<()> {
+    remove_files(folder, owned_names(folder, &|_| true)?)?;
+    if entry_names(folder)?.is_empty() { fs::remove_dir(folder) } else { Ok(()) }
+}
+
+/// Clears what a killed writer left beside `destination`. What it was about to replace is put back.
+pub fn discard_partial_folder(destination: &Path) -> Result<()> {
+    let staging = Staging::lock(destination)?;
+    staging.recover(&|_| false).map_err(|error| write_error(destination, error))
+}
+
+/// Whether the destination is an output of the kind that has the file `marker`. False for a free name or an empty
+/// folder, and an error for anything else.
+fn holds_output(destination: &Path, marker: &str) -> Result<bool> {
+    let (shown, kind) = (destination.display(), if marker == MANIFEST_FILE { "an artifact" } else { "an export" });
     let hint = "hint: choose another output folder";
     let unusable = |error: io::Error| anyhow!("`{shown}` cannot be used as a folder: {error}\n{hint}");
     if fs::symlink_metadata(destination).is_err_and(|error| error.kind() == io::ErrorKind::NotFound) {
@@ -35,20 +49,17 @@ fn holds_artifact(destination: &Path) -> Result<bool> {
     // A manifest alone may be the saved output of `qconv inspect`.
     let has_more =
         names.iter().filter_map(|name| name.to_str()).any(is_shard_name) || destination.join(CHECKSUMS_FILE).is_file();
-    let is_artifact = Artifact::is_artifact(destination) && has_more;
-    ensure!(
-        is_artifact || names.is_empty(),
-        "`{shown}` is not empty and not an artifact, so it stays as it is\n{hint}"
-    );
+    let is_output = destination.join(marker).is_file() && has_more;
+    ensure!(is_output || names.is_empty(), "`{shown}` is not empty and not {kind}, so it stays as it is\n{hint}");
     let folder = fs::metadata(destination).map_err(unusable)?;
     let is_mount_point = fs::metadata(destination.join("..")).is_ok_and(|parent| parent.dev() != folder.dev());
     let is_current = fs::metadata(".").is_ok_and(|current| is_same_file(&current, &folder));
     ensure!(
         !is_mount_point && !is_current,
-        "`{shown}` is the current folder or a mount point, and an artifact arrives by renaming its folder\n\
+        "`{shown}` is the current folder or a mount point, and {kind} arrives by renaming its folder\n\
          hint: name a new folder inside it"
     );
-    Ok(is_artifact)
+    Ok(is_output)
 }
 
 fn entry_names(folder: &Path) -> io::Result<Vec<OsString>> {
@@ -60,20 +71,35 @@ fn entry_names(folder: &Path) -> io::Result<Vec<OsString>> {
 pub struct Staging {
     destination: PathBuf,
     work: PathBuf,
+    marker: &'static str,
     _lock: File,
 }
 
 impl Staging {
     pub fn begin(destination: &Path) -> Result<Self> {
-        check_destination(destination)?;
+        Self::resume(destination, MANIFEST_FILE, &|_| false)
+    }
+
+    /// For an output that has the file `marker`. Of the files that a killed writer left, those to `keep` stay.
+    pub fn resume(destination: &Path, marker: &'static str, keep: &dyn Fn(&Path) -> bool) -> Result<Self> {
+        holds_output(destination, marker)?;
         let failed = |error| write_error(destination, error);
-        let (destination, work) = staging_paths(destination)?;
-        fs::create_dir_all(&work).map_err(failed)?;
-        let lock = lock_for(&destination, &work.join("lock"))?;
-        let staging = Self { destination, work, _lock: lock };
-        staging.recover().map_err(failed)?;
-        fs::create_dir(staging.folder()).map_err(failed)?;
+        let mut staging = Self::lock(destination)?;
+        staging.marker = marker;
+        staging.recover(keep).map_err(failed)?;
+        fs::create_dir_all(staging.folder()).map_err(failed)?;
         Ok(staging)
+    }
+
+    fn lock(destination: &Path) -> Result<Self> {
+        let (real, work) = staging_paths(destination)?;
+        fs::create_dir_all(&work).map_err(|error| write_error(destination, error))?;
+        let lock = lock_for(&real, &work.join("lock"))?;
+        Ok(Self { destination: real, work, marker: MANIFEST_FILE, _lock: lock })
+    }
+
+    pub fn destination(&self) -> &Path {
+        &self.destination
     }
 
     /// Where the new artifact's files go.
@@ -86,20 +112,26 @@ impl Staging {
     }
 
     /// Undoes or completes an interrupted replacement, and drops unfinished files.
-    fn recover(&self) -> io::Result<()> {
+    fn recover(&self, keep: &dyn Fn(&Path) -> bool) -> io::Result<()> {
         if self.old().exists() {
-            if Artifact::is_artifact(&self.destination) {
+            if [MANIFEST_FILE, EXPORT_FILE].iter().any(|marker| self.destination.join(marker).is_file()) {
                 self.retire_old()?;
             } else {
                 fs::rename(self.old(), &self.destination)?;
             }
         }
-        if self.folder().exists() { fs::remove_dir_all(self.folder()) } else { Ok(()) }
+        let folder = self.folder();
+        if !folder.exists() {
+            return Ok(());
+        }
+        let paths = entry_names(&folder)?.into_iter().map(|name| folder.join(name));
+        let (kept, unwanted): (Vec<_>, Vec<_>) = paths.partition(|path| keep(path));
+        if kept.is_empty() { fs::remove_dir_all(folder) } else { unwanted.iter().try_for_each(fs::remove_file) }
     }
 
     /// A damaged copy of the same artifact is repaired without `force`.
     pub fn commit(self, manifest: &[u8], force: bool) -> Result<Outcome> {
-        let replaces = holds_artifact(&self.destination)?;
+        let replaces = holds_output(&self.destination, MANIFEST_FILE)?;
         if replaces {
             let same = read_small(&self.destination.join(MANIFEST_FILE)).is_ok_and(|existing| existing == manifest);
             if same && verify_artifact(&self.destination, &|_, _| {}).is_ok() {
@@ -110,6 +142,12 @@ impl Staging {
         }
         self.swap(replaces).map_err(|error| write_error(&self.destination, error))?;
         Ok(Outcome::Written)
+    }
+
+    /// Puts the new folder in place of whatever output is there.
+    pub fn replace(self) -> Result<()> {
+        let replaces = holds_output(&self.destination, self.marker)?;
+        self.swap(replaces).map_err(|error| write_error(&self.destination, error))
     }
 
     fn swap(&self, replaces: bool) -> io::Result<()> {
@@ -125,19 +163,12 @@ impl Staging {
     /// Moves the user's files from the old artifact into the new one, then deletes what is left.
     fn retire_old(&self) -> io::Result<()> {
         let old = self.old();
-        // Searched as text, so that a damaged or newer manifest serves too.
-        let manifest = read_small(&old.join(MANIFEST_FILE)).unwrap_or_default();
-        let manifest = String::from_utf8_lossy(&manifest);
-        for name in entry_names(&old)? {
-            if !is_ours(&old, &name, &manifest) {
-                fs::rename(old.join(&name), free_path(&self.destination, name))?;
-            }
+        let owned = owned_names(&old, &|_| true)?;
+        for name in entry_names(&old)?.into_iter().filter(|name| !owned.iter().any(|owned| name == owned.as_str())) {
+            fs::rename(old.join(&name), free_path(&self.destination, name))?;
         }
         sync_folder(&self.destination)?;
-        // The manifest goes last, since it tells the next writer which files are ours.
-        for name in entry_names(&old)?.iter().filter(|name| *name != MANIFEST_FILE) {
-            fs::remove_file(old.join(name))?;
-        }
+        remove_files(&old, owned)?;
         fs::remove_dir_all(old)
     }
 }
@@ -145,19 +176,37 @@ impl Staging {
 impl Drop for Staging {
     fn drop(&mut self) {
         // What fails here is left for the next writer. `remove_dir` spares a work folder that still holds `old`.
-        let _ = self.recover();
+        let _ = self.recover(&|_| false);
         let _ = fs::remove_file(self.work.join("lock"));
         let _ = fs::remove_dir(&self.work);
     }
 }
 
-/// A template or config that was edited since qconv wrote it is the user's.
-fn is_ours(folder: &Path, name: &OsStr, manifest: &str) -> bool {
-    let path = folder.join(name);
-    let Some(name) = name.to_str().filter(|_| path.is_file()) else { return false };
-    [MANIFEST_FILE, CHECKSUMS_FILE, SIGNATURE_FILE].contains(&name)
-        || is_shard_name(name)
-        || MODEL_FILES.contains(&name) && read_small(&path).is_ok_and(|bytes| manifest.contains(&hash_bytes(&bytes)))
+/// The files in `folder` that qconv wrote, among the `candidates`. A text that was edited since is the user's.
+pub(super) fn owned_names(folder: &Path, candidates: &dyn Fn(&str) -> bool) -> io::Result<Vec<String>> {
+    // Searched as text, so that a damaged or newer manifest serves too.
+    let manifest = read_small(&folder.join(MANIFEST_FILE)).unwrap_or_default();
+    let (manifest, listed) = (String::from_utf8_lossy(&manifest), checksums_in(folder));
+    let is_ours = |name: &String| {
+        let path = folder.join(name);
+        let is_in_manifest = || read_small(&path).is_ok_and(|bytes| manifest.contains(&hash_bytes(&bytes)));
+        // Anyone can add lines to the list, so it vouches only for the kinds of file that qconv adds.
+        let is_companion = name == "README.md" || is_export(name) || listed.contains_key(EXPORT_FILE);
+        let is_weights = is_export(name) || name.ends_with(".safetensors");
+        path.is_file()
+            && ([MANIFEST_FILE, CHECKSUMS_FILE, SIGNATURE_FILE].contains(&name.as_str())
+                || is_shard_name(name)
+                || MODEL_FILES.contains(&name.as_str()) && is_in_manifest()
+                || is_companion && listed.get(name).is_some_and(|hash| is_weights || has_hash(&path, hash)))
+    };
+    let names = entry_names(folder)?.into_iter().filter_map(|name| name.into_string().ok());
+    Ok(names.filter(|name| candidates(name)).filter(is_ours).collect())
+}
+
+/// The two lists go last, since after a kill they tell the next writer which files are ours.
+fn remove_files(folder: &Path, mut names: Vec<String>) -> io::Result<()> {
+    names.sort_by_key(|name| [CHECKSUMS_FILE, MANIFEST_FILE].iter().position(|last| last == name));
+    names.iter().try_for_each(|name| fs::remove_file(folder.join(name)))
 }
 
 fn free_path(folder: &Path, mut name: OsString) -> PathBuf {

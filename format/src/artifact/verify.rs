@@ -1,5 +1,6 @@
 //! Finds every damaged file of an artifact, and the tensors inside.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
@@ -9,35 +10,132 @@ use anyhow::{Result, bail};
 use rayon::prelude::*;
 
 use super::checks::{read_manifest, read_small};
-use super::checksums::{self, hash_bytes, hash_reader};
-use super::{ByteProgress, CHECKSUMS_FILE, MANIFEST_FILE, RESTORE_HINT};
-use crate::{FileEntry, Manifest, TensorEntry};
+use super::checksums::{self, Checksums, hash_bytes, hash_reader};
+use super::{ByteProgress, CHECKSUMS_FILE, MANIFEST_FILE, RESTORE_HINT, is_export};
+use crate::signing::{DISTRUST_HINT, Signed, unsigned_entries};
+use crate::{FileEntry, Manifest, PublicKey, TensorEntry};
 
 /// A missing shard takes hundreds of tensors with it, and their names would bury the other findings.
 const MAX_LOST_TENSORS_NAMED: usize = 8;
 
-/// Hashes every file of the artifact in `folder`. The error names all that is wrong, not only the first thing.
-pub fn verify_artifact(folder: impl AsRef<Path>, progress: ByteProgress) -> Result<Manifest> {
-    let folder = folder.as_ref();
-    let (manifest, manifest_bytes) = read_manifest(folder)?;
-    verify(folder, &manifest, &hash_bytes(&manifest_bytes), progress)?;
-    Ok(manifest)
+/// Which of the files that `SHA256SUMS` lists are checked.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Scope {
+    #[default]
+    Everything,
+    /// All but exports that are absent, as they are from a pulled copy.
+    Pulled,
+    /// Only those of the manifest, which are all that running the model reads.
+    Model,
 }
 
-pub fn verify(folder: &Path, manifest: &Manifest, manifest_hash: &str, progress: ByteProgress) -> Result<()> {
-    let files: Vec<_> = manifest.shards.iter().chain(&manifest.files).collect();
-    let total = files.iter().map(|file| file.bytes).sum();
-    let done = Mutex::new(0);
-    let advance = |bytes| {
-        if let Ok(mut done) = done.lock() {
-            *done += bytes;
-            progress(*done, total);
+#[derive(Clone, Debug, Default)]
+pub struct Verification<'a> {
+    pub scope: Scope,
+    /// The folder must then hold exactly what this key signed.
+    pub key: Option<&'a PublicKey>,
+    /// The SHA-256 of files that the caller has just hashed, by name. Where it is the right one, they are not read.
+    pub known: BTreeMap<String, String>,
+}
+
+/// Hashes every file of the artifact in `folder`. The error names all that is wrong, not only the first thing.
+pub fn verify_artifact(folder: impl AsRef<Path>, progress: ByteProgress) -> Result<Manifest> {
+    Verification::default().run(folder.as_ref(), progress)
+}
+
+impl Verification<'_> {
+    pub fn run(&self, folder: &Path, progress: ByteProgress) -> Result<Manifest> {
+        let (manifest, manifest_bytes) = read_manifest(folder)?;
+        self.check(folder, &manifest, &hash_bytes(&manifest_bytes), progress)?;
+        Ok(manifest)
+    }
+
+    pub(super) fn check(
+        &self,
+        folder: &Path,
+        manifest: &Manifest,
+        manifest_hash: &str,
+        progress: ByteProgress,
+    ) -> Result<()> {
+        let signed = self.key.map(|key| Signed::read(folder, key)).transpose()?;
+        let files: Vec<_> = manifest.shards.iter().chain(&manifest.files).collect();
+        let mut essential: Checksums = files.iter().map(|file| (file.name.clone(), file.sha256.clone())).collect();
+        essential.insert(MANIFEST_FILE.to_owned(), manifest_hash.to_owned());
+        let (mut problems, mut others) = (Vec::new(), Checksums::new());
+        match read_checksum_list(folder) {
+            Ok((listed, list_hash)) => {
+                others = listed;
+                problems = essential.iter().filter_map(|file| listing_problem(file, others.remove(file.0))).collect();
+                essential.insert(CHECKSUMS_FILE.to_owned(), list_hash);
+            }
+            Err(problem) => problems.push(problem),
         }
-    };
-    let mut problems = checksum_list_problems(folder, &files, manifest_hash);
-    let problem = |file| size_problem(folder, manifest, file).or_else(|| hash_problem(folder, manifest, file, advance));
-    problems.par_extend(files.par_iter().with_max_len(1).filter_map(|file| problem(file)));
-    report(folder, &problems)
+        let objections = signed.iter().flat_map(|signed| objections(folder, signed, &essential, &others));
+        let objections: Vec<_> = objections.collect();
+
+        others.retain(|name, _| match self.scope {
+            Scope::Everything => true,
+            Scope::Pulled => !is_export(name) || folder.join(name).symlink_metadata().is_ok(),
+            Scope::Model => false,
+        });
+        problems.extend(self.content_problems(folder, manifest, &others, progress));
+        if !objections.is_empty() {
+            let findings = [objections, problems].concat().join("\n  ");
+            bail!("`{}` is not what was signed:\n  {findings}\n{DISTRUST_HINT}", folder.display());
+        }
+        report(folder, &problems)
+    }
+
+    /// Hashes the manifest's files and the `others`, several at once.
+    fn content_problems(
+        &self,
+        folder: &Path,
+        manifest: &Manifest,
+        others: &Checksums,
+        progress: ByteProgress,
+    ) -> Vec<String> {
+        let is_known = |name: &String, hash: &String| self.known.get(name) == Some(hash);
+        let files = manifest.shards.iter().chain(&manifest.files);
+        let files: Vec<_> = files.filter(|file| !is_known(&file.name, &file.sha256)).collect();
+        let others: Vec<_> = others.iter().filter(|(name, hash)| !is_known(name, hash)).collect();
+        let other_lengths = others.iter().filter_map(|(name, _)| file_length(&folder.join(name)).ok());
+        let total = files.iter().map(|file| file.bytes).chain(other_lengths).fold(0, u64::saturating_add);
+        let done = Mutex::new(0);
+        let advance = |bytes| {
+            if let Ok(mut done) = done.lock() {
+                *done += bytes;
+                progress(*done, total);
+            }
+        };
+        let own = files.par_iter().with_max_len(1).filter_map(|file| {
+            size_problem(folder, manifest, file).or_else(|| hash_problem(folder, manifest, file, advance))
+        });
+        let others = others.par_iter().with_max_len(1).filter_map(|&(name, hash)| {
+            match hash_file(&folder.join(name), advance) {
+                Ok(found) => (found != *hash).then(|| format!("`{name}` does not match `{CHECKSUMS_FILE}`")),
+                Err(error) => Some(unreadable(name, &error)),
+            }
+        });
+        own.chain(others).collect()
+    }
+}
+
+/// Where the hashes that the files are held to, and the folder's other contents, differ from what was signed.
+fn objections(folder: &Path, signed: &Signed, essential: &Checksums, others: &Checksums) -> Vec<String> {
+    let listed = essential.iter().chain(others.iter().filter(|(name, _)| !signed.ignores(name)));
+    let mut found: Vec<_> = listed.filter_map(|(name, hash)| signed.objection(name, hash)).collect();
+    let is_listed = |name: &str| essential.contains_key(name) || others.contains_key(name);
+    for name in signed.files.keys().filter(|name| !is_listed(name)) {
+        found.extend(match hash_file(&folder.join(name), |_| {}) {
+            Ok(hash) => signed.objection(name, &hash),
+            Err(error) => Some(unreadable(name, &error)),
+        });
+    }
+    match unsigned_entries(folder, &|name| is_listed(name) || signed.files.contains_key(name) || signed.ignores(name)) {
+        Ok(added) => found.extend(added.iter().map(|name| format!("`{}` was added", name.escape_debug()))),
+        Err(error) => found.push(format!("its files cannot be listed: {error}")),
+    }
+    found
 }
 
 /// The part of verification that reads no contents.
@@ -60,33 +158,21 @@ fn unreadable(name: &str, error: &io::Error) -> String {
     }
 }
 
-/// The list vouches for the manifest, must agree with it on the other files, and may add files of its own.
-fn checksum_list_problems(folder: &Path, files: &[&FileEntry], manifest_hash: &str) -> Vec<String> {
-    let text = match read_small(&folder.join(CHECKSUMS_FILE)) {
-        Ok(bytes) => String::from_utf8_lossy(&bytes).into_owned(),
-        Err(error) => return vec![unreadable(CHECKSUMS_FILE, &error)],
-    };
-    let Some(mut listed) = checksums::parse(&text) else {
-        return vec![format!("`{CHECKSUMS_FILE}` is not a list of hashes and file names")];
-    };
-    let mut problems = Vec::new();
-    let expected = files.iter().map(|file| (&*file.name, &*file.sha256));
-    for (name, hash) in [(MANIFEST_FILE, manifest_hash)].into_iter().chain(expected) {
-        match listed.remove(name) {
-            Some(found) if found == hash => {}
-            None => problems.push(format!("`{CHECKSUMS_FILE}` does not list `{name}`")),
-            Some(_) if name == MANIFEST_FILE => problems.push(format!("`{name}` does not match `{CHECKSUMS_FILE}`")),
-            Some(_) => problems.push(format!("`{CHECKSUMS_FILE}` and `{MANIFEST_FILE}` disagree about `{name}`")),
-        }
+/// The entries of `SHA256SUMS`, and its own hash.
+fn read_checksum_list(folder: &Path) -> Result<(Checksums, String), String> {
+    let bytes = read_small(&folder.join(CHECKSUMS_FILE)).map_err(|error| unreadable(CHECKSUMS_FILE, &error))?;
+    let listed = checksums::parse(&String::from_utf8_lossy(&bytes));
+    Ok((listed.ok_or(format!("`{CHECKSUMS_FILE}` is not a list of hashes and file names"))?, hash_bytes(&bytes)))
+}
+
+/// The list vouches for the manifest, and must agree with it on the other files.
+fn listing_problem((name, hash): (&String, &String), listed: Option<String>) -> Option<String> {
+    match listed {
+        Some(listed) if listed == *hash => None,
+        None => Some(format!("`{CHECKSUMS_FILE}` does not list `{name}`")),
+        Some(_) if name == MANIFEST_FILE => Some(format!("`{name}` does not match `{CHECKSUMS_FILE}`")),
+        Some(_) => Some(format!("`{CHECKSUMS_FILE}` and `{MANIFEST_FILE}` disagree about `{name}`")),
     }
-    for (name, hash) in listed {
-        match hash_file(&folder.join(&name), |_| {}) {
-            Ok(found) if found == hash => {}
-            Ok(_) => problems.push(format!("`{name}` does not match `{CHECKSUMS_FILE}`")),
-            Err(error) => problems.push(unreadable(&name, &error)),
-        }
-    }
-    problems
 }
 
 /// Opening a pipe or a device in a file's place could wait for ever.

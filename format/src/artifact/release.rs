@@ -1,0 +1,95 @@
+//! The files of a published artifact: its own, any that accompany it, their checksums and a signature.
+
+use std::fs::{self, File};
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::checks::read_small;
+use super::checksums::{self, Checksums, hash_bytes, hash_reader, is_plain_name};
+use super::{Artifact, CHECKSUMS_FILE, MANIFEST_FILE, SIGNATURE_FILE};
+use crate::output::write_error;
+use crate::signing::{self, PrivateKey, holds_private_key};
+use crate::{FileEntry, TensorSource};
+
+/// A file to publish, and where its bytes are now.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ReleaseFile {
+    pub name: String,
+    pub path: PathBuf,
+    pub bytes: u64,
+    pub sha256: String,
+}
+
+impl ReleaseFile {
+    /// Hashes the file, which keeps its name.
+    pub fn read(path: &Path) -> Result<Self> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        let read = || -> io::Result<_> { Ok((fs::metadata(path)?.len(), hash_reader(File::open(path)?, |_| {})?)) };
+        let failed = |error| anyhow!("cannot read `{}`: {error}\nhint: check its permissions", path.display());
+        let (bytes, sha256) = read().map_err(failed)?;
+        Ok(Self { name, path: path.to_owned(), bytes, sha256 })
+    }
+
+    pub fn create(folder: &Path, name: &str, contents: &[u8]) -> Result<Self> {
+        let path = folder.join(name);
+        fs::write(&path, contents).map_err(|error| write_error(&path, error))?;
+        Ok(Self { name: name.to_owned(), path, bytes: contents.len() as u64, sha256: hash_bytes(contents) })
+    }
+}
+
+/// Whether a file is an export that is published beside an artifact, and which qconv itself never needs.
+pub fn is_export(name: &str) -> bool {
+    name.ends_with(".gguf")
+}
+
+/// Everything to publish, sorted by name. The new checksum list and signature are written into `scratch`.
+///
+/// Of the artifact's folder, only what its manifest lists is taken, whatever else lies there.
+pub fn release_files(
+    artifact: &Artifact,
+    companions: Vec<ReleaseFile>,
+    key: Option<&PrivateKey>,
+    scratch: &Path,
+) -> Result<Vec<ReleaseFile>> {
+    let (folder, manifest) = (artifact.folder(), artifact.manifest());
+    for FileEntry { name, .. } in &manifest.files {
+        ensure!(
+            !holds_private_key(&artifact.file(name)?.unwrap_or_default()),
+            "the artifact's `{name}` holds a private key\n\
+             hint: correct that file in the source, and make the artifact again"
+        );
+    }
+    let listed = |FileEntry { name, bytes, sha256 }| ReleaseFile { path: folder.join(&name), name, bytes, sha256 };
+    let mut files: Vec<_> = manifest.shards.iter().chain(&manifest.files).cloned().map(listed).collect();
+    files.push(ReleaseFile::read(&folder.join(MANIFEST_FILE))?);
+    files.extend(companions);
+
+    let mut hashes = Checksums::new();
+    for ReleaseFile { name, sha256, .. } in &files {
+        ensure!(
+            is_plain_name(name) && hashes.insert(name.clone(), sha256.clone()).is_none(),
+            "{name:?} cannot be added to the artifact's files\nhint: make the artifact again with `qconv quantize`"
+        );
+    }
+    let list = ReleaseFile::create(scratch, CHECKSUMS_FILE, checksums::format(&hashes).as_bytes())?;
+    hashes.insert(list.name.clone(), list.sha256.clone());
+    files.push(list);
+    if let Some(key) = key {
+        files.push(ReleaseFile::create(scratch, SIGNATURE_FILE, &signing::sign(key, &hashes))?);
+    }
+    files.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(files)
+}
+
+/// The names in a checksum list; none if it is damaged.
+pub fn listed_names(list: &[u8]) -> Vec<String> {
+    checksums::parse(&String::from_utf8_lossy(list)).unwrap_or_default().into_keys().collect()
+}
+
+/// The checksum list in `folder`; empty if it is missing or damaged.
+pub(super) fn checksums_in(folder: &Path) -> Checksums {
+    let list = read_small(&folder.join(CHECKSUMS_FILE)).unwrap_or_default();
+    checksums::parse(&String::from_utf8_lossy(&list)).unwrap_or_default()
+}

@@ -1,0 +1,76 @@
+//! A folder held against its signature.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use anyhow::{Result, anyhow, bail, ensure};
+
+use super::PublicKey;
+use super::bundle::{self, NEVER_SIGNED};
+use crate::artifact::{Checksums, hash_bytes, read_small};
+use crate::{CHECKSUMS_FILE, MANIFEST_FILE, SIGNATURE_FILE};
+
+pub(crate) const DISTRUST_HINT: &str =
+    "hint: check that the key is the publisher's; if it is, do not use this copy, and get the model from them again";
+
+/// What a valid signature says.
+pub(crate) struct Signed {
+    pub files: Checksums,
+    /// Files and folders that the signer left out on purpose.
+    pub ignored: Vec<PathBuf>,
+}
+
+impl Signed {
+    pub fn read(folder: &Path, key: &PublicKey) -> Result<Self> {
+        let (path, shown) = (folder.join(SIGNATURE_FILE), folder.display());
+        let bytes = match read_small(&path) {
+            Ok(bytes) => bytes,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => bail!(
+                "`{shown}` is not signed: it has no `{SIGNATURE_FILE}`\n\
+                 hint: ask the publisher for a signed copy, or leave out --key to check only the hashes"
+            ),
+            Err(error) => bail!("cannot read `{}`: {error}\nhint: check the file's permissions", path.display()),
+        };
+        bundle::open(&bytes, key).map_err(|error| anyhow!("the signature of `{shown}` {error}\n{DISTRUST_HINT}"))
+    }
+
+    /// What is wrong if `name` has this hash.
+    pub fn objection(&self, name: &str, hash: &str) -> Option<String> {
+        match self.files.get(name) {
+            Some(signed) if signed == hash => None,
+            Some(_) => Some(format!("`{name}` is not the file that was signed")),
+            None => Some(format!("`{name}` is not covered by the signature")),
+        }
+    }
+
+    pub fn ignores(&self, name: &str) -> bool {
+        !self.files.contains_key(name) && self.ignored.iter().any(|ignored| Path::new(name).starts_with(ignored))
+    }
+}
+
+/// Checks that `key` signed the folder's manifest and checksum list, which is possible before the weights are there.
+pub fn check_signature(folder: &Path, key: &PublicKey) -> Result<()> {
+    let signed = Signed::read(folder, key)?;
+    for name in [MANIFEST_FILE, CHECKSUMS_FILE] {
+        let objection = signed.objection(name, &hash_bytes(&read_small(&folder.join(name)).unwrap_or_default()));
+        ensure!(objection.is_none(), "in `{}`, {}\n{DISTRUST_HINT}", folder.display(), objection.unwrap_or_default());
+    }
+    Ok(())
+}
+
+/// The paths of everything in and below `folder` that a signature should cover and `is_covered` does not.
+pub(crate) fn unsigned_entries(folder: &Path, is_covered: &dyn Fn(&str) -> bool) -> io::Result<Vec<String>> {
+    let (mut found, mut prefixes) = (Vec::new(), vec![String::new()]);
+    while let Some(prefix) = prefixes.pop() {
+        for entry in fs::read_dir(folder.join(&prefix))? {
+            let entry = entry?;
+            let name = format!("{prefix}{}", entry.file_name().to_string_lossy());
+            if NEVER_SIGNED.contains(&name.as_str()) || is_covered(&name) {
+                continue;
+            }
+            if entry.file_type()?.is_dir() { prefixes.push(name + "/") } else { found.push(name) }
+        }
+    }
+    found.sort();
+    Ok(found)
+}

@@ -1,0 +1,111 @@
+//! ECDSA P-256 keys in PEM files.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use p256::SecretKey;
+use p256::ecdsa::signature::{Signer, Verifier};
+use p256::ecdsa::{Signature, SigningKey, VerifyingKey};
+use p256::elliptic_curve::Generate;
+use p256::pkcs8::{DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePublicKey, LineEnding};
+
+use crate::artifact::{hash_bytes, read_small};
+use crate::output::write_error;
+
+/// It has no `Debug`, so that it cannot reach a log.
+pub struct PrivateKey(SecretKey);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PublicKey(p256::PublicKey);
+
+impl PrivateKey {
+    pub fn generate() -> Result<Self> {
+        let failed = |error| anyhow!("the system gives no random numbers: {error}\nhint: try on another machine");
+        SecretKey::try_generate().map(Self).map_err(failed)
+    }
+
+    /// Reads PKCS #8, or the SEC 1 form that `openssl ecparam -genkey` writes.
+    pub fn read(path: &Path) -> Result<Self> {
+        const HINT: &str = "hint: give the private.pem that `qconv keygen` makes, or another unencrypted P-256 key";
+        let (text, shown) = (read_key_file(path, HINT)?, path.display());
+        ensure!(!text.contains("ENCRYPTED"), "`{shown}` is encrypted\n{HINT}");
+        let key = match (pem_block(&text, "PRIVATE KEY"), pem_block(&text, "EC PRIVATE KEY")) {
+            (Some(der), _) => SecretKey::from_pkcs8_der(&der).ok(),
+            (_, Some(der)) => SecretKey::from_sec1_der(&der).ok(),
+            _ if text.contains("PUBLIC KEY-----") => bail!("`{shown}` is a public key, which cannot sign\n{HINT}"),
+            _ => None,
+        };
+        key.map(Self).with_context(|| format!("`{shown}` is not a P-256 private key in PEM form\n{HINT}"))
+    }
+
+    /// Only its owner may read the file. An existing file is never replaced.
+    pub fn write(&self, path: &Path) -> Result<()> {
+        let pem = self.0.to_pkcs8_pem(LineEnding::LF).expect("a valid key encodes");
+        let write = || -> io::Result<()> {
+            let path = std::path::absolute(path)?;
+            let folder = path.parent().unwrap_or(&path);
+            fs::create_dir_all(folder)?;
+            // A temporary file has mode 0600 from the start.
+            let mut file = tempfile::NamedTempFile::new_in(folder)?;
+            file.write_all(pem.as_bytes())?;
+            file.as_file().sync_all()?;
+            Ok(file.persist_noclobber(&path).map(drop)?)
+        };
+        write().map_err(|error| write_error(path, error))
+    }
+
+    pub fn public_key(&self) -> PublicKey {
+        PublicKey(self.0.public_key())
+    }
+
+    /// In DER. The nonce follows from the key and the message, so signing again gives the same bytes.
+    pub(super) fn sign(&self, message: &[u8]) -> Vec<u8> {
+        let signature: Signature = SigningKey::from(&self.0).sign(message);
+        signature.to_der().as_bytes().to_vec()
+    }
+}
+
+impl PublicKey {
+    pub fn read(path: &Path) -> Result<Self> {
+        const HINT: &str = "hint: give the publisher's public.pem, as `qconv keygen` makes it";
+        let (text, shown) = (read_key_file(path, HINT)?, path.display());
+        let der = pem_block(&text, "PUBLIC KEY");
+        ensure!(der.is_some() || !holds_private_key(text.as_bytes()), "`{shown}` is a private key\n{HINT}");
+        let key = der.and_then(|der| p256::PublicKey::from_public_key_der(&der).ok());
+        key.map(Self).with_context(|| format!("`{shown}` is not a P-256 public key in PEM form\n{HINT}"))
+    }
+
+    pub fn to_pem(&self) -> String {
+        self.0.to_public_key_pem(LineEnding::LF).expect("a valid key encodes")
+    }
+
+    /// The SHA-256 of [`to_pem`](Self::to_pem), by which a signature names its key.
+    pub fn fingerprint(&self) -> String {
+        hash_bytes(self.to_pem().as_bytes())
+    }
+
+    pub(super) fn accepts(&self, message: &[u8], der: &[u8]) -> bool {
+        Signature::from_der(der).is_ok_and(|signature| VerifyingKey::from(&self.0).verify(message, &signature).is_ok())
+    }
+}
+
+/// Whether the bytes have the marker of a PEM private key, of any kind.
+pub(crate) fn holds_private_key(bytes: &[u8]) -> bool {
+    String::from_utf8_lossy(bytes).contains("PRIVATE KEY-----")
+}
+
+/// PEM is ASCII, so dropping NULs reads the UTF-16 that PowerShell's `>` writes.
+fn read_key_file(path: &Path, hint: &str) -> Result<String> {
+    let bytes = read_small(path).map_err(|error| anyhow!("cannot read `{}`: {error}\n{hint}", path.display()))?;
+    Ok(String::from_utf8_lossy(&bytes).replace('\0', ""))
+}
+
+/// Ignores what surrounds the block and how it is wrapped, since keys get pasted from web pages.
+fn pem_block(text: &str, label: &str) -> Option<Vec<u8>> {
+    let (_, rest) = text.split_once(&format!("-----BEGIN {label}-----"))?;
+    let (body, _) = rest.split_once(&format!("-----END {label}-----"))?;
+    BASE64_STANDARD.decode(body.split_whitespace().collect::<String>()).ok()
+}
