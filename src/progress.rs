@@ -39,12 +39,13 @@ pub struct Downloads {
 
 impl qconv_hub::Progress for Downloads {
     fn update(&self, file: &str, stage: qconv_hub::Stage, bytes: u64, size: u64) {
-        use qconv_hub::Stage::{Checking, Done, Downloading, Waiting};
+        use qconv_hub::Stage::{Checking, Done, Downloading, Uploading, Waiting};
         let Ok(mut files) = self.files.lock() else { return };
         let activity = match stage {
             Checking => "checking",
             Waiting => "waiting for another download of",
             Downloading => "downloading",
+            Uploading => "sending",
             Done => return drop(files.remove(file)),
         };
         if files.get(file).is_none_or(|(shown, _)| *shown != stage) {

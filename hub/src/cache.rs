@@ -18,6 +18,7 @@ use anyhow::{Result, anyhow};
 use crate::file::is_commit;
 use crate::{HubFile, RepoId};
 
+#[derive(Clone)]
 pub(crate) struct RepoCache {
     folder: PathBuf,
     locks: PathBuf,
@@ -31,6 +32,10 @@ impl RepoCache {
 
     pub(crate) fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    pub(crate) fn locks(&self) -> &Path {
+        &self.locks
     }
 
     pub(crate) fn snapshot(&self, commit: &str) -> PathBuf {

@@ -162,10 +162,9 @@ impl Download<'_> {
     }
 
     fn transfer(&self, partial: &mut Partial, subject: &str) -> Result<(), Failure> {
-        let repo = self.client.repo;
-        let path = [repo.owner(), repo.name(), "resolve", self.commit].into_iter().chain(self.file.name.split('/'));
+        let url = self.client.file_url(self.commit, &self.file.name);
         self.report(Stage::Downloading, partial.length);
-        let mut response = self.client.get(self.client.url(path), partial.length, subject)?;
+        let mut response = self.client.get(url, partial.length, subject)?;
         self.align(partial, &response)?;
         let mut buffer = vec![0; CHUNK_BYTES];
         while partial.length < self.file.size {

@@ -1,18 +1,36 @@
 //! Single requests to a hub: redirects, the token, and what each refusal means.
 
 use std::error::Error;
+use std::io::Read;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow};
-use reqwest::blocking::Response;
-use reqwest::header::{ACCEPT_ENCODING, LOCATION, RANGE, RETRY_AFTER};
-use reqwest::{StatusCode, Url, redirect};
+use anyhow::{Context, Result, anyhow, ensure};
+use reqwest::blocking::{RequestBuilder, Response};
+use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, LOCATION, RANGE, RETRY_AFTER};
+use reqwest::{Method, StatusCode, Url, redirect};
 
 use crate::retry::{Failure, Transient};
 use crate::{HubConfig, RepoId, Token};
 
 const MAX_REDIRECTS: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+const MAX_ERROR_BYTES: u64 = 1 << 16;
+
+/// An answer that trying again will not change.
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
+pub(crate) struct Refusal {
+    pub status: u16,
+    /// The server's own words, fit to print.
+    pub said: Option<String>,
+    pub message: String,
+}
+
+impl Refusal {
+    pub(crate) fn status_of(error: &anyhow::Error) -> Option<u16> {
+        error.downcast_ref::<Self>().map(|refusal| refusal.status)
+    }
+}
 
 /// Speaks to one hub about one repository.
 pub(crate) struct Client<'a> {
@@ -57,53 +75,87 @@ impl<'a> Client<'a> {
         url
     }
 
+    pub(crate) fn file_url(&self, revision: &str, name: &str) -> Url {
+        self.url([self.repo.owner(), self.repo.name(), "resolve", revision].into_iter().chain(name.split('/')))
+    }
+
+    /// An address that the hub gave for an upload. A mirror passes on the real hub's, and means itself.
+    pub(crate) fn storage_url(&self, href: &str) -> Option<Url> {
+        match href.strip_prefix("https://huggingface.co/") {
+            Some(path) => Url::parse(&format!("{}/{path}", self.endpoint.as_str().trim_end_matches('/'))).ok(),
+            None => self.endpoint.join(href).ok(),
+        }
+    }
+
     /// Asks for the bytes from `offset` on. The answer is a success, or 416 to an offset.
-    ///
+    pub(crate) fn get(&self, url: Url, offset: u64, subject: &str) -> Result<Response, Failure> {
+        let ranged = |request: RequestBuilder| request.header(RANGE, format!("bytes={offset}-"));
+        self.send(Method::GET, url, subject, &|request| if offset > 0 { ranged(request) } else { request })
+    }
+
+    /// A request that carries no token.
+    pub(crate) fn put(&self, url: &Url, subject: &str) -> Result<RequestBuilder> {
+        self.ensure_secure(url, subject).map(|()| self.http.put(url.clone()))
+    }
+
+    fn ensure_secure(&self, url: &Url, subject: &str) -> Result<()> {
+        let (hub, scheme) = (self.origin(), url.scheme());
+        ensure!(
+            scheme == "https" || scheme == self.endpoint.scheme(),
+            "{hub} points to an insecure `{scheme}` address for {subject}\nhint: check HF_ENDPOINT and any proxy"
+        );
+        Ok(())
+    }
+
     /// Redirects are followed here so that one line decides who sees the token.
-    pub(crate) fn get(&self, mut url: Url, offset: u64, subject: &str) -> Result<Response, Failure> {
+    pub(crate) fn send(
+        &self,
+        method: Method,
+        mut url: Url,
+        subject: &str,
+        complete: &dyn Fn(RequestBuilder) -> RequestBuilder,
+    ) -> Result<Response, Failure> {
+        let broken = |error: reqwest::Error| Failure::transient(root_cause(&error.without_url()));
         for _ in 0..=MAX_REDIRECTS {
-            if url.scheme() != "https" && url.scheme() != self.endpoint.scheme() {
-                let (hub, scheme) = (self.origin(), url.scheme());
-                let hint = "check HF_ENDPOINT and any proxy";
-                return Err(
-                    anyhow!("{hub} points to an insecure `{scheme}` address for {subject}\nhint: {hint}").into()
-                );
-            }
-            let mut request = self.http.get(url.clone()).header(ACCEPT_ENCODING, "identity");
-            if let Some(token) = self.token.filter(|_| url.origin() == self.endpoint.origin()) {
+            self.ensure_secure(&url, subject)?;
+            let mut request =
+                complete(self.http.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity"));
+            let headers =
+                request.try_clone().and_then(|request| request.build().ok()).map(|built| built.headers().clone());
+            let has = |name| headers.as_ref().is_some_and(|headers| headers.contains_key(name));
+            if let Some(token) = self.token.filter(|_| url.origin() == self.endpoint.origin() && !has(AUTHORIZATION)) {
                 request = request.bearer_auth(token.secret());
             }
-            if offset > 0 {
-                request = request.header(RANGE, format!("bytes={offset}-"));
-            }
-            let response = request.send().map_err(|error| Failure::transient(root_cause(&error.without_url())))?;
+            let response = request.send().map_err(broken)?;
             let status = response.status();
-            if status.is_success() || (offset > 0 && status == StatusCode::RANGE_NOT_SATISFIABLE) {
+            if status.is_success() || (has(RANGE) && status == StatusCode::RANGE_NOT_SATISFIABLE) {
                 return Ok(response);
             }
             match header(&response, LOCATION.as_str()).and_then(|location| url.join(location).ok()) {
                 Some(next) if status.is_redirection() => url = next,
-                _ => return Err(self.explain(&response, subject)),
+                _ => return Err(self.explain(response, subject)),
             }
         }
         Err(anyhow!("the hub redirects without end for {subject}\nhint: check HF_ENDPOINT and any proxy").into())
     }
 
-    fn explain(&self, response: &Response, subject: &str) -> Failure {
+    pub(crate) fn explain(&self, response: Response, subject: &str) -> Failure {
         let status = response.status();
         let origin = response.url().origin().ascii_serialization();
         if status.is_server_error() || matches!(status.as_u16(), 408 | 429) {
             let cause = format!("{origin} answered {status}");
-            return Failure::Transient(Transient { cause, retry_after: retry_after(response) });
+            return Failure::Transient(Transient { cause, retry_after: retry_after(&response) });
         }
         let (meaning, hint) = if origin == self.origin() {
-            self.meaning(status, header(response, "x-error-code"))
+            self.meaning(status, header(&response, "x-error-code"))
         } else {
             let hint = "try again; if that host needs your token, set HF_ENDPOINT to it";
             ("the hub sent the request there, and the token goes only to the hub".to_owned(), hint.to_owned())
         };
-        let said = header(response, "x-error-message").map(|text| format!(" (it says: {})", self.printable(text)));
-        anyhow!("{origin} answered {status} for {subject}: {meaning}{}\nhint: {hint}", said.unwrap_or_default()).into()
+        let said = server_message(response).map(|text| self.printable(&text));
+        let quoted = said.as_ref().map(|said| format!(" (it says: {said})")).unwrap_or_default();
+        let message = format!("{origin} answered {status} for {subject}: {meaning}{quoted}\nhint: {hint}");
+        anyhow!(Refusal { status: status.as_u16(), said, message }).into()
     }
 
     /// What a refusal means, and the next move.
@@ -148,6 +200,14 @@ impl<'a> Client<'a> {
 
 pub(crate) fn header<'r>(response: &'r Response, name: &str) -> Option<&'r str> {
     response.headers().get(name)?.to_str().ok()
+}
+
+/// From the hub's header, or else from the JSON body, where the hub says `error` and git LFS `message`.
+fn server_message(response: Response) -> Option<String> {
+    header(&response, "x-error-message").map(str::to_owned).or_else(|| {
+        let body: serde_json::Value = serde_json::from_reader(response.take(MAX_ERROR_BYTES)).ok()?;
+        body["error"].as_str().or(body["message"].as_str()).map(str::to_owned)
+    })
 }
 
 /// Seconds from `Retry-After`, or from the hub's own `RateLimit: "api";r=0;t=SECONDS`.

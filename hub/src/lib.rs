@@ -1,21 +1,31 @@
-//! Pulling from a Hugging Face hub into the cache that Python's `huggingface_hub` uses.
+//! Pulling from a Hugging Face hub into the cache that Python's `huggingface_hub` uses, and publishing to one.
 
+mod artifact;
 mod cache;
+mod card;
 mod config;
 mod download;
 mod file;
 mod http;
+mod inventory;
 mod listing;
 mod offline;
+mod online;
+mod parallel;
 mod progress;
+mod publish;
 mod pull;
 mod repo;
 mod retry;
 mod select;
 
+pub use artifact::{cached_artifact, has_cached_checkpoint, is_snapshot};
 pub use cache::free_bytes;
+pub use card::{CARD_FILE, Card, Licence};
 pub use config::{HubConfig, Token};
 pub use file::{Hash, HubFile};
+pub use inventory::CachedRepo;
 pub use progress::{NoProgress, Progress, Stage};
-pub use pull::{Snapshot, pull, pull_outline};
+pub use publish::{PublishOptions, Published, Publisher};
+pub use pull::{Snapshot, pull, pull_outline, pull_signed};
 pub use repo::RepoId;

@@ -16,16 +16,19 @@ use crate::{Hash, HubFile, Progress};
 
 const MAX_PAGE_BYTES: u64 = 64 << 20;
 const MAX_PAGES: usize = 1000;
-const BROKEN_HUB_HINT: &str = "hint: check that HF_ENDPOINT is a Hugging Face hub";
+pub(crate) const BROKEN_HUB_HINT: &str = "hint: check that HF_ENDPOINT is a Hugging Face hub";
 
 pub(crate) struct Listing {
     pub commit: String,
+    /// `None` if the hub does not say.
+    pub private: Option<bool>,
     entries: BTreeMap<String, Entry>,
 }
 
 #[derive(Deserialize)]
 struct Revision {
     sha: String,
+    private: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -48,15 +51,24 @@ struct Lfs {
 
 impl Listing {
     /// A transient failure means that the tries ran out.
-    pub(crate) fn fetch(client: &Client, backoff: Backoff, progress: &dyn Progress) -> Result<Self, Failure> {
+    pub(crate) fn fetch(
+        client: &Client,
+        revision: &str,
+        backoff: Backoff,
+        progress: &dyn Progress,
+    ) -> Result<Self, Failure> {
         let mut api = Api { client, backoff, progress };
-        let commit = api.commit()?;
+        let Revision { sha: commit, private } = api.revision(revision)?;
         let entries = api.entries(&commit)?;
-        Ok(Self { commit, entries })
+        Ok(Self { commit, private, entries })
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
         self.entries.keys().map(String::as_str)
+    }
+
+    pub(crate) fn has(&self, name: &str) -> bool {
+        self.entries.contains_key(name)
     }
 
     /// Hashes are parsed only on demand: a gated repository masks them, and its refusal of `config.json` says more.
@@ -80,16 +92,16 @@ impl Api<'_> {
         self.client.url(["api", "models", self.client.repo.owner(), self.client.repo.name(), route, revision])
     }
 
-    fn commit(&mut self) -> Result<String, Failure> {
+    fn revision(&mut self, revision: &str) -> Result<Revision, Failure> {
         let repo = self.client.repo;
-        let (Revision { sha }, _) = self.page(&self.url("revision", repo.revision()))?;
-        if !is_commit(&sha) || (is_commit(repo.revision()) && sha != repo.revision()) {
+        let (Revision { sha, private }, _) = self.page(&self.url("revision", revision))?;
+        if !is_commit(&sha) || (is_commit(revision) && sha != revision) {
             let sha = self.client.printable(&sha);
             return Err(
                 anyhow!("the hub says `{repo}` is at `{sha}`, which is not its commit\n{BROKEN_HUB_HINT}").into()
             );
         }
-        Ok(sha)
+        Ok(Revision { sha, private })
     }
 
     fn entries(&mut self, commit: &str) -> Result<BTreeMap<String, Entry>, Failure> {

@@ -4,7 +4,9 @@ use std::path::PathBuf;
 use std::{fs, slice};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use qconv_format::MANIFEST_FILE;
 
+use crate::artifact::INDEX_FILES;
 use crate::cache::{RepoCache, disk_error};
 use crate::pull::{Job, Snapshot};
 use crate::select::{self, CONFIG, INDEX, SINGLE_WEIGHTS};
@@ -29,10 +31,18 @@ impl<'a> Cached<'a> {
 
     /// Whether every file is there, without the cost of hashing the weights.
     pub(crate) fn looks_complete(&self) -> bool {
+        if self.has(MANIFEST_FILE) {
+            return self.artifact_files().is_ok();
+        }
         self.file(CONFIG).is_ok() && self.other_files().is_ok()
     }
 
     pub(crate) fn snapshot(self, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot> {
+        if self.has(MANIFEST_FILE) {
+            let files = self.artifact_files()?;
+            self.verify_all(&files)?;
+            return Ok(Snapshot::new(self.folder, self.job.repo, self.commit, files));
+        }
         let config = self.file(CONFIG)?;
         self.verify_all(slice::from_ref(&config))?;
         self.job.check_config_in(&self.folder, check_config)?;
@@ -45,6 +55,15 @@ impl<'a> Cached<'a> {
     /// True also of a link whose blob is gone: that file is missing, not absent from the repository.
     fn has(&self, name: &str) -> bool {
         self.folder.join(name).symlink_metadata().is_ok()
+    }
+
+    fn artifact_files(&self) -> Result<Vec<HubFile>> {
+        let indexes = INDEX_FILES.into_iter().filter(|name| self.has(name));
+        indexes.clone().try_for_each(|name| self.verify(&self.file(name)?, &|_| ()))?;
+        let contents = self.job.artifact_contents(&self.folder)?;
+        let companions = contents.companions.iter().filter(|name| self.has(name));
+        let others = contents.model.iter().chain(companions).map(|name| self.file(name));
+        indexes.map(|name| self.file(name)).chain(others).collect()
     }
 
     fn other_files(&self) -> Result<Vec<HubFile>> {

@@ -1,4 +1,4 @@
-//! What a pull tells its caller while it works.
+//! What a pull or a publish tells its caller while it works.
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Stage {
@@ -7,6 +7,7 @@ pub enum Stage {
     /// Another process is fetching the same file.
     Waiting,
     Downloading,
+    Uploading,
     /// Checked and in place.
     Done,
 }
@@ -16,7 +17,7 @@ pub trait Progress: Sync {
     /// `bytes` of the file's `size` have been through this stage. The count goes back when a file starts over.
     fn update(&self, file: &str, stage: Stage, bytes: u64, size: u64);
 
-    /// Something went wrong and the pull goes on.
+    /// Something went wrong and the work goes on.
     fn warn(&self, message: &str) {
         tracing::warn!("{message}");
     }

@@ -7,7 +7,6 @@ use anyhow::{Result, anyhow};
 
 use crate::file::is_contained;
 
-const DEFAULT_REVISION: &str = "main";
 const HOSTS: [&str; 3] = ["huggingface.co", "www.huggingface.co", "hf.co"];
 
 /// A model repository and a branch, tag or commit of it.
@@ -19,6 +18,8 @@ pub struct RepoId {
 }
 
 impl RepoId {
+    pub(crate) const DEFAULT_REVISION: &str = "main";
+
     /// `owner/name`, without the revision.
     pub fn full_name(&self) -> String {
         format!("{}/{}", self.owner, self.name)
@@ -53,7 +54,7 @@ impl RepoId {
     }
 
     fn from_name(text: &str) -> Result<Self, &'static str> {
-        let (repo, revision) = text.split_once('@').unwrap_or((text, DEFAULT_REVISION));
+        let (repo, revision) = text.split_once('@').unwrap_or((text, Self::DEFAULT_REVISION));
         let (owner, name) = repo.split_once('/').ok_or("it has no owner")?;
         Self::checked(owner, name, revision)
     }
@@ -67,7 +68,7 @@ impl RepoId {
             _ => return Err("the URL lacks an owner or a name"),
         };
         let revision = match page {
-            [] => DEFAULT_REVISION.to_owned(),
+            [] => Self::DEFAULT_REVISION.to_owned(),
             ["tree", "refs", kind, id] | ["blob" | "resolve", "refs", kind, id, _] => format!("refs/{kind}/{id}"),
             ["tree" | "commit", revision] | ["blob" | "resolve", revision, _] => (*revision).to_owned(),
             _ => return Err("the URL leads to a subfolder or to some other page"),
@@ -119,7 +120,7 @@ impl FromStr for RepoId {
 impl fmt::Display for RepoId {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}", self.owner, self.name)?;
-        if self.revision != DEFAULT_REVISION {
+        if self.revision != Self::DEFAULT_REVISION {
             write!(f, "@{}", self.revision)?;
         }
         Ok(())

@@ -2,11 +2,14 @@
 
 mod repos;
 mod routes;
+mod writes;
 
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::{fs, net, thread};
 
+use axum::body::Bytes;
 use serde_json::Value;
 use tokio::sync::{oneshot, watch};
 
@@ -23,7 +26,7 @@ pub enum Fault {
     Cut { after: usize },
     /// The body pauses after this many bytes, until [`TestHub::release_stalls`].
     Stall { after: usize },
-    /// One bit of the body is flipped.
+    /// One bit of the body is flipped; of an upload, in its last byte.
     Corrupt,
     /// 200 with this body.
     Body(String),
@@ -31,6 +34,19 @@ pub enum Fault {
     WrongRange,
     /// 302 to this location.
     Redirect(String),
+    /// The storage keeps half of an upload, and reports success.
+    StoreShort,
+    /// A write is neither read nor answered.
+    Ignore,
+}
+
+/// What a token may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Access {
+    Write,
+    Read,
+    /// A fine-grained token for other repositories.
+    OtherRepos,
 }
 
 #[derive(Clone, Debug)]
@@ -42,6 +58,17 @@ pub struct Request {
     pub token: Option<String>,
     /// It came to the second origin, where [`TestHub::redirect_files`] sends downloads.
     pub to_storage: bool,
+    pub content_type: Option<String>,
+    pub body: Bytes,
+}
+
+impl Request {
+    /// The body, with NDJSON as an array of its lines; null if it is neither.
+    pub fn json(&self) -> Value {
+        let values = serde_json::Deserializer::from_slice(&self.body).into_iter().collect::<Result<Vec<Value>, _>>();
+        let is_lines = self.content_type.as_deref() == Some("application/x-ndjson");
+        values.map(|mut values| if is_lines { values.into() } else { values.pop().into() }).unwrap_or_default()
+    }
 }
 
 type ListingEdit = Box<dyn Fn(&mut Vec<Value>) + Send>;
@@ -50,6 +77,9 @@ type ListingEdit = Box<dyn Fn(&mut Vec<Value>) + Send>;
 struct State {
     repos: Repos,
     token: Option<String>,
+    accounts: HashMap<String, Access>,
+    private: HashSet<String>,
+    storage: writes::Storage,
     gated: bool,
     page_size: Option<usize>,
     ignore_range: bool,
@@ -128,6 +158,32 @@ impl TestHub {
     /// Every request without this token gets 401.
     pub fn require_token(&self, token: &str) {
         self.shared.state().token = Some(token.to_owned());
+    }
+
+    /// Writing needs a token that was added here.
+    pub fn add_token(&self, token: &str, access: Access) {
+        self.shared.state().accounts.insert(token.to_owned(), access);
+    }
+
+    /// Larger uploads are asked for in parts of this size.
+    pub fn set_part_size(&self, bytes: u64) {
+        self.shared.state().storage.part_size = Some(bytes);
+    }
+
+    /// The size and hash of an upload are no longer checked, and listings repeat what the commit said.
+    pub fn trust_uploads(&self) {
+        self.shared.state().storage.credulous = true;
+    }
+
+    /// What a revision holds, if it exists.
+    pub fn files(&self, repo: &str, revision: &str) -> Option<BTreeMap<String, Vec<u8>>> {
+        let state = self.shared.state();
+        let files = state.repos.find(repo, revision).ok()?.files.iter();
+        Some(files.map(|(name, blob)| (name.clone(), blob.bytes.to_vec())).collect())
+    }
+
+    pub fn is_private(&self, repo: &str) -> bool {
+        self.shared.state().private.contains(repo)
     }
 
     /// Listings mask their LFS hashes, and files get 401 without a token and 403 with one.

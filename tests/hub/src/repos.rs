@@ -7,19 +7,35 @@ use serde_json::{Value, json};
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
+#[derive(Clone)]
 pub(crate) struct Blob {
     pub bytes: Bytes,
+    /// What listings say, which for a file in LFS is what its uploader said.
+    size: u64,
     git_oid: String,
     lfs_oid: Option<String>,
 }
 
+fn git_oid(bytes: &[u8]) -> String {
+    hex::encode(Sha1::new_with_prefix(format!("blob {}\0", bytes.len())).chain_update(bytes).finalize())
+}
+
 impl Blob {
     fn new(name: &str, bytes: Vec<u8>) -> Self {
-        let lfs_oid = name.ends_with(".safetensors").then(|| hex::encode(Sha256::digest(&bytes)));
-        // Git holds only a pointer to a file in LFS.
-        let in_git = lfs_oid.as_ref().map_or(bytes.as_slice(), |oid| oid.as_bytes());
-        let git_oid = Sha1::new_with_prefix(format!("blob {}\0", in_git.len())).chain_update(in_git).finalize();
-        Self { bytes: bytes.into(), git_oid: hex::encode(git_oid), lfs_oid }
+        if !name.ends_with(".safetensors") {
+            return Self::in_git(bytes);
+        }
+        let (oid, size) = (hex::encode(Sha256::digest(&bytes)), bytes.len() as u64);
+        Self::in_lfs(bytes.into(), &oid, size)
+    }
+
+    pub(crate) fn in_git(bytes: Vec<u8>) -> Self {
+        Self { size: bytes.len() as u64, git_oid: git_oid(&bytes), lfs_oid: None, bytes: bytes.into() }
+    }
+
+    /// Git holds only a pointer to such a file.
+    pub(crate) fn in_lfs(bytes: Bytes, oid: &str, size: u64) -> Self {
+        Self { bytes, size, git_oid: git_oid(oid.as_bytes()), lfs_oid: Some(oid.to_owned()) }
     }
 
     pub(crate) fn etag(&self) -> String {
@@ -38,7 +54,7 @@ impl Commit {
         let folders: BTreeSet<&str> = self.files.keys().filter_map(|path| Some(path.rsplit_once('/')?.0)).collect();
         let folders = folders.iter().map(|path| json!({"type": "directory", "oid": self.id, "size": 0, "path": path}));
         let files = self.files.iter().map(|(path, blob)| {
-            let size = blob.bytes.len();
+            let size = blob.size;
             let mut entry = json!({"type": "file", "oid": blob.git_oid, "size": size, "path": path});
             if let Some(oid) = &blob.lfs_oid {
                 let oid = if mask_hashes { "*".repeat(64) } else { oid.clone() };
@@ -61,11 +77,14 @@ pub(crate) struct Repos(HashMap<String, Repo>);
 
 impl Repos {
     pub(crate) fn commit(&mut self, repo: &str, files: impl Iterator<Item = (String, Vec<u8>)>) -> String {
-        let files: BTreeMap<_, _> = files.map(|(name, bytes)| (name.clone(), Blob::new(&name, bytes))).collect();
+        self.commit_blobs(repo, "main", files.map(|(name, bytes)| (name.clone(), Blob::new(&name, bytes))).collect())
+    }
+
+    pub(crate) fn commit_blobs(&mut self, repo: &str, branch: &str, files: BTreeMap<String, Blob>) -> String {
         let contents: Vec<String> = files.iter().map(|(name, blob)| format!("{name} {}", blob.git_oid)).collect();
         let id = hex::encode(Sha1::digest(contents.join("\n")));
         self.0.entry(repo.to_owned()).or_default().commits.insert(id.clone(), Commit { id: id.clone(), files });
-        self.set_revision(repo, "main", &id);
+        self.set_revision(repo, branch, &id);
         id
     }
 

@@ -1,4 +1,4 @@
-//! The hub's read API, and the faults applied to its answers.
+//! The hub's read API, and the faults applied to every answer.
 
 use std::io;
 use std::sync::Arc;
@@ -12,54 +12,78 @@ use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use crate::repos::Commit;
-use crate::{Fault, Request, Shared, State};
+use crate::{Fault, Request, Shared, State, writes};
 
-struct Answer {
+pub(crate) struct Answer {
     status: u16,
     headers: Vec<(&'static str, String)>,
     body: Bytes,
 }
 
 impl Answer {
-    fn new(status: u16, body: impl Into<Bytes>) -> Self {
+    pub fn new(status: u16, body: impl Into<Bytes>) -> Self {
         Self { status, headers: Vec::new(), body: body.into() }
     }
 
-    fn json(value: &Value) -> Self {
+    pub fn json(value: &Value) -> Self {
         Self::new(200, value.to_string()).with("content-type", "application/json")
     }
 
-    fn error(status: u16, code: &str) -> Self {
+    pub fn error(status: u16, code: &str) -> Self {
         Self::new(status, json!({"error": code}).to_string()).with("x-error-code", code)
     }
 
-    fn with(mut self, name: &'static str, value: impl ToString) -> Self {
+    pub fn with(mut self, name: &'static str, value: impl ToString) -> Self {
         self.headers.push((name, value.to_string()));
         self
     }
 }
 
 pub(crate) fn router(shared: Arc<Shared>, to_storage: bool) -> Router {
-    Router::new().fallback(move |request: extract::Request| {
-        let header = |name| request.headers().get(name).and_then(|value| value.to_str().ok());
-        let request = Request {
-            method: request.method().to_string(),
-            path: request.uri().to_string(),
+    Router::new().fallback(move |request: extract::Request| async move {
+        let (request, body) = request.into_parts();
+        let header = |name| request.headers.get(name).and_then(|value| value.to_str().ok());
+        let mut request = Request {
+            method: request.method.to_string(),
+            path: request.uri.to_string(),
             range_start: header("range")
                 .and_then(|range| range.strip_prefix("bytes=")?.split('-').next()?.parse().ok()),
             token: header("authorization").map(|value| value.trim_start_matches("Bearer ").to_owned()),
             to_storage,
+            content_type: header("content-type").map(str::to_owned),
+            body: Bytes::new(),
         };
-        std::future::ready(respond(&shared, request))
+        let write_fault = writes::is_write(&request).then(|| take_fault(&mut shared.state(), &request.path)).flatten();
+        if let Some(Fault::Ignore) = write_fault {
+            shared.state().requests.push(request);
+            return std::future::pending().await;
+        }
+        match axum::body::to_bytes(body, usize::MAX).await {
+            Ok(body) => request.body = body,
+            Err(_) => return Response::builder().status(400).body(Body::empty()).expect("no headers"),
+        }
+        respond(&shared, request, write_fault)
     })
 }
 
-fn respond(shared: &Shared, mut request: Request) -> Response {
+fn respond(shared: &Shared, mut request: Request, write_fault: Option<Fault>) -> Response {
     let mut state = shared.state();
     state.requests.push(request.clone());
-    let mut answer = route(shared, &state, &request);
-    // A redirect passes its fault on to the request that follows it.
-    let fault = if answer.status == 302 { None } else { take_fault(&mut state, &request.path) };
+    let (mut answer, fault) = match write_fault {
+        // These take the place of the write. The others spoil it or its answer.
+        Some(Fault::Status(_) | Fault::RateLimit { .. } | Fault::Redirect(_)) => (Answer::new(200, ""), write_fault),
+        _ if writes::is_write(&request) => {
+            let segments = segments(&request.path);
+            let segments: Vec<&str> = segments.iter().map(String::as_str).collect();
+            (writes::route(shared, &mut state, &request, &segments, write_fault.as_ref()), write_fault)
+        }
+        _ => {
+            let answer = route(shared, &state, &request);
+            // A redirect passes its fault on to the request that follows it.
+            let fault = if answer.status == 302 { None } else { take_fault(&mut state, &request.path) };
+            (answer, fault)
+        }
+    };
     match &fault {
         Some(Fault::Status(status)) => {
             let message = format!("injected fault, token {}", request.token.as_deref().unwrap_or("absent"));
@@ -79,7 +103,7 @@ fn respond(shared: &Shared, mut request: Request) -> Response {
             }
             answer.body = bytes.into();
         }
-        Some(Fault::Cut { .. } | Fault::Stall { .. }) | None => {}
+        Some(Fault::Cut { .. } | Fault::Stall { .. } | Fault::StoreShort | Fault::Ignore) | None => {}
     }
     let head = Response::builder().status(answer.status).header("content-length", answer.body.len());
     let head = answer.headers.into_iter().fold(head, |head, (name, value)| head.header(name, value));
@@ -117,7 +141,7 @@ fn route(shared: &Shared, state: &State, request: &Request) -> Answer {
         return Answer::new(401, "Invalid credentials");
     }
     let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
-    let segments: Vec<String> = path.split('/').skip(1).map(percent_decode).collect();
+    let segments = segments(path);
     let segments: Vec<&str> = segments.iter().map(String::as_str).collect();
     let (owner, name, kind, revision, file) = match segments.as_slice() {
         ["api", "models", owner, name] => (owner, name, "revision", "main", String::new()),
@@ -133,7 +157,9 @@ fn route(shared: &Shared, state: &State, request: &Request) -> Answer {
     match kind {
         "revision" => {
             let siblings: Vec<Value> = commit.files.keys().map(|name| json!({"rfilename": name})).collect();
-            Answer::json(&json!({"id": repo, "sha": commit.id, "siblings": siblings}))
+            Answer::json(
+                &json!({"id": repo, "sha": commit.id, "private": state.private.contains(&repo), "siblings": siblings}),
+            )
         }
         "tree" => tree(state, commit, &format!("{}{path}", shared.url), query),
         "resolve" => resolve(shared, state, commit, &file, request).with("x-repo-commit", &commit.id),
@@ -169,6 +195,10 @@ fn resolve(shared: &Shared, state: &State, commit: &Commit, file: &str, request:
             .with("content-range", format!("bytes {start}-{}/{size}", size - 1)),
     };
     answer.with("etag", blob.etag())
+}
+
+fn segments(path: &str) -> Vec<String> {
+    path.split('?').next().unwrap_or_default().split('/').skip(1).map(percent_decode).collect()
 }
 
 fn percent_decode(text: &str) -> String {

@@ -1,0 +1,66 @@
+//! The command that makes an artifact again, from its provenance.
+
+use qconv_format::Provenance;
+use serde_json::Value;
+
+use super::text::code;
+
+/// One argument, for a POSIX shell.
+pub(super) fn word(text: &str) -> String {
+    let is_plain =
+        !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./@=".contains(&byte));
+    if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
+}
+
+fn plain(value: &Value) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+/// The command, and a sentence for each input that it can name only by a placeholder.
+pub(super) fn reproduce(provenance: &Provenance, built_in_calibration: &str) -> (String, Vec<String>) {
+    let (recipe, mut inputs) = (&provenance.recipe, Vec::new());
+    let mut source = |repository: Option<&str>, commit: Option<&str>, placeholder: &str| match (repository, commit) {
+        (Some(repository), Some(commit)) => format!("{repository}@{commit}"),
+        _ => {
+            inputs.push(format!("`{placeholder}` is a checkpoint folder, whose files' hashes are in `qconv.json`."));
+            placeholder.to_owned()
+        }
+    };
+    // Only quantizing records an effort.
+    let command = if recipe.contains_key("effort") { "quantize" } else { "convert" };
+    let origin = source(provenance.repository.as_deref(), provenance.commit.as_deref(), "SOURCE");
+    let donor =
+        recipe.get("mtp_from").map(|from| source(from["repository"].as_str(), from["commit"].as_str(), "DONOR"));
+
+    let mut words = vec!["qconv".to_owned(), command.to_owned(), word(&origin)];
+    let mut option = |flag: &str, value: &str| {
+        let separator = if value.starts_with('-') { '=' } else { ' ' };
+        words.push(format!("--{flag}{separator}{}", word(value)));
+    };
+    donor.iter().for_each(|donor| option("mtp-from", donor));
+    for (key, flag) in [
+        ("bits", "bits"),
+        ("size", "size"),
+        ("type", "type"),
+        ("effort", "effort"),
+        ("calibration_tokens", "calibration-tokens"),
+        ("sequence_length", "calibration-length"),
+        ("evaluation_chunks", "eval-chunks"),
+    ] {
+        recipe.get(key).into_iter().filter(|value| *value != "default").for_each(|value| option(flag, &plain(value)));
+    }
+    let list = |key: &str| recipe.get(key).and_then(Value::as_array).into_iter().flatten();
+    list("set").for_each(|rule| option("set", &plain(rule)));
+    if let Some(hash) = recipe.get("calibration_sha256").filter(|hash| *hash != built_in_calibration) {
+        for (number, bytes) in (1..).zip(list("calibration_bytes")) {
+            option("calibration", &format!("TEXT{number}"));
+            inputs.push(format!("`TEXT{number}` is calibration text of {} bytes.", code(&plain(bytes))));
+        }
+        inputs.push(format!("The calibration text, joined, has the SHA-256 {}.", code(&plain(hash))));
+    }
+    if let Some(hash) = recipe.get("imatrix_sha256") {
+        option("imatrix", "IMATRIX");
+        inputs.push(format!("`IMATRIX` is an importance matrix with the SHA-256 {}.", code(&plain(hash))));
+    }
+    (words.join(" "), inputs)
+}

@@ -1,0 +1,191 @@
+//! The model card: a README with the hub's metadata.
+
+mod command;
+mod licence;
+mod text;
+
+use std::collections::BTreeMap;
+
+use qconv_format::{Architecture, LayerKind, Manifest, Quality, Section};
+use qconv_kernels::DType;
+
+use crate::RepoId;
+pub use licence::Licence;
+use text::{block, code, quoted};
+
+pub const CARD_FILE: &str = "README.md";
+
+pub struct Card<'a> {
+    pub manifest: &'a Manifest,
+    /// Where it is published, unless that is a folder.
+    pub repo: Option<&'a RepoId>,
+    pub base_model: Option<&'a RepoId>,
+    pub licence: Option<&'a Licence>,
+    /// The fingerprint of the signing key.
+    pub signer: Option<String>,
+    /// The GGUF files that are published with it, the language model's first.
+    pub exports: Vec<String>,
+    /// The SHA-256 of qconv's own calibration text, which the command need not name.
+    pub built_in_calibration: &'a str,
+}
+
+impl Card<'_> {
+    /// Whatever comes from the manifest or the source is quoted, so that it stays text.
+    pub fn render(&self) -> String {
+        let quality = self.manifest.quality.as_ref().map(quality).unwrap_or_default();
+        let parts = [self.metadata(), self.opening(), self.usage(), quality, self.types(), self.memory()];
+        let parts = parts.into_iter().chain([self.reproduction()]).filter(|part| !part.is_empty());
+        parts.collect::<Vec<_>>().join("\n")
+    }
+
+    fn is_quantized(&self) -> bool {
+        self.manifest.tensors.iter().any(|tensor| tensor.dtype.is_quantized())
+    }
+
+    fn has_licence_file(&self) -> bool {
+        self.manifest.files.iter().any(|file| file.name == "LICENSE")
+    }
+
+    fn metadata(&self) -> String {
+        let mut lines = vec!["---".to_owned()];
+        if let Some(base) = self.base_model {
+            lines.extend([format!("base_model: {}", base.full_name()), "base_model_relation: quantized".into()]);
+        }
+        if let Some(Licence { id, name, link }) = self.licence {
+            lines.push(format!("license: {}", quoted(id)));
+            lines.extend(name.iter().map(|name| format!("license_name: {}", quoted(name))));
+            let link = if self.has_licence_file() { Some("LICENSE") } else { link.as_deref() };
+            lines.extend(link.map(|link| format!("license_link: {}", quoted(link))));
+        }
+        lines.extend(["library_name: qconv", "pipeline_tag: text-generation", "tags:", "- qconv"].map(String::from));
+        lines.extend(self.is_quantized().then(|| "- quantized".into()));
+        lines.extend(self.exports.first().map(|_| "- gguf".into()));
+        lines.join("\n") + "\n---\n"
+    }
+
+    fn opening(&self) -> String {
+        let manifest = self.manifest;
+        let title = self.repo.or(self.base_model).map_or("A qconv artifact".into(), |repo| code(repo.name()));
+        let source = self.base_model.map_or("A local checkpoint".into(), |base| code(&base.full_name()));
+        let made = if self.is_quantized() { "quantized" } else { "converted without loss" };
+        let mut text = format!(
+            "# {title}\n\n{source}, {made} with qconv: {} at {:.2} bits per weight.",
+            size(manifest.language_bytes()),
+            manifest.bits_per_weight()
+        );
+        if manifest.architecture.mtp.is_some() {
+            text += " The MTP head is included, for speculative decoding.";
+        }
+        if manifest.architecture.vision.is_some() {
+            text += &format!(" The vision tower adds {}.", size(manifest.vision_bytes()));
+        }
+        if self.has_licence_file() {
+            text += " The source's [licence](LICENSE) applies.";
+        }
+        text + "\n"
+    }
+
+    fn usage(&self) -> String {
+        let model = command::word(&self.repo.map_or(".".into(), RepoId::to_string));
+        let key = if self.signer.is_some() { " --key public.pem" } else { "" };
+        let mut text = format!("## Use\n\n{}", block(&format!("qconv serve {model}{key}")));
+        text += "\nqconv checks every file before it loads the model. `sha256sum -c SHA256SUMS` checks a full copy.\n";
+        if let Some(signer) = &self.signer {
+            text += &format!(
+                "\n`model.sig` is an OpenSSF Model Signing signature, which `model_signing verify key` checks too. Get \
+                 `public.pem` from the publisher, not from here. Its SHA-256 is {}.\n",
+                code(signer)
+            );
+        }
+        if let Some((model, tower)) = self.exports.split_first() {
+            let tower: String = tower.iter().map(|name| format!(" --mmproj {}", command::word(name))).collect();
+            let line = format!("llama-server -m {}{tower}", command::word(model));
+            text += &format!("\nThe same weights are here as GGUF, for llama.cpp:\n\n{}", block(&line));
+        }
+        text
+    }
+
+    fn types(&self) -> String {
+        let mut totals = BTreeMap::<DType, (usize, u64, u64)>::new();
+        for tensor in self.manifest.tensors.iter().filter(|tensor| tensor.section != Section::Vision) {
+            let (count, weights, bytes) = totals.entry(tensor.dtype).or_default();
+            (*count, *weights, *bytes) = (*count + 1, *weights + tensor.elements(), *bytes + tensor.bytes());
+        }
+        let row = |(dtype, (count, weights, bytes))| {
+            let share = percent(weights as f64 / self.manifest.language_weights() as f64);
+            format!("| `{dtype}` | {count} | {share} | {} |\n", size(bytes))
+        };
+        let rows: String = totals.into_iter().map(row).collect();
+        format!("## Types\n\n| Type | Tensors | Share of the weights | Size |\n|---|---|---|---|\n{rows}")
+    }
+
+    fn memory(&self) -> String {
+        let architecture = &self.manifest.architecture;
+        let mut contexts: Vec<_> = [4096, 32_768].into_iter().filter(|&n| n < architecture.context_length).collect();
+        contexts.push(architecture.context_length);
+        let row = |tokens: usize| {
+            let bytes = self.manifest.language_bytes().saturating_add(sequence_bytes(architecture, tokens));
+            format!("| {tokens} | {} |\n", size(bytes))
+        };
+        format!(
+            "## Memory\n\nThe language model's weights and one conversation, with keys and values in bf16. Working \
+             buffers and the prompt cache come on top.\n\n| Tokens of context | Memory |\n|---|---|\n{}",
+            contexts.into_iter().map(row).collect::<String>()
+        )
+    }
+
+    fn reproduction(&self) -> String {
+        let provenance = &self.manifest.provenance;
+        let (line, inputs) = command::reproduce(provenance, self.built_in_calibration);
+        let inputs: String = inputs.iter().map(|input| format!("\n- {input}")).collect();
+        format!(
+            "## Reproducing it\n\n\
+             With qconv {}, on the same kind of device, this gives the same bytes:\n\n{}{inputs}{}",
+            code(&provenance.qconv_version),
+            block(&line),
+            if inputs.is_empty() { "" } else { "\n" }
+        )
+    }
+}
+
+fn quality(quality: &Quality) -> String {
+    let Quality { kld, kld_p99, top1, perplexity, base_perplexity, tokens, .. } = quality;
+    let mut text = format!(
+        "## Quality\n\nMeasured against the source on {tokens} tokens of qconv's held-out text, which calibration \
+         never sees.\n\n| | This model | Source |\n|---|---|---|\n| Mean KL divergence | {kld:.5} | |\n\
+         | KL divergence, 99th percentile | {kld_p99:.4} | |\n| Same best token | {} | |\n\
+         | Perplexity | {perplexity:.3} | {base_perplexity:.3} |\n",
+        percent(*top1)
+    );
+    if let Some(share) = quality.mtp_acceptance {
+        let base = quality.base_mtp_acceptance.map(percent).unwrap_or_default();
+        text += &format!("| MTP drafts accepted | {} | {base} |\n", percent(share));
+    }
+    text
+}
+
+/// Keys, values and recurrent state.
+fn sequence_bytes(architecture: &Architecture, tokens: usize) -> u64 {
+    let Architecture { attention, delta_net, .. } = architecture;
+    let keys_and_values = (2 * attention.kv_heads * attention.head_size * tokens * size_of::<u16>()) as u64;
+    let state = delta_net.map_or(0, |delta| {
+        let channels = (2 * delta.key_heads + delta.value_heads) * delta.head_size;
+        (delta.value_heads * delta.head_size * delta.head_size + channels * (delta.conv_kernel - 1)) * size_of::<f32>()
+    });
+    let layers = architecture.layers.iter().copied().chain(architecture.mtp.map(|mtp| mtp.layer));
+    layers
+        .map(|kind| if kind == LayerKind::Attention { keys_and_values } else { state as u64 })
+        .fold(0, u64::saturating_add)
+}
+
+fn percent(share: f64) -> String {
+    format!("{:.1}%", 100.0 * share)
+}
+
+fn size(bytes: u64) -> String {
+    match bytes {
+        ..0x10_0000 => format!("{:.1} KiB", bytes as f64 / f64::from(1 << 10)),
+        0x10_0000..0x4000_0000 => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
+        _ => format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30)),
+    }
+}

@@ -1,0 +1,146 @@
+//! A snapshot from the hub: first the files that say what the model is, then the disk check, then the rest.
+
+use std::path::PathBuf;
+use std::slice;
+
+use anyhow::{Context, Result, bail, ensure};
+use qconv_format::MANIFEST_FILE;
+
+use crate::HubFile;
+use crate::artifact::INDEX_FILES;
+use crate::cache::{RepoCache, free_bytes};
+use crate::download::Download;
+use crate::http::Client;
+use crate::listing::Listing;
+use crate::pull::{Job, Snapshot};
+use crate::select::{self, CONFIG, INDEX, SINGLE_WEIGHTS};
+
+/// The config, the index and an artifact's manifest are read into memory whole.
+const MAX_JSON_BYTES: u64 = 128 << 20;
+
+pub(crate) struct Online<'a> {
+    pub job: &'a Job<'a>,
+    pub client: &'a Client<'a>,
+    pub cache: &'a RepoCache,
+    pub listing: Listing,
+}
+
+impl Online<'_> {
+    pub(crate) fn snapshot(self, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot> {
+        let (repo, commit) = (self.job.repo, &self.listing.commit);
+        let folder = self.cache.snapshot(commit);
+        if self.listing.has(MANIFEST_FILE) {
+            return self.artifact(folder);
+        }
+        select::ensure_checkpoint(repo, self.listing.names())?;
+        let config = self.fetch_json(CONFIG)?;
+        self.job.check_config_in(&folder, check_config)?;
+
+        let index = self.fetch_json(INDEX)?;
+        let names = if index.is_some() { self.job.shards_in(&folder)? } else { [SINGLE_WEIGHTS.to_owned()].into() };
+        let weights = names.iter().map(|name| self.weight_file(name)).collect::<Result<Vec<_>>>()?;
+        let small = self.small_files()?;
+        self.finish(folder, config.into_iter().chain(index).collect(), small, weights)
+    }
+
+    fn artifact(&self, folder: PathBuf) -> Result<Snapshot> {
+        let indexes = INDEX_FILES.iter().filter_map(|name| self.fetch_json(name).transpose()).collect::<Result<_>>()?;
+        let contents = self.job.artifact_contents(&folder)?;
+        let mut files = contents.model.iter().map(|name| self.weight_file(name)).collect::<Result<Vec<_>>>()?;
+        for name in &contents.companions {
+            files.extend(self.listed(name)?);
+        }
+        self.finish(folder, indexes, Vec::new(), files)
+    }
+
+    /// Fetches the rest, after the files that said what it is.
+    fn finish(
+        &self,
+        folder: PathBuf,
+        first: Vec<HubFile>,
+        small: Vec<HubFile>,
+        weights: Vec<HubFile>,
+    ) -> Result<Snapshot> {
+        let (repo, commit) = (self.job.repo, &self.listing.commit);
+        if !self.job.weights {
+            self.fetch(&small)?;
+            let files = [first, small].concat();
+            let missing_bytes = self.missing_bytes(weights.iter());
+            return Ok(Snapshot { missing_bytes, ..Snapshot::new(folder, repo, commit.clone(), files) });
+        }
+        self.ensure_room(self.missing_bytes(small.iter().chain(&weights)))?;
+        // Weights come last, so a snapshot that has all of them is complete.
+        self.fetch(&small)?;
+        self.fetch(&weights)?;
+
+        // The revision moves only now, so an interrupted update leaves the previous commit usable offline.
+        if let Err(error) = self.cache.set_commit_of(repo.revision(), commit) {
+            self.job.progress.warn(&format!("offline pulls will not find this commit of `{repo}`: {error}"));
+        }
+        Ok(Snapshot::new(folder, repo, commit.clone(), [first, small, weights].concat()))
+    }
+
+    fn fetch(&self, files: &[HubFile]) -> Result<()> {
+        let Job { config, progress, .. } = *self.job;
+        let (client, cache, commit) = (self.client, self.cache, self.listing.commit.as_str());
+        self.job.for_each(files, &|file, cancelled| {
+            Download { config, client, cache, commit, file, progress, cancelled }.run()
+        })
+    }
+
+    fn fetch_json(&self, name: &str) -> Result<Option<HubFile>> {
+        let Some(file) = self.listed(name)? else { return Ok(None) };
+        ensure!(
+            file.size <= MAX_JSON_BYTES,
+            "`{name}` of `{}` is {}, far more than any model's\nhint: check that this is the repository you mean",
+            self.job.repo,
+            gigabytes(file.size)
+        );
+        self.fetch(slice::from_ref(&file))?;
+        Ok(Some(file))
+    }
+
+    fn listed(&self, name: &str) -> Result<Option<HubFile>> {
+        let file = self.listing.file(name)?;
+        if file.is_none() {
+            self.cache.mark_absent(&self.listing.commit, name);
+        }
+        Ok(file)
+    }
+
+    fn small_files(&self) -> Result<Vec<HubFile>> {
+        select::optional_files(self.job.model_files).iter().filter_map(|name| self.listed(name).transpose()).collect()
+    }
+
+    fn weight_file(&self, name: &str) -> Result<HubFile> {
+        self.listing.file(name)?.with_context(|| {
+            format!(
+                "`{}` lacks `{name}`, which its index names\n\
+                 hint: the upload may be unfinished; try again later, or try another revision",
+                self.job.repo
+            )
+        })
+    }
+
+    fn missing_bytes<'f>(&self, files: impl Iterator<Item = &'f HubFile>) -> u64 {
+        files.map(|file| self.cache.missing_bytes(&self.listing.commit, file)).fold(0, u64::saturating_add)
+    }
+
+    fn ensure_room(&self, needed: u64) -> Result<()> {
+        match free_bytes(&self.cache.folder().join("blobs")) {
+            Some(free) if free < needed => bail!(
+                "not enough disk space: `{}` needs {} more in `{}`, and {} is free\n\
+                 hint: free some space, or set HF_HUB_CACHE to a folder on a larger disk",
+                self.job.repo,
+                gigabytes(needed),
+                self.cache.folder().display(),
+                gigabytes(free)
+            ),
+            _ => Ok(()),
+        }
+    }
+}
+
+fn gigabytes(bytes: u64) -> String {
+    format!("{:.2} GB", bytes as f64 / 1e9)
+}

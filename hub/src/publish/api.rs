@@ -1,0 +1,207 @@
+//! The hub's calls for writing to a repository.
+
+use std::thread;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use qconv_format::ReleaseFile;
+use reqwest::header::{ACCEPT, CONTENT_TYPE};
+use reqwest::{Method, Url};
+use serde_json::{Value, json};
+
+use super::read_range;
+use crate::file::is_commit;
+use crate::http::{Client, Refusal, root_cause};
+use crate::listing::{BROKEN_HUB_HINT, Listing};
+use crate::retry::{Backoff, Failure, retry_notice};
+use crate::{HubConfig, Progress, RepoId};
+
+pub(super) const JSON: &str = "application/json";
+const TOKEN_HINT: &str = "hint: set HF_TOKEN to a token with write access, from the hub's Settings, Access Tokens";
+/// The hub decides from this much of a file whether it is binary.
+const SAMPLE_BYTES: u64 = 512;
+/// Any other file travels inside the commit's request, and so through memory.
+const MAX_INLINE_BYTES: u64 = 256 << 20;
+/// The hub may think this many times longer about a write than a download may stay silent.
+pub(super) const PATIENCE: u32 = 10;
+
+pub(super) struct Api<'a> {
+    pub client: Client<'a>,
+    pub config: &'a HubConfig,
+    pub progress: &'a dyn Progress,
+}
+
+impl Api<'_> {
+    /// Tries again after each failure of the network or the server, for as long as the config allows.
+    pub fn persist<T>(&self, subject: &str, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
+        let mut backoff = Backoff::new(self.config);
+        loop {
+            let failure = match attempt() {
+                Ok(value) => return Ok(value),
+                Err(Failure::Final(error)) => return Err(error),
+                Err(Failure::Transient(failure)) => failure,
+            };
+            let wait = backoff.after(&failure).ok_or_else(|| gave_up(subject, &failure.cause))?;
+            self.progress.warn(&retry_notice(subject, &failure, wait));
+            thread::sleep(wait);
+        }
+    }
+
+    /// A GET without a body, or a POST of a content type and its bytes. Gives null for an answer that is not JSON.
+    pub fn call(
+        &self,
+        url: &Url,
+        body: Option<(&str, &str)>,
+        headers: &[(&str, &str)],
+        subject: &str,
+    ) -> Result<Value> {
+        self.persist(subject, || {
+            let method = if body.is_some() { Method::POST } else { Method::GET };
+            let response = self.client.send(method, url.clone(), subject, &|request| {
+                let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+                let Some((kind, body)) = body else { return request };
+                let accepted = if kind.ends_with("+json") { kind } else { JSON };
+                let request = request.header(CONTENT_TYPE, kind).header(ACCEPT, accepted);
+                request.body(body.to_owned()).timeout(self.config.idle_timeout * PATIENCE)
+            })?;
+            let bytes = response.bytes().map_err(|error| Failure::transient(root_cause(&error.without_url())))?;
+            Ok(serde_json::from_slice(&bytes).unwrap_or_default())
+        })
+    }
+
+    fn post(&self, url: &Url, body: &Value, subject: &str) -> Result<Value> {
+        self.call(url, Some((JSON, &body.to_string())), &[], subject).map_err(|error| self.explain(error, subject))
+    }
+
+    fn route(&self, kind: &str, last: &str) -> Url {
+        self.client.url(["api", "models", self.client.repo.owner(), self.client.repo.name(), kind, last])
+    }
+
+    /// A refusal in the terms of a write.
+    pub fn explain(&self, error: anyhow::Error, subject: &str) -> anyhow::Error {
+        let Some(Refusal { status, said, .. }) = error.downcast_ref() else { return error };
+        let (meaning, hint) = match status {
+            401 => ("the access token was not accepted", TOKEN_HINT),
+            403 => ("the access token may not write there, or the account's storage is full", TOKEN_HINT),
+            404 => ("the owner or the repository does not exist", "hint: check the spelling, and HF_ENDPOINT"),
+            409 | 412 => ("someone else changed the repository meanwhile", "hint: look at it, then publish again"),
+            _ => ("the hub does not accept it", "hint: correct what the hub names, and publish again"),
+        };
+        let said = said.as_ref().map(|said| format!(" (it says: {said})")).unwrap_or_default();
+        anyhow!(Refusal {
+            status: *status,
+            said: None,
+            message: format!("{status} for {subject}: {meaning}{said}\n{hint}")
+        })
+    }
+
+    pub fn check_access(&self) -> Result<()> {
+        let repo = self.client.repo;
+        ensure!(
+            self.config.token.is_some(),
+            "publishing to `{repo}` needs an access token, and none is set\n{TOKEN_HINT}"
+        );
+        let subject = "checking the access token";
+        let account = self.call(&self.client.url(["api", "whoami-v2"]), None, &[], subject);
+        let account = account.map_err(|error| self.explain(error, subject))?;
+        ensure!(account["auth"]["accessToken"]["role"] != "read", "the access token is read-only\n{TOKEN_HINT}");
+        // A fine-grained token shows its limits only when asked about a repository. A new one is tried by creating it.
+        let subject = format!("writing to `{repo}`");
+        match self.call(&self.route("auth-check", "write"), None, &[], &subject) {
+            Err(error) if Refusal::status_of(&error) != Some(404) => Err(self.explain(error, &subject)),
+            _ => Ok(()),
+        }
+    }
+
+    /// `None` if there is no such repository or revision.
+    pub fn listing(&self, revision: &str) -> Result<Option<Listing>> {
+        match Listing::fetch(&self.client, revision, Backoff::new(self.config), self.progress) {
+            Ok(listing) => Ok(Some(listing)),
+            Err(Failure::Final(error)) if Refusal::status_of(&error) == Some(404) => Ok(None),
+            Err(Failure::Final(error)) => Err(error),
+            Err(Failure::Transient(failure)) => {
+                Err(gave_up(&format!("listing `{}`", self.client.repo), &failure.cause))
+            }
+        }
+    }
+
+    /// Lists the branch, after creating it and its repository if need be.
+    pub fn open_branch(&self, private: bool) -> Result<Listing> {
+        let repo = self.client.repo;
+        if let Some(listing) = self.listing(repo.revision())? {
+            return Ok(listing);
+        }
+        let create = |url: Url, body: Value| match self.post(&url, &body, &format!("creating `{repo}`")) {
+            Err(error) if Refusal::status_of(&error) != Some(409) => Err(error),
+            _ => Ok(()),
+        };
+        if repo.revision() == RepoId::DEFAULT_REVISION || self.listing(RepoId::DEFAULT_REVISION)?.is_none() {
+            let body = json!({"name": repo.name(), "organization": repo.owner(), "type": "model", "private": private});
+            create(self.client.url(["api", "repos", "create"]), body)?;
+        }
+        if repo.revision() != RepoId::DEFAULT_REVISION {
+            create(self.route("branch", repo.revision()), json!({}))?;
+        }
+        self.listing(repo.revision())?.with_context(|| format!("the hub did not create `{repo}`\n{BROKEN_HUB_HINT}"))
+    }
+
+    /// The files that the hub wants in its large file storage, and not in git.
+    pub fn files_for_lfs<'f>(&self, files: &'f [ReleaseFile]) -> Result<Vec<&'f ReleaseFile>> {
+        let (repo, mut chosen) = (self.client.repo, Vec::new());
+        // The hub's limit for one request.
+        for files in files.chunks(256) {
+            let describe = |file: &ReleaseFile| -> Result<Value> {
+                let sample = BASE64_STANDARD.encode(read_range(&file.path, 0, SAMPLE_BYTES)?);
+                Ok(json!({"path": file.name, "sample": sample, "size": file.bytes}))
+            };
+            let body = json!({"files": files.iter().map(describe).collect::<Result<Vec<_>>>()?});
+            let answer =
+                self.post(&self.route("preupload", repo.revision()), &body, &format!("writing to `{repo}`"))?;
+            for file @ ReleaseFile { name, bytes, .. } in files {
+                let entry = answer["files"].as_array().into_iter().flatten().find(|entry| entry["path"] == **name);
+                let entry = entry.unwrap_or(&Value::Null);
+                ensure!(
+                    entry["shouldIgnore"] != true,
+                    "the `.gitignore` of `{repo}` excludes `{name}`\nhint: remove that rule, and publish again"
+                );
+                match entry["uploadMode"].as_str() {
+                    Some("lfs") if *bytes > 0 => chosen.push(file),
+                    Some("lfs" | "regular") if *bytes <= MAX_INLINE_BYTES => {}
+                    _ => bail!("the hub gives no usable way to upload `{name}`\n{BROKEN_HUB_HINT}"),
+                }
+            }
+        }
+        Ok(chosen)
+    }
+
+    /// Each added file comes with whether it is in LFS. The hub refuses if the branch is no longer at `parent`.
+    pub fn commit(
+        &self,
+        added: &[(&ReleaseFile, bool)],
+        removed: &[String],
+        parent: &str,
+        summary: &str,
+    ) -> Result<String> {
+        let line = |key: &str, value: Value| format!("{}\n", json!({"key": key, "value": value}));
+        let mut body = line("header", json!({"summary": summary, "description": "", "parentCommit": parent}));
+        for &(ReleaseFile { name, path, bytes, sha256 }, in_lfs) in added {
+            body += &if in_lfs {
+                line("lfsFile", json!({"path": name, "algo": "sha256", "oid": sha256, "size": bytes}))
+            } else {
+                let content = BASE64_STANDARD.encode(read_range(path, 0, *bytes)?);
+                line("file", json!({"content": content, "path": name, "encoding": "base64"}))
+            };
+        }
+        body.extend(removed.iter().map(|name| line("deletedFile", json!({"path": name}))));
+        let (repo, body) = (self.client.repo, Some(("application/x-ndjson", body.as_str())));
+        let subject = format!("committing to `{repo}`");
+        let answer = self.call(&self.route("commit", repo.revision()), body, &[], &subject);
+        let answer = answer.map_err(|error| self.explain(error, &subject))?;
+        let commit = answer["commitOid"].as_str().filter(|commit| is_commit(commit));
+        Ok(commit.with_context(|| format!("the hub names no commit after {subject}\n{BROKEN_HUB_HINT}"))?.to_owned())
+    }
+}
+
+fn gave_up(subject: &str, cause: &str) -> anyhow::Error {
+    anyhow!("{subject} failed: {cause}\nhint: check the connection and publish again; files that have arrived are kept")
+}

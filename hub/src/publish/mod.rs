@@ -1,0 +1,216 @@
+//! The order of a publish: check the token, upload the large files, make one commit, read it all back.
+
+mod api;
+mod lfs;
+mod put;
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::Path;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use qconv_format::{CHECKSUMS_FILE, Changes, MANIFEST_FILE, ReleaseFile, SIGNATURE_FILE, listed_names};
+
+use crate::file::is_commit;
+use crate::http::{Client, header, root_cause};
+use crate::listing::Listing;
+use crate::parallel::for_each;
+use crate::retry::Failure;
+use crate::select::CONFIG;
+use crate::{Hash, HubConfig, Progress, RepoId, Stage};
+use api::Api;
+
+/// How much of the end of each large file is fetched again and compared.
+const TAIL_BYTES: u64 = 1 << 16;
+const MAX_LIST_BYTES: u64 = 1 << 20;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct PublishOptions {
+    /// Create the repository as private, and refuse one that is public.
+    pub private: bool,
+    /// Publish into a repository that holds a model which is not an artifact.
+    pub force: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Published {
+    /// The commit that holds the files, which is not new if nothing changed.
+    pub commit: String,
+    pub changes: Changes,
+}
+
+/// Publishes to one branch of one repository. Its calls block.
+pub struct Publisher<'a> {
+    api: Api<'a>,
+    options: PublishOptions,
+}
+
+impl<'a> Publisher<'a> {
+    pub fn new(
+        config: &'a HubConfig,
+        repo: &'a RepoId,
+        options: PublishOptions,
+        progress: &'a dyn Progress,
+    ) -> Result<Self> {
+        ensure!(!config.offline, "HF_HUB_OFFLINE is set\nhint: unset it to publish to a hub, or publish to a folder");
+        ensure!(
+            !is_commit(repo.revision()) && !repo.revision().starts_with("refs/"),
+            "`{repo}` does not name a branch\nhint: publish to `owner/name` or `owner/name@branch`"
+        );
+        Ok(Self { api: Api { client: Client::new(config, repo)?, config, progress }, options })
+    }
+
+    /// Finds out, without changing anything, whether the token may write. Call it before long preparations.
+    pub fn check_access(&self) -> Result<()> {
+        self.api.check_access()
+    }
+
+    /// What [`publish`](Self::publish) would change. It only reads.
+    pub fn changes(&self, files: &[ReleaseFile]) -> Result<Changes> {
+        match self.api.listing(self.api.client.repo.revision())? {
+            Some(listing) => self.compare(files, &listing),
+            None => Ok(Changes { missing: files.iter().map(|file| file.name.clone()).collect(), ..Changes::default() }),
+        }
+    }
+
+    /// The branch moves only once every file has arrived. The hub keeps the files that a killed run finished.
+    pub fn publish(&self, files: &[ReleaseFile], summary: &str) -> Result<Published> {
+        let api = &self.api;
+        let parent = api.open_branch(self.options.private)?;
+        let changes = self.compare(files, &parent)?;
+        let in_lfs = api.files_for_lfs(files)?;
+        // Unchanged files are offered too: only the storage knows whether it still has them.
+        for_each(api.config.parallel_files, &in_lfs, &|file, cancelled| {
+            lfs::Upload { api, file, cancelled }.run()?;
+            api.progress.update(&file.name, Stage::Done, file.bytes, file.bytes);
+            Ok(())
+        })?;
+        let commit = match changes.is_empty() {
+            true => parent.commit,
+            false => self.commit(files, &in_lfs, &changes, &parent.commit, summary)?,
+        };
+        self.read_back(files, &commit).map_err(|error| {
+            anyhow!("commit {commit} of `{}` must not be used: {error:#}", api.client.repo.full_name())
+        })?;
+        Ok(Published { commit, changes })
+    }
+
+    fn compare(&self, files: &[ReleaseFile], listing: &Listing) -> Result<Changes> {
+        let repo = self.api.client.repo;
+        ensure!(
+            !self.options.private || listing.private != Some(false),
+            "`{repo}` is public, and --private was asked for\n\
+             hint: make it private in its settings, or choose another name"
+        );
+        let is_model = |name: &&str| *name == CONFIG || name.ends_with(".safetensors");
+        if let Some(name) =
+            listing.names().find(is_model).filter(|_| !listing.has(MANIFEST_FILE) && !self.options.force)
+        {
+            bail!(
+                "`{repo}` holds a model that is not an artifact, with `{}`\n\
+                 hint: choose another name, or add --force to publish over it",
+                name.escape_debug()
+            );
+        }
+        let mut earlier = vec![SIGNATURE_FILE.to_owned()];
+        if listing.has(MANIFEST_FILE) && listing.has(CHECKSUMS_FILE) {
+            earlier.extend(listed_names(&self.fetch(&listing.commit, CHECKSUMS_FILE, 0, MAX_LIST_BYTES)?.0));
+        }
+        let others = listing.names().filter(|name| *name != ".gitattributes");
+        let others = others.filter(|name| files.iter().all(|file| file.name != *name)).map(str::to_owned);
+        let (removed, foreign) = others.partition(|name| earlier.contains(name));
+        let mut missing = Vec::new();
+        for file in files {
+            if difference(file, listing)?.is_some() {
+                missing.push(file.name.clone());
+            }
+        }
+        Ok(Changes { missing, removed, foreign })
+    }
+
+    fn commit(
+        &self,
+        files: &[ReleaseFile],
+        in_lfs: &[&ReleaseFile],
+        changes: &Changes,
+        parent: &str,
+        summary: &str,
+    ) -> Result<String> {
+        let added = files.iter().filter(|file| changes.missing.contains(&file.name));
+        let added: Vec<_> = added.map(|file| (file, in_lfs.contains(&file))).collect();
+        self.api.commit(&added, &changes.removed, parent, summary).or_else(|error| {
+            // The commit may have been made and only its answer lost, in which case trying again was refused.
+            let head = self.api.listing(self.api.client.repo.revision()).ok().flatten();
+            let is_ours = |head: &Listing| self.compare(files, head).is_ok_and(|changes| changes.is_empty());
+            head.filter(is_ours).map(|head| head.commit).ok_or(error)
+        })
+    }
+
+    /// The hub hashes small files itself. For a large one it may only repeat our words, so its end is fetched too.
+    fn read_back(&self, files: &[ReleaseFile], commit: &str) -> Result<()> {
+        const HINT: &str = "hint: publish again; if that fails too, first delete the file under Settings, Storage";
+        let listing = self.api.listing(commit)?.with_context(|| format!("the hub does not have it\n{HINT}"))?;
+        for_each(self.api.config.parallel_files, files, &|file, _| {
+            let ReleaseFile { name, bytes, .. } = file;
+            if let Some(difference) = difference(file, &listing)? {
+                bail!("{difference}\n{HINT}");
+            }
+            if listing.file(name)?.is_some_and(|listed| matches!(listed.hash, Hash::Sha256(_))) {
+                let start = bytes.saturating_sub(TAIL_BYTES);
+                let (tail, length) = self.fetch(commit, name, start, TAIL_BYTES)?;
+                let length = length.unwrap_or(start + tail.len() as u64);
+                ensure!(length == *bytes, "the hub stored {length} of the {bytes} bytes of `{name}`\n{HINT}");
+                ensure!(tail == read_range(&file.path, start, TAIL_BYTES)?, "the hub altered `{name}`\n{HINT}");
+            }
+            Ok(())
+        })
+    }
+
+    /// At most `limit` bytes of a file from `start` on, and its whole length if the hub gives it.
+    fn fetch(&self, commit: &str, name: &str, start: u64, limit: u64) -> Result<(Vec<u8>, Option<u64>)> {
+        let (client, subject) = (&self.api.client, format!("`{name}` of `{}`", self.api.client.repo));
+        self.api.persist(&subject, || {
+            let mut response = client.get(client.file_url(commit, name), start, &subject)?;
+            let stated = header(&response, "content-range").and_then(|range| range.rsplit_once('/')?.1.parse().ok());
+            let (skipped, length) = match response.status().as_u16() {
+                416 => return Ok((Vec::new(), stated)),
+                206 => (0, stated),
+                _ => (start, response.content_length()),
+            };
+            let mut bytes = Vec::new();
+            io::copy(&mut (&mut response).take(skipped), &mut io::sink())
+                .and_then(|_| response.take(limit).read_to_end(&mut bytes))
+                .map_err(|error| Failure::transient(root_cause(&error)))?;
+            Ok((bytes, length))
+        })
+    }
+}
+
+/// How the hub's entry differs from the file.
+fn difference(file: &ReleaseFile, listing: &Listing) -> Result<Option<String>> {
+    let ReleaseFile { name, path, bytes, sha256 } = file;
+    let Some(listed) = listing.file(name)? else { return Ok(Some(format!("the hub lacks `{name}`"))) };
+    if listed.size != *bytes {
+        return Ok(Some(format!("the hub stored {} of the {bytes} bytes of `{name}`", listed.size)));
+    }
+    let same = match listed.hash {
+        Hash::Sha256(_) => listed.hash.to_string() == *sha256,
+        Hash::GitSha1(_) => listed.matches(path, &|_| {}).map_err(|error| read_error(path, &error))?,
+    };
+    Ok((!same).then(|| format!("the hub's `{name}` has another hash")))
+}
+
+fn open_range(path: &Path, start: u64, length: u64) -> Result<io::Take<File>> {
+    let open = |mut file: File| file.seek(SeekFrom::Start(start)).map(|_| file.take(length));
+    File::open(path).and_then(open).map_err(|error| read_error(path, &error))
+}
+
+fn read_range(path: &Path, start: u64, length: u64) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open_range(path, start, length)?.read_to_end(&mut bytes).map_err(|error| read_error(path, &error))?;
+    Ok(bytes)
+}
+
+fn read_error(path: &Path, error: &io::Error) -> anyhow::Error {
+    anyhow!("cannot read `{}`: {error}\nhint: leave the artifact in place, and publish again", path.display())
+}
