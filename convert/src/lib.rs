@@ -1,17 +1,21 @@
-//! Foreign layouts in and out: Hugging Face checkpoints, GGUF and imatrix files.
+//! Foreign layouts in and out: Hugging Face checkpoints, compressed-tensors, GGUF and imatrix files.
 
 mod checkpoint;
+mod compressed;
 mod config;
 mod export;
 pub mod gguf;
+mod gguf_model;
 mod imatrix;
 mod mtp_from;
 mod outline;
 pub mod synthetic;
 
 pub use checkpoint::Checkpoint;
+pub use compressed::export_compressed_tensors;
 pub use config::parse_config;
 pub use export::{ExportOptions, ExportedFile, export_gguf};
+pub use gguf_model::GgufModel;
 pub use imatrix::{Imatrix, ImatrixEntry};
 pub use mtp_from::WithMtpFrom;
 pub use outline::Outline;

@@ -1,6 +1,7 @@
 //! A Hugging Face checkpoint folder as a source of canonical tensors.
 
 mod inventory;
+mod inverse;
 mod matrix;
 mod names;
 #[cfg(test)]
@@ -22,8 +23,10 @@ use rayon::prelude::*;
 
 use crate::config::{Config, ORIGINAL_HINT, refuse_lfs_pointer, without_bom};
 use inventory::Inventory;
+pub(crate) use inverse::Original;
 use reader::TensorReader;
-use shards::{Shards, cannot_use, is_present, map_file, refuse_adapter};
+pub(crate) use shards::map_file;
+use shards::{Shards, cannot_use, is_present, refuse_adapter};
 
 const CONFIG: &str = "config.json";
 

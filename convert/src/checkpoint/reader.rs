@@ -12,7 +12,7 @@ use super::names::{ExpertLayout, patch_frame};
 
 /// Where each canonical row or column is in the checkpoint.
 #[derive(Clone, Copy, PartialEq)]
-enum Order {
+pub(super) enum Order {
     Same,
     /// From `start` on, heads of `size` go from grouped by key head to tiled over the key heads.
     TiledHeads {
@@ -41,7 +41,7 @@ impl Order {
         }
     }
 
-    fn of_rows(architecture: &Architecture, spec: &TensorSpec, layout: ExpertLayout) -> Self {
+    pub fn of_rows(architecture: &Architecture, spec: &TensorSpec, layout: ExpertLayout) -> Self {
         if let (Some(index), Some(vision)) = (patch_frame(spec), architecture.vision) {
             return Self::Slice { length: vision.patch_size, count: vision.temporal_patch_size, index };
         }
@@ -61,7 +61,7 @@ impl Order {
         }
     }
 
-    fn of_columns(architecture: &Architecture, role: Role) -> Self {
+    pub fn of_columns(architecture: &Architecture, role: Role) -> Self {
         match (role, architecture.delta_net) {
             (Role::DeltaOutput, Some(delta)) => Self::tiled(delta, 0, delta.head_size),
             (Role::DeltaDecayRate | Role::DeltaDtBias, Some(delta)) => Self::tiled(delta, 0, 1),
@@ -70,7 +70,7 @@ impl Order {
     }
 
     /// The stored position of canonical position `at`, and how many from there on stay together.
-    fn run(self, at: usize) -> (usize, usize) {
+    pub fn run(self, at: usize) -> (usize, usize) {
         match self {
             Self::Same => (at, usize::MAX),
             Self::TiledHeads { start, .. } if at < start => (at, start - at),
@@ -99,7 +99,7 @@ impl Order {
     }
 }
 
-fn value_transform(family: Family, role: Role) -> Option<fn(f32) -> f32> {
+pub(super) fn value_transform(family: Family, role: Role) -> Option<fn(f32) -> f32> {
     use Role::*;
     match role {
         // In f64, so that the rounded result does not depend on the platform's `expf`.

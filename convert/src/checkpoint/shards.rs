@@ -82,7 +82,7 @@ pub(super) fn is_present(path: &Path) -> bool {
 }
 
 /// Follows links, since a Hugging Face cache is made of them.
-pub(super) fn map_file(path: &Path) -> Result<Mmap> {
+pub(crate) fn map_file(path: &Path) -> Result<Mmap> {
     let shown = path.display();
     match fs::metadata(path) {
         Ok(metadata) => ensure!(metadata.is_file(), "{shown} is not a regular file\n{DOWNLOAD_HINT}"),

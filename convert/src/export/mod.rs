@@ -12,6 +12,7 @@ use qconv_format::{ByteProgress, Outcome, Role, Section, TensorSource, TensorSpe
 use qconv_kernels::{DType, blocks};
 
 use crate::gguf::{self, Metadata, TensorInfo, Value};
+pub(crate) use keys::language_model as language_model_keys;
 
 #[derive(Clone)]
 pub struct ExportOptions<'a> {
@@ -141,7 +142,7 @@ fn main_type(source: &dyn TensorSource, specs: &[TensorSpec]) -> DType {
 }
 
 /// Null where the model has no such file.
-fn json_file(source: &dyn TensorSource, name: &str) -> Result<serde_json::Value> {
+pub(crate) fn json_file(source: &dyn TensorSource, name: &str) -> Result<serde_json::Value> {
     let Some(bytes) = source.file(name)? else { return Ok(serde_json::Value::Null) };
     serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
         .map_err(|error| anyhow!("the model's `{name}` is not JSON: {error}\nhint: restore it from the model's source"))

@@ -1,8 +1,10 @@
 //! GGUF version 3, little-endian: the container of llama.cpp's models and importance matrices.
 
+mod foreign;
 mod reader;
 mod writer;
 
+pub use foreign::ForeignType;
 use qconv_kernels::DType;
 pub use reader::{Gguf, Tensor};
 pub use writer::{TensorInfo, Writer};

@@ -5,12 +5,14 @@ use std::collections::{BTreeMap, HashSet};
 use anyhow::{Context, Result, bail, ensure};
 use qconv_kernels::DType;
 
-use super::{DEFAULT_ALIGNMENT, MAGIC, MAX_AXES, Metadata, VERSION, Value, kind, type_number};
+use super::{DEFAULT_ALIGNMENT, ForeignType, MAGIC, MAX_AXES, Metadata, VERSION, Value, kind, type_number};
 
 #[derive(Debug)]
 pub struct Gguf<'a> {
     pub metadata: Metadata,
     pub tensors: BTreeMap<String, Tensor<'a>>,
+    /// The type of each tensor that has no `data`, and its bytes if that type can be read.
+    pub foreign: BTreeMap<String, (ForeignType, Option<&'a [u8]>)>,
 }
 
 #[derive(Debug, PartialEq)]
@@ -32,7 +34,8 @@ impl<'a> Gguf<'a> {
         // Version 2 has the same layout.
         ensure!((2..=VERSION).contains(&version), "it has GGUF version {version}, not little-endian version 2 or 3");
         let (tensor_count, key_count) = (cursor.size()?, cursor.size()?);
-        let mut gguf = Self { metadata: cursor.metadata(key_count)?, tensors: BTreeMap::new() };
+        let mut gguf =
+            Self { metadata: cursor.metadata(key_count)?, tensors: BTreeMap::new(), foreign: BTreeMap::new() };
         let entries = cursor.repeat(tensor_count, Cursor::tensor_entry)?;
         let alignment = match gguf.get("general.alignment") {
             None => DEFAULT_ALIGNMENT,
@@ -43,6 +46,11 @@ impl<'a> Gguf<'a> {
         for entry in entries {
             let name = &entry.name;
             let tensor = entry.locate(data, alignment).with_context(|| format!("the tensor {name:?}"))?;
+            if tensor.data.is_none() {
+                let foreign = ForeignType(entry.type_number);
+                let bytes = foreign.block().map(|block| entry.bytes(data, block, &foreign.name())).transpose();
+                gguf.foreign.insert(name.clone(), (foreign, bytes.with_context(|| format!("the tensor {name:?}"))?));
+            }
             ensure!(gguf.tensors.insert(name.clone(), tensor).is_none(), "it has the tensor {name:?} twice");
         }
         Ok(gguf)
@@ -62,17 +70,23 @@ struct TensorEntry {
 
 impl TensorEntry {
     fn locate<'a>(&self, data: &'a [u8], alignment: usize) -> Result<Tensor<'a>> {
-        let shape = self.shape.clone();
-        let elements = shape.iter().try_fold(1usize, |product, &length| product.checked_mul(length));
-        let elements = elements.context("its shape is impossibly large")?;
+        self.elements()?;
         ensure!(self.offset.is_multiple_of(alignment), "its data is not aligned");
-        let Some(dtype) = DType::ALL.into_iter().find(|&dtype| type_number(dtype) == self.type_number) else {
-            return Ok(Tensor { shape, data: None });
-        };
-        ensure!(dtype.fits(shape.last().copied().unwrap_or(1)), "its rows are not whole {dtype} blocks");
-        let length = (elements / dtype.block_len()).checked_mul(dtype.block_bytes());
+        let dtype = DType::ALL.into_iter().find(|&dtype| type_number(dtype) == self.type_number);
+        let bytes = |dtype: DType| self.bytes(data, (dtype.block_len(), dtype.block_bytes()), dtype.name());
+        Ok(Tensor { shape: self.shape.clone(), data: dtype.zip(dtype.map(bytes).transpose()?) })
+    }
+
+    fn elements(&self) -> Result<usize> {
+        let elements = self.shape.iter().try_fold(1usize, |product, &length| product.checked_mul(length));
+        elements.context("its shape is impossibly large")
+    }
+
+    fn bytes<'a>(&self, data: &'a [u8], (block_len, block_bytes): (usize, usize), kind: &str) -> Result<&'a [u8]> {
+        ensure!(self.shape.last().unwrap_or(&1).is_multiple_of(block_len), "its rows are not whole {kind} blocks");
+        let length = (self.elements()? / block_len).checked_mul(block_bytes);
         let bytes = length.and_then(|length| data.get(self.offset..)?.get(..length));
-        Ok(Tensor { shape, data: Some((dtype, bytes.context("the file is truncated before its end")?)) })
+        bytes.context("the file is truncated before its end")
     }
 }
 

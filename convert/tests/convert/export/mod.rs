@@ -1,6 +1,8 @@
 //! GGUF in and out: the container, importance matrices and exported models.
 
+mod compressed;
 mod container;
+mod foreign;
 mod imatrix;
 mod models;
 mod peers;

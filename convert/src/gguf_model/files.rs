@@ -1,0 +1,103 @@
+//! The tensors of a GGUF model, which may be split over several files.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, ensure};
+use memmap2::Mmap;
+use qconv_kernels::DType;
+
+use crate::checkpoint::map_file;
+use crate::gguf::{ForeignType, Gguf, Metadata};
+
+#[derive(Clone, Copy)]
+pub(super) enum Encoding {
+    Native(DType),
+    Foreign(ForeignType),
+}
+
+impl Encoding {
+    /// Values and bytes in a block.
+    pub fn block(self) -> (usize, usize) {
+        match self {
+            Self::Native(dtype) => (dtype.block_len(), dtype.block_bytes()),
+            Self::Foreign(foreign) => foreign.block().expect("other types were refused"),
+        }
+    }
+
+    pub fn bytes(self, values: usize) -> usize {
+        let (length, bytes) = self.block();
+        values / length * bytes
+    }
+}
+
+#[derive(Clone)]
+pub(super) struct Stored {
+    pub shape: Vec<usize>,
+    pub encoding: Encoding,
+    file: usize,
+    range: Range<usize>,
+}
+
+pub(super) struct Files {
+    maps: Vec<Mmap>,
+    /// Of the first file.
+    pub metadata: Metadata,
+    pub tensors: BTreeMap<String, Stored>,
+}
+
+impl Files {
+    /// Refuses a model with types that cannot be read, naming all of them.
+    pub fn open(path: &Path) -> Result<Self> {
+        let paths = parts(path).unwrap_or_else(|| vec![path.to_owned()]);
+        let maps = paths.iter().map(|path| map_file(path)).collect::<Result<Vec<_>>>()?;
+        let (mut metadata, mut tensors) = (None, BTreeMap::new());
+        let mut unreadable = BTreeMap::<ForeignType, Vec<String>>::new();
+        for (file, (path, map)) in paths.iter().zip(&maps).enumerate() {
+            let gguf = Gguf::parse(map).map_err(|error| {
+                anyhow!("cannot use `{}`: {error:#}\nhint: name a whole GGUF file, or a model's folder", path.display())
+            })?;
+            metadata.get_or_insert(gguf.metadata);
+            for (name, tensor) in gguf.tensors {
+                let (encoding, bytes) = match (tensor.data, gguf.foreign.get(&name)) {
+                    (Some((dtype, bytes)), _) => (Encoding::Native(dtype), bytes),
+                    (_, Some(&(foreign, Some(bytes)))) => (Encoding::Foreign(foreign), bytes),
+                    (_, foreign) => {
+                        foreign
+                            .into_iter()
+                            .for_each(|(foreign, _)| unreadable.entry(*foreign).or_default().push(name.clone()));
+                        continue;
+                    }
+                };
+                let start = bytes.as_ptr().addr().saturating_sub(map.as_ptr().addr());
+                tensors.insert(name, Stored { shape: tensor.shape, encoding, file, range: start..start + bytes.len() });
+            }
+        }
+        let describe = |(foreign, names): (&ForeignType, &Vec<String>)| {
+            format!("\n  {} in {} of its tensors, such as {:?}", foreign.name(), names.len(), names[0])
+        };
+        let readable = DType::ALL.iter().map(ToString::to_string).chain(ForeignType::READABLE.map(ForeignType::name));
+        ensure!(
+            unreadable.is_empty(),
+            "`{}` has types that qconv cannot read:{}\nhint: measure it with llama-perplexity; qconv reads {}",
+            path.display(),
+            unreadable.iter().map(describe).collect::<String>(),
+            readable.collect::<Vec<_>>().join(", ")
+        );
+        Ok(Self { maps, metadata: metadata.unwrap_or_default(), tensors })
+    }
+
+    pub fn bytes(&self, stored: &Stored) -> &[u8] {
+        &self.maps[stored.file][stored.range.clone()]
+    }
+}
+
+/// All of the files, if the name is that of one of them: `NAME-00002-of-00003.gguf`.
+fn parts(path: &Path) -> Option<Vec<PathBuf>> {
+    let (rest, count) = path.file_name()?.to_str()?.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (stem, number) = rest.rsplit_once('-')?;
+    let parse = |digits: &str| digits.parse::<u16>().ok().filter(|&value| digits.len() == 5 && value > 0);
+    let last = parse(number).and(parse(count))?;
+    Some((1..=last).map(|number| path.with_file_name(format!("{stem}-{number:05}-of-{count}.gguf"))).collect())
+}
