@@ -1,5 +1,7 @@
 //! The commands and their flags, which are a contract.
 
+mod sharing;
+
 use std::path::PathBuf;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
@@ -9,10 +11,11 @@ use qconv_quantize::{Effort, SetRule};
 use qconv_serve::engine::Draft;
 
 use crate::units::parse_size;
+pub use sharing::{ExportFormat, Keygen, Publish, Rm, Trust};
 
 const AFTER_HELP: &str = "\
 SOURCE is a hub repository (owner/name[@revision], or its URL), a checkpoint folder or an unquantized artifact.
-MODEL is an artifact folder, or a SOURCE to run unquantized.
+MODEL is an artifact folder, a published repository, or a SOURCE to run unquantized.
 Left out, each comes from ./qconv.toml, or else from the previous command:
 
   qconv pull HuggingFaceTB/SmolLM2-135M-Instruct && qconv quantize && qconv serve";
@@ -36,7 +39,7 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Download a checkpoint into the Hugging Face cache, checking every file
+    /// Download a checkpoint or a published artifact into the Hugging Face cache, checking every file
     Pull(Pull),
     /// Make a lossless artifact
     Convert(Convert),
@@ -50,8 +53,16 @@ pub enum Command {
     Inspect(Inspect),
     /// Check every byte of an artifact against its hashes
     Verify(Verify),
-    /// Write a model as GGUF, without quantizing it again
+    /// Write a model for llama.cpp, vLLM or SGLang, without quantizing it again
     Export(Export),
+    /// Put an artifact, with a model card and checksums, into a hub repository or a folder
+    Publish(Publish),
+    /// Make a key pair for signing
+    Keygen(Keygen),
+    /// Show the models, downloads and unfinished work on disk
+    List,
+    /// Delete some of what `list` shows
+    Rm(Rm),
     /// Get one reply, or chat in the terminal
     Run(Run),
     /// Serve an OpenAI-compatible API
@@ -64,6 +75,8 @@ pub enum Command {
 pub struct Pull {
     /// owner/name[@revision], or the URL of the model's page
     pub repo: Option<String>,
+    #[command(flatten)]
+    pub trust: Trust,
 }
 
 #[derive(Args)]
@@ -140,6 +153,7 @@ pub struct Quantize {
 
 #[derive(Args)]
 pub struct Eval {
+    /// A MODEL, or a GGUF file from any tool
     pub model: Option<String>,
     /// What to compare with [default: the model's own source]
     #[arg(long, value_name = "SOURCE")]
@@ -166,14 +180,19 @@ pub struct Inspect {
 #[derive(Args)]
 pub struct Verify {
     pub model: Option<String>,
+    #[command(flatten)]
+    pub trust: Trust,
 }
 
 #[derive(Args)]
 pub struct Export {
     pub model: Option<String>,
-    /// The GGUF file. A vision tower goes beside it, as mmproj-FILE
-    #[arg(short, long, value_name = "FILE")]
+    /// The GGUF file, beside which a vision tower goes as mmproj-FILE; or the checkpoint's folder
+    #[arg(short, long, value_name = "FILE|DIR")]
     pub output: PathBuf,
+    /// What to write
+    #[arg(long, default_value = "gguf")]
+    pub format: ExportFormat,
     /// Leave out the MTP head, which older readers reject
     #[arg(long)]
     pub no_mtp: bool,
@@ -186,6 +205,8 @@ pub struct Export {
 #[derive(Args)]
 pub struct Decoding {
     pub model: Option<String>,
+    #[command(flatten)]
+    pub trust: Trust,
     /// Tokens drafted per step: auto, or 0 to 8. It never changes a reply
     #[arg(long, default_value_t, value_name = "auto|N")]
     pub draft: Draft,

@@ -6,9 +6,13 @@ mod location;
 mod machine;
 mod output;
 mod progress;
+mod published;
+mod recipe;
 mod report;
 mod settings;
 mod source;
+mod spelling;
+mod storage;
 mod units;
 
 use std::process::ExitCode;

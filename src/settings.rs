@@ -1,17 +1,17 @@
 //! Where a left-out SOURCE or MODEL comes from: `./qconv.toml`, or else the previous command.
 
 use std::io::Write;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::{env, fs};
 
 use anyhow::{Context, Result, bail};
-use qconv_quantize::{WrongCall, read_text};
+use qconv_quantize::WrongCall;
 use serde::{Deserialize, Serialize};
 
 use crate::location::Location;
 use crate::output::{note, warn};
+use crate::recipe::{FILE as PROJECT_FILE, Recipe};
 
-const PROJECT_FILE: &str = "qconv.toml";
 const PREVIOUS_FILE: &str = "previous.json";
 
 /// The folder of qconv's own state and default outputs.
@@ -20,26 +20,6 @@ pub fn home() -> Result<PathBuf> {
     let data = || variable("XDG_DATA_HOME").or_else(|| Some(env::home_dir()?.join(".local/share")));
     let home = variable("QCONV_HOME").or_else(|| Some(data()?.join("qconv")));
     home.context("there is no home folder to keep models in\nhint: set QCONV_HOME")
-}
-
-#[derive(Default, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Project {
-    source: Option<String>,
-    model: Option<String>,
-}
-
-impl Project {
-    fn read() -> Result<Self> {
-        let path = Path::new(PROJECT_FILE);
-        if !path.exists() {
-            return Ok(Self::default());
-        }
-        toml::from_str(&read_text(path)?).map_err(|error| {
-            let hint = r#"hint: it may hold `source = "owner/name"` and `model = "folder"`"#;
-            WrongCall(format!("{PROJECT_FILE}: {}\n{hint}", error.to_string().trim_end())).into()
-        })
-    }
 }
 
 fn from_project(key: &str, text: Option<&str>) -> Result<Option<Location>> {
@@ -85,7 +65,7 @@ fn announced(location: Location, origin: &str) -> Location {
 }
 
 pub fn default_source() -> Result<Option<Location>> {
-    if let Some(source) = from_project("source", Project::read()?.source.as_deref())? {
+    if let Some(source) = from_project("source", Recipe::read()?.source.as_deref())? {
         return Ok(Some(announced(source, PROJECT_FILE)));
     }
     Ok(Previous::read().source.map(|source| announced(source, "the previous command")))
@@ -100,7 +80,7 @@ pub fn model(given: Option<&str>) -> Result<Location> {
     if let Some(text) = given {
         return Location::parse(text);
     }
-    let (project, previous) = (Project::read()?, Previous::read());
+    let (project, previous) = (Recipe::read()?, Previous::read());
     if let Some(model) = from_project("model", project.model.as_deref())? {
         return Ok(announced(model, PROJECT_FILE));
     }

@@ -1,19 +1,17 @@
 //! Opens a [`Location`], pulling it first if need be.
 
-use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use qconv_convert::{Checkpoint, Outline, parse_config};
-use qconv_format::{Artifact, MODEL_FILES, Manifest, Provenance, TensorSource, verify_artifact};
-use qconv_hub::{Hash, HubConfig, HubFile, RepoId, Snapshot};
-use qconv_quantize::WrongCall;
+use qconv_format::{Artifact, MODEL_FILES, Manifest, Provenance, PublicKey, TensorSource};
+use qconv_hub::{HubConfig, Snapshot};
 
 use crate::location::Location;
 use crate::output::warn;
-use crate::progress;
 use crate::settings::{self, Previous};
+use crate::{progress, published};
 
 /// A model whose files have passed every hash that there is for them.
 pub struct Source {
@@ -33,37 +31,28 @@ fn check_config(config: &[u8]) -> Result<()> {
 }
 
 /// A commit that is already in the cache needs no hub.
-pub fn pull(name: &str, commit: Option<&str>) -> Result<Snapshot> {
+pub fn pull(name: &str, commit: Option<&str>, key: Option<&PublicKey>) -> Result<Snapshot> {
     let config = HubConfig::from_env()?;
-    let mut repo = config.parse_repo(name)?;
-    let fetch = |config: &HubConfig, repo: &RepoId| {
-        qconv_hub::pull(config, repo, &MODEL_FILES, &check_config, &progress::Downloads::default())
+    let (repo, progress) = (published::pinned(&config, name, commit)?, progress::Downloads::default());
+    let fetch = |config: &HubConfig| match key {
+        Some(key) => qconv_hub::pull_signed(config, &repo, key, &progress),
+        None => qconv_hub::pull(config, &repo, &MODEL_FILES, &check_config, &progress),
     };
-    if let Some(commit) = commit {
-        repo = format!("{}@{commit}", repo.full_name()).parse()?;
-        if let Ok(snapshot) = fetch(&HubConfig { offline: true, ..config.clone() }, &repo) {
-            return Ok(snapshot);
-        }
+    if commit.is_some()
+        && let Ok(snapshot) = fetch(&HubConfig { offline: true, ..config.clone() })
+    {
+        return Ok(snapshot);
     }
-    fetch(&config, &repo)
-}
-
-pub fn verify(folder: &Path) -> Result<Manifest> {
-    verify_artifact(folder, &progress::bytes("checking hashes"))
-}
-
-/// For the commands that work on nothing but artifacts.
-pub fn artifact_folder(location: &Location) -> Result<PathBuf> {
-    match location {
-        Location::Folder(folder) if Artifact::is_artifact(folder) => Ok(folder.clone()),
-        _ => bail!(WrongCall(format!(
-            "`{location}` is not an artifact: it has no qconv.json\nhint: make one with `qconv quantize` or `qconv convert`"
-        ))),
-    }
+    fetch(&config)
 }
 
 impl Source {
-    pub fn open(mut location: Location) -> Result<Self> {
+    pub fn open(location: Location) -> Result<Self> {
+        Self::open_signed(location, None)
+    }
+
+    /// With a key, it opens only an artifact that the key signed.
+    pub fn open_signed(mut location: Location, key: Option<&PublicKey>) -> Result<Self> {
         let checkpoint = |folder: &Path| -> Result<_> {
             let checkpoint = Checkpoint::open(folder)?;
             checkpoint.warnings().iter().for_each(warn);
@@ -72,14 +61,22 @@ impl Source {
         let contents = match &mut location {
             // An artifact that lost its manifest should be reported as that, not as a strange checkpoint.
             Location::Folder(folder) if Artifact::is_artifact(&folder) || has_artifact_remains(folder) => {
-                verify(folder)?;
+                published::check(folder, key, None)?;
                 Contents::Artifact(Arc::new(Artifact::open(folder)?))
+            }
+            Location::Folder(folder) if key.is_some() => {
+                bail!("`{}` is not a signed artifact\nhint: leave out --key", folder.display())
             }
             Location::Folder(folder) => Contents::Checkpoint(checkpoint(folder)?, None),
             Location::Repository { name, commit } => {
-                let snapshot = pull(name, commit.as_deref())?;
+                let snapshot = pull(name, commit.as_deref(), key)?;
                 *commit = Some(snapshot.commit.clone());
-                Contents::Checkpoint(checkpoint(&snapshot.folder)?, Some(snapshot))
+                if snapshot.is_artifact() {
+                    published::check(&snapshot.folder, key, Some(&snapshot))?;
+                    Contents::Artifact(Arc::new(Artifact::open(&snapshot.folder)?))
+                } else {
+                    Contents::Checkpoint(checkpoint(&snapshot.folder)?, Some(snapshot))
+                }
             }
         };
         Ok(Self { location, contents })
@@ -91,7 +88,7 @@ impl Source {
         let (config, progress) = (HubConfig::from_env()?, progress::Downloads::default());
         let snapshot =
             qconv_hub::pull_outline(&config, &config.parse_repo(name)?, &MODEL_FILES, &check_config, &progress)?;
-        if snapshot.missing_bytes == 0 {
+        if snapshot.missing_bytes == 0 || snapshot.is_artifact() {
             return Self::open(location);
         }
         Ok(Self { location, contents: Contents::Outline(Arc::new(Outline::open(&snapshot.folder)?), snapshot) })
@@ -134,8 +131,11 @@ impl Source {
         }
     }
 
-    /// The repository, or else the folder's own name.
+    /// The repository that it is in or came from, or else the folder's own name.
     pub fn name(&self) -> String {
+        if let Location::Repository { name, .. } = &self.location {
+            return name.split('@').next().unwrap_or(name).to_owned();
+        }
         let path = PathBuf::from(self.location.to_string());
         self.repository().unwrap_or_else(|| path.file_name().unwrap_or("model".as_ref()).to_string_lossy().into())
     }
@@ -151,10 +151,7 @@ impl Source {
             }
             Contents::Outline(..) => Ok(Provenance { repository: self.repository(), ..Provenance::default() }),
             Contents::Checkpoint(checkpoint, snapshot) => {
-                let sha256 = |file: &HubFile| {
-                    matches!(file.hash, Hash::Sha256(_)).then(|| (file.name.clone(), file.hash.to_string()))
-                };
-                let known: BTreeMap<_, _> = snapshot.iter().flat_map(|all| &all.files).filter_map(sha256).collect();
+                let known = snapshot.as_ref().map(Snapshot::sha256_hashes).unwrap_or_default();
                 Ok(Provenance {
                     repository: self.repository(),
                     commit: snapshot.as_ref().map(|snapshot| snapshot.commit.clone()),

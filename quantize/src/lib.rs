@@ -36,4 +36,4 @@ pub use pipeline::{calibrate, convert, quantize};
 pub use plan::plan;
 pub use progress::{Event, Progress, Stage};
 pub use recipe::{Effort, Recipe, SetRule, Target, WrongCall};
-pub use text::read_text;
+pub use text::{built_in_calibration_sha256, read_text};

@@ -1,19 +1,22 @@
 //! `qconv inspect`, `verify` and `export`.
 
-use anyhow::Result;
-use qconv_convert::{ExportOptions, export_gguf};
-use qconv_format::{Manifest, Outcome, StagedFile};
+use anyhow::{Result, bail};
+use qconv_convert::{ExportOptions, ExportedFile, export_compressed_tensors, export_gguf};
+use qconv_format::{Manifest, Outcome, PublicKey, SIGNATURE_FILE, StagedFile};
+use qconv_quantize::WrongCall;
 use serde_json::json;
 
 use super::{Common, summary};
-use crate::arguments::{Export, Inspect, Verify};
+use crate::arguments::{Export, ExportFormat, Inspect, Verify};
+use crate::location::Location;
 use crate::output::{note, print, print_json};
-use crate::source::{self, Source, artifact_folder};
+use crate::published::{self, Need};
+use crate::source::Source;
 use crate::{progress, report, settings, units};
 
 pub(super) fn inspect(common: &Common, arguments: Inspect) -> Result<()> {
-    let location = settings::model(arguments.model.as_deref())?;
-    let manifest = Manifest::read(artifact_folder(&location)?)?;
+    let mut location = settings::model(arguments.model.as_deref())?;
+    let manifest = Manifest::read(published::folder(&mut location, Need::Manifest, None)?)?;
     settings::remember_model(&location);
     match arguments.html {
         Some(Some(path)) => {
@@ -30,15 +33,22 @@ pub(super) fn inspect(common: &Common, arguments: Inspect) -> Result<()> {
 }
 
 pub(super) fn verify(common: &Common, arguments: Verify) -> Result<()> {
-    let location = settings::model(arguments.model.as_deref())?;
-    let manifest = source::verify(&artifact_folder(&location)?)?;
+    let (mut location, key) = (settings::model(arguments.model.as_deref())?, arguments.trust.read()?);
+    let folder = published::folder(&mut location, Need::Everything, key.as_ref())?;
+    let manifest = published::verify(&location, &folder, key.as_ref())?;
+    if key.is_none() && folder.join(SIGNATURE_FILE).exists() {
+        note("its signature was not checked; --key does that");
+    }
     settings::remember_model(&location);
     let files: Vec<_> = manifest.shards.iter().chain(&manifest.files).collect();
     let (count, bytes) = (files.len(), files.iter().map(|file| file.bytes).sum());
+    let signer = key.as_ref().map(PublicKey::fingerprint);
     if common.json {
-        return print_json(&json!({"path": location.to_string(), "files": count, "bytes": bytes}));
+        let path = folder.to_string_lossy();
+        return print_json(&json!({"path": path, "files": count, "bytes": bytes, "signed_by": signer}));
     }
-    print(&format!("{location} is whole: {count} files, {}\n", units::size(bytes))).map(drop)
+    let signed = signer.map(|signer| format!(", signed by {signer}")).unwrap_or_default();
+    print(&format!("{location} is whole: {count} files, {}{signed}\n", units::size(bytes))).map(drop)
 }
 
 pub(super) fn export(common: &Common, arguments: Export) -> Result<()> {
@@ -51,7 +61,16 @@ pub(super) fn export(common: &Common, arguments: Export) -> Result<()> {
         force: arguments.force,
         progress: &progress::bytes("exporting"),
     };
-    let files = export_gguf(&*model.tensors(), &arguments.output, options)?;
+    let (tensors, path) = (model.tensors(), arguments.output);
+    let files = match arguments.format {
+        ExportFormat::Gguf => export_gguf(&*tensors, &path, options)?,
+        ExportFormat::CompressedTensors if Location::folder(&path).is_ok_and(|output| output == model.location) => {
+            bail!(WrongCall(format!("`{}` is the input of this command\nhint: choose another output", path.display())))
+        }
+        ExportFormat::CompressedTensors => {
+            vec![ExportedFile { outcome: export_compressed_tensors(&*tensors, &path, options)?, path }]
+        }
+    };
     model.remember();
     for file in files.iter().filter(|file| file.outcome == Outcome::AlreadyThere) {
         note(format_args!("{} is already there", file.path.display()));

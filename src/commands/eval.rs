@@ -1,6 +1,9 @@
 //! `qconv eval`.
 
+use std::path::Path;
+
 use anyhow::{Result, bail};
+use qconv_convert::GgufModel;
 use qconv_quantize::{EvaluationText, WrongCall, evaluate};
 
 use super::{Common, summary};
@@ -11,7 +14,15 @@ use crate::source::Source;
 use crate::{progress, settings};
 
 pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
-    let model = Source::open(settings::model(arguments.model.as_deref())?)?;
+    let location = settings::model(arguments.model.as_deref())?;
+    if let Location::Folder(path) = &location
+        && path.is_file()
+    {
+        // A link into the cache has lost its name, by which the other parts of a split model are found.
+        let typed = arguments.model.clone().filter(|typed| Path::new(typed).is_file());
+        return eval_gguf(common, typed.as_ref().map_or(path, Path::new), arguments);
+    }
+    let model = Source::open(location)?;
     let base = match &arguments.base {
         Some(base) => Some(Source::open(Location::parse(base)?)?),
         None => own_source(&model)?,
@@ -25,6 +36,31 @@ pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
         return print_json(&quality);
     }
     let mut table = Table::default();
+    summary::add_quality(&mut table, &quality);
+    table.print()
+}
+
+fn eval_gguf(common: &Common, path: &Path, arguments: Eval) -> Result<()> {
+    let missing = "a GGUF file does not say what it was made from\nhint: name that checkpoint with --base";
+    let base = match &arguments.base {
+        Some(base) => Location::parse(base)?,
+        None => settings::default_source()?.ok_or(WrongCall(missing.into()))?,
+    };
+    GgufModel::check(path)?;
+    let (base, device) = (Source::open(base)?, common.device());
+    let model = GgufModel::open(path, base.tensors())?;
+    note(format_args!("comparing with {} on {}", base.location, device.name()));
+    let text = EvaluationText { file: arguments.text, chunks: arguments.chunks };
+    let quality = evaluate(&device, &model, &*base.tensors(), &text, &progress::job())?;
+    let (bytes, weights) = model.size();
+    let bits = 8.0 * bytes as f64 / weights as f64;
+    if common.json {
+        let mut fields = serde_json::to_value(quality)?;
+        (fields["language_bytes"], fields["bits_per_weight"]) = (bytes.into(), bits.into());
+        return print_json(&fields);
+    }
+    let mut table = Table::default();
+    summary::add_sizes(&mut table, bytes, bits, 0);
     summary::add_quality(&mut table, &quality);
     table.print()
 }

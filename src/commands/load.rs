@@ -16,7 +16,7 @@ use crate::source::Source;
 use crate::{machine, settings, units};
 
 pub(super) fn source(decoding: &Decoding) -> Result<Source> {
-    Source::open(settings::model(decoding.model.as_deref())?)
+    Source::open_signed(settings::model(decoding.model.as_deref())?, decoding.trust.read()?.as_ref())
 }
 
 pub(super) fn model(common: &Common, source: &Source, decoding: &Decoding, mtp: bool) -> Result<Model> {

@@ -10,11 +10,12 @@ use crate::arguments::Pull;
 use crate::location::Location;
 use crate::output::{Table, note, print_json};
 use crate::settings::{self, Previous};
-use crate::{source, units};
+use crate::{published, source, units};
 
 const DEFAULT_REPOSITORY: &str = "Qwen/Qwen3.5-0.8B";
 
 pub(super) fn pull(common: &Common, arguments: Pull) -> Result<()> {
+    let key = arguments.trust.read()?;
     let name = match arguments.repo {
         Some(text) => {
             let repo = HubConfig::from_env()?.parse_repo(&text);
@@ -22,7 +23,10 @@ pub(super) fn pull(common: &Common, arguments: Pull) -> Result<()> {
         }
         None => default_repository()?,
     };
-    let snapshot = source::pull(&name, None)?;
+    let snapshot = source::pull(&name, None, key.as_ref())?;
+    if snapshot.is_artifact() {
+        published::check(&snapshot.folder, key.as_ref(), Some(&snapshot))?;
+    }
     Previous { source: Some(Location::Repository { name, commit: Some(snapshot.commit.clone()) }), model: None }.save();
 
     let (repository, bytes) = (snapshot.repo.full_name(), snapshot.files.iter().map(|file| file.size).sum());

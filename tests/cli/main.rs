@@ -2,10 +2,16 @@
 
 mod bad_input;
 mod defaults;
+mod disk;
+mod exports;
 mod frozen;
 mod main_job;
 mod peers;
+mod publish;
+mod publish_peers;
+mod recipes;
 mod server;
+mod signatures;
 
 use std::ffi::OsStr;
 use std::fs;

@@ -108,6 +108,11 @@ fn plain_chat(messages: &[Value]) -> String {
     texts.into_iter().flatten().flat_map(|text| [text, "\n\n"]).collect()
 }
 
+/// The `calibration_sha256` in the recipe of an artifact that was calibrated on the built-in text.
+pub fn built_in_calibration_sha256() -> String {
+    hex::encode(BUILT_IN.iter().fold(Sha256::new(), |hash, (_, text)| hash.chain_update(text)).finalize())
+}
+
 /// Whether two models give ordinary text the same tokens.
 pub(crate) fn same_tokens(one: &dyn TensorSource, other: &dyn TensorSource) -> Result<bool> {
     if one.file("tokenizer.json")? == other.file("tokenizer.json")? {

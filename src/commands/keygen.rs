@@ -1,0 +1,43 @@
+//! `qconv keygen`.
+
+use anyhow::{Result, ensure};
+use qconv_format::{PrivateKey, PublicKey, StagedFile};
+use serde_json::json;
+
+use super::Common;
+use crate::arguments::Keygen;
+use crate::output::{Table, note, print_json};
+use crate::settings;
+
+/// A key is never replaced, since whatever it signed could then never be signed again.
+pub(super) fn keygen(common: &Common, arguments: Keygen) -> Result<()> {
+    let folder = arguments.output.map_or_else(|| settings::home().map(|home| home.join("keys")), Ok)?;
+    let (private, public) = (folder.join("private.pem"), folder.join("public.pem"));
+    let existing = private.symlink_metadata().is_ok().then(|| PrivateKey::read(&private)).transpose()?;
+    let already_there = existing.is_some();
+    let key = existing.map_or_else(PrivateKey::generate, Ok)?;
+    ensure!(
+        !public.exists() || PublicKey::read(&public).is_ok_and(|found| found == key.public_key()),
+        "`{}` belongs to another key\nhint: choose another folder with -o",
+        public.display()
+    );
+    if already_there {
+        note(format_args!("{} is already there, and stays", private.display()));
+    } else {
+        key.write(&private)?;
+    }
+    if !public.exists() {
+        let pem = key.public_key().to_pem();
+        let mut file = StagedFile::create(&public, pem.len() as u64, false)?;
+        file.write(pem.as_bytes())?;
+        file.commit()?;
+    }
+    let (private, public, fingerprint) =
+        (private.to_string_lossy(), public.to_string_lossy(), key.public_key().fingerprint());
+    if common.json {
+        return print_json(&json!({
+            "private_key": private, "public_key": public, "fingerprint": fingerprint, "already_there": already_there,
+        }));
+    }
+    Table::default().add("private key", private).add("public key", public).add("fingerprint", fingerprint).print()
+}

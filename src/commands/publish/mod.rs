@@ -1,0 +1,158 @@
+//! `qconv publish`.
+
+mod release;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use qconv_format::{Artifact, Changes, PrivateKey, ReleaseFile, SIGNATURE_FILE, folder_changes, publish_folder};
+use qconv_hub::{HubConfig, Progress, PublishOptions, Published, Publisher, RepoId, Stage};
+use qconv_quantize::WrongCall;
+use serde_json::json;
+
+use super::Common;
+use crate::arguments::Publish;
+use crate::location::Location;
+use crate::output::{note, print, print_json, warn};
+use crate::published::{self, Need};
+use crate::storage::{self, Scratch};
+use crate::{progress, settings, units};
+
+enum Target {
+    Folder(PathBuf),
+    Repository(RepoId),
+}
+
+impl Target {
+    /// Nothing goes to a hub if it could have meant a folder.
+    fn parse(text: &str, config: &HubConfig) -> Result<Self> {
+        let path = match (Path::new(text).strip_prefix("~"), std::env::home_dir()) {
+            (Ok(rest), Some(home)) => home.join(rest),
+            _ => text.into(),
+        };
+        if path.exists() || path.is_absolute() || text.starts_with('.') || !text.contains('/') {
+            return Ok(Self::Folder(path));
+        }
+        let has_parent = text.split('/').next().is_some_and(|first| Path::new(first).is_dir());
+        match config.parse_repo(text) {
+            Ok(_) if has_parent => bail!(WrongCall(format!(
+                "`{text}` could be a new folder or a hub repository\n\
+                 hint: write `./{text}` for the folder, or `hf.co/{text}` for the repository"
+            ))),
+            Ok(repo) => Ok(Self::Repository(repo)),
+            Err(_) if has_parent => Ok(Self::Folder(path)),
+            Err(error) => bail!(WrongCall(format!("{error:#}, or start a folder's path with `./`"))),
+        }
+    }
+}
+
+pub(super) fn publish(common: &Common, arguments: Publish) -> Result<()> {
+    let (config, bars) = (HubConfig::from_env()?, progress::Downloads::default());
+    let target = Target::parse(&arguments.to, &config)?;
+    let key = arguments.sign.as_deref().map(PrivateKey::read).transpose()?;
+    let mut location = settings::model(arguments.model.as_deref())?;
+    let repo = match &target {
+        Target::Repository(repo) => Some(repo),
+        Target::Folder(folder) => check_folder(folder, &location, &arguments).map(|()| None)?,
+    };
+    let options = PublishOptions { private: arguments.private, force: arguments.force };
+    let connect = |repo| {
+        let publisher = Publisher::new(&config, repo, options, &bars)?;
+        publisher.check_access().map(|()| publisher)
+    };
+    let publisher = match repo.map(connect).transpose() {
+        Err(error) if arguments.dry_run => {
+            warn(format_args!("this would fail, and the hub was not asked what it has: {error:#}"));
+            None
+        }
+        publisher => publisher?,
+    };
+
+    let folder = published::folder(&mut location, Need::Everything, None)?;
+    published::verify(&location, &folder, None)?;
+    let (artifact, scratch) = (Artifact::open(folder)?, Scratch::open(&arguments.to)?);
+    let files = release::assemble(&artifact, &arguments, &config, repo, key.as_ref(), scratch.folder())?;
+    let (changes, commit) = match (&target, publisher) {
+        (Target::Folder(folder), _) if arguments.dry_run => (folder_changes(&files, folder, arguments.force)?, None),
+        (Target::Folder(folder), _) => {
+            storage::record_output(folder);
+            let show = |file: &ReleaseFile, done| {
+                bars.update(
+                    &file.name,
+                    if done < file.bytes { Stage::Uploading } else { Stage::Done },
+                    done,
+                    file.bytes,
+                );
+            };
+            (publish_folder(&files, folder, arguments.force, &show)?, None)
+        }
+        (_, None) => {
+            (Changes { missing: files.iter().map(|file| file.name.clone()).collect(), ..Changes::default() }, None)
+        }
+        (_, Some(publisher)) if arguments.dry_run => (publisher.changes(&files)?, None),
+        (_, Some(publisher)) => {
+            let summary = format!("Publish {:.2} bits per weight with qconv", artifact.manifest().bits_per_weight());
+            let Published { commit, changes } = publisher.publish(&files, &summary)?;
+            (changes, Some(commit))
+        }
+    };
+    if !arguments.dry_run {
+        settings::remember_model(&location);
+    }
+    if changes.removed.iter().any(|name| name == SIGNATURE_FILE) {
+        warn("the earlier release was signed and this one is not; --sign signs it");
+    }
+    if key.is_some() && !changes.foreign.is_empty() {
+        warn(format_args!("a copy with these other files there fails its signature: {}", changes.foreign.join(", ")));
+    }
+    let reference = match (&target, &commit) {
+        (Target::Repository(repo), Some(commit)) => format!("{}@{commit}", repo.full_name()),
+        (Target::Repository(repo), None) => repo.to_string(),
+        (Target::Folder(folder), _) => {
+            folder.canonicalize().or_else(|_| std::path::absolute(folder))?.display().to_string()
+        }
+    };
+    if common.json {
+        let describe = |file: &ReleaseFile| {
+            let changed = changes.missing.contains(&file.name);
+            json!({"name": file.name, "bytes": file.bytes, "sha256": file.sha256, "changed": changed})
+        };
+        return print_json(&json!({
+            "reference": reference,
+            "repository": repo.map(RepoId::full_name),
+            "commit": commit,
+            "files": files.iter().map(describe).collect::<Vec<_>>(),
+            "removed": changes.removed,
+            "signed_by": key.map(|key| key.public_key().fingerprint()),
+            "already_there": changes.is_empty(),
+            "dry_run": arguments.dry_run,
+        }));
+    }
+    if arguments.dry_run {
+        return print(&format!("{}nothing was sent to {reference}\n", listing(&files, &changes))).map(drop);
+    }
+    note(match changes.is_empty() {
+        true => "every file was already there".to_owned(),
+        false => format!("published {} of {} files, and read them back", changes.missing.len(), files.len()),
+    });
+    print(&format!("{reference}\n")).map(drop)
+}
+
+fn check_folder(folder: &Path, model: &Location, arguments: &Publish) -> Result<()> {
+    let shown = folder.display();
+    if Location::folder(folder).is_ok_and(|folder| folder == *model) {
+        bail!(WrongCall(format!("`{shown}` is the input of this command\nhint: publish to another folder")));
+    }
+    if arguments.private {
+        bail!(WrongCall(format!("--private is for a repository, and `{shown}` is a folder\nhint: write `owner/name`")));
+    }
+    qconv_format::check_destination(folder)
+}
+
+fn listing(files: &[ReleaseFile], changes: &Changes) -> String {
+    let line = |file: &ReleaseFile| {
+        let action = if changes.missing.contains(&file.name) { "send" } else { "keep" };
+        format!("{action:6}  {:>10}  {}\n", units::size(file.bytes), file.name)
+    };
+    files.iter().map(line).chain(changes.removed.iter().map(|name| format!("remove  {:10}  {name}\n", ""))).collect()
+}

@@ -1,0 +1,68 @@
+//! Gathers what is published beside the artifact's own files.
+
+use std::path::Path;
+
+use anyhow::Result;
+use qconv_convert::{ExportOptions, export_gguf};
+use qconv_format::{Artifact, PrivateKey, ReleaseFile, TensorSource, release_files};
+use qconv_hub::{CARD_FILE, Card, HubConfig, Licence, RepoId};
+use qconv_quantize::built_in_calibration_sha256;
+
+use crate::arguments::Publish;
+use crate::output::warn;
+use crate::progress;
+use crate::published::pinned;
+
+pub(super) fn assemble(
+    artifact: &Artifact,
+    arguments: &Publish,
+    config: &HubConfig,
+    repo: Option<&RepoId>,
+    key: Option<&PrivateKey>,
+    scratch: &Path,
+) -> Result<Vec<ReleaseFile>> {
+    let (manifest, provenance) = (artifact.manifest(), &artifact.manifest().provenance);
+    let source =
+        provenance.repository.as_ref().and_then(|name| pinned(config, name, provenance.commit.as_deref()).ok());
+    let base_model = arguments.base_model.clone().or(source);
+    if base_model.is_none() {
+        warn("the card names no base model, as the source was a folder; --base-model names it");
+    }
+    let licence =
+        arguments.license.clone().map_or_else(|| licence(artifact, config, base_model.as_ref()), |id| Ok(Some(id)))?;
+
+    let mut companions = Vec::new();
+    if arguments.gguf {
+        let name = repo.or(base_model.as_ref()).map_or("model", RepoId::name);
+        let path = scratch.join(format!("{}.gguf", if name.starts_with('_') { "model" } else { name }));
+        let (name, progress) = (provenance.repository.clone(), &progress::bytes("exporting"));
+        for file in export_gguf(artifact, path, ExportOptions { name, progress, ..ExportOptions::default() })? {
+            companions.push(ReleaseFile::read(&file.path)?);
+        }
+    }
+    let card = Card {
+        manifest,
+        repo,
+        base_model: base_model.as_ref(),
+        licence: licence.as_ref(),
+        signer: key.map(|key| key.public_key().fingerprint()),
+        exports: companions.iter().map(|file| file.name.clone()).collect(),
+        built_in_calibration: &built_in_calibration_sha256(),
+    };
+    companions.push(ReleaseFile::create(scratch, CARD_FILE, card.render().as_bytes())?);
+    release_files(artifact, companions, key, scratch)
+}
+
+/// What the base model's card declares, or else what the licence file is.
+fn licence(artifact: &Artifact, config: &HubConfig, base_model: Option<&RepoId>) -> Result<Option<Licence>> {
+    let declared = base_model.map_or(Ok(None), |repo| Licence::of_repo(config, repo)).unwrap_or_else(|error| {
+        let cause = error.to_string();
+        warn(format_args!("cannot read the licence in the base model's card: {}", cause.lines().next().unwrap_or("")));
+        None
+    });
+    let licence = declared.or(artifact.file("LICENSE")?.map(|text| Licence::of_text(&text)));
+    if licence.is_none() {
+        warn("the card names no licence, as none was found for the source; --license names it");
+    }
+    Ok(licence)
+}

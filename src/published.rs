@@ -1,0 +1,91 @@
+//! Artifacts wherever they are: in a folder or in a hub repository, signed or not.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail};
+use qconv_format::{Artifact, MODEL_FILES, Manifest, PublicKey, RESTORE_HINT, Scope, Verification};
+use qconv_hub::{HubConfig, RepoId, Snapshot};
+use qconv_quantize::WrongCall;
+
+use crate::arguments::Trust;
+use crate::location::Location;
+use crate::{progress, source};
+
+impl Trust {
+    pub fn read(&self) -> Result<Option<PublicKey>> {
+        self.key.as_deref().map(PublicKey::read).transpose()
+    }
+}
+
+pub fn not_an_artifact(location: &impl std::fmt::Display) -> WrongCall {
+    WrongCall(format!(
+        "`{location}` is not an artifact: it has no qconv.json\nhint: make one with `qconv quantize` or `qconv convert`"
+    ))
+}
+
+/// Checks an artifact before use. With a key that means every file, since the signature covers them all.
+pub fn check(folder: &Path, key: Option<&PublicKey>, just_pulled: Option<&Snapshot>) -> Result<Manifest> {
+    let scope = if key.is_some() { full_scope(folder) } else { Scope::Model };
+    let known = just_pulled.map(Snapshot::sha256_hashes).unwrap_or_default();
+    Verification { scope, key, known }.run(folder, &progress::bytes("checking hashes")).map_err(|error| {
+        // The files are as the hub has them, so pulling again would not help.
+        let hint =
+            "hint: the repository was changed after it was published; try an earlier revision, or tell its owner";
+        if just_pulled.is_some() { with_hint(error, hint) } else { error }
+    })
+}
+
+/// Checks every file, and repairs nothing.
+pub fn verify(location: &Location, folder: &Path, key: Option<&PublicKey>) -> Result<Manifest> {
+    let verification = Verification { scope: full_scope(folder), key, ..Verification::default() };
+    verification.run(folder, &progress::bytes("checking hashes")).map_err(|error| match location {
+        Location::Repository { name, .. } => {
+            with_hint(error, &format!("hint: `qconv pull {name}` fetches the files that differ from the hub's"))
+        }
+        Location::Folder(_) => error,
+    })
+}
+
+fn full_scope(folder: &Path) -> Scope {
+    if qconv_hub::is_snapshot(folder) { Scope::Pulled } else { Scope::Everything }
+}
+
+fn with_hint(error: anyhow::Error, hint: &str) -> anyhow::Error {
+    format!("{error:#}").strip_suffix(RESTORE_HINT).map_or(error, |findings| anyhow!("{findings}{hint}"))
+}
+
+/// How much of a repository to fetch when the cache has no copy.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Need {
+    Manifest,
+    Everything,
+}
+
+/// The folder of an artifact as it is now, for the commands that work on nothing else. Pins a repository's commit.
+pub fn folder(location: &mut Location, need: Need, key: Option<&PublicKey>) -> Result<PathBuf> {
+    let (name, commit) = match location {
+        Location::Folder(folder) if Artifact::is_artifact(&folder) => return Ok(folder.clone()),
+        Location::Folder(_) => bail!(not_an_artifact(location)),
+        Location::Repository { name, commit } => (name, commit),
+    };
+    let config = HubConfig::from_env()?;
+    let repo = pinned(&config, name, commit.as_deref())?;
+    let (found, folder) = match qconv_hub::cached_artifact(&config, &repo) {
+        Some(cached) => cached,
+        None if qconv_hub::has_cached_checkpoint(&config, &repo) => bail!(not_an_artifact(name)),
+        None => {
+            let refuse = |_: &[u8]| Err(not_an_artifact(name).into());
+            let outline =
+                qconv_hub::pull_outline(&config, &repo, &MODEL_FILES, &refuse, &progress::Downloads::default())?;
+            let snapshot = if need == Need::Manifest { outline } else { source::pull(name, commit.as_deref(), key)? };
+            (snapshot.commit, snapshot.folder)
+        }
+    };
+    *commit = Some(found);
+    Ok(folder)
+}
+
+pub fn pinned(config: &HubConfig, name: &str, commit: Option<&str>) -> Result<RepoId> {
+    let repo = config.parse_repo(name)?;
+    commit.map_or(Ok(repo.clone()), |commit| format!("{}@{commit}", repo.full_name()).parse())
+}

@@ -1,0 +1,206 @@
+//! `./qconv.toml`: which model a folder is about, and how to quantize it.
+
+use std::fmt::Display;
+use std::num::NonZeroU32;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, bail};
+use qconv_kernels::DType;
+use qconv_quantize::{Effort, SetRule, WrongCall, read_text};
+use schemars::JsonSchema;
+use serde::de::Error;
+use serde::{Deserialize, Deserializer};
+
+use crate::arguments::{CalibrationText, Quantize};
+use crate::location::Location;
+use crate::output::note;
+use crate::spelling::did_you_mean;
+use crate::units::parse_size;
+
+pub const FILE: &str = "qconv.toml";
+
+/// A qconv recipe. The options are those of `qconv quantize`, whose flags overrule them.
+#[derive(Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(title = "qconv.toml", extend("not" = {"anyOf": [
+    {"required": ["bits", "size"]}, {"required": ["bits", "type"]}, {"required": ["size", "type"]},
+]}))]
+pub struct Recipe {
+    /// For pull, convert, calibrate and quantize: `owner/name[@revision]`, or a checkpoint folder.
+    pub source: Option<String>,
+    /// For the other commands. Without it they take what was last made from `source`.
+    pub model: Option<String>,
+    /// The quantized artifact's folder.
+    output: Option<PathBuf>,
+    /// Bits per weight of the language model.
+    bits: Option<f64>,
+    /// Bytes of the language model, such as "16GiB".
+    size: Option<Size>,
+    /// One type for every large matrix.
+    #[serde(rename = "type")]
+    #[schemars(with = "Option<DType>")]
+    dtype: Option<Parsed<DType>>,
+    /// "REGEX=TYPE" for the matrices whose GGUF name matches. The last match wins.
+    #[schemars(with = "Option<Vec<String>>")]
+    set: Option<Vec<Parsed<SetRule>>>,
+    /// Files of plain text or JSON Lines, in place of the built-in text.
+    calibration: Option<Vec<PathBuf>>,
+    /// How many tokens to calibrate on.
+    calibration_tokens: Option<NonZeroU32>,
+    /// One length for every calibration sequence.
+    calibration_length: Option<NonZeroU32>,
+    /// An importance matrix from `qconv calibrate` or llama-imatrix.
+    imatrix: Option<PathBuf>,
+    /// How hard rounding works.
+    #[schemars(with = "Option<String>", extend("enum" = ["fast", "normal", "max"]))]
+    effort: Option<Parsed<Effort>>,
+    /// How many chunks of held-out text the closing evaluation scores.
+    eval_chunks: Option<NonZeroU32>,
+    /// The model to take the MTP head from.
+    mtp_from: Option<String>,
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged, expecting = "expected a number of bytes, or a size in quotes such as \"16GiB\"")]
+enum Size {
+    Bytes(u64),
+    Text(String),
+}
+
+/// A string that is read as the flag of the same name is.
+struct Parsed<T>(T);
+
+impl<'de, T: std::str::FromStr<Err: Display>> Deserialize<'de> for Parsed<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let parsed = String::deserialize(deserializer)?.trim().parse();
+        parsed.map(Self).map_err(|error: T::Err| D::Error::custom(error.to_string().replace("\nhint: ", "; ")))
+    }
+}
+
+fn wrong(cause: impl Display, hint: impl Display) -> WrongCall {
+    WrongCall(format!("{FILE}: {cause}\nhint: {hint}"))
+}
+
+fn count(value: Option<NonZeroU32>) -> Option<usize> {
+    value.map(|value| value.get() as usize)
+}
+
+impl Recipe {
+    /// An empty one if there is no file.
+    pub fn read() -> Result<Self> {
+        if Path::new(FILE).exists() { Self::parse(&read_text(Path::new(FILE))?) } else { Ok(Self::default()) }
+    }
+
+    fn parse(text: &str) -> Result<Self> {
+        let recipe: Self = toml::from_str(text).map_err(|error| {
+            let schema = schemars::schema_for!(Self);
+            let keys =
+                || schema.as_value()["properties"].as_object().into_iter().flatten().map(|(key, _)| key.as_str());
+            let unknown = error.message().strip_prefix("unknown field `").and_then(|rest| rest.split_once('`'));
+            let shown = error.to_string();
+            match unknown.zip(shown.rsplit_once(", expected one of")) {
+                Some(((key, _), (cause, _))) => {
+                    let all = keys().collect::<Vec<_>>().join(", ");
+                    wrong(cause, format_args!("{}The keys, which go in no table, are {all}", did_you_mean(key, keys())))
+                }
+                None => wrong(
+                    shown.trim_end(),
+                    r#"write lines such as `source = "owner/name"`, `bits = 4.5` and `set = ["attn_v=q8_0"]`"#,
+                ),
+            }
+        })?;
+        if [recipe.bits.is_some(), recipe.size.is_some(), recipe.dtype.is_some()].iter().filter(|&&set| set).count() > 1
+        {
+            bail!(wrong("`bits`, `size` and `type` each say how large the model is", "keep one of them"));
+        }
+        recipe.size_in_bytes()?;
+        Ok(recipe)
+    }
+
+    fn size_in_bytes(&self) -> Result<Option<u64>, WrongCall> {
+        match &self.size {
+            Some(Size::Text(text)) => {
+                parse_size(text).map(Some).map_err(|hint| wrong(format!("`size` is {text:?}"), hint))
+            }
+            Some(Size::Bytes(bytes)) => Ok(Some(*bytes)),
+            None => Ok(None),
+        }
+    }
+
+    /// The options belong to the file's own source, so a command that names another gets none.
+    pub fn for_source(given: Option<&str>) -> Result<Self> {
+        let recipe = Self::read()?;
+        let place = |text: &str| Some(Location::parse(text.trim()).ok()?.to_string().split('@').next()?.to_owned());
+        let is_other = given.zip(recipe.source.as_deref()).is_some_and(|(given, own)| place(given) != place(own));
+        Ok(if is_other { Self::default() } else { recipe })
+    }
+
+    /// Fills in what the command line left out.
+    pub fn complete_text(&self, text: &mut CalibrationText) {
+        announce(self.fill_text(text));
+    }
+
+    fn fill_text(&self, text: &mut CalibrationText) -> Vec<Option<&'static str>> {
+        let files = self.calibration.clone().filter(|_| text.calibration.is_empty());
+        vec![
+            files.map(|files| text.calibration = files).map(|()| "calibration"),
+            fill("calibration_tokens", &mut text.calibration_tokens, count(self.calibration_tokens)),
+            fill("calibration_length", &mut text.calibration_length, count(self.calibration_length)),
+        ]
+    }
+
+    /// Fills in what the command line left out. Its `--set` rules come after the file's, and so win.
+    pub fn complete(self, arguments: &mut Quantize, has_effort: bool) -> Result<()> {
+        let mut taken = self.fill_text(&mut arguments.text);
+        if arguments.bits.is_none() && arguments.size.is_none() && arguments.dtype.is_none() {
+            taken.push(fill("bits", &mut arguments.bits, self.bits));
+            taken.push(fill("size", &mut arguments.size, self.size_in_bytes()?));
+            taken.push(fill("type", &mut arguments.dtype, self.dtype.map(|dtype| dtype.0)));
+        }
+        if let Some(rules) = self.set {
+            arguments.set.splice(..0, rules.into_iter().map(|rule| rule.0));
+            taken.push(Some("set"));
+        }
+        if let Some(Parsed(effort)) = self.effort.filter(|_| !has_effort) {
+            arguments.effort = effort;
+            taken.push(Some("effort"));
+        }
+        taken.extend([
+            fill("imatrix", &mut arguments.imatrix, self.imatrix),
+            fill("eval_chunks", &mut arguments.eval_chunks, count(self.eval_chunks)),
+            fill("mtp_from", &mut arguments.artifact.mtp_from, self.mtp_from),
+            fill("output", &mut arguments.artifact.output, self.output),
+        ]);
+        announce(taken);
+        Ok(())
+    }
+}
+
+/// Gives the key if the file's value was taken.
+fn fill<T>(key: &'static str, flag: &mut Option<T>, value: Option<T>) -> Option<&'static str> {
+    *flag = Some(value.filter(|_| flag.is_none())?);
+    Some(key)
+}
+
+fn announce(taken: Vec<Option<&str>>) {
+    let keys: Vec<_> = taken.into_iter().flatten().collect();
+    if !keys.is_empty() {
+        note(format_args!("taking {} from {FILE}", keys.join(", ")));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_recipes_schema_is_current() {
+        let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("schemas/recipe.schema.json");
+        let generated = serde_json::to_string_pretty(&schemars::schema_for!(Recipe)).unwrap() + "\n";
+        if std::env::var_os("QCONV_UPDATE_SCHEMAS").is_some() {
+            std::fs::write(&path, &generated).unwrap();
+        }
+        let is_current = std::fs::read_to_string(path).unwrap() == generated;
+        assert!(is_current, "the schema is stale; run `QCONV_UPDATE_SCHEMAS=1 cargo test --bin qconv schema`");
+    }
+}

@@ -1,0 +1,155 @@
+//! What qconv keeps on disk: models, downloads and unfinished work.
+
+mod records;
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, ensure};
+use qconv_format::{Artifact, EXPORT_FILE, discard_partial_folder, partial_path, remove_artifact};
+use qconv_hub::{CachedRepo, HubConfig};
+use serde::Serialize;
+
+use crate::settings;
+pub use records::{Scratch, record_output};
+
+const WORK_SUFFIX: &str = ".qconv-work";
+const PARTIAL_SUFFIX: &str = ".qconv-partial";
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Kind {
+    Model,
+    Download,
+    Unfinished,
+}
+
+#[derive(Serialize)]
+pub struct Item {
+    pub kind: Kind,
+    /// Unfinished work has the name of what it would become.
+    pub name: String,
+    #[serde(serialize_with = "lossy")]
+    pub path: PathBuf,
+    pub bytes: u64,
+    /// Whether a process is working on it now.
+    pub in_use: bool,
+    /// The path of the output that it is, or would become.
+    #[serde(skip)]
+    pub output: PathBuf,
+    #[serde(skip)]
+    repo: Option<CachedRepo>,
+}
+
+fn lossy<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_str(&path.to_string_lossy())
+}
+
+impl Item {
+    fn new(kind: Kind, name: &str, path: PathBuf, output: &Path) -> Self {
+        let in_use =
+            kind == Kind::Unfinished && is_locked(&if path.is_dir() { path.join("lock") } else { path.clone() });
+        Self {
+            kind,
+            name: name.to_owned(),
+            bytes: bytes_in(&path),
+            path,
+            in_use,
+            output: output.to_owned(),
+            repo: None,
+        }
+    }
+
+    /// Gives the bytes freed, which leave out any files that the user put into a model's folder.
+    pub fn remove(&self) -> Result<u64> {
+        let path = &self.path;
+        ensure!(!self.in_use, "`{}` is in use\nhint: wait for that qconv to finish, or stop it", self.name);
+        let failed = |error| anyhow!("cannot remove `{}`: {error}\nhint: check its permissions", path.display());
+        let before = bytes_in(path);
+        match (self.kind, &self.repo) {
+            (Kind::Unfinished, Some(repo)) => repo.remove_partial_files()?,
+            (_, Some(repo)) => repo.remove()?,
+            (Kind::Model, _) => remove_artifact(path).map_err(failed)?,
+            _ if !path.is_dir() => fs::remove_file(path).map_err(failed)?,
+            _ if Some(path) == partial_path(&self.output).as_ref() => discard_partial_folder(&self.output)?,
+            _ => fs::remove_dir_all(path).map_err(failed)?,
+        }
+        Ok(before.saturating_sub(bytes_in(path)))
+    }
+}
+
+/// Sorted by kind and name.
+pub fn items() -> Result<Vec<Item>> {
+    let home = settings::home()?;
+    let home = home.canonicalize().unwrap_or(home);
+    let (models, mut items) = (home.join("models"), downloads()?);
+    let models = models.canonicalize().unwrap_or(models);
+    let outputs: BTreeSet<_> = entries(&models).map(output_of).chain(records::outputs()).collect();
+    for output in &outputs {
+        let name = output.strip_prefix(&models).unwrap_or(output).to_string_lossy();
+        if !output.is_symlink() && (Artifact::is_artifact(output) || output.join(EXPORT_FILE).is_file()) {
+            items.push(Item::new(Kind::Model, &name, output.clone(), output));
+        }
+        let work = PathBuf::from(OsString::from_iter([output.as_os_str(), WORK_SUFFIX.as_ref()]));
+        let unfinished = [work].into_iter().chain(partial_path(output)).filter(|path| path.exists());
+        items.extend(unfinished.map(|path| Item::new(Kind::Unfinished, &name, path, output)));
+    }
+    for path in entries(&home.join(records::SCRATCH_FOLDER)) {
+        let name = path.strip_prefix(&home).unwrap_or(&path).to_string_lossy();
+        items.push(Item::new(Kind::Unfinished, &name, path.clone(), &path));
+    }
+    items.sort_by(|a, b| (a.kind, &a.name).cmp(&(b.kind, &b.name)));
+    Ok(items)
+}
+
+/// The cache is shared with other programs, so only the repositories that qconv can read count.
+fn downloads() -> Result<Vec<Item>> {
+    let is_ours = |snapshot: &PathBuf| {
+        Artifact::is_artifact(snapshot)
+            || fs::read(snapshot.join("config.json")).is_ok_and(|config| qconv_convert::parse_config(&config).is_ok())
+    };
+    let mut items = Vec::new();
+    for repo in CachedRepo::all(&HubConfig::from_env()?).into_iter().filter(|repo| repo.snapshots().iter().any(is_ours))
+    {
+        let (name, folder, partial) = (repo.repo.full_name(), repo.folder(), repo.partial_files());
+        let item = |kind, path, bytes| Item {
+            kind,
+            name: name.clone(),
+            path,
+            bytes,
+            in_use: repo.is_busy(),
+            output: folder.clone(),
+            repo: Some(repo.clone()),
+        };
+        let partial_bytes = partial.iter().map(|path| bytes_in(path)).sum();
+        items.push(item(Kind::Download, folder.clone(), bytes_in(&folder).saturating_sub(partial_bytes)));
+        items.extend(partial.first().map(|_| item(Kind::Unfinished, folder.join("blobs"), partial_bytes)));
+    }
+    Ok(items)
+}
+
+/// What `path` is, or is the unfinished work on.
+fn output_of(path: PathBuf) -> PathBuf {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let output = name.strip_suffix(WORK_SUFFIX).or_else(|| name.strip_prefix('.')?.strip_suffix(PARTIAL_SUFFIX));
+    output.map_or_else(|| path.clone(), |output| path.with_file_name(output))
+}
+
+fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+/// Links are not followed, since removing one frees nothing.
+fn bytes_in(path: &Path) -> u64 {
+    match path.symlink_metadata() {
+        Ok(metadata) if metadata.is_dir() => entries(path).map(|entry| bytes_in(&entry)).sum(),
+        Ok(metadata) if metadata.is_file() => metadata.len(),
+        _ => 0,
+    }
+}
+
+fn is_locked(path: &Path) -> bool {
+    File::open(path).is_ok_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock)))
+}

@@ -1,0 +1,78 @@
+//! What qconv leaves under its home so that its work can be found again after a kill.
+
+use std::ffi::OsString;
+use std::fs::{self, File, TryLockError};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, bail};
+use qconv_format::hash_bytes;
+
+use super::entries;
+use crate::settings;
+
+/// A file for each output, so that commands which run at once need no lock.
+const OUTPUTS_FOLDER: &str = "outputs";
+pub(super) const SCRATCH_FOLDER: &str = "publishing";
+
+fn short_hash(bytes: &[u8]) -> String {
+    hash_bytes(bytes)[..16].to_owned()
+}
+
+/// Lets `qconv list` find an output outside the home, and the unfinished work beside it.
+pub fn record_output(path: &Path) {
+    let write = || -> Result<()> {
+        let path = std::path::absolute(path)?;
+        let (folder, path) = (settings::home()?.join(OUTPUTS_FOLDER), path.as_os_str().as_bytes());
+        fs::create_dir_all(&folder)?;
+        Ok(fs::write(folder.join(short_hash(path)), path)?)
+    };
+    // The command does not depend on it, and warns elsewhere of a home that cannot be written.
+    let _ = write();
+}
+
+/// With links and `..` resolved, as the writers resolve them.
+pub(super) fn outputs() -> Vec<PathBuf> {
+    let read = |record: PathBuf| {
+        let path = PathBuf::from(OsString::from_vec(fs::read(record).ok()?));
+        path.canonicalize().ok().or_else(|| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?)))
+    };
+    settings::home().map(|home| entries(&home.join(OUTPUTS_FOLDER)).filter_map(read).collect()).unwrap_or_default()
+}
+
+/// An empty folder for the files that a publish adds. It goes when this is dropped, or with the next like publish.
+pub struct Scratch {
+    root: PathBuf,
+    files: PathBuf,
+    _lock: File,
+}
+
+impl Scratch {
+    pub fn open(target: &str) -> Result<Self> {
+        let identity = std::path::absolute(target).unwrap_or_default();
+        let root = settings::home()?.join(SCRATCH_FOLDER).join(short_hash(identity.as_os_str().as_bytes()));
+        let failed =
+            |error| anyhow!("cannot write `{}`: {error}\nhint: set QCONV_HOME to another folder", root.display());
+        let lock = fs::create_dir_all(&root).and_then(|()| File::create(root.join("lock"))).map_err(failed)?;
+        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+            bail!("another qconv is publishing to `{target}`\nhint: wait for it to finish");
+        }
+        let files = root.join("files");
+        if files.exists() {
+            fs::remove_dir_all(&files).map_err(failed)?;
+        }
+        fs::create_dir(&files).map_err(failed)?;
+        Ok(Self { root, files, _lock: lock })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.files
+    }
+}
+
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        // `qconv list` shows whatever stays.
+        let _ = fs::remove_dir_all(&self.root);
+    }
+}
