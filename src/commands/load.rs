@@ -29,7 +29,7 @@ pub(super) struct Load {
 }
 
 pub(super) fn source(decoding: &Decoding) -> Result<Source> {
-    Source::open(settings::model(decoding.model.as_deref())?)
+    Source::open_signed(settings::model(decoding.model.as_deref())?, decoding.trust.read()?.as_ref())
 }
 
 /// The model, and its plan if it is on cards. `architecture` is the source's, with any longer context.
