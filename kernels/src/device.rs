@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use crate::sampling::Sampling;
+use crate::vision::VisionOps;
 use crate::{DType, KvCache, Matrix, RecurrentCache, Routing, Solver, WeightShape, Weights};
 
 /// Tokens in one page of a [`KvCache`].
@@ -259,6 +260,11 @@ pub trait Device: Solver {
 
     /// `None` if logits are as well sampled on the host.
     fn sampling(&self) -> Option<&dyn Sampling> {
+        None
+    }
+
+    /// `None` if the device cannot run a vision tower.
+    fn vision(&self) -> Option<&dyn VisionOps> {
         None
     }
 

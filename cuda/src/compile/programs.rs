@@ -23,6 +23,8 @@ pub(super) const SOURCES: &[(&str, &str)] = sources![
     "rows.cu",
     "sampling.cu",
     "tile.cuh",
+    "vision_attention.cu",
+    "vision_rows.cu",
 ];
 
 /// Kernels that are compiled together, when the first of them is needed.
@@ -41,6 +43,10 @@ pub enum Program {
     DeltaNet {
         head_size: usize,
     },
+    VisionRows,
+    VisionAttention {
+        head_size: usize,
+    },
 }
 
 impl Program {
@@ -48,6 +54,8 @@ impl Program {
     pub fn usual() -> Vec<Self> {
         let mut programs = vec![Self::Rows, Self::Experts, Self::Sampling, Self::DeltaNet { head_size: 128 }];
         programs.extend(DType::ALL.map(Self::Linear));
+        programs.push(Self::VisionRows);
+        programs.extend([64, 72].map(|head_size| Self::VisionAttention { head_size }));
         for kv_type in [KvType::F32, KvType::Bf16, KvType::Q8] {
             let shapes = [(256, 4), (256, 6), (256, 8), (64, 3)];
             programs.extend(shapes.map(|(head_size, queries)| Self::Attention { head_size, queries, kv_type }));
@@ -71,6 +79,8 @@ impl Program {
                 };
                 ("attention.cu", define(&[("HEAD_SIZE", &head_size), ("QUERIES", &queries), ("VALUE_BYTES", &bytes)]))
             }
+            Self::VisionRows => ("vision_rows.cu", String::new()),
+            Self::VisionAttention { head_size } => ("vision_attention.cu", define(&[("HEAD_SIZE", &head_size)])),
             Self::DeltaNet { head_size } => {
                 ("delta_net.cu", define(&[("HEAD_SIZE", &head_size), ("MAX_TENTATIVE", &MAX_TENTATIVE)]))
             }

@@ -8,11 +8,13 @@ mod rows;
 mod sampling;
 mod solver;
 mod values;
+mod vision;
 mod weights;
 
 use std::ops::Range;
 
 use qconv_kernels::sampling::Sampling;
+use qconv_kernels::vision::VisionOps;
 use qconv_kernels::{
     AttentionInputs, AttentionShape, DType, DeltaInputs, DeltaShape, Device, DeviceError, KvCache, KvType, Matrix,
     Memory, Opaque, Precision, ROW_GROUP, RecurrentCache, Routes, Routing, Span, WeightShape, Weights,
@@ -54,6 +56,10 @@ impl Device for Cuda {
     }
 
     fn sampling(&self) -> Option<&dyn Sampling> {
+        Some(self)
+    }
+
+    fn vision(&self) -> Option<&dyn VisionOps> {
         Some(self)
     }
 

@@ -6,6 +6,7 @@ mod experts;
 mod linear;
 mod rows;
 mod sampling;
+mod vision;
 
 use std::sync::OnceLock;
 
@@ -45,6 +46,7 @@ pub fn checks(device: &dyn Device) -> Vec<Check> {
         all.extend(family());
     }
     all.extend(device.sampling().map(|_| sampling::checks()).unwrap_or_default());
+    all.extend(device.vision().map(|_| vision::checks()).unwrap_or_default());
     all
 }
 

@@ -16,10 +16,10 @@ use super::simd::{LANES, Simd, dispatch};
 use super::tile::{self, Line, Tiled};
 use crate::{AttentionInputs, AttentionShape, KvType, Matrix, PAGE_TOKENS, Span};
 
-const STRETCH_PAGES: usize = 16;
+pub(super) const STRETCH_PAGES: usize = 16;
 const STRETCH: usize = STRETCH_PAGES * PAGE_TOKENS;
 /// About how many queries (rows times the heads of a group) share each read of a stretch.
-const TASK_QUERIES: usize = 48;
+pub(super) const TASK_QUERIES: usize = 48;
 
 /// Some rows of one sequence, for the query heads of one KV head.
 struct Task<'a> {
@@ -35,11 +35,11 @@ struct Task<'a> {
 
 /// Unnormalized attention of some queries over some keys.
 #[derive(Default)]
-struct Softmax {
+pub(super) struct Softmax {
     /// Per query, the largest score and the sum of `exp(score - largest)`.
-    totals: Vec<(f32, f32)>,
+    pub totals: Vec<(f32, f32)>,
     /// Per query, the values weighted by those exponentials.
-    mixed: Vec<Line>,
+    pub mixed: Vec<Line>,
 }
 
 impl Cpu {
@@ -128,7 +128,7 @@ impl Cpu {
     }
 }
 
-fn rotate(head: &mut [f32], cosines: &[f32], sines: &[f32], adjacent_pairs: bool) {
+pub(super) fn rotate(head: &mut [f32], cosines: &[f32], sines: &[f32], adjacent_pairs: bool) {
     let turn =
         |a: &mut f32, b: &mut f32, (cos, sin): (&f32, &f32)| (*a, *b) = (*a * cos - *b * sin, *b * cos + *a * sin);
     let angles = cosines.iter().zip(sines);
@@ -256,7 +256,7 @@ impl Batch<'_> {
 
 /// Turns the `seen` scores into exponentials and the others into zero. Gives the largest score and the sum.
 #[inline(always)]
-fn exponentiate<S: Simd>(simd: S, scores: &mut [Line], seen: Range<usize>) -> (f32, f32) {
+pub(super) fn exponentiate<S: Simd>(simd: S, scores: &mut [Line], seen: Range<usize>) -> (f32, f32) {
     let flat: &mut [f32] = bytemuck::cast_slice_mut(scores);
     flat[..seen.start].fill(f32::NEG_INFINITY);
     flat[seen.end..].fill(f32::NEG_INFINITY);
@@ -276,7 +276,7 @@ fn exponentiate<S: Simd>(simd: S, scores: &mut [Line], seen: Range<usize>) -> (f
 impl Softmax {
     /// A query that saw none of `later`'s keys keeps its values exactly, as it is scaled by `exp(0)`.
     #[inline(always)]
-    fn merge<S: Simd>(&mut self, simd: S, later: &Self) {
+    pub(super) fn merge<S: Simd>(&mut self, simd: S, later: &Self) {
         let panels = self.mixed.len() / self.totals.len();
         let mixed = self.mixed.chunks_exact_mut(panels).zip(later.mixed.chunks_exact(panels));
         for ((ours, theirs), (mixed, later)) in self.totals.iter_mut().zip(&later.totals).zip(mixed) {
@@ -291,10 +291,10 @@ impl Softmax {
 }
 
 /// Queries times pages of keys.
-struct Scores<'a, const BF16: bool> {
-    queries: &'a [&'a [f32]],
-    keys: &'a [&'a [u8]],
-    scores: &'a mut [Line],
+pub(super) struct Scores<'a, const BF16: bool> {
+    pub queries: &'a [&'a [f32]],
+    pub keys: &'a [&'a [u8]],
+    pub scores: &'a mut [Line],
 }
 
 impl<const BF16: bool> Tiled for Scores<'_, BF16> {
@@ -308,11 +308,11 @@ impl<const BF16: bool> Tiled for Scores<'_, BF16> {
 }
 
 /// Exponentials times pages of values.
-struct Mix<'a, const BF16: bool> {
-    scores: &'a [Line],
-    values: &'a [&'a [u8]],
-    mixed: &'a mut [Line],
-    panels: usize,
+pub(super) struct Mix<'a, const BF16: bool> {
+    pub scores: &'a [Line],
+    pub values: &'a [&'a [u8]],
+    pub mixed: &'a mut [Line],
+    pub panels: usize,
 }
 
 impl<const BF16: bool> Tiled for Mix<'_, BF16> {

@@ -5,6 +5,7 @@ use super::delta_net::Slots;
 use super::kv_pages::KvPages;
 use super::panels::Panels;
 use crate::handles::Opaque;
+use crate::vision::VisionOps;
 use crate::{
     AttentionInputs, AttentionShape, DType, DeltaInputs, DeltaShape, Device, DeviceError, KvCache, KvType, Matrix,
     Precision, RecurrentCache, Reference, Routes, Routing, Span, WeightShape, Weights,
@@ -14,6 +15,10 @@ impl Device for Cpu {
     fn name(&self) -> String {
         let threads = self.pool.threads();
         format!("cpu ({}, {threads} thread{})", self.isa.name(), if threads == 1 { "" } else { "s" })
+    }
+
+    fn vision(&self) -> Option<&dyn VisionOps> {
+        Some(self)
     }
 
     fn upload(&self, rows: usize, columns: usize, values: Vec<f32>) -> Matrix {

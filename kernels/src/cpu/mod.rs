@@ -15,6 +15,7 @@ mod rowwise;
 pub(crate) mod simd;
 pub(crate) mod solver;
 mod tile;
+mod vision;
 
 use pool::Pool;
 use simd::Isa;

@@ -4,9 +4,11 @@ mod attention;
 mod delta_net;
 mod sampling;
 mod solver;
+mod vision;
 
 use crate::handles::Opaque;
 use crate::sampling::Sampling;
+use crate::vision::VisionOps;
 use crate::{
     AttentionInputs, AttentionShape, DType, DeltaInputs, DeltaShape, Device, DeviceError, KvCache, KvType, Matrix,
     Precision, ROW_GROUP, RecurrentCache, Routes, Routing, Span, WeightShape, Weights, blocks,
@@ -54,6 +56,10 @@ impl Device for Reference {
     }
 
     fn sampling(&self) -> Option<&dyn Sampling> {
+        Some(self)
+    }
+
+    fn vision(&self) -> Option<&dyn VisionOps> {
         Some(self)
     }
 
