@@ -47,7 +47,7 @@ fn eval_gguf(common: &Common, path: &Path, arguments: Eval) -> Result<()> {
         None => settings::default_source()?.ok_or(WrongCall(missing.into()))?,
     };
     GgufModel::check(path)?;
-    let (base, device) = (Source::open(base)?, common.device());
+    let (base, device) = (Source::open(base)?, common.device()?);
     let model = GgufModel::open(path, base.tensors())?;
     note(format_args!("comparing with {} on {}", base.location, device.name()));
     let text = EvaluationText { file: arguments.text, chunks: arguments.chunks };
