@@ -1,5 +1,7 @@
 //! Each kernel's speed at the widths of Qwen3.6-27B, beside that of a plain copy.
 
+mod solver;
+
 use std::time::Instant;
 
 use anyhow::Result;
@@ -194,9 +196,5 @@ impl Timer<'_> {
         self.time("sampling x 1".into(), Unit::Gigabytes, 4 * vocabulary, || {
             device.receive(device, &logits).map(|logits| sampling.choose(logits, &draws))
         })
-    }
-
-    fn solver(&mut self) -> Result<()> {
-        Ok(())
     }
 }

@@ -8,6 +8,7 @@ mod handles;
 mod reference;
 pub mod sampling;
 mod solver;
+pub mod solving;
 
 pub use cpu::Cpu;
 pub use device::*;

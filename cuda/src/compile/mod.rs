@@ -11,6 +11,7 @@ use std::sync::OnceLock;
 use nvrtc::Nvrtc;
 pub use programs::Program;
 use programs::SOURCES;
+pub(crate) use programs::{LEAF, MOST_CANDIDATES, PANEL};
 use sha2::{Digest, Sha256};
 
 use crate::{CudaError, driver_version};

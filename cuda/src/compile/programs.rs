@@ -1,7 +1,15 @@
 //! The kernel files, and the constants that each is compiled with.
 
 use qconv_kernels::blocks::{Grid, Levels};
+use qconv_kernels::solving::SHIFT_STRIDE;
 use qconv_kernels::{DType, KvType, MAX_TENTATIVE};
+
+/// Rows that a factorization takes without a matrix product.
+pub(crate) const LEAF: usize = 32;
+/// Columns rounded between two matrix products.
+pub(crate) const PANEL: usize = 256;
+/// For one group's scale and minimum.
+pub(crate) const MOST_CANDIDATES: usize = 320;
 
 macro_rules! sources {
     ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
@@ -15,13 +23,19 @@ pub(super) const SOURCES: &[(&str, &str)] = sources![
     "common.cuh",
     "delta_net.cu",
     "experts.cu",
+    "factor.cu",
     "float_linear.cu",
+    "gemm.cu",
     "gguf.cuh",
+    "gguf_writer.cuh",
+    "group_search.cuh",
     "kv_pages.cuh",
     "linear.cuh",
     "panel.cuh",
+    "rounding.cu",
     "rows.cu",
     "sampling.cu",
+    "statistics.cu",
     "tile.cuh",
 ];
 
@@ -41,6 +55,11 @@ pub enum Program {
     DeltaNet {
         head_size: usize,
     },
+    Statistics,
+    Gemm,
+    Factor,
+    /// To a block type.
+    Rounding(DType),
 }
 
 impl Program {
@@ -52,6 +71,8 @@ impl Program {
             let shapes = [(256, 4), (256, 6), (256, 8), (64, 3)];
             programs.extend(shapes.map(|(head_size, queries)| Self::Attention { head_size, queries, kv_type }));
         }
+        programs.extend([Self::Statistics, Self::Gemm, Self::Factor]);
+        programs.extend(DType::ALL.into_iter().filter(|dtype| dtype.is_quantized()).map(Self::Rounding));
         programs
     }
 
@@ -73,6 +94,17 @@ impl Program {
             }
             Self::DeltaNet { head_size } => {
                 ("delta_net.cu", define(&[("HEAD_SIZE", &head_size), ("MAX_TENTATIVE", &MAX_TENTATIVE)]))
+            }
+            Self::Statistics => ("statistics.cu", String::new()),
+            Self::Gemm => ("gemm.cu", String::new()),
+            Self::Factor => ("factor.cu", define(&[("LEAF", &LEAF), ("PANEL", &PANEL)])),
+            Self::Rounding(dtype) => {
+                let search = define(&[
+                    ("PANEL", &PANEL),
+                    ("MOST_CANDIDATES", &MOST_CANDIDATES),
+                    ("SHIFT_STRIDE", &SHIFT_STRIDE),
+                ]);
+                ("rounding.cu", block_constants(dtype) + &search)
             }
         };
         format!("{constants}#include \"{file}\"\n")

@@ -4,8 +4,10 @@ mod attention;
 mod delta_net;
 mod experts;
 mod linear;
+mod rounding;
 mod rows;
 mod sampling;
+mod solver;
 
 use std::sync::OnceLock;
 
@@ -45,6 +47,7 @@ pub fn checks(device: &dyn Device) -> Vec<Check> {
         all.extend(family());
     }
     all.extend(device.sampling().map(|_| sampling::checks()).unwrap_or_default());
+    all.extend([solver::checks, rounding::checks].into_iter().flat_map(|family| family()));
     all
 }
 

@@ -114,13 +114,13 @@ impl Solver for Reference {
         let share = |row: usize, column: usize| f64::from(triangle.feedback[row * size + column]);
         let mut solved = Matrix::host_zeros(rows.rows(), size);
         for (row, solved) in solved.host_mut().chunks_exact_mut(size).enumerate() {
-            let mut x: Vec<f64> = triangle.order.iter().map(|&column| at(rows, row, column)).collect();
+            let mut x: Vec<f64> = triangle.order.columns.iter().map(|&column| at(rows, row, column)).collect();
             for j in (0..size).rev() {
                 x[j] -= sum(j + 1..size, |k| share(k, j) * x[k]);
             }
             for j in 0..size {
                 x[j] = x[j] / f64::from(triangle.pivots[j]) - sum(0..j, |k| share(j, k) * x[k]);
-                solved[triangle.order[j]] = (x[j] * triangle.inverse_scale()) as f32;
+                solved[triangle.order.columns[j]] = (x[j] * triangle.order.inverse_scale()) as f32;
             }
         }
         solved

@@ -4,9 +4,9 @@ use half::f16;
 
 use super::group::{Candidate, Extent, Group, MAX_GROUP_LEN, Rounded, Units};
 use super::lanes::Lanes;
-use super::plan::Plan;
 use crate::blocks::{Block, MAX_BLOCK_LEN, MAX_GROUPS};
 use crate::cpu::simd::{LANES, Simd};
+use crate::solving::Plan;
 
 /// Columns rounded between two matrix products.
 pub(super) const PANEL: usize = MAX_BLOCK_LEN;

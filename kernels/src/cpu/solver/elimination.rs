@@ -40,19 +40,19 @@ impl Cpu {
 
     /// Replaces each row of `rows` by itself times `Hd⁻¹`.
     pub(super) fn solve_slab(&self, triangle: &Triangle, rows: &mut [f32]) {
-        let size = triangle.order.len();
+        let size = triangle.order.columns.len();
         let width = rows.len() / size;
         let mut turned = Vec::with_capacity(rows.len());
-        for &column in &triangle.order {
+        for &column in &triangle.order.columns {
             turned.extend(rows[column..].iter().step_by(size));
         }
         self.substitute(triangle, &mut turned, 0..size, true);
         for (values, &pivot) in turned.chunks_exact_mut(width).zip(&triangle.pivots) {
-            let factor = triangle.inverse_scale() / f64::from(pivot);
+            let factor = triangle.order.inverse_scale() / f64::from(pivot);
             values.iter_mut().for_each(|value| *value = (f64::from(*value) * factor) as f32);
         }
         self.substitute(triangle, &mut turned, 0..size, false);
-        for (values, &column) in turned.chunks_exact(width).zip(&triangle.order) {
+        for (values, &column) in turned.chunks_exact(width).zip(&triangle.order.columns) {
             rows[column..].iter_mut().step_by(size).zip(values).for_each(|(stored, value)| *stored = *value);
         }
     }
@@ -62,7 +62,7 @@ impl Cpu {
         if rows.len() == 1 {
             return;
         }
-        let (size, width) = (triangle.order.len(), values.len() / rows.len());
+        let (size, width) = (triangle.order.columns.len(), values.len() / rows.len());
         let middle = if rows.len() <= LEAF { rows.start + rows.len() / 2 } else { middle(&rows) };
         let (upper, lower) = values.split_at_mut((middle - rows.start) * width);
         let (upper, lower) = ((upper, rows.start..middle), (lower, middle..rows.end));

@@ -4,14 +4,11 @@
 //! in trying many. All are scored without feedback, which is cheap, and the best few again with it.
 
 use super::lanes::{Lanes, ROUNDER};
-use super::plan::{Plan, SHIFT_STRIDE};
 use crate::blocks::{IQ4_LEVELS, Levels};
 use crate::cpu::simd::{LANES, Simd};
+use crate::solving::{BATCH, MAX_FINALISTS, Plan, SHIFT_STRIDE};
 
 pub(super) const MAX_GROUP_LEN: usize = 32;
-/// Candidates that go through feedback together, to hide the latency of each one's chain of columns.
-pub(super) const BATCH: usize = 4;
-pub(super) const MAX_FINALISTS: usize = 8 * BATCH;
 
 /// A block's `d` and `dmin`.
 #[derive(Clone, Copy)]

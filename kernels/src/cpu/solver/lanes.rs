@@ -9,8 +9,6 @@ pub(super) const ROUNDER: f32 = 12_582_912.0;
 const F16_MAX: f32 = 65_504.0;
 const F16_TINIEST: f32 = 1.0 / 16_777_216.0;
 const F16_MIN_NORMAL: f32 = 1.0 / 16_384.0;
-/// Counts as zero: far below what any block can hold, yet its square is a normal `f32`.
-pub(super) const NEGLIGIBLE: f32 = 1e-15;
 
 #[derive(Clone, Copy)]
 pub(super) struct Lanes<S: Simd>(S, S::F);

@@ -4,7 +4,6 @@ mod block;
 mod elimination;
 mod group;
 mod lanes;
-mod plan;
 mod rounding;
 #[cfg(test)]
 mod tests;

@@ -3,17 +3,12 @@
 use std::ops::Range;
 
 use super::block::{PANEL, PANEL_STRIDE, Panel, Tile};
-use super::lanes::{Lanes, NEGLIGIBLE};
-use super::plan::Plan;
-use super::triangle::{Triangle, all_finite};
+use super::lanes::Lanes;
+use super::triangle::Triangle;
 use crate::blocks::{encode_bf16, encode_f32};
 use crate::cpu::simd::{LANES, Simd};
+use crate::solving::{FARTHEST, NEGLIGIBLE, Plan, all_finite, costs};
 use crate::{DType, Factor, Matrix, Search, SolverError};
-
-/// No block reaches this far. Clipping weights here keeps their squares finite.
-const FARTHEST: f32 = 1e9;
-/// Even a column that calibration never saw active gets this share of the mean importance.
-const MIN_IMPORTANCE: f64 = 1e-4;
 
 /// What a rounding minimizes.
 #[derive(Clone, Copy)]
@@ -53,10 +48,12 @@ impl<'a> Rounding<'a> {
             return Ok(if dtype == DType::Bf16 { encode_bf16(weights.host()) } else { encode_f32(weights.host()) });
         };
         let (order, costs, feedback) = match objective {
-            Objective::Importance(importance) => ((0..columns).collect(), costs(importance, columns)?, None),
+            Objective::Importance(importance) => {
+                ((0..columns).collect(), costs(importance.map(Matrix::host), columns)?, None)
+            }
             Objective::Feedback(factor) => {
                 let triangle = Triangle::for_rounding(factor, weights, &plan.grid);
-                (triangle.order.clone(), triangle.pivots.clone(), Some(&triangle.feedback[..]))
+                (triangle.order.columns.clone(), triangle.pivots.clone(), Some(&triangle.feedback[..]))
             }
         };
         let mut bytes = vec![0; weights.rows() * dtype.row_bytes(columns)];
@@ -119,18 +116,6 @@ impl<'a> Rounding<'a> {
             },
         );
     }
-}
-
-/// The importance relative to its mean.
-fn costs(importance: Option<&Matrix>, columns: usize) -> Result<Vec<f32>, SolverError> {
-    let Some(importance) = importance.map(Matrix::host) else { return Ok(vec![1.0; columns]) };
-    assert_eq!(importance.len(), columns, "importance of each column");
-    if !all_finite(importance) {
-        return Err(SolverError::NotFinite("importance"));
-    }
-    let values = importance.iter().map(|&value| f64::from(value.max(0.0)));
-    let mean = (values.clone().sum::<f64>() / columns as f64).max(f64::MIN_POSITIVE);
-    Ok(values.map(|value| (value / mean).max(MIN_IMPORTANCE) as f32).collect())
 }
 
 /// A panel's part of the triangle, laid out as [`Panel::feedback`] wants it.

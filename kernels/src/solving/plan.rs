@@ -1,34 +1,37 @@
 //! Which scales and minima the search tries, for each type and effort.
 
-use super::group::{BATCH, MAX_FINALISTS};
 use crate::blocks::Grid;
 use crate::{DType, Search};
 
+/// Finalists come in batches of this many, which go through feedback together on a processor.
+pub(crate) const BATCH: usize = 4;
+pub const MAX_FINALISTS: usize = 8 * BATCH;
+
 /// A search's settings. A group's *natural* step is the one at which the levels just span its weights.
-pub(super) struct Plan {
-    pub(super) dtype: DType,
-    pub(super) grid: Grid,
+pub struct Plan {
+    pub dtype: DType,
+    pub grid: Grid,
     /// The values that the lowest and the highest code stand for.
-    pub(super) lowest: f32,
-    pub(super) highest: f32,
+    pub lowest: f32,
+    pub highest: f32,
     /// Steps to try, in strides from the natural one.
-    pub(super) steps: Vec<f32>,
+    pub steps: Vec<f32>,
     /// That stride as a fraction of the natural step. It grows to one integer scale if it is less.
-    pub(super) step_stride: f32,
+    pub step_stride: f32,
     /// Where to center the levels, in strides of [`SHIFT_STRIDE`] from the middle of the weights.
-    pub(super) shifts: Vec<f32>,
+    pub shifts: Vec<f32>,
     /// How many of the candidates that do best without feedback are tried with it.
-    pub(super) finalists: usize,
+    pub finalists: usize,
     /// Values of `d` and `dmin` to try, relative to those at which the natural steps and offsets just fit.
-    pub(super) units: &'static [f32],
+    pub units: &'static [f32],
 }
 
 /// A fraction of the step. It grows to one integer minimum if it is less.
-pub(super) const SHIFT_STRIDE: f32 = 0.12;
+pub const SHIFT_STRIDE: f32 = 0.12;
 
 impl Plan {
     /// `None` for the float types.
-    pub(super) fn new(dtype: DType, search: Search) -> Option<Self> {
+    pub fn new(dtype: DType, search: Search) -> Option<Self> {
         let grid = Grid::of(dtype)?;
         // Tuned on SmolLM2-1.7B, where wider or denser windows gain about 1% at most. They reach far down so that
         // an outlier in an unimportant column can be clipped.

@@ -1,0 +1,227 @@
+// A warp's search for one group's scale and minimum. It is the CPU's, with a candidate in each lane.
+//
+// Besides the type's grid, the host defines PANEL, MOST_CANDIDATES and SHIFT_STRIDE.
+#pragma once
+#include "gguf.cuh"
+
+constexpr int GROUPS = BLOCK_LEN / GROUP_LEN;
+constexpr float LOWEST_LEVEL = HAS_TABLE ? -127 : -LEVEL_OFFSET;
+constexpr float HIGHEST_LEVEL = HAS_TABLE ? 113 : (1 << CODE_BITS) - 1 - LEVEL_OFFSET;
+constexpr float HIGHEST_SCALE = LOWEST_SCALE + (1 << SCALE_BITS) - 1;
+constexpr float HIGHEST_MIN = HAS_MINS ? (1 << SCALE_BITS) - 1 : 0;
+// Adding this rounds to a whole number, which is left in the lowest bits. A conversion would be slower.
+constexpr float ROUNDER = 12582912.0f;
+
+// `Plan` on the host.
+struct Plan {
+    // The steps, then the shifts, then the units.
+    const float* table;
+    u32 steps, shifts, units, finalists;
+    float step_stride;
+
+    DEVICE u32 candidates() const { return 1 + (HAS_MINS ? shifts : 2) * steps; }
+    DEVICE float unit(u32 index) const { return table[steps + shifts + index]; }
+};
+
+// A block's `d` and `dmin`.
+struct Units {
+    float d, dmin;
+};
+
+DEVICE float clamp(float value, float low, float high) { return fminf(fmaxf(value, low), high); }
+DEVICE float round_within(float value, float low, float high) { return clamp(value, low, high) + ROUNDER - ROUNDER; }
+DEVICE float inverse_of(float value) { return fabsf(value) < 1.17549435e-38f ? 0.0f : 1.0f / value; }
+
+// The nearest finite f16, except that only zero gives zero.
+DEVICE float nearest_f16(float value) {
+    float size = clamp(fabsf(value), 1.0f / 16777216.0f, 65504.0f), spread = size * 8193.0f;
+    size = size < 1.0f / 16384.0f ? size + 0.75f - 0.75f : spread - (spread - size);
+    return value < 0.0f ? -size : value > 0.0f ? size : 0.0f;
+}
+
+DEVICE u32 warp_min(u32 value) {
+#if __CUDA_ARCH__ >= 800
+    return __reduce_min_sync(ALL_LANES, value);
+#else
+    return ~warp_max(~value);
+#endif
+}
+
+// Sixteen even cells, placed so that at most two of the table's uneven levels are nearest to anything within one.
+constexpr float FIRST_CELL = -107.5f, CELL_WIDTH = 12.5f;
+__shared__ float2 cells[16];
+
+// The whole block of threads calls it.
+DEVICE void fill_cells() {
+    if (!HAS_TABLE) return;
+    u32 cell = threadIdx.x, code = 0;
+    if (cell < 16) {
+        while (cell > 0 && level_of(code) + level_of(code + 1) <= 2.0f * (FIRST_CELL + CELL_WIDTH * cell)) code++;
+        cells[cell] = make_float2(level_of(code), level_of(code + 1));
+    }
+    __syncthreads();
+}
+
+DEVICE float nearest_level(float scaled) {
+    if (!HAS_TABLE) return round_within(scaled, LOWEST_LEVEL, HIGHEST_LEVEL);
+    float cell = clamp(fmaf(scaled, 1.0f / CELL_WIDTH, -FIRST_CELL / CELL_WIDTH - 0.5f), 0.0f, 15.0f) + ROUNDER;
+    float2 levels = cells[__float_as_uint(cell) & 15];
+    return scaled - levels.x < levels.y - scaled ? levels.x : levels.y;
+}
+
+// A group's values are `step * level - offset`.
+struct Candidate {
+    float step, offset, inverse;
+
+    DEVICE float shifted(float target) const { return HAS_MINS ? target + offset : target; }
+    DEVICE float level(float target) const { return nearest_level(shifted(target) * inverse); }
+    DEVICE float value(float level) const { return HAS_MINS ? level * step - offset : level * step; }
+};
+
+// The range of the values that the lanes hold, widened to include zero.
+struct Extent {
+    float low, high;
+
+    static DEVICE Extent of(float value) { return {-warp_max(fmaxf(-value, 0.0f)), warp_max(fmaxf(value, 0.0f))}; }
+
+    // The sizes of the positive and the negative step whose levels just cover the range.
+    DEVICE float2 natural_steps() const {
+#if HAS_MINS
+        return make_float2((high - low) / HIGHEST_LEVEL, (high - low) / HIGHEST_LEVEL);
+#else
+        return make_float2(fmaxf(high / HIGHEST_LEVEL, low / LOWEST_LEVEL),
+                           fmaxf(low / -HIGHEST_LEVEL, high / -LOWEST_LEVEL));
+#endif
+    }
+};
+
+// The candidates by number: all zeros, and then steps around the natural ones, each with its offsets or its signs.
+struct Window {
+    const Plan& plan;
+    // Zeros where the block is a single group, whose step is any f16.
+    Units units, inverses;
+    float2 natural;
+    float middle;
+
+    DEVICE Candidate operator[](u32 number) const {
+        if (number == 0 || number >= plan.candidates()) return {0.0f, 0.0f, 0.0f};
+        u32 index = number - 1;
+        bool is_negative = !HAS_MINS && index >= plan.steps;
+        float size = is_negative ? natural.y : natural.x;
+        float strides = plan.table[HAS_MINS ? index / plan.shifts : is_negative ? index - plan.steps : index];
+        float step = (size + fmaxf(size * plan.step_stride, fabsf(units.d)) * strides) * (is_negative ? -1.0f : 1.0f);
+        step = GROUPS > 1 ? round_within(step * inverses.d, LOWEST_SCALE, HIGHEST_SCALE) * units.d : nearest_f16(step);
+        if (!HAS_MINS) return {step, 0.0f, inverse_of(step)};
+        float centered = (step * (HIGHEST_LEVEL / 2.0f) - middle) * inverses.dmin;
+        float shift = fmaxf(step * inverses.dmin * (float)SHIFT_STRIDE, 1.0f) * plan.table[plan.steps + index % plan.shifts];
+        return {step, round_within(centered + shift, 0.0f, HIGHEST_MIN) * units.dmin, inverse_of(step)};
+    }
+};
+
+// A loss as an integer of the same order, with its last bits given to a number, so that one minimum finds both.
+constexpr u32 NUMBER_MASK = 511;
+static_assert(MOST_CANDIDATES <= NUMBER_MASK, "the highest number is no candidate");
+DEVICE u32 key_of(float loss, u32 number) { return (__float_as_uint(loss) & ~NUMBER_MASK) | number; }
+
+DEVICE void load_quad(const float* from, float* to) {
+    float4 quad = *(const float4*)from;
+    to[0] = quad.x, to[1] = quad.y, to[2] = quad.z, to[3] = quad.w;
+}
+
+// A warp's shared memory for the search.
+struct __align__(16) GroupSpace {
+    float weights[32], targets[32], costs[32];
+    u32 keys[MOST_CANDIDATES];
+};
+
+// Every lane has the whole group in registers.
+struct GroupSearch {
+    float targets[GROUP_LEN], costs[GROUP_LEN];
+
+    DEVICE float loss(const Candidate& candidate) const {
+        float sums[2] = {};
+#pragma unroll
+        for (int column = 0; column < GROUP_LEN; column++) {
+            float residual = fmaf(candidate.level(targets[column]), -candidate.step, candidate.shifted(targets[column]));
+            sums[column % 2] = fmaf(residual * costs[column], residual, sums[column % 2]);
+        }
+        return sums[0] + sums[1];
+    }
+
+    // Leaves each target as it was when its column was rounded.
+    DEVICE float loss_with_feedback(const Candidate& candidate, const GroupSpace& space, const float* corner) {
+        float sum = 0.0f;
+#pragma unroll
+        for (int column = 0; column < GROUP_LEN; column++) {
+            float value = candidate.value(candidate.level(targets[column]));
+            float residual = targets[column] - value, error = space.weights[column] - value;
+            sum = fmaf(residual * space.costs[column], residual, sum);
+#pragma unroll
+            for (int first = (column + 1) / 4 * 4; first < GROUP_LEN; first += 4) {
+                float shares[4];
+                load_quad(corner + column * PANEL + first, shares);
+#pragma unroll
+                for (int i = 0; i < 4; i++) {
+                    if (first + i > column) targets[first + i] = fmaf(error, shares[i], targets[first + i]);
+                }
+            }
+        }
+        return sum;
+    }
+
+    // Gives each of the first `count` lanes one of the best candidates. An equal loss is the same candidate again.
+    static DEVICE u32 shortlist(const u32* keys, u32 candidates, u32 count) {
+        u32 chosen = NUMBER_MASK, floor = 0;
+#pragma unroll 1
+        for (u32 place = 0; place < count; place++) {
+            u32 best = NONE;
+#pragma unroll 1
+            for (u32 number = lane_index(); number < candidates; number += 32) {
+                if (keys[number] >= floor) best = min(best, keys[number]);
+            }
+            best = warp_min(best);
+            if (lane_index() == place) chosen = best & NUMBER_MASK;
+            floor = min(best | NUMBER_MASK, NONE - 1) + 1;
+        }
+        return chosen;
+    }
+
+    // A lane gives its column's weight, cost and target, and the target takes on the feedback from within the group.
+    // `corner` is the group's own part of the panel's corner, and null for no feedback.
+    DEVICE Candidate run(const Plan& plan, Units units, GroupSpace& space, const float* corner, float weight, float cost,
+                         float& target) {
+        Extent extent = Extent::of(target);
+        Units inverses = {inverse_of(units.d), inverse_of(units.dmin)};
+        Window window = {plan, units, inverses, extent.natural_steps(), (extent.low + extent.high) * 0.5f};
+        space.weights[lane_index()] = weight, space.targets[lane_index()] = target, space.costs[lane_index()] = cost;
+        __syncwarp();
+#pragma unroll
+        for (int first = 0; first < GROUP_LEN; first += 4) {
+            load_quad(space.targets + first, targets + first);
+            load_quad(space.costs + first, costs + first);
+        }
+#pragma unroll 1
+        for (u32 number = lane_index(); number < plan.candidates(); number += 32) {
+            space.keys[number] = key_of(loss(window[number]), number);
+        }
+        __syncwarp();
+
+        Candidate finalist = window[shortlist(space.keys, plan.candidates(), corner ? plan.finalists : 1)];
+        u32 winner = 0;
+        if (corner) {
+            u32 key = key_of(loss_with_feedback(finalist, space, corner), lane_index());
+            winner = warp_min(lane_index() < plan.finalists ? key : NONE) % 32;
+            if (lane_index() == winner) {
+#pragma unroll
+                for (int i = 0; i < GROUP_LEN; i += 4) {
+                    *(float4*)(space.targets + i) = make_float4(targets[i], targets[i + 1], targets[i + 2], targets[i + 3]);
+                }
+            }
+            __syncwarp();
+            target = space.targets[lane_index() % GROUP_LEN];
+        }
+        __syncwarp();
+        auto won = [&](float value) { return __shfl_sync(ALL_LANES, value, winner); };
+        return {won(finalist.step), won(finalist.offset), won(finalist.inverse)};
+    }
+};

@@ -1,0 +1,132 @@
+//! Cholesky factorization and triangular solves, halved recursively so that nearly all the work is matrix products.
+
+use std::ops::Range;
+
+use qconv_kernels::solving::{Order, least_damping};
+use qconv_kernels::{DType, Device, Factor, Matrix, Opaque, Regularization, Solver, SolverError};
+
+use super::gemm::Operand::{AlongRows, DownColumns};
+use super::gemm::{Accuracy, Gemm, Update, View};
+use crate::compile::{LEAF, PANEL};
+use crate::runtime::{Buffer, arguments};
+use crate::{Cuda, Program};
+
+/// What a [`Factor`] holds on a card: `Hd = scale * Fᵀ diag(pivots) F`, in the order of rounding.
+pub(super) struct Triangle {
+    pub order: Order,
+    /// The order's columns.
+    pub originals: Buffer,
+    /// `F`, which is unit lower triangular. Above the diagonal it is never written.
+    pub feedback: Matrix,
+    /// The transpose of each panel's own part of `F`, without the diagonal.
+    pub corners: Matrix,
+    pub pivots: Matrix,
+    inverse_pivots: Matrix,
+}
+
+fn halves(rows: Range<usize>) -> (Range<usize>, Range<usize>) {
+    let middle = rows.start + (rows.len() / 2).next_multiple_of(LEAF);
+    (rows.start..middle, middle..rows.end)
+}
+
+impl Cuda {
+    pub(super) fn factorize_gram(
+        &self,
+        gram: &Matrix,
+        dtypes: &[DType],
+        regularization: Regularization,
+    ) -> Result<Factor, SolverError> {
+        let (size, diagonal, is_not_finite) = (gram.rows(), self.diagonal(gram), self.zeros(1, 1));
+        self.launch_per_row((Program::Factor, "check_triangle"), size, arguments![gram, is_not_finite, size]);
+        let found = self.download_all(&[&diagonal, &is_not_finite])?;
+        if found[1] != [0.0] {
+            return Err(SolverError::NotFinite("input statistics"));
+        }
+        let order = Order::new(&found[0], dtypes);
+        let originals = self.card.filled(&order.columns.iter().map(|&column| column as u32).collect::<Vec<_>>());
+        let (feedback, scale) = (self.matrix(size, size), order.inverse_scale().to_bits());
+        let damping = least_damping(regularization, |damping, floor| {
+            let (has_failed, trust) = (self.zeros(1, 1), 1.0 - regularization.shrink);
+            let arguments = arguments![gram, originals, feedback, scale, size, trust, damping];
+            self.launch_per_row((Program::Factor, "regularize"), size, arguments);
+            self.eliminate(&feedback, 0..size, floor, &has_failed);
+            Ok(self.download(&has_failed)? == [0.0])
+        })?;
+
+        let (corners, pivots, inverse_pivots) = (self.zeros(size, PANEL), self.matrix(1, size), self.matrix(1, size));
+        let arguments = arguments![feedback, pivots, inverse_pivots, corners, size];
+        self.launch_per_row((Program::Factor, "extract_pivots"), size, arguments);
+        let triangle = Triangle { order, originals, feedback, corners, pivots, inverse_pivots };
+        Ok(self.unless_failed(Factor::new(size, damping, Opaque::new(triangle)))?)
+    }
+
+    /// Turns `rows` of a lower triangle `A` into those of `G` with `A = GᵀG`. The rows after them must have been
+    /// subtracted already.
+    fn eliminate(&self, square: &Matrix, rows: Range<usize>, floor: f32, has_failed: &Matrix) {
+        let at = |row, column| View::at(square, row, column);
+        if rows.len() <= LEAF {
+            let corner = at(rows.start, rows.start);
+            let arguments = arguments![corner.address, has_failed, corner.stride, rows.len(), floor];
+            self.card.launch((Program::Factor, "eliminate_corner"), [1; 3], [LEAF, 1, 1], arguments);
+            return self.substitute_leaf(corner, at(rows.start, 0), [rows.len(), rows.start], true);
+        }
+        let (pending, done) = halves(rows);
+        self.eliminate(square, done.clone(), floor, has_failed);
+        self.gemm(Gemm {
+            output: at(pending.start, 0),
+            left: DownColumns(at(done.start, pending.start)),
+            right: DownColumns(at(done.start, 0)),
+            sizes: [pending.len(), pending.end, done.len()],
+            diagonal: Some(pending.start),
+            update: Update::Subtract,
+            accuracy: Accuracy::F32,
+        });
+        self.eliminate(square, pending, floor, has_failed);
+    }
+
+    pub(super) fn solve_rows(&self, input: &Matrix, triangle: &Triangle) -> Matrix {
+        let (rows, size) = (input.rows(), input.columns());
+        let (turned, output) = (self.matrix(size, rows), self.matrix(rows, size));
+        let turn = |plain: &Matrix, is_back: bool| {
+            let scale = triangle.order.inverse_scale().to_bits();
+            let arguments = arguments![plain, turned, triangle.originals, scale, rows, size, is_back];
+            self.launch_per_row((Program::Factor, "turn"), size, arguments);
+        };
+        turn(input, false);
+        self.substitute(&triangle.feedback, &turned, 0..size, true);
+        self.scale(&turned, &triangle.inverse_pivots, true);
+        self.substitute(&triangle.feedback, &turned, 0..size, false);
+        turn(&output, true);
+        output
+    }
+
+    /// Multiplies some `rows` of `values` by the inverse of that corner of the triangle, or of its transpose.
+    fn substitute(&self, triangle: &Matrix, values: &Matrix, rows: Range<usize>, is_transposed: bool) {
+        let from = |rows: &Range<usize>| View::at(values, rows.start, 0);
+        if rows.len() <= LEAF {
+            let corner = View::at(triangle, rows.start, rows.start);
+            return self.substitute_leaf(corner, from(&rows), [rows.len(), values.columns()], is_transposed);
+        }
+        let (upper, lower) = halves(rows);
+        let link = View::at(triangle, lower.start, upper.start);
+        let (first, second, link) =
+            if is_transposed { (lower, upper, DownColumns(link)) } else { (upper, lower, AlongRows(link)) };
+        self.substitute(triangle, values, first.clone(), is_transposed);
+        self.gemm(Gemm {
+            output: from(&second),
+            left: link,
+            right: DownColumns(from(&first)),
+            sizes: [second.len(), values.columns(), first.len()],
+            diagonal: None,
+            update: Update::Subtract,
+            accuracy: Accuracy::F32,
+        });
+        self.substitute(triangle, values, second, is_transposed);
+    }
+
+    fn substitute_leaf(&self, corner: View, values: View, [rows, columns]: [usize; 2], is_transposed: bool) {
+        let arguments =
+            arguments![corner.address, values.address, corner.stride, rows, values.stride, columns, is_transposed];
+        self.card.launch((Program::Factor, "substitute"), [columns.div_ceil(128), 1, 1], [128, 1, 1], arguments);
+    }
+}

@@ -1,0 +1,174 @@
+//! [`Solver`] on a card. Every sum has a fixed order, so results repeat bit for bit.
+
+mod factor;
+mod gemm;
+mod rounding;
+
+use gemm::Operand::{AlongRows, DownColumns};
+use gemm::{Accuracy, Gemm, Update, View};
+use qconv_kernels::{DType, Device, DeviceError, Factor, Matrix, Regularization, Search, Solver, SolverError, blocks};
+use rounding::Objective;
+
+use super::values::{changed, count};
+use crate::runtime::{Arguments, Kernel, arguments};
+use crate::{Cuda, Program};
+
+/// Multiply-adds or like instructions in one launch: about a tenth of a second on a P100.
+const MOST_WORK: usize = 1 << 37;
+
+impl Cuda {
+    /// Launches a kernel that gives each row a block of 256 threads.
+    fn launch_per_row(&self, kernel: Kernel, rows: usize, arguments: Arguments) {
+        self.card.launch(kernel, [rows, 1, 1], [256, 1, 1], arguments);
+    }
+
+    fn scale(&self, matrix: &Matrix, factors: &Matrix, by_row: bool) {
+        let arguments = arguments![matrix, factors, matrix.columns(), by_row];
+        self.launch_per_row((Program::Statistics, "scale"), matrix.rows(), arguments);
+    }
+
+    /// `sum += leftᵀ right`.
+    fn add_products(&self, sum: &Matrix, [left, right]: [&Matrix; 2], diagonal: Option<usize>, accuracy: Accuracy) {
+        let sizes = [left.columns(), right.columns(), left.rows()];
+        assert_eq!([sum.rows(), sum.columns(), right.rows()], sizes, "shapes of a sum of products");
+        let (left, right) = (DownColumns(View::of(left)), DownColumns(View::of(right)));
+        self.gemm(Gemm { output: View::of(sum), left, right, sizes, diagonal, update: Update::Add, accuracy });
+    }
+
+    fn launch_row_products(&self, rows: usize, arguments: Arguments) {
+        self.card.launch((Program::Statistics, "row_products"), [rows, 1, 1], [128, 1, 1], arguments);
+    }
+
+    /// The sum of the products of two matrices' entries.
+    fn total(&self, pair: [&Matrix; 2], weights: Option<&Matrix>, are_triangles: bool) -> Result<f64, DeviceError> {
+        let (rows, columns) = (pair[0].rows(), pair[0].columns());
+        let (sums, mut found) = (self.card.allocate(8 * rows, "sums"), vec![0f64; rows]);
+        self.launch_row_products(rows, arguments![pair[0], pair[1], weights, sums, 0u64, columns, are_triangles]);
+        self.read(&mut [(sums.address(), bytemuck::cast_slice_mut(&mut found))])?;
+        Ok(found.iter().sum())
+    }
+}
+
+impl Solver for Cuda {
+    fn add_column_squares(&self, sums: &mut Matrix, input: &Matrix) {
+        assert_eq!((sums.rows(), sums.columns()), (1, input.columns()), "a sum for each column");
+        let arguments = arguments![changed(sums), input, input.rows(), input.columns()];
+        let grid = [input.columns().div_ceil(32), 1, 1];
+        self.card.launch((Program::Statistics, "add_column_squares"), grid, [512, 1, 1], arguments);
+    }
+
+    fn add_gram(&self, gram: &mut Matrix, input: &Matrix) {
+        self.add_products(changed(gram), [input, input], Some(0), Accuracy::Tf32);
+    }
+
+    fn add_cross(&self, sum: &mut Matrix, left: &Matrix, right: &Matrix) {
+        self.add_products(changed(sum), [left, right], None, Accuracy::Tf32);
+    }
+
+    fn product(&self, input: &Matrix, weights: &Matrix) -> Matrix {
+        assert_eq!(input.columns(), weights.columns(), "columns of input and weights");
+        let output = self.matrix(input.rows(), weights.rows());
+        self.gemm(Gemm {
+            output: View::of(&output),
+            left: AlongRows(View::of(input)),
+            right: AlongRows(View::of(weights)),
+            sizes: [input.rows(), weights.rows(), input.columns()],
+            diagonal: None,
+            update: Update::Set,
+            accuracy: Accuracy::Tf32,
+        });
+        output
+    }
+
+    fn add_scaled(&self, sum: &mut Matrix, factor: f32, addend: &Matrix) {
+        assert_eq!((sum.rows(), sum.columns()), (addend.rows(), addend.columns()), "shapes of a sum");
+        let arguments = arguments![changed(sum), addend, count(addend) as u64, factor];
+        self.card.launch_for_each((Program::Statistics, "add_scaled"), count(addend), arguments);
+    }
+
+    fn scale_rows(&self, matrix: &mut Matrix, factors: &[f32]) {
+        let factors = self.upload(1, matrix.rows(), factors.to_vec());
+        self.scale(changed(matrix), &factors, true);
+    }
+
+    fn scale_columns(&self, matrix: &mut Matrix, factors: &[f32]) {
+        let factors = self.upload(1, matrix.columns(), factors.to_vec());
+        self.scale(changed(matrix), &factors, false);
+    }
+
+    fn row_rms(&self, matrix: &Matrix) -> Matrix {
+        let output = self.matrix(1, matrix.rows());
+        self.launch_row_products(
+            matrix.rows(),
+            arguments![matrix, matrix, 0u64, 0u64, output, matrix.columns(), false],
+        );
+        output
+    }
+
+    fn diagonal(&self, matrix: &Matrix) -> Matrix {
+        let (size, output) = (matrix.rows(), self.matrix(1, matrix.rows()));
+        assert_eq!(size, matrix.columns(), "only a square has a diagonal");
+        self.card.launch_for_each((Program::Statistics, "diagonal"), size, arguments![matrix, output, size]);
+        output
+    }
+
+    fn factorize(
+        &self,
+        gram: &Matrix,
+        dtypes: &[DType],
+        regularization: Regularization,
+    ) -> Result<Factor, SolverError> {
+        self.factorize_gram(gram, dtypes, regularization)
+    }
+
+    fn solve(&self, rows: &Matrix, factor: &Factor) -> Matrix {
+        assert_eq!(rows.columns(), factor.columns(), "columns of rows and factor");
+        self.solve_rows(rows, factor.data().get())
+    }
+
+    fn round(
+        &self,
+        weights: &Matrix,
+        dtype: DType,
+        importance: Option<&Matrix>,
+        search: Search,
+    ) -> Result<Vec<u8>, SolverError> {
+        self.round_rows(weights, dtype, Objective::Importance(importance), search)
+    }
+
+    fn round_with_feedback(
+        &self,
+        weights: &Matrix,
+        dtype: DType,
+        factor: &Factor,
+        search: Search,
+    ) -> Result<Vec<u8>, SolverError> {
+        self.round_rows(weights, dtype, Objective::Feedback(factor.data().get()), search)
+    }
+
+    fn rounding_error(&self, weights: &Matrix, dtype: DType, bytes: &[u8]) -> Matrix {
+        let (rows, columns, count) = (weights.rows(), weights.columns(), count(weights));
+        assert_eq!(bytes.len(), rows * dtype.row_bytes(columns), "{dtype} bytes of the weights");
+        if !dtype.is_quantized() {
+            let mut errors = self.upload(rows, columns, blocks::decode(dtype, bytes));
+            self.add_scaled(&mut errors, -1.0, weights);
+            return errors;
+        }
+        let (blocks, errors) = (self.card.filled(bytes), self.matrix(rows, columns));
+        let arguments = arguments![blocks, weights, errors, count as u64];
+        self.card.launch_for_each((Program::Rounding(dtype), "rounding_error"), count, arguments);
+        errors
+    }
+
+    fn sum_of_squares(&self, matrix: &Matrix, importance: Option<&Matrix>) -> Result<f64, DeviceError> {
+        assert!(importance.is_none_or(|importance| count(importance) == matrix.columns()), "importance of each column");
+        self.total([matrix, matrix], importance, false)
+    }
+
+    fn quadratic_form(&self, rows: &Matrix, gram: &Matrix) -> Result<f64, DeviceError> {
+        // The trace is the sum of `rowsᵀ rows` times `gram`, entry by entry. Its terms cancel, so it needs all of `f32`.
+        let products = self.zeros(gram.rows(), gram.columns());
+        self.add_products(&products, [rows, rows], Some(0), Accuracy::F32);
+        self.total([&products, gram], None, true)
+    }
+}

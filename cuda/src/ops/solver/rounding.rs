@@ -1,0 +1,130 @@
+//! Rounding: all panels at once without feedback, and with it one after another, each followed by a matrix product.
+
+use std::ops::Range;
+
+use qconv_kernels::blocks::{encode_bf16, encode_f32};
+use qconv_kernels::solving::{FARTHEST, NEGLIGIBLE, Plan, costs};
+use qconv_kernels::{DType, Device, Matrix, Search, SolverError};
+
+use super::MOST_WORK;
+use super::factor::Triangle;
+use super::gemm::Operand::AlongRows;
+use super::gemm::{Accuracy, Gemm, Update, View};
+use crate::compile::{MOST_CANDIDATES, PANEL};
+use crate::ops::values::floats;
+use crate::runtime::{Arguments, Buffer, arguments};
+use crate::{Cuda, Program};
+
+/// As in `rounding.cu`.
+const WARPS: usize = 4;
+/// Instructions for each weight: to try one candidate, and for the rest of a trial.
+const CANDIDATE_WORK: usize = 16;
+const TRIAL_WORK: usize = 2048;
+
+/// What a rounding minimizes.
+#[derive(Clone, Copy)]
+pub(super) enum Objective<'a> {
+    Importance(Option<&'a Matrix>),
+    Feedback(&'a Triangle),
+}
+
+struct Rounding<'a> {
+    cuda: &'a Cuda,
+    plan: Plan,
+    /// The plan's steps, shifts and units.
+    table: Buffer,
+    /// In the order of rounding.
+    weights: Matrix,
+    blocks: Buffer,
+}
+
+impl Cuda {
+    pub(super) fn round_rows(
+        &self,
+        weights: &Matrix,
+        dtype: DType,
+        objective: Objective,
+        search: Search,
+    ) -> Result<Vec<u8>, SolverError> {
+        let (rows, columns) = (weights.rows(), weights.columns());
+        assert!(dtype.fits(columns), "{dtype} does not fit {columns} columns");
+        let Some(plan) = Plan::new(dtype, search) else { return self.convert(weights, dtype) };
+        let mut originals = None;
+        if let Objective::Feedback(triangle) = objective {
+            triangle.order.assert_suits(weights, &plan.grid);
+            originals = Some(&triangle.originals);
+        }
+        let (prepared, is_not_finite) = (self.matrix(rows, columns), self.zeros(1, 1));
+        let arguments = arguments![weights, originals, prepared, is_not_finite, columns, NEGLIGIBLE, FARTHEST];
+        self.launch_per_row((Program::Statistics, "prepare_weights"), rows, arguments);
+
+        let table = self.card.filled(&[&plan.steps, &plan.shifts, plan.units].concat());
+        let blocks = self.card.allocate(rows * dtype.row_bytes(columns), "rounded weights");
+        let rounding = Rounding { cuda: self, plan, table, weights: prepared, blocks };
+        match objective {
+            Objective::Importance(importance) => rounding.by_importance(importance)?,
+            Objective::Feedback(triangle) => rounding.with_feedback(triangle),
+        }
+        let (mut bytes, mut flag) = (vec![0; rounding.blocks.bytes], [0; 4]);
+        self.read(&mut [(rounding.blocks.address(), &mut bytes), (floats(&is_not_finite).address(), &mut flag)])?;
+        if flag == [0; 4] { Ok(bytes) } else { Err(SolverError::NotFinite("weights")) }
+    }
+
+    fn convert(&self, weights: &Matrix, dtype: DType) -> Result<Vec<u8>, SolverError> {
+        let values = self.download(weights)?;
+        if !values.iter().all(|value| value.is_finite()) {
+            return Err(SolverError::NotFinite("weights"));
+        }
+        Ok(if dtype == DType::Bf16 { encode_bf16(&values) } else { encode_f32(&values) })
+    }
+}
+
+impl Rounding<'_> {
+    fn by_importance(&self, importance: Option<&Matrix>) -> Result<(), SolverError> {
+        let (cuda, columns) = (self.cuda, self.weights.columns());
+        let importance = importance.map(|importance| cuda.download(importance)).transpose()?;
+        let costs = cuda.upload(1, columns, costs(importance.as_deref(), columns)?);
+        self.launch(&self.weights, &costs, arguments![0u64, 0u64, 0u64], 0..columns.div_ceil(PANEL));
+        Ok(())
+    }
+
+    /// A panel's errors go to all later columns at once, which keeps the card busy however few rows there are.
+    fn with_feedback(&self, triangle: &Triangle) {
+        let (cuda, rows, columns) = (self.cuda, self.weights.rows(), self.weights.columns());
+        let (targets, errors) = (cuda.matrix(rows, columns), cuda.matrix(rows, PANEL));
+        cuda.card.copy(floats(&targets).address(), floats(&self.weights).address(), floats(&targets).bytes);
+        let feedback = arguments![triangle.originals, triangle.corners, errors];
+        for (panel, start) in (0..columns).step_by(PANEL).enumerate() {
+            self.launch(&targets, &triangle.pivots, feedback, panel..panel + 1);
+            let end = columns.min(start + PANEL);
+            cuda.gemm(Gemm {
+                output: View::at(&targets, 0, end),
+                left: AlongRows(View::of(&errors)),
+                right: AlongRows(View::at(&triangle.feedback, end, start)),
+                sizes: [rows, columns - end, PANEL],
+                diagonal: None,
+                update: Update::Add,
+                accuracy: Accuracy::Tf32,
+            });
+        }
+    }
+
+    fn launch(&self, targets: &Matrix, costs: &Matrix, feedback: Arguments, panels: Range<usize>) {
+        let Plan { dtype, grid, steps, step_stride, shifts, finalists, units, .. } = &self.plan;
+        let candidates = 1 + steps.len() * if grid.has_mins() { shifts.len() } else { 2 };
+        assert!(candidates <= MOST_CANDIDATES && *finalists <= 32, "the plan for {dtype} fits a warp");
+        let plan = arguments![self.table, steps.len(), shifts.len(), units.len(), finalists, step_stride];
+        let row_work = panels.len() * PANEL * units.len() * (candidates * CANDIDATE_WORK + TRIAL_WORK);
+        let (rows, at_once) = (self.weights.rows(), (MOST_WORK / row_work.max(1)).max(1));
+        for first in (0..rows).step_by(at_once) {
+            let count = at_once.min(rows - first);
+            let sizes = arguments![first, count, self.weights.columns(), panels.start, panels.len()];
+            self.cuda.card.launch(
+                (Program::Rounding(*dtype), "round_panels"),
+                [(count * panels.len()).div_ceil(WARPS), 1, 1],
+                [32 * WARPS, 1, 1],
+                arguments![self.weights, targets, costs, self.blocks, feedback, plan, sizes],
+            );
+        }
+    }
+}
