@@ -86,22 +86,26 @@ KERNEL(128) substitute(Substitute a) {
     if (column >= a.columns) return;
     float values[LEAF];
 #pragma unroll
-    for (int step = 0; step < LEAF; step++) values[step] = step < a.rows ? a.values[row_of(step) * a.stride + column] : 0.0f;
+    for (int step = 0; step < LEAF; step++) {
+        values[step] = step < a.rows ? a.values[row_of(step) * a.stride + column] : 0.0f;
+    }
 #pragma unroll
     for (int step = 0; step < LEAF; step++) {
         float value = values[step] * shares[step][step];
         if (step < a.rows) a.values[row_of(step) * a.stride + column] = value;
 #pragma unroll
-        for (int later = step + 1; later < LEAF; later++) values[later] = fmaf(-shares[step][later], value, values[later]);
+        for (int later = step + 1; later < LEAF; later++) {
+            values[later] = fmaf(-shares[step][later], value, values[later]);
+        }
     }
 }
 
 struct ExtractPivots {
-    float *square, *pivots, *inverse_pivots, *corners;
+    float *square, *pivots, *inverse_pivots, *corners, *shares;
     u32 size;
 };
 
-// A block turns a row of G into one of F, and copies the part within its panel to a column of `corners`.
+// A block turns a row of G into one of F, and copies its end to where `rounding.cu` wants it.
 KERNEL(256) extract_pivots(ExtractPivots a) {
     u32 row = blockIdx.x;
     float* values = a.square + (u64)row * a.size;
@@ -110,6 +114,7 @@ KERNEL(256) extract_pivots(ExtractPivots a) {
     for (u32 column = threadIdx.x; column <= row; column += 256) {
         float share = values[column] /= root;
         if (column < row && column / PANEL == row / PANEL) a.corners[(u64)column * PANEL + row % PANEL] = share;
+        if (column < row && column / 32 == row / 32) a.shares[(u64)row * 32 + column % 32] = share;
     }
     if (threadIdx.x == 0) a.pivots[row] = root * root, a.inverse_pivots[row] = 1.0f / (root * root);
 }

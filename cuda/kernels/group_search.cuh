@@ -113,7 +113,8 @@ struct Window {
         step = GROUPS > 1 ? round_within(step * inverses.d, LOWEST_SCALE, HIGHEST_SCALE) * units.d : nearest_f16(step);
         if (!HAS_MINS) return {step, 0.0f, inverse_of(step)};
         float centered = (step * (HIGHEST_LEVEL / 2.0f) - middle) * inverses.dmin;
-        float shift = fmaxf(step * inverses.dmin * (float)SHIFT_STRIDE, 1.0f) * plan.table[plan.steps + index % plan.shifts];
+        float shift_stride = fmaxf(step * inverses.dmin * (float)SHIFT_STRIDE, 1.0f);
+        float shift = shift_stride * plan.table[plan.steps + index % plan.shifts];
         return {step, round_within(centered + shift, 0.0f, HIGHEST_MIN) * units.dmin, inverse_of(step)};
     }
 };
@@ -131,97 +132,99 @@ DEVICE void load_quad(const float* from, float* to) {
 // A warp's shared memory for the search.
 struct __align__(16) GroupSpace {
     float weights[32], targets[32], costs[32];
+    // Weight minus value, for the candidate that won with feedback.
+    float errors[32];
     u32 keys[MOST_CANDIDATES];
 };
 
-// Every lane has the whole group in registers.
-struct GroupSearch {
-    float targets[GROUP_LEN], costs[GROUP_LEN];
-
-    DEVICE float loss(const Candidate& candidate) const {
-        float sums[2] = {};
+// A lane goes through the whole group, with a candidate of its own.
+DEVICE float loss_of(const Candidate& candidate, const GroupSpace& space) {
+    float sums[2] = {};
+#pragma unroll 2
+    for (int first = 0; first < GROUP_LEN; first += 4) {
+        float targets[4], costs[4];
+        load_quad(space.targets + first, targets);
+        load_quad(space.costs + first, costs);
 #pragma unroll
-        for (int column = 0; column < GROUP_LEN; column++) {
-            float residual = fmaf(candidate.level(targets[column]), -candidate.step, candidate.shifted(targets[column]));
-            sums[column % 2] = fmaf(residual * costs[column], residual, sums[column % 2]);
+        for (int i = 0; i < 4; i++) {
+            float residual = fmaf(candidate.level(targets[i]), -candidate.step, candidate.shifted(targets[i]));
+            sums[i % 2] = fmaf(residual * costs[i], residual, sums[i % 2]);
         }
-        return sums[0] + sums[1];
     }
+    return sums[0] + sums[1];
+}
 
-    // Leaves each target as it was when its column was rounded.
-    DEVICE float loss_with_feedback(const Candidate& candidate, const GroupSpace& space, const float* corner) {
-        float sum = 0.0f;
+// Each column gathers from those before it.
+DEVICE float loss_with_feedback(const Candidate& candidate, const GroupSpace& space, const float* shares,
+                                float* errors) {
+    float sum = 0.0f;
 #pragma unroll
-        for (int column = 0; column < GROUP_LEN; column++) {
-            float value = candidate.value(candidate.level(targets[column]));
-            float residual = targets[column] - value, error = space.weights[column] - value;
-            sum = fmaf(residual * space.costs[column], residual, sum);
+    for (int column = 0; column < GROUP_LEN; column++) {
+        // The sum is never negative. The assembler cannot know, so it does not fetch all shares at once and spill.
+        if (column % 2 == 0) shares += sum < 0.0f ? 4 : 0;
+        float target = space.targets[column];
 #pragma unroll
-            for (int first = (column + 1) / 4 * 4; first < GROUP_LEN; first += 4) {
-                float shares[4];
-                load_quad(corner + column * PANEL + first, shares);
+        for (int first = 0; first < column; first += 4) {
+            float quad[4];
+            load_quad(shares + column * 32 + first, quad);
 #pragma unroll
-                for (int i = 0; i < 4; i++) {
-                    if (first + i > column) targets[first + i] = fmaf(error, shares[i], targets[first + i]);
-                }
+            for (int i = 0; i < 4; i++) {
+                if (first + i < column) target = fmaf(errors[first + i], quad[i], target);
             }
         }
-        return sum;
+        float value = candidate.value(candidate.level(target)), residual = target - value;
+        errors[column] = space.weights[column] - value;
+        sum = fmaf(residual * space.costs[column], residual, sum);
     }
+    return sum;
+}
 
-    // Gives each of the first `count` lanes one of the best candidates. An equal loss is the same candidate again.
-    static DEVICE u32 shortlist(const u32* keys, u32 candidates, u32 count) {
-        u32 chosen = NUMBER_MASK, floor = 0;
+// Gives each of the first `count` lanes one of the best candidates. An equal loss is the same candidate again.
+DEVICE u32 shortlist(const u32* keys, u32 candidates, u32 count) {
+    u32 chosen = NUMBER_MASK, floor = 0;
 #pragma unroll 1
-        for (u32 place = 0; place < count; place++) {
-            u32 best = NONE;
+    for (u32 place = 0; place < count; place++) {
+        u32 best = NONE;
 #pragma unroll 1
-            for (u32 number = lane_index(); number < candidates; number += 32) {
-                if (keys[number] >= floor) best = min(best, keys[number]);
-            }
-            best = warp_min(best);
-            if (lane_index() == place) chosen = best & NUMBER_MASK;
-            floor = min(best | NUMBER_MASK, NONE - 1) + 1;
+        for (u32 number = lane_index(); number < candidates; number += 32) {
+            if (keys[number] >= floor) best = min(best, keys[number]);
         }
-        return chosen;
+        best = warp_min(best);
+        if (lane_index() == place) chosen = best & NUMBER_MASK;
+        floor = min(best | NUMBER_MASK, NONE - 1) + 1;
     }
+    return chosen;
+}
 
-    // A lane gives its column's weight, cost and target, and the target takes on the feedback from within the group.
-    // `corner` is the group's own part of the panel's corner, and null for no feedback.
-    DEVICE Candidate run(const Plan& plan, Units units, GroupSpace& space, const float* corner, float weight, float cost,
-                         float& target) {
-        Extent extent = Extent::of(target);
-        Units inverses = {inverse_of(units.d), inverse_of(units.dmin)};
-        Window window = {plan, units, inverses, extent.natural_steps(), (extent.low + extent.high) * 0.5f};
-        space.weights[lane_index()] = weight, space.targets[lane_index()] = target, space.costs[lane_index()] = cost;
-        __syncwarp();
+// Each lane gives a column. `shares` has a row of 32 for each: what it takes of the errors of the group's earlier
+// columns. It is null for no feedback.
+DEVICE Candidate search_group(const Plan& plan, Units units, GroupSpace& space, const float* shares, float weight,
+                              float target, float cost) {
+    Extent extent = Extent::of(target);
+    Units inverses = {inverse_of(units.d), inverse_of(units.dmin)};
+    Window window = {plan, units, inverses, extent.natural_steps(), (extent.low + extent.high) * 0.5f};
+    space.weights[lane_index()] = weight, space.targets[lane_index()] = target, space.costs[lane_index()] = cost;
+    __syncwarp();
+#pragma unroll 1
+    for (u32 number = lane_index(); number < plan.candidates(); number += 32) {
+        space.keys[number] = key_of(loss_of(window[number], space), number);
+    }
+    __syncwarp();
+
+    Candidate finalist = window[shortlist(space.keys, plan.candidates(), shares ? plan.finalists : 1)];
+    u32 winner = 0;
+    if (shares) {
+        float errors[GROUP_LEN];
+        u32 key = key_of(loss_with_feedback(finalist, space, shares, errors), lane_index());
+        winner = warp_min(lane_index() < plan.finalists ? key : NONE) % 32;
+        if (lane_index() == winner) {
 #pragma unroll
-        for (int first = 0; first < GROUP_LEN; first += 4) {
-            load_quad(space.targets + first, targets + first);
-            load_quad(space.costs + first, costs + first);
-        }
-#pragma unroll 1
-        for (u32 number = lane_index(); number < plan.candidates(); number += 32) {
-            space.keys[number] = key_of(loss(window[number]), number);
-        }
-        __syncwarp();
-
-        Candidate finalist = window[shortlist(space.keys, plan.candidates(), corner ? plan.finalists : 1)];
-        u32 winner = 0;
-        if (corner) {
-            u32 key = key_of(loss_with_feedback(finalist, space, corner), lane_index());
-            winner = warp_min(lane_index() < plan.finalists ? key : NONE) % 32;
-            if (lane_index() == winner) {
-#pragma unroll
-                for (int i = 0; i < GROUP_LEN; i += 4) {
-                    *(float4*)(space.targets + i) = make_float4(targets[i], targets[i + 1], targets[i + 2], targets[i + 3]);
-                }
+            for (int i = 0; i < GROUP_LEN; i += 4) {
+                *(float4*)(space.errors + i) = make_float4(errors[i], errors[i + 1], errors[i + 2], errors[i + 3]);
             }
-            __syncwarp();
-            target = space.targets[lane_index() % GROUP_LEN];
         }
-        __syncwarp();
-        auto won = [&](float value) { return __shfl_sync(ALL_LANES, value, winner); };
-        return {won(finalist.step), won(finalist.offset), won(finalist.inverse)};
     }
-};
+    __syncwarp();
+    auto won = [&](float value) { return __shfl_sync(ALL_LANES, value, winner); };
+    return {won(finalist.step), won(finalist.offset), won(finalist.inverse)};
+}

@@ -10,10 +10,12 @@ struct Round {
     const float* targets;
     const float* costs;
     u8* blocks;
-    // These three are null without feedback. The original index of each column.
+    // These four are null without feedback. The original index of each column.
     const u32* order;
     // For each column, the share of its error that each later column of its panel gets, and zeros for the others.
     const float* corners;
+    // For each column, the share that it takes of each earlier error in its run of 32.
+    const float* shares;
     // For later panels, PANEL for each row: weight minus value.
     float* errors;
     Plan plan;
@@ -52,7 +54,7 @@ DEVICE float receive(float sum, const float* shares, const float* values, u32 co
 struct BlockRounding {
     const Plan& plan;
     PanelSpace& space;
-    const float *weights, *targets, *costs, *corner;
+    const float *weights, *targets, *costs, *shares, *corner;
     // Within the panel.
     u32 start;
 
@@ -68,7 +70,8 @@ struct BlockRounding {
             widest = fabsf(widest) < fabsf(step) ? step : widest;
             low = fminf(low, extent.low);
         }
-        return {widest / (LOWEST_SCALE < 0 ? LOWEST_SCALE : HIGHEST_SCALE), HAS_MINS ? low / -max(HIGHEST_MIN, 1.0f) : 0.0f};
+        float d = widest / (LOWEST_SCALE < 0 ? LOWEST_SCALE : HIGHEST_SCALE);
+        return {d, HAS_MINS ? low / -max(HIGHEST_MIN, 1.0f) : 0.0f};
     }
 
     // Rounds the block group by group. A block that is a single group chooses its own `d`.
@@ -77,12 +80,16 @@ struct BlockRounding {
         for (u32 group = 0; group < GROUPS; group++) {
             u32 first = group * GROUP_LEN, column = first + lane_index() % GROUP_LEN;
             float weight = weights[column], target = targets[column];
-            const float* own_corner = corner ? corner + (start + first) * (PANEL + 1) : nullptr;
+            const float* own_shares = corner ? shares + first * 32 + first % 32 : nullptr;
             if (corner) {
-                asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(own_corner + (column - first) * PANEL)));
+                asm volatile("prefetch.global.L1 [%0];" ::"l"(__cvta_generic_to_global(shares + column * 32)));
                 target = receive(target, corner + start + column, space.errors, start + first);
             }
-            Candidate chosen = GroupSearch().run(plan, units, space.group, own_corner, weight, costs[column], target);
+            Candidate chosen = search_group(plan, units, space.group, own_shares, weight, target, costs[column]);
+            if (corner) {
+                const float* from_group = corner + (start + first) * PANEL + start + column;
+                target = receive(target, from_group, space.group.errors, GROUP_LEN);
+            }
             if (GROUPS == 1) units.d = chosen.step;
             float level = chosen.level(target), value = chosen.value(level);
             if (lane_index() < GROUP_LEN) {
@@ -92,7 +99,7 @@ struct BlockRounding {
             }
             if (lane_index() == 0) {
                 space.scales[group] = round_within(chosen.step * inverse_of(units.d), LOWEST_SCALE, HIGHEST_SCALE);
-                space.mins[group] = HAS_MINS ? round_within(chosen.offset * inverse_of(units.dmin), 0.0f, HIGHEST_MIN) : 0.0f;
+                space.mins[group] = round_within(chosen.offset * inverse_of(units.dmin), 0.0f, HIGHEST_MIN);
             }
             __syncwarp();
         }
@@ -161,7 +168,7 @@ struct BlockRounding {
     }
 };
 
-KERNEL(32 * WARPS) round_panels(Round a) {
+KERNEL(32 * WARPS, 3) round_panels(Round a) {
     __shared__ PanelSpace spaces[WARPS];
     fill_cells();
     u32 warp = blockIdx.x * WARPS + threadIdx.x / 32;
@@ -174,8 +181,8 @@ KERNEL(32 * WARPS) round_panels(Round a) {
     for (u32 start = 0; start < min((u32)PANEL, a.columns - first); start += BLOCK_LEN) {
         u32 column = first + start, original = a.order ? a.order[column] : column;
         u64 index = row * a.columns + column;
-        BlockRounding block = {
-            a.plan, spaces[threadIdx.x / 32], a.weights + index, a.targets + index, a.costs + column, corner, start};
+        BlockRounding block = {a.plan, spaces[threadIdx.x / 32], a.weights + index, a.targets + index,
+                               a.costs + column, a.shares + (u64)column * 32, corner, start};
         Units natural = block.natural_units();
         float best = 0.0f;
 #pragma unroll 1

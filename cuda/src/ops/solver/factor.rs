@@ -20,6 +20,8 @@ pub(super) struct Triangle {
     pub feedback: Matrix,
     /// The transpose of each panel's own part of `F`, without the diagonal.
     pub corners: Matrix,
+    /// The same for each run of 32 columns, not transposed.
+    pub shares: Matrix,
     pub pivots: Matrix,
     inverse_pivots: Matrix,
 }
@@ -53,10 +55,11 @@ impl Cuda {
             Ok(self.download(&has_failed)? == [0.0])
         })?;
 
-        let (corners, pivots, inverse_pivots) = (self.zeros(size, PANEL), self.matrix(1, size), self.matrix(1, size));
-        let arguments = arguments![feedback, pivots, inverse_pivots, corners, size];
+        let (corners, shares) = (self.zeros(size, PANEL), self.zeros(size, 32));
+        let (pivots, inverse_pivots) = (self.matrix(1, size), self.matrix(1, size));
+        let arguments = arguments![feedback, pivots, inverse_pivots, corners, shares, size];
         self.launch_per_row((Program::Factor, "extract_pivots"), size, arguments);
-        let triangle = Triangle { order, originals, feedback, corners, pivots, inverse_pivots };
+        let triangle = Triangle { order, originals, feedback, corners, shares, pivots, inverse_pivots };
         Ok(self.unless_failed(Factor::new(size, damping, Opaque::new(triangle)))?)
     }
 

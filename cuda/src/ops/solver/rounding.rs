@@ -84,7 +84,7 @@ impl Rounding<'_> {
         let (cuda, columns) = (self.cuda, self.weights.columns());
         let importance = importance.map(|importance| cuda.download(importance)).transpose()?;
         let costs = cuda.upload(1, columns, costs(importance.as_deref(), columns)?);
-        self.launch(&self.weights, &costs, arguments![0u64, 0u64, 0u64], 0..columns.div_ceil(PANEL));
+        self.launch(&self.weights, &costs, arguments![0u64, 0u64, 0u64, 0u64], 0..columns.div_ceil(PANEL));
         Ok(())
     }
 
@@ -93,7 +93,7 @@ impl Rounding<'_> {
         let (cuda, rows, columns) = (self.cuda, self.weights.rows(), self.weights.columns());
         let (targets, errors) = (cuda.matrix(rows, columns), cuda.matrix(rows, PANEL));
         cuda.card.copy(floats(&targets).address(), floats(&self.weights).address(), floats(&targets).bytes);
-        let feedback = arguments![triangle.originals, triangle.corners, errors];
+        let feedback = arguments![triangle.originals, triangle.corners, triangle.shares, errors];
         for (panel, start) in (0..columns).step_by(PANEL).enumerate() {
             self.launch(&targets, &triangle.pivots, feedback, panel..panel + 1);
             let end = columns.min(start + PANEL);
