@@ -2,13 +2,18 @@
 
 mod arguments;
 mod commands;
+mod devices;
 mod location;
 mod machine;
 mod output;
 mod progress;
+mod published;
+mod recipe;
 mod report;
 mod settings;
 mod source;
+mod spelling;
+mod storage;
 mod units;
 
 use std::process::ExitCode;

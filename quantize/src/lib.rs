@@ -8,6 +8,7 @@
 
 mod allocate;
 mod batches;
+mod depth;
 mod evaluate;
 mod fold;
 mod importance;
@@ -32,8 +33,9 @@ mod work;
 
 pub use evaluate::evaluate;
 pub use job::{EvaluationText, Job, Plan, Report};
+pub use layout::default_bits;
 pub use pipeline::{calibrate, convert, quantize};
 pub use plan::plan;
 pub use progress::{Event, Progress, Stage};
 pub use recipe::{Effort, Recipe, SetRule, Target, WrongCall};
-pub use text::read_text;
+pub use text::{built_in_calibration_sha256, read_text};

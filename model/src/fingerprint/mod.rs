@@ -1,0 +1,98 @@
+//! Recording what a model answers to a fixed input, and checking a loaded model against the record.
+
+mod check;
+
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+pub use check::{check, check_against};
+use qconv_format::{Fingerprint, LayerSummary, Section, TensorSource, TopLogits};
+use qconv_kernels::{Device, Matrix, Precision, Routing};
+
+use crate::model::rows_of;
+use crate::{Layer, Sequences, Tokenizer, streaming};
+
+/// Ordinary text, because a model is steadier on it than on random ids.
+const TEXT: &str = "A river leaves the hills, crosses the plain and reaches the sea, where its fresh water mixes with \
+                    the tide.";
+/// More than a page, so that paging is exercised.
+const TOKENS: usize = 20;
+/// The last tokens, whose logits are kept.
+const SCORED: usize = 4;
+const TOP_LOGITS: usize = 32;
+const BUCKETS: usize = 4;
+
+/// Holds one layer at a time, and tells `progress` how many are done.
+pub fn record(device: Arc<dyn Device>, source: &dyn TensorSource, progress: impl Fn(usize)) -> Result<Fingerprint> {
+    let (architecture, tokens) = (source.architecture(), fixed_tokens(source));
+    let load = |section| Layer::load(device.clone(), source, section, Precision::Reduced);
+    let device = device.as_ref();
+    let summarize_finite = |section: Section, residual: &Matrix, routing| {
+        let summary = summarize(device, residual, routing)?;
+        ensure!(summary.rms.iter().all(|rms| rms.is_finite()), "the output of {} is not finite", describe(section));
+        Ok(summary)
+    };
+    let best_logits = |states: &Matrix| -> Result<Vec<TopLogits>> {
+        let logits = streaming::logits(device, source, &last_rows(device, states))?;
+        ensure!(logits.iter().all(|logit| logit.is_finite()), "the output head gives logits that are not finite");
+        Ok(logits.chunks(architecture.vocab_size).map(best).collect())
+    };
+
+    let sequences = Sequences::new(device, architecture, &[tokens.len()]);
+    let (mut residual, mut layers) = (streaming::embed(device, source, &tokens)?, Vec::new());
+    for section in (0..architecture.layers.len()).map(Section::Layer) {
+        let routing = load(section)?.forward(&mut residual, &sequences, None)?;
+        layers.push(summarize_finite(section, &residual, routing)?);
+        progress(layers.len());
+    }
+    let states = streaming::final_norm(device, source, &residual)?;
+    let (mut mtp_layer, mut mtp_logits) = (None, Vec::new());
+    if architecture.mtp.is_some() {
+        let (head, embeddings) = (load(Section::Mtp)?, streaming::embed(device, source, &tokens[1..])?);
+        let mut residual =
+            head.mtp_residual(&head.mtp_input(&embeddings, &rows_of(device, &states, 0..tokens.len() - 1)));
+        let routing = head.forward(&mut residual, &Sequences::for_mtp(device, architecture, &[tokens.len()]), None)?;
+        mtp_layer = Some(summarize_finite(Section::Mtp, &residual, routing)?);
+        mtp_logits = best_logits(&head.mtp_output(&residual))?;
+    }
+    Ok(Fingerprint { logits: best_logits(&states)?, tokens, layers, mtp_layer, mtp_logits })
+}
+
+fn fixed_tokens(source: &dyn TensorSource) -> Vec<u32> {
+    let mut tokens =
+        Tokenizer::from_source(source).and_then(|tokenizer| tokenizer.encode_prompt(TEXT)).unwrap_or_default();
+    tokens.extend(1..=TOKENS as u32);
+    tokens[..TOKENS].iter().map(|token| token % source.architecture().vocab_size as u32).collect()
+}
+
+fn describe(section: Section) -> String {
+    if let Section::Layer(index) = section { format!("layer {index}") } else { "the MTP layer".to_owned() }
+}
+
+/// The sketch is part of the format: column `c` goes to bucket `c % 4`, negated where `c * 0x9e3779b1` has bit 31 set.
+fn summarize(device: &dyn Device, residual: &Matrix, routing: Option<Routing>) -> Result<LayerSummary> {
+    let experts = routing.map(|routing| device.routes(&routing)).transpose()?.map(|routes| routes.experts);
+    let mut summary = LayerSummary { rms: Vec::new(), sketch: Vec::new(), experts: experts.unwrap_or_default() };
+    for row in device.download(residual)?.chunks(residual.columns()) {
+        let rms = (row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>() / row.len() as f64).sqrt() as f32;
+        let mut buckets = [0.0; BUCKETS];
+        for (column, value) in row.iter().enumerate() {
+            let negated = (column as u32).wrapping_mul(0x9e37_79b1) >> 31 == 1;
+            buckets[column % BUCKETS] += if negated { -value } else { *value } / rms.max(f32::MIN_POSITIVE);
+        }
+        summary.rms.push(rms);
+        summary.sketch.extend(buckets);
+    }
+    Ok(summary)
+}
+
+fn best(logits: &[f32]) -> TopLogits {
+    let mut tokens: Vec<u32> = (0..logits.len() as u32).collect();
+    tokens.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
+    tokens.truncate(TOP_LOGITS);
+    TopLogits { logits: tokens.iter().map(|&token| logits[token as usize]).collect(), tokens }
+}
+
+fn last_rows(device: &dyn Device, states: &Matrix) -> Matrix {
+    rows_of(device, states, states.rows() - SCORED..states.rows())
+}
