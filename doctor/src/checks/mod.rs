@@ -4,8 +4,10 @@ mod attention;
 mod delta_net;
 mod experts;
 mod linear;
+mod rounding;
 mod rows;
 mod sampling;
+mod solver;
 mod vision;
 
 use std::sync::OnceLock;
@@ -47,6 +49,7 @@ pub fn checks(device: &dyn Device) -> Vec<Check> {
     }
     all.extend(device.sampling().map(|_| sampling::checks()).unwrap_or_default());
     all.extend(device.vision().map(|_| vision::checks()).unwrap_or_default());
+    all.extend([solver::checks, rounding::checks].into_iter().flat_map(|family| family()));
     all
 }
 
