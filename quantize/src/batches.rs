@@ -14,7 +14,7 @@ use crate::tape::Tape;
 use crate::tensors::all_finite;
 
 /// A longer sequence is a batch by itself.
-const BATCH_TOKENS: usize = 1024;
+pub(crate) const BATCH_TOKENS: usize = 1024;
 
 pub(crate) struct Batches<'a> {
     pub device: &'a Arc<dyn Device>,

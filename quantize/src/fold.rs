@@ -11,6 +11,7 @@ use qconv_format::{Architecture, Attention, Role, Section, TensorSource, TensorS
 use qconv_kernels::{DType, blocks};
 
 use crate::importance::Importance;
+use crate::inputs::Input;
 use crate::layout::Types;
 use crate::tensors::{finite_rows, slabs};
 
@@ -25,23 +26,15 @@ pub(crate) struct Folded<'a> {
     rows: BTreeMap<Role, Vec<f32>>,
 }
 
-/// Tensors that read one input, and those that produce it along a linear path.
-struct Link {
-    readers: &'static [Role],
-    producers: &'static [Role],
-}
-
-const LINKS: [Link; 6] = {
-    use Role::*;
-    [
-        Link { readers: &[Query, Key, Value, DeltaQkv, DeltaGate, DeltaAlpha, DeltaBeta], producers: &[MixerNorm] },
-        Link { readers: &[AttentionOutput], producers: &[Value, ValueBias] },
-        Link { readers: &[Gate, Up, ExpertGate, ExpertUp, Router, SharedExpertGate], producers: &[FfnNorm] },
-        Link { readers: &[Down], producers: &[Up] },
-        Link { readers: &[ExpertDown], producers: &[ExpertUp] },
-        Link { readers: &[MtpProjection], producers: &[MtpEmbeddingNorm, MtpHiddenNorm] },
-    ]
-};
+/// Inputs that share their scales, and the tensors that produce them along a linear path.
+const LINKS: [(&[Input], &[Role]); 6] = [
+    (&[Input::Mixer], &[Role::MixerNorm]),
+    (&[Input::Mixed], &[Role::Value, Role::ValueBias]),
+    (&[Input::Ffn, Input::Routed], &[Role::FfnNorm]),
+    (&[Input::Hidden], &[Role::Up]),
+    (&[Input::ExpertHidden], &[Role::ExpertUp]),
+    (&[Input::Joined], &[Role::MtpEmbeddingNorm, Role::MtpHiddenNorm]),
+];
 
 impl<'a> Folded<'a> {
     pub fn unchanged(source: &'a dyn TensorSource, section: Section) -> Self {
@@ -54,8 +47,13 @@ impl<'a> Folded<'a> {
             roles.iter().filter_map(|&role| source.architecture().tensor(section, role)).collect()
         };
         let is_rounded = |spec: &TensorSpec| types.get(&spec.name).is_some_and(|choice| choice.dtype.is_quantized());
-        for link in &LINKS {
-            let (readers, producers) = (specs(link.readers), specs(link.producers));
+        for (inputs, producers) in LINKS {
+            let producers = specs(producers);
+            // DeltaNet has no linear path to its output.
+            if producers.is_empty() {
+                continue;
+            }
+            let readers: Vec<_> = inputs.iter().flat_map(|input| specs(input.roles())).collect();
             let rounded: Vec<_> = readers.iter().filter(|spec| is_rounded(spec)).collect();
             let Some(mut scales) = folded.scales(&rounded, importance)? else { continue };
             // Powers of two keep `bf16` exact, and spare the experts, which are most of a model, a copy in `f32`.

@@ -10,10 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use crate::Stage;
 use crate::batches::Batches;
+use crate::inputs::Input;
 use crate::run::Run;
 use crate::stages::{Stages, Trace};
 use crate::tape::Tape;
-use crate::tensors::{all_finite, matrices, pick_rows, section_name, zeros};
+use crate::tensors::{all_finite, matrices, pick_rows, section_name};
 
 /// An expert with fewer tokens counts as rare.
 pub(crate) const RARE_TOKENS: usize = 256;
@@ -127,42 +128,30 @@ impl Importance {
 /// Sums of squares on the device, for each input of a section: a vector and a count per expert.
 struct Tally<'a> {
     device: &'a dyn Device,
-    inputs: BTreeMap<Role, Vec<(Matrix, usize)>>,
-}
-
-/// The role that stands for all that read the same input.
-fn first_reader(role: Role) -> Role {
-    match role {
-        Role::Key | Role::Value | Role::DeltaQkv | Role::DeltaGate => Role::Query,
-        Role::DeltaOutput => Role::AttentionOutput,
-        Role::Up => Role::Gate,
-        Role::ExpertUp => Role::ExpertGate,
-        Role::Embedding => Role::OutputHead,
-        role => role,
-    }
+    inputs: BTreeMap<Input, Vec<(Matrix, usize)>>,
 }
 
 impl Tally<'_> {
-    fn add(&mut self, role: Role, expert: usize, input: &Matrix) {
-        let experts = self.inputs.entry(role).or_default();
+    fn add(&mut self, kind: Input, expert: usize, input: &Matrix) {
+        let experts = self.inputs.entry(kind).or_default();
         while experts.len() <= expert {
-            experts.push((zeros(self.device, 1, input.columns()), 0));
+            experts.push((self.device.zeros(1, input.columns()), 0));
         }
         self.device.add_column_squares(&mut experts[expert].0, input);
         experts[expert].1 += input.rows();
     }
 
     fn add_trace(&mut self, trace: &Trace) -> Result<()> {
-        self.add(Role::Query, 0, &trace.mixer_input);
-        self.add(Role::AttentionOutput, 0, &trace.mixed);
-        self.add(Role::Gate, 0, &trace.ffn_input);
-        self.add(Role::Down, 0, &trace.hidden);
+        self.add(Input::Mixer, 0, &trace.mixer_input);
+        self.add(Input::Mixed, 0, &trace.mixed);
+        self.add(Input::Ffn, 0, &trace.ffn_input);
+        self.add(Input::Hidden, 0, &trace.hidden);
         let Some((routing, inner)) = &trace.experts else { return Ok(()) };
         let routes = self.device.routes(routing)?;
         for (expert, visits) in visits(&routes) {
             let tokens = visits.iter().map(|visit| visit / routes.active);
-            self.add(Role::ExpertGate, expert, &pick_rows(self.device, &trace.ffn_input, tokens));
-            self.add(Role::ExpertDown, expert, &pick_rows(self.device, inner, visits));
+            self.add(Input::Routed, expert, &pick_rows(self.device, &trace.ffn_input, tokens));
+            self.add(Input::ExpertHidden, expert, &pick_rows(self.device, inner, visits));
         }
         Ok(())
     }
@@ -170,7 +159,7 @@ impl Tally<'_> {
     fn finish(self, specs: Vec<TensorSpec>) -> Result<Importance> {
         let mut importance = Importance::default();
         for spec in specs {
-            let Some(experts) = self.inputs.get(&first_reader(spec.role)) else { continue };
+            let Some(experts) = Input::of(spec.role).and_then(|input| self.inputs.get(&input)) else { continue };
             let mut seen = Seen { sums: Vec::new(), counts: Vec::new() };
             for (sums, count) in experts {
                 seen.sums.extend(self.device.download(sums)?);
@@ -213,7 +202,7 @@ fn observe(run: &Run, batches: &Batches, section: Section, tapes: &mut Vec<Tape>
         Section::Output => {
             batches.normalize(run.source, &mut tapes[0])?;
             for batch in batches.of(section) {
-                tally.add(Role::OutputHead, 0, &batch.read(&tapes[0])?);
+                tally.add(Input::Final, 0, &batch.read(&tapes[0])?);
             }
         }
         _ => {
@@ -221,7 +210,7 @@ fn observe(run: &Run, batches: &Batches, section: Section, tapes: &mut Vec<Tape>
             if section == Section::Mtp {
                 let joined = batches.join_for_mtp(&stages, run.source, &tapes[0])?;
                 for batch in batches.of(section) {
-                    tally.add(Role::MtpProjection, 0, &batch.read(&joined)?);
+                    tally.add(Input::Joined, 0, &batch.read(&joined)?);
                 }
                 tapes[0] = batches.project(&stages, &joined)?;
             }

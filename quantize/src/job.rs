@@ -26,6 +26,12 @@ pub struct Job {
     pub progress: Progress,
 }
 
+impl Job {
+    pub(crate) fn is_on_card(&self) -> bool {
+        self.device.memory().is_some()
+    }
+}
+
 #[derive(Clone, Debug)]
 pub struct Report {
     /// The artifact's manifest, with its types, errors, calibration and quality.
@@ -47,10 +53,14 @@ pub struct Plan {
     /// Calibration tokens for each column of the widest matrix.
     pub tokens_per_column: f64,
     pub memory_bytes: u64,
+    /// What the job takes of a card, or would if it ran on one. See [`CardBytes::lead`](crate::CardBytes::lead).
+    pub card_bytes: u64,
     /// The artifact and the work folder at their largest.
     pub disk_bytes: u64,
     /// The time on one processor core.
     pub core_seconds: f64,
+    /// The time on the job's cards, if it runs on cards.
+    pub card_seconds: Option<f64>,
     /// Whether the destination already holds this job's artifact, though it may yet prove damaged.
     pub already_there: bool,
     /// What the job will warn of as it starts.
@@ -58,9 +68,9 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// About how long the job takes on a processor with this many threads.
+    /// About how long the job takes on its cards, or else on a processor with this many threads.
     pub fn time(&self, threads: usize) -> Duration {
-        Duration::from_secs_f64(self.core_seconds / threads.max(1) as f64)
+        Duration::from_secs_f64(self.card_seconds.unwrap_or(self.core_seconds / threads.max(1) as f64))
     }
 }
 

@@ -8,10 +8,13 @@
 
 mod allocate;
 mod batches;
+mod crew;
 mod depth;
 mod evaluate;
 mod fold;
+mod footprint;
 mod importance;
+mod inputs;
 mod job;
 mod layout;
 mod logits;
@@ -32,9 +35,10 @@ mod text;
 mod work;
 
 pub use evaluate::evaluate;
+pub use footprint::CardBytes;
 pub use job::{EvaluationText, Job, Plan, Report};
 pub use layout::default_bits;
-pub use pipeline::{calibrate, convert, quantize};
+pub use pipeline::{Quantization, calibrate, convert, quantize};
 pub use plan::plan;
 pub use progress::{Event, Progress, Stage};
 pub use recipe::{Effort, Recipe, SetRule, Target, WrongCall};

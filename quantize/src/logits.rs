@@ -9,8 +9,8 @@ use qconv_kernels::{Device, Precision, WeightShape, Weights};
 use crate::tape::{Tape, runs};
 use crate::tensors::all_finite;
 
-const SLAB_ROWS: usize = 2048;
-const TOKENS_AT_ONCE: usize = 512;
+pub(crate) const SLAB_ROWS: usize = 2048;
+pub(crate) const TOKENS_AT_ONCE: usize = 512;
 /// All tokens with logits this far below the best are together too unlikely to matter.
 const NEGLIGIBLE: f32 = -26.0;
 

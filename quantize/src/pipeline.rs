@@ -1,21 +1,24 @@
 //! The jobs, from start to finish.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 
 use anyhow::{Result, bail};
 use qconv_convert::Imatrix;
 use qconv_format::{
-    Calibration, Description, Fingerprint, Manifest, Provenance, Role, TensorNote, TensorSource, verify_artifact,
-    write_artifact,
+    Calibration, Description, Fingerprint, Manifest, Provenance, Role, TensorNote, TensorSource, TensorSpec,
+    verify_artifact, write_artifact,
 };
+use qconv_kernels::Device;
 use qconv_model::fingerprint;
 
+use crate::crew::Crew;
 use crate::importance::{self, Importance};
+use crate::inputs::Input;
 use crate::layout::Types;
 use crate::run::Run;
 use crate::setup::{Setup, check_source, count, existing};
-use crate::stored::{Outcome, Stored};
+use crate::stored::Stored;
 use crate::tensors::language_sections;
 use crate::text::ScoredText;
 use crate::work::Work;
@@ -54,20 +57,16 @@ pub fn calibrate(job: &Job) -> Result<Imatrix> {
         _ => setup.warnings.iter().for_each(|warning| warn(job, warning.clone())),
     }
     let work = Work::open(&job.destination, &identity)?;
-    let run = start(job, &setup, &work)?;
+    let run = start(job, &[], &setup, &work)?;
 
     let mut entries = BTreeMap::new();
     for section in language_sections(run.architecture()) {
         entries.extend(Importance::of(&run, section)?.into_entries());
     }
     // llama.cpp may quantize what qconv keeps exact, and then wants an entry. These read the same input as another.
-    for spec in run.architecture().tensors() {
-        let twin = match spec.role {
-            Role::DeltaAlpha | Role::DeltaBeta => Role::DeltaQkv,
-            Role::Router | Role::SharedExpertGate => Role::Gate,
-            _ => continue,
-        };
-        let entry = run.architecture().tensor(spec.section, twin).and_then(|twin| entries.get(&twin.name).cloned());
+    for spec in run.architecture().tensors().into_iter().filter(|spec| !spec.role.is_quantizable()) {
+        let twins = Input::of(spec.role).map(|input| input.matrices(run.architecture(), spec.section));
+        let entry = twins.iter().flatten().find_map(|twin| entries.get(&twin.name).cloned());
         entries.extend(entry.map(|entry| (spec.name, entry)));
     }
     let files = job.recipe.calibration.iter().filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
@@ -83,37 +82,56 @@ pub fn calibrate(job: &Job) -> Result<Imatrix> {
 
 /// Makes a quantized artifact and measures it. An interrupted job goes on from its last finished layer.
 pub fn quantize(job: &Job) -> Result<Report> {
-    let (setup, source) = (Setup::new(job)?, &*job.source);
-    let identity = (&setup.provenance, source.architecture());
-    let force = match find(job, &setup.provenance)? {
-        Found::Finished(report) => return Work::clear_leftovers(&job.destination, &identity).map(|()| *report),
-        Found::Nothing { force } => force,
-    };
-    setup.warnings.iter().for_each(|warning| warn(job, warning.clone()));
-    let held_out = ScoredText::held_out(source, job.recipe.evaluation_chunks)?;
-    let work = Work::open(&job.destination, &identity)?;
+    Quantization::new(job, &[])?.run()
+}
 
-    let run = start(job, &setup, &work)?;
-    let types = work.remember("types", || match setup.layout.open.is_empty() {
-        true => Ok(setup.layout.settled.clone()),
-        false => sensitivity::choose_types(&run, &setup.layout, &setup.survey),
-    })?;
-    rounding::round_model(&run, &types, &setup.sequences)?;
-    let model = Stored::of_sections(source, &work, &language_sections(source.architecture()))?;
-    let calibration = coverage(job, &model, setup.calibration.clone());
-    let quality = work.remember("quality", || {
-        evaluate::measure(&job.device, &model, source, &held_out, work.folder(), &job.progress)
-    })?;
+/// A job whose options are checked and whose text is tokenized, to be planned and then run.
+pub struct Quantization<'a> {
+    pub(crate) job: &'a Job,
+    pub(crate) helpers: &'a [Arc<dyn Device>],
+    pub(crate) setup: Setup,
+}
 
-    let description = Description {
-        provenance: Provenance { calibration: Some(calibration), ..setup.provenance.clone() },
-        notes: notes(&model, &types),
-        quality: Some(quality),
-        fingerprint: record_fingerprint(job, &model)?,
-    };
-    let report = write(job, &model, description, force)?;
-    clean_up(job, work)?;
-    Ok(report)
+impl<'a> Quantization<'a> {
+    /// The `helpers` round some of each layer's slabs and experts. Those like the job's own device change no byte.
+    pub fn new(job: &'a Job, helpers: &'a [Arc<dyn Device>]) -> Result<Self> {
+        Ok(Self { job, helpers, setup: Setup::new(job)? })
+    }
+
+    /// See [`quantize`].
+    pub fn run(&self) -> Result<Report> {
+        let (Self { job, helpers, setup }, source) = (self, &*self.job.source);
+        let identity = (&setup.provenance, source.architecture());
+        let force = match find(job, &setup.provenance)? {
+            Found::Finished(report) => return Work::clear_leftovers(&job.destination, &identity).map(|()| *report),
+            Found::Nothing { force } => force,
+        };
+        setup.warnings.iter().for_each(|warning| warn(job, warning.clone()));
+        let held_out = ScoredText::held_out(source, job.recipe.evaluation_chunks)?;
+        let work = Work::open(&job.destination, &identity)?;
+
+        let run = start(job, helpers, setup, &work)?;
+        let types = work.remember("types", || match setup.layout.open.is_empty() {
+            true => Ok(setup.layout.settled.clone()),
+            false => sensitivity::choose_types(&run, &setup.layout, &setup.survey),
+        })?;
+        rounding::round_model(&run, &types, &setup.sequences)?;
+        let model = Stored::of_sections(source, &work, &language_sections(source.architecture()))?;
+        let calibration = coverage(job, &model, setup.calibration.clone());
+        let quality = work.remember("quality", || {
+            evaluate::measure(&job.device, &model, source, &held_out, work.folder(), &job.progress)
+        })?;
+
+        let description = Description {
+            provenance: Provenance { calibration: Some(calibration), ..setup.provenance.clone() },
+            notes: notes(&model, &types),
+            quality: Some(quality),
+            fingerprint: record_fingerprint(job, &model)?,
+        };
+        let report = write(job, &model, description, force)?;
+        clean_up(job, work)?;
+        Ok(report)
+    }
 }
 
 fn warn(job: &Job, warning: String) {
@@ -138,11 +156,12 @@ fn record_fingerprint(job: &Job, model: &dyn TensorSource) -> Result<Fingerprint
 }
 
 /// Measures importance, which every later stage builds on.
-fn start<'a>(job: &'a Job, setup: &'a Setup, work: &'a Work) -> Result<Run<'a>> {
+fn start<'a>(job: &'a Job, helpers: &'a [Arc<dyn Device>], setup: &'a Setup, work: &'a Work) -> Result<Run<'a>> {
     let (effort, imatrix) = (job.recipe.effort, setup.imatrix.as_ref());
     let text = setup.importance_text(effort);
     let (device, source, progress) = (&job.device, &*job.source, &job.progress);
-    let run = Run { device, source, work, progress, effort, imatrix, measures_importance: text.is_some() };
+    let crew = Crew::new(&**device, helpers)?;
+    let run = Run { device, crew, source, work, progress, effort, imatrix, measures_importance: text.is_some() };
     text.map_or(Ok(()), |text| importance::measure(&run, text))?;
     Ok(run)
 }
@@ -201,18 +220,19 @@ fn coverage(job: &Job, model: &Stored, mut calibration: Calibration) -> Calibrat
 }
 
 fn notes(model: &Stored, types: &Types) -> BTreeMap<String, TensorNote> {
-    let note = |(name, outcome): (&String, &Outcome)| {
-        let reason = match (types.get(name), outcome.fallbacks) {
+    let note = |spec: TensorSpec| {
+        let outcome = model.outcomes.get(&spec.name)?;
+        let reason = match (types.get(&spec.name), outcome.fallbacks) {
             (None, _) => "never quantized; holds folded scales".into(),
             (Some(choice), 0) => choice.reason.clone(),
-            (Some(choice), _) if !name.contains("_exps") => {
+            (Some(choice), _) if spec.weight_shape().experts == 1 => {
                 format!("{}; rounded without feedback, which did worse", choice.reason)
             }
             (Some(choice), count) => {
                 format!("{}; {count} experts rounded without feedback, which did worse", choice.reason)
             }
         };
-        (name.clone(), TensorNote { reason, error: outcome.error() })
+        Some((spec.name, TensorNote { reason, error: outcome.error() }))
     };
-    model.outcomes.iter().map(note).collect()
+    model.architecture().tensors().into_iter().filter_map(note).collect()
 }

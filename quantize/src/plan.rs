@@ -6,49 +6,85 @@ use anyhow::Result;
 use qconv_format::{Architecture, FeedForward, Role, Section, TensorSpec};
 use qconv_kernels::DType;
 
+use crate::inputs::Input;
 use crate::sensitivity::probe_tokens;
 use crate::setup::{Setup, count, existing, widest};
 use crate::tape::MAX_BYTES_IN_MEMORY;
-use crate::tensors::{language_sections, matrices};
+use crate::tensors::{home, language_sections, matrices};
 use crate::text::ScoredText;
-use crate::{Effort, Job, Plan};
+use crate::{CardBytes, Effort, Job, Plan, Quantization};
 
-// What one core does in a second, all overheads included.
-const FLOAT_PRODUCTS: f64 = 24e9;
-const BLOCK_PRODUCTS: f64 = 36e9;
-const WEIGHTS_ROUNDED: f64 = 15e6;
-const WEIGHTS_ROUNDED_QUICKLY: f64 = 50e6;
+/// What a device does in a second, all overheads included.
+struct Rates {
+    float_products: f64,
+    block_products: f64,
+    weights_rounded: f64,
+    weights_rounded_quickly: f64,
+    /// Values that the host decodes, checks and hands over, which a processor's other rates already count.
+    values_moved: f64,
+}
+
+const CORE: Rates = Rates {
+    float_products: 24e9,
+    block_products: 36e9,
+    weights_rounded: 15e6,
+    weights_rounded_quickly: 50e6,
+    values_moved: f64::INFINITY,
+};
+
+/// Assumed, not measured: about half of an RTX 3060's peak in `f32`, and one core to feed it.
+const CARD: Rates = Rates {
+    float_products: 3e12,
+    block_products: 8e12,
+    weights_rounded: 300e6,
+    weights_rounded_quickly: 1e9,
+    values_moved: 400e6,
+};
 
 /// The program, its tokenizer and the slabs of a tensor.
 const BASE_MEMORY: usize = 400 << 20;
 
 /// Checks a job as [`quantize`](crate::quantize) would and says what it will make and need. Writes nothing.
 pub fn plan(job: &Job) -> Result<Plan> {
-    let (setup, source) = (Setup::new(job)?, &*job.source);
-    let already_there = existing(job, &setup.provenance)?.is_some();
-    let (architecture, layout, effort) = (source.architecture(), &setup.layout, job.recipe.effort);
-    let vision = architecture.section_tensors(Section::Vision);
-    let vision_bytes = vision.iter().map(|spec| spec.bytes(source.dtype(spec)) as u64).sum();
-    let mut types = BTreeMap::new();
-    if layout.open.is_empty() {
-        layout.settled.values().for_each(|choice| *types.entry(choice.dtype).or_default() += 1);
+    Quantization::new(job, &[])?.plan()
+}
+
+impl Quantization<'_> {
+    /// See [`plan`].
+    pub fn plan(&self) -> Result<Plan> {
+        let (Self { job, helpers, setup }, source) = (self, &*self.job.source);
+        let already_there = existing(job, &setup.provenance)?.is_some();
+        let (architecture, layout, effort) = (source.architecture(), &setup.layout, job.recipe.effort);
+        let vision = architecture.section_tensors(Section::Vision);
+        let vision_bytes = vision.iter().map(|spec| spec.bytes(source.dtype(spec)) as u64).sum();
+        let mut types = BTreeMap::new();
+        if layout.open.is_empty() {
+            layout.settled.values().for_each(|choice| *types.entry(choice.dtype).or_default() += 1);
+        }
+        let (memory, scratch) = space(architecture, setup, effort);
+        let evaluated = count(&ScoredText::held_out(source, job.recipe.evaluation_chunks)?.sequences);
+        let specs = language_sections(architecture).into_iter().flat_map(|section| matrices(architecture, section));
+        let specs: Vec<TensorSpec> = specs.collect();
+        let time = |rates, devices| {
+            let clock = Clock { architecture, setup, effort, evaluated, rates, devices };
+            specs.iter().map(|spec| clock.seconds(spec)).sum()
+        };
+        Ok(Plan {
+            language_bytes: layout.bytes,
+            vision_bytes,
+            bits_per_weight: layout.bits(layout.bytes),
+            types,
+            calibration_tokens: setup.calibration.tokens,
+            tokens_per_column: setup.calibration.tokens_per_column,
+            memory_bytes: memory as u64,
+            card_bytes: CardBytes::to_quantize(source, &job.recipe)?.lead as u64,
+            disk_bytes: layout.bytes + (layout.bytes + vision_bytes).max(scratch as u64),
+            core_seconds: time(CORE, 1),
+            card_seconds: job.is_on_card().then(|| time(CARD, 1 + helpers.len())),
+            already_there,
+            warnings: setup.warnings.clone(),
+        })
     }
-    let (memory, scratch) = space(architecture, &setup, effort);
-    let evaluated = count(&ScoredText::held_out(source, job.recipe.evaluation_chunks)?.sequences);
-    let specs = language_sections(architecture).into_iter().flat_map(|section| matrices(architecture, section));
-    Ok(Plan {
-        language_bytes: layout.bytes,
-        vision_bytes,
-        bits_per_weight: layout.bits(layout.bytes),
-        types,
-        calibration_tokens: setup.calibration.tokens,
-        tokens_per_column: setup.calibration.tokens_per_column,
-        memory_bytes: memory as u64,
-        disk_bytes: layout.bytes + (layout.bytes + vision_bytes).max(scratch as u64),
-        core_seconds: specs.map(|spec| seconds(architecture, &spec, &setup, effort, evaluated)).sum(),
-        already_there,
-        warnings: setup.warnings,
-    })
 }
 
 /// Bytes of memory, and bytes of disk beside the finished tensors.
@@ -83,34 +119,55 @@ fn space(architecture: &Architecture, setup: &Setup, effort: Effort) -> (usize, 
     (BASE_MEMORY + weights + statistics + batch + held.iter().sum::<usize>(), snapshots + spilled.iter().sum::<usize>())
 }
 
-fn seconds(architecture: &Architecture, spec: &TensorSpec, setup: &Setup, effort: Effort, evaluated: usize) -> f64 {
-    let shape = spec.weight_shape();
-    let (experts, rows, columns) = (shape.experts as f64, shape.rows as f64, shape.columns as f64);
-    let active = match architecture.feed_forward {
-        FeedForward::Experts { active, .. } if shape.experts > 1 => active as f64,
-        _ => 1.0,
-    };
-    let (weights, is_head) = (experts * rows * columns, *spec == architecture.head());
-    let rounding = weights / WEIGHTS_ROUNDED * if effort == Effort::Max { 4.0 } else { 1.0 };
-    if spec.role == Role::Embedding && !is_head {
-        return rounding;
+/// Times one job on one kind of device.
+struct Clock<'a> {
+    architecture: &'a Architecture,
+    setup: &'a Setup,
+    effort: Effort,
+    /// Tokens of the closing evaluation.
+    evaluated: usize,
+    rates: Rates,
+    devices: usize,
+}
+
+impl Clock<'_> {
+    fn seconds(&self, spec: &TensorSpec) -> f64 {
+        let Self { architecture, setup, effort, evaluated, ref rates, devices } = *self;
+        let shape = spec.weight_shape();
+        let (experts, rows, columns) = (shape.experts as f64, shape.rows as f64, shape.columns as f64);
+        let active = match architecture.feed_forward {
+            FeedForward::Experts { active, .. } if shape.experts > 1 => active as f64,
+            _ => 1.0,
+        };
+        let (weights, is_head) = (experts * rows * columns, *spec == architecture.head());
+        let (shared_weights, handed_over) = (weights / devices as f64, weights / rates.values_moved);
+        let searches = if effort == Effort::Max { 4.0 } else { 1.0 };
+        let rounding = searches * shared_weights / rates.weights_rounded + handed_over;
+        if spec.role == Role::Embedding && !is_head {
+            return rounding;
+        }
+        let [float, block] = [rates.float_products, rates.block_products].map(|rate| active * rows * columns / rate);
+        let mut total = rounding + evaluated as f64 * (float + block) + 2.0 * handed_over;
+        if !setup.layout.open.is_empty() {
+            let surveyed = count(&setup.survey) as f64 * (float + 2.0 * block);
+            total += 2.0 * shared_weights / rates.weights_rounded_quickly + 5.0 * handed_over;
+            total += surveyed + 6.0 * probe_tokens(effort) as f64 * float;
+        }
+        if !is_head {
+            total += setup.importance_text(effort).map_or(0, count) as f64 * float;
+        }
+        if effort != Effort::Fast {
+            let tokens = count(&setup.sequences) as f64;
+            let readers = Input::of(spec.role).map(|input| input.matrices(architecture, home(architecture, spec)));
+            if readers.is_some_and(|readers| readers.first() == Some(spec)) {
+                let sums = tokens * active * columns * (columns / 2.0 + rows.min(columns));
+                let statistics = (sums + experts * columns.powi(3) / 3.0) / rates.float_products;
+                total +=
+                    statistics / experts.min(devices as f64) + 4.0 * tokens * active * columns / rates.values_moved;
+            }
+            total += 2.0 * shared_weights * columns / rates.float_products + 2.0 * handed_over;
+            total += if is_head { 0.0 } else { tokens * (float + block) };
+        }
+        total
     }
-    let [float, block] = [FLOAT_PRODUCTS, BLOCK_PRODUCTS].map(|rate| active * rows * columns / rate);
-    let mut total = rounding + evaluated as f64 * (float + block);
-    if !setup.layout.open.is_empty() {
-        let surveyed = count(&setup.survey) as f64 * (float + 2.0 * block);
-        total += 2.0 * weights / WEIGHTS_ROUNDED_QUICKLY + surveyed + 6.0 * probe_tokens(effort) as f64 * float;
-    }
-    if !is_head {
-        total += setup.importance_text(effort).map_or(0, count) as f64 * float;
-    }
-    if effort != Effort::Fast {
-        let tokens = count(&setup.sequences) as f64;
-        let shares_input = matches!(spec.role, Role::Key | Role::Value | Role::DeltaGate | Role::Up | Role::ExpertUp);
-        let statistics =
-            tokens * active * columns * (columns / 2.0 + rows.min(columns)) + experts * columns.powi(3) / 3.0;
-        total += (if shares_input { 0.0 } else { statistics } + 2.0 * weights * columns) / FLOAT_PRODUCTS;
-        total += if is_head { 0.0 } else { tokens * (float + block) };
-    }
-    total
 }

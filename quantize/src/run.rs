@@ -5,19 +5,21 @@ use std::sync::Arc;
 use anyhow::Result;
 use qconv_convert::Imatrix;
 use qconv_format::{Architecture, Section, TensorSource, TensorSpec};
-use qconv_kernels::{Device, Matrix};
+use qconv_kernels::Device;
 
+use crate::crew::Crew;
 use crate::fold::Folded;
 use crate::importance::Importance;
 use crate::layout::Types;
 use crate::sweep::Sweep;
 use crate::tape::Tape;
-use crate::tensors::{language_sections, vector};
+use crate::tensors::language_sections;
 use crate::work::Work;
 use crate::{Effort, Progress, Stage};
 
 pub(crate) struct Run<'a> {
     pub device: &'a Arc<dyn Device>,
+    pub crew: Crew<'a>,
     pub source: &'a dyn TensorSource,
     pub work: &'a Work,
     pub progress: &'a Progress,
@@ -28,7 +30,6 @@ pub(crate) struct Run<'a> {
 
 /// One section's weights as they are to be rounded, and their importance.
 pub(crate) struct Prepared<'a> {
-    device: &'a dyn Device,
     pub weights: Folded<'a>,
     pub importance: Importance,
 }
@@ -56,18 +57,18 @@ impl<'a> Run<'a> {
             Effort::Fast => Folded::unchanged(self.source, section),
             Effort::Normal | Effort::Max => Folded::new(self.source, section, &importance, types)?,
         };
-        Ok(Prepared { device: &**self.device, weights, importance })
+        Ok(Prepared { weights, importance })
     }
 }
 
 impl Prepared<'_> {
     /// For each expert, the importance of its columns if that is known.
-    pub fn importance_of(&self, spec: &TensorSpec) -> Vec<Option<Matrix>> {
+    pub fn importance_of(&self, spec: &TensorSpec) -> Vec<Option<Vec<f32>>> {
         let mut all = self.importance.per_expert(spec);
         let of_expert = |expert| {
             let columns = &mut all.as_mut()?[expert * spec.columns()..][..spec.columns()];
             self.weights.fold_importance(spec, expert, columns);
-            Some(vector(self.device, columns.to_vec()))
+            Some(columns.to_vec())
         };
         (0..spec.weight_shape().experts).map(of_expert).collect()
     }

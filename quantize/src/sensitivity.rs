@@ -21,7 +21,7 @@ use crate::rounding::Sample;
 use crate::run::{Prepared, Run};
 use crate::stages::Stages;
 use crate::tape::Tape;
-use crate::tensors::{expert_rows, language_sections, matrices, section_name, slabs, upload_rows};
+use crate::tensors::{expert_rows, language_sections, matrices, section_name, slabs, upload_rows, vector};
 use crate::text::spread;
 use crate::{Effort, Stage, depth};
 
@@ -287,7 +287,8 @@ impl Trial<'_> {
         let mut errors = BTreeMap::new();
         for expert in spread(4, importance.len()) {
             let weights = Sample::new(device, &self.prepared.weights, spec, expert)?.weights;
-            let importance = importance[expert].as_ref();
+            let importance = importance[expert].clone().map(|columns| vector(device, columns));
+            let importance = importance.as_ref();
             for dtype in candidates(spec).filter(|dtype| dtype.is_quantized()) {
                 let error =
                     device.rounding_error(&weights, dtype, &device.round(&weights, dtype, importance, Search::Quick)?);
@@ -308,18 +309,29 @@ impl TensorSource for Trial<'_> {
     }
 
     fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
-        let (device, weights, dtype) = (&**self.run.device, &self.prepared.weights, self.dtype(spec));
+        let (crew, weights, dtype) = (&self.run.crew, &self.prepared.weights, self.dtype(spec));
         if dtype == weights.dtype(spec) {
             return weights.read_rows(spec, rows);
         }
         let mut bytes = Vec::with_capacity(rows.len() * dtype.row_bytes(spec.columns()));
-        for (expert, importance) in self.prepared.importance_of(spec).iter().enumerate() {
+        let (importance, mut tasks) = (self.prepared.importance_of(spec), Vec::new());
+        for (expert, importance) in importance.iter().enumerate() {
             let all = expert_rows(spec, expert);
-            for rows in slabs(spec, all.start.max(rows.start)..all.end.min(rows.end)) {
-                let slab = upload_rows(device, weights, spec, rows)?;
-                bytes.extend(device.round(&slab, dtype, importance.as_ref(), Search::Quick)?);
-            }
+            tasks.extend(slabs(spec, all.start.max(rows.start)..all.end.min(rows.end)).map(|rows| (rows, importance)));
         }
+        crew.spread(
+            &crew.devices,
+            &tasks,
+            |&device, (rows, importance)| {
+                let importance = importance.as_ref().map(|columns| vector(device, columns.clone()));
+                let slab = upload_rows(device, weights, spec, rows.clone())?;
+                Ok(device.round(&slab, dtype, importance.as_ref(), Search::Quick)?)
+            },
+            |_, slab| {
+                bytes.extend(slab);
+                Ok(())
+            },
+        )?;
         Ok(bytes.into())
     }
 

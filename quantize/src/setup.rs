@@ -40,7 +40,8 @@ impl Setup {
         let (recipe, architecture) = (&job.recipe, job.source.architecture());
         let layout = checked_layout(&*job.source, recipe)?;
         let imatrix = read_imatrix(recipe, architecture)?;
-        let amount = recipe.calibration_tokens.unwrap_or_else(|| default_tokens(job));
+        let amount =
+            recipe.calibration_tokens.unwrap_or_else(|| default_tokens(architecture, recipe.effort, job.is_on_card()));
         let corpus = Corpus::load(&*job.source, &recipe.calibration, amount)?;
         let mut warnings = [layout.warnings.clone(), corpus.warnings.clone()].concat();
         warnings.extend(imatrix.as_ref().and_then(|(imatrix, _)| stray_entries(imatrix, architecture)));
@@ -104,7 +105,7 @@ impl Setup {
     }
 }
 
-fn checked_layout(source: &dyn TensorSource, recipe: &Recipe) -> Result<Layout> {
+pub(crate) fn checked_layout(source: &dyn TensorSource, recipe: &Recipe) -> Result<Layout> {
     check_source(source)?;
     check_numbers(recipe)?;
     Ok(Layout::new(source, recipe)?)
@@ -162,16 +163,14 @@ pub(crate) fn widest(architecture: &Architecture) -> usize {
     matrices.map(|spec| spec.columns()).max().unwrap_or(1)
 }
 
-fn default_tokens(job: &Job) -> usize {
-    let architecture = job.source.architecture();
+pub(crate) fn default_tokens(architecture: &Architecture, effort: Effort, is_on_card: bool) -> usize {
     // An expert sees only its share of the tokens, though the pooled estimate makes up for some of that.
     let columns = match architecture.feed_forward {
         FeedForward::Dense { .. } => widest(architecture),
         FeedForward::Experts { count, active, width, .. } => widest(architecture).max(width * count / active),
     };
-    let is_processor = ["cpu", "reference"].iter().any(|kind| job.device.name().starts_with(kind));
-    let (per_column, most) = if is_processor { (4, 1 << 16) } else { (32, 1 << 18) };
-    let factor = if job.recipe.effort == Effort::Max { 4 } else { 1 };
+    let (per_column, most) = if is_on_card { (32, 1 << 18) } else { (4, 1 << 16) };
+    let factor = if effort == Effort::Max { 4 } else { 1 };
     factor * (per_column * columns).next_multiple_of(4096).clamp(1 << 14, most)
 }
 
@@ -183,7 +182,9 @@ fn too_little(recipe: &Recipe, architecture: &Architecture, tokens: usize, wante
             "{tokens} calibration tokens are too few for rows of {columns} weights; at least {enough} give a better result"
         ));
     }
-    (tokens + tokens / 100 < wanted)
+    // The built-in text runs out before the default amount for a large model, which is nothing that the user did.
+    let was_asked_for = recipe.calibration_tokens.is_some() || !recipe.calibration.is_empty();
+    (was_asked_for && tokens + tokens / 100 < wanted)
         .then(|| format!("the calibration text has only {tokens} of the {wanted} tokens wanted"))
 }
 

@@ -69,11 +69,11 @@ impl<'a> Stages<'a> {
         Ok(())
     }
 
-    /// The large matrices that read the mixer's input, and the one that gives its output.
-    pub fn mixer_roles(&self) -> (&'static [Role], Role) {
+    /// The matrix that gives the mixer's output.
+    pub fn mixer_output_role(&self) -> Role {
         match self.source.architecture().layer_kind(self.section) {
-            Some(LayerKind::DeltaNet) => (&[Role::DeltaQkv, Role::DeltaGate], Role::DeltaOutput),
-            _ => (&[Role::Query, Role::Key, Role::Value], Role::AttentionOutput),
+            Some(LayerKind::DeltaNet) => Role::DeltaOutput,
+            _ => Role::AttentionOutput,
         }
     }
 
@@ -171,7 +171,7 @@ impl<'a> Stages<'a> {
     /// Stores a trace's output, or says where it stopped being finite.
     pub fn keep(&self, trace: &Trace, batch: &Batch, stream: &mut Tape) -> Result<()> {
         batch.write(stream, &trace.output, || {
-            let (_, mixer_output) = self.mixer_roles();
+            let mixer_output = self.mixer_output_role();
             let mut places = vec![
                 (&trace.mixer_input, Place::OutputOf(Role::MixerNorm)),
                 (&trace.mixed, Place::InputOf(mixer_output)),

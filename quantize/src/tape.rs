@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::Result;
 
@@ -20,7 +21,11 @@ pub(crate) struct Tape {
 
 enum Store {
     Memory(Vec<f32>),
-    Disk { file: File, folder: PathBuf },
+    /// Readers on several threads share the file's position.
+    Disk {
+        file: Mutex<File>,
+        folder: PathBuf,
+    },
 }
 
 impl Tape {
@@ -34,7 +39,7 @@ impl Tape {
 
     fn on_disk(rows: usize, columns: usize, folder: &Path) -> Result<Self> {
         let file = tempfile::tempfile_in(folder).map_err(|error| disk_error(folder, error))?;
-        Ok(Self { rows, columns, store: Store::Disk { file, folder: folder.to_owned() } })
+        Ok(Self { rows, columns, store: Store::Disk { file: Mutex::new(file), folder: folder.to_owned() } })
     }
 
     pub fn rows(&self) -> usize {
@@ -49,8 +54,7 @@ impl Tape {
         let start = first_row * self.columns;
         match &mut self.store {
             Store::Memory(all) => all[start..][..values.len()].copy_from_slice(values),
-            Store::Disk { file, folder } => at(file, start)
-                .and_then(|mut file| file.write_all(bytemuck::cast_slice(values)))
+            Store::Disk { file, folder } => at(file, start, |file| file.write_all(bytemuck::cast_slice(values)))
                 .map_err(|error| disk_error(folder, error))?,
         }
         Ok(())
@@ -63,8 +67,7 @@ impl Tape {
             Store::Memory(all) => values.extend_from_slice(&all[start..][..count]),
             Store::Disk { file, folder } => {
                 values.resize(filled + count, 0.0);
-                at(file, start)
-                    .and_then(|mut file| file.read_exact(bytemuck::cast_slice_mut(&mut values[filled..])))
+                at(file, start, |file| file.read_exact(bytemuck::cast_slice_mut(&mut values[filled..])))
                     .map_err(|error| disk_error(folder, error))?;
             }
         }
@@ -107,9 +110,10 @@ impl Tape {
     }
 }
 
-fn at(mut file: &File, value: usize) -> io::Result<&File> {
+fn at(file: &Mutex<File>, value: usize, access: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<()> {
+    let mut file = file.lock().unwrap_or_else(PoisonError::into_inner);
     file.seek(SeekFrom::Start(4 * value as u64))?;
-    Ok(file)
+    access(&mut file)
 }
 
 /// Cuts a range into runs of at most `length`.

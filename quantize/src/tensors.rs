@@ -47,10 +47,6 @@ pub(crate) fn vector(device: &dyn Device, values: Vec<f32>) -> Matrix {
     device.upload(1, values.len(), values)
 }
 
-pub(crate) fn zeros(device: &dyn Device, rows: usize, columns: usize) -> Matrix {
-    device.upload(rows, columns, vec![0.0; rows * columns])
-}
-
 pub(crate) fn pick_rows(device: &dyn Device, matrix: &Matrix, rows: impl IntoIterator<Item = usize>) -> Matrix {
     device.gather(&rows.into_iter().map(|row| (matrix, row)).collect::<Vec<_>>())
 }

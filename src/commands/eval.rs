@@ -4,7 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use qconv_convert::GgufModel;
-use qconv_quantize::{EvaluationText, WrongCall, evaluate};
+use qconv_quantize::{CardBytes, EvaluationText, WrongCall, evaluate};
 
 use super::{Common, summary};
 use crate::arguments::Eval;
@@ -27,7 +27,8 @@ pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
         Some(base) => Some(Source::open(Location::parse(base)?)?),
         None => own_source(&model)?,
     };
-    let (base, device) = (base.as_ref().unwrap_or(&model), common.device()?);
+    let base = base.as_ref().unwrap_or(&model);
+    let device = common.worker(CardBytes::to_evaluate(&*model.tensors(), &*base.tensors()))?;
     note(format_args!("comparing with {} on {}", base.location, device.name()));
     let text = EvaluationText { file: arguments.text, chunks: arguments.chunks };
     let quality = evaluate(&device, &*model.tensors(), &*base.tensors(), &text, &progress::job())?;
@@ -47,8 +48,9 @@ fn eval_gguf(common: &Common, path: &Path, arguments: Eval) -> Result<()> {
         None => settings::default_source()?.ok_or(WrongCall(missing.into()))?,
     };
     GgufModel::check(path)?;
-    let (base, device) = (Source::open(base)?, common.device()?);
+    let base = Source::open(base)?;
     let model = GgufModel::open(path, base.tensors())?;
+    let device = common.worker(CardBytes::to_evaluate(&model, &*base.tensors()))?;
     note(format_args!("comparing with {} on {}", base.location, device.name()));
     let text = EvaluationText { file: arguments.text, chunks: arguments.chunks };
     let quality = evaluate(&device, &model, &*base.tensors(), &text, &progress::job())?;

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use qconv_convert::WithMtpFrom;
 use qconv_format::Provenance;
-use qconv_quantize::{Effort, Job, Plan, Recipe, Report, Target, WrongCall};
+use qconv_quantize::{CardBytes, Effort, Job, Plan, Quantization, Recipe, Report, Target, WrongCall};
 use serde_json::json;
 
 use super::{Common, summary};
@@ -31,7 +31,8 @@ pub(super) fn convert(common: &Common, arguments: Convert) -> Result<()> {
 pub(super) fn calibrate(common: &Common, Calibrate { source, text, output, force }: Calibrate) -> Result<()> {
     let path = output.to_string_lossy().into_owned();
     let arguments = Convert { source, output: Some(output), mtp_from: None, force };
-    let (source, job) = job(common, arguments, Source::open, "imatrix", recipe_for(text))?;
+    let (source, mut job) = job(common, arguments, Source::open, "imatrix", recipe_for(text))?;
+    job.device = common.worker(CardBytes::to_calibrate(&*job.source, &job.recipe))?;
     note(format_args!("calibrating on {}", job.device.name()));
     let imatrix = qconv_quantize::calibrate(&job)?;
     Previous { source: Some(source.location), model: None }.save();
@@ -64,23 +65,27 @@ pub(super) fn quantize(common: &Common, arguments: Quantize) -> Result<()> {
     } else if serving.context.is_some() || !serving.cards.gpu_memory.is_empty() {
         bail!(WrongCall("--gpu-memory and --context describe the server that --fit is for\nhint: add --fit".into()));
     }
-    let plan = qconv_quantize::plan(&job)?;
+    let workers = common.workers(CardBytes::to_quantize(&*job.source, &job.recipe)?, dry_run)?;
+    let names = workers.iter().map(|device| device.name()).collect::<Vec<_>>().join(" + ");
+    job.device = workers[0].clone();
+    let quantization = Quantization::new(&job, &workers[1..])?;
+    let plan = quantization.plan()?;
     warn_of_shortages(&job, &plan);
     if dry_run {
-        return print_plan(common, &job, &plan, source.missing_bytes());
+        return print_plan(common, &job, &plan, &names, source.missing_bytes());
     }
     if !plan.already_there {
         let (size, time) = (units::size(plan.language_bytes), units::time(plan.time(common.threads)));
-        note(format_args!("quantizing to {size} on {}, which takes about {time}", job.device.name()));
+        note(format_args!("quantizing to {size} on {names}, which takes about {time}"));
     }
-    finish(common, &source, &job, qconv_quantize::quantize(&job)?)
+    finish(common, &source, &job, quantization.run()?)
 }
 
 fn recipe_for(CalibrationText { calibration, calibration_tokens, calibration_length }: CalibrationText) -> Recipe {
     Recipe { calibration, calibration_tokens, sequence_length: calibration_length, ..Recipe::default() }
 }
 
-/// `label` tells the default output from others of the same source.
+/// A job on the CPU. `label` tells the default output from others of the same source.
 fn job(
     common: &Common,
     arguments: Convert,
@@ -112,7 +117,7 @@ fn job(
         let origin = json!({"repository": repository, "commit": commit, "source_files": source_files});
         provenance.recipe.insert(MTP_FROM.into(), origin);
     }
-    let (device, force, progress) = (common.device()?, arguments.force, progress::job());
+    let (device, force, progress) = (common.cpu(), arguments.force, progress::job());
     Ok((source, Job { device, source: tensors, provenance, destination, force, recipe, progress }))
 }
 
@@ -147,7 +152,7 @@ fn warn_of_shortages(job: &Job, plan: &Plan) {
     }
 }
 
-fn print_plan(common: &Common, job: &Job, plan: &Plan, download_bytes: u64) -> Result<()> {
+fn print_plan(common: &Common, job: &Job, plan: &Plan, devices: &str, download_bytes: u64) -> Result<()> {
     plan.warnings.iter().for_each(warn);
     if common.json {
         let mut fields = serde_json::to_value(plan)?;
@@ -162,15 +167,14 @@ fn print_plan(common: &Common, job: &Job, plan: &Plan, download_bytes: u64) -> R
         .add("types", if types.is_empty() { "chosen by measured sensitivity" } else { &types })
         .add("calibration", summary::calibration_amount(plan.calibration_tokens, plan.tokens_per_column))
         .add("memory", format_args!("about {}", units::size(plan.memory_bytes)))
+        .add("card memory", format_args!("about {}", units::size(plan.card_bytes)))
         .add("disk", format_args!("about {}", units::size(plan.disk_bytes)));
     if download_bytes > 0 {
         table.add("download", units::size(download_bytes));
     }
     match plan.already_there {
         true => table.add("time", "none: the artifact is already there"),
-        false => {
-            table.add("time", format_args!("about {} on {}", units::time(plan.time(common.threads)), job.device.name()))
-        }
+        false => table.add("time", format_args!("about {} on {devices}", units::time(plan.time(common.threads)))),
     }
     .print()
 }

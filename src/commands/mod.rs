@@ -16,6 +16,7 @@ mod publish;
 mod pull;
 mod serve;
 mod summary;
+mod workers;
 
 use std::sync::Arc;
 
@@ -24,7 +25,7 @@ use qconv_kernels::{Cpu, Device};
 use qconv_quantize::WrongCall;
 
 use crate::arguments::{Arguments, Command};
-use crate::devices::{self, Choice};
+use crate::devices::Choice;
 
 /// The options that every command takes.
 struct Common {
@@ -36,21 +37,6 @@ struct Common {
 impl Common {
     fn cpu(&self) -> Arc<dyn Device> {
         Arc::new(Cpu::new(self.threads))
-    }
-
-    /// For work that holds one layer at a time: the chosen cards, or else the CPU. Unless cards were listed, the one
-    /// with the most free memory is first.
-    fn devices(&self) -> Result<Vec<Arc<dyn Device>>> {
-        let mut cards = self.device.open_cards()?;
-        if !matches!(self.device, Choice::Cuda(Some(_))) {
-            cards.sort_by_cached_key(|card| std::cmp::Reverse(devices::free_bytes(card)));
-        }
-        devices::connect(&cards)?;
-        Ok(if cards.is_empty() { vec![self.cpu()] } else { cards.into_iter().map(|card| card as _).collect() })
-    }
-
-    fn device(&self) -> Result<Arc<dyn Device>> {
-        Ok(self.devices()?.remove(0))
     }
 }
 

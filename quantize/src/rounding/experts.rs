@@ -1,5 +1,5 @@
 //! Rounds a mixture of experts. The layer's inputs and routes are kept, and each expert's statistics are built from
-//! them in turn, since all experts' at once would take gigabytes.
+//! them in turn, on any device, since all experts' at once would take gigabytes.
 //!
 //! A *visit* is one token's stay with one expert, numbered as in [`Routes`].
 
@@ -7,15 +7,16 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, bail};
 use qconv_format::{FeedForward, Role, TensorSpec};
-use qconv_kernels::{Matrix, Routes, Routing};
+use qconv_kernels::{Device, Matrix, Routes, Routing};
 
 use super::statistics::{Aim, Statistics};
-use super::{Rounder, Streams};
+use super::{Rounder, Streams, statistics_for};
 use crate::importance::{RARE_TOKENS, visits};
+use crate::inputs::Input;
 use crate::stages::{Place, Stages};
 use crate::tape::Tape;
 
-const VISITS_AT_ONCE: usize = 2048;
+pub(crate) const VISITS_AT_ONCE: usize = 2048;
 
 /// One stream's way through the mixture.
 struct Passage {
@@ -31,7 +32,7 @@ struct Rows<'a> {
     rounded: &'a Tape,
     original: &'a Tape,
     /// A visit's row in `rounded`, and in `original` if it has one.
-    of_visit: &'a dyn Fn(usize) -> (usize, Option<usize>),
+    of_visit: &'a (dyn Fn(usize) -> (usize, Option<usize>) + Sync),
     weights: &'a [f32],
     /// A Gram matrix, and the share of it that every expert gets.
     prior: Option<(&'a Matrix, f32)>,
@@ -41,7 +42,7 @@ impl<'a> Rounder<'a> {
     pub(super) fn mixture(&mut self, stages: &mut Stages, streams: &mut Streams) -> Result<()> {
         let tokens = streams.rounded.rows();
         let (mut original, mut rounded) = (self.passage(tokens)?, self.passage(tokens)?);
-        let (shared, routed) = (self.specs(&[Role::Gate, Role::Up]), self.specs(&[Role::ExpertGate, Role::ExpertUp]));
+        let (shared, routed) = (self.specs(Input::Ffn), self.specs(Input::Routed));
         let statistics = self.enter(stages, streams, &shared, &mut original, &mut rounded)?;
 
         let (Routes { active, shares, .. }, visits) = (rounded.routes.clone(), visits(&rounded.routes));
@@ -71,7 +72,7 @@ impl<'a> Rounder<'a> {
             weights: &weights,
             prior: None,
         };
-        self.experts(stages, &self.specs(&[Role::ExpertDown]), &visits, &hidden)?;
+        self.experts(stages, &self.specs(Input::ExpertHidden), &visits, &hidden)?;
         self.leave(stages, &rounded, streams.rounded)
     }
 
@@ -105,7 +106,7 @@ impl<'a> Rounder<'a> {
         original: &mut Passage,
         rounded: &mut Passage,
     ) -> Result<Statistics<'a>> {
-        let mut statistics = self.statistics(shared, streams.rounded.rows());
+        let mut statistics = statistics_for(self.device, shared, streams.rounded.rows());
         let blame = |place| move || stages.blame(place);
         for batch in self.batches.of(self.section) {
             let residual = batch.read(streams.original)?;
@@ -134,8 +135,8 @@ impl<'a> Rounder<'a> {
         rounded: &mut Passage,
         weights: &[f32],
     ) -> Result<()> {
-        let specs = self.specs(&[Role::Down]);
-        let mut statistics = self.statistics(&specs, weights.len());
+        let specs = self.specs(Input::Hidden);
+        let mut statistics = statistics_for(self.device, &specs, weights.len());
         for batch in self.batches.of(self.section) {
             let input = batch.read(&rounded.input)?;
             let (hidden, (_, experts)) = (stages.layer.dense_hidden(&input), routed(stages.experts(&input, None))?);
@@ -171,35 +172,57 @@ impl<'a> Rounder<'a> {
         visits: &BTreeMap<usize, Vec<usize>>,
         rows: &Rows,
     ) -> Result<()> {
-        let mut roundings = specs.iter().map(|spec| self.begin(spec)).collect::<Result<Vec<_>>>()?;
-        for expert in 0..specs[0].weight_shape().experts {
-            let visits = visits.get(&expert).map_or(&[][..], Vec::as_slice);
-            let mut statistics = self.statistics(specs, visits.len());
-            for visits in visits.chunks(VISITS_AT_ONCE) {
-                self.add_visits(&mut statistics, visits, rows)?;
-            }
-            if let Some((gram, share)) = rows.prior {
-                statistics.add_prior(gram, share, RARE_TOKENS);
-                roundings[0].outcome.pooled += usize::from(visits.len() < RARE_TOKENS);
-            }
-            let solution = self.solve(specs, statistics)?;
-            roundings.iter_mut().try_for_each(|rounding| rounding.with_feedback(expert, solution.as_ref()))?;
+        let (crew, (roundings, mut outputs)) = (&self.run.crew, self.begin(specs)?);
+        let visits_of = |expert| (expert, visits.get(&expert).map_or(&[][..], Vec::as_slice));
+        let tasks: Vec<_> = (0..specs[0].weight_shape().experts).map(visits_of).collect();
+        let mut workers = Vec::new();
+        for &device in crew.needed_for(tasks.len()) {
+            let send = |(gram, share)| device.receive(self.device, gram).map(|gram| (gram, share));
+            workers.push((device, rows.prior.map(send).transpose()?));
         }
-        roundings.into_iter().try_for_each(|rounding| self.end(rounding))?;
+        crew.spread(
+            &workers,
+            &tasks,
+            |&(device, ref prior), &(expert, visits)| {
+                let mut statistics = statistics_for(device, specs, visits.len());
+                for visits in visits.chunks(VISITS_AT_ONCE) {
+                    rows.add_to(&mut statistics, device, visits)?;
+                }
+                if let Some((gram, share)) = prior {
+                    statistics.add_prior(gram, *share, RARE_TOKENS);
+                }
+                let (solution, mut slabs) = (self.solve(specs, statistics)?, Vec::new());
+                for (index, rounding) in roundings.iter().enumerate() {
+                    let method = rounding.method(expert, solution.as_ref())?;
+                    for rows in rounding.slabs(expert) {
+                        slabs.push((index, rounding.by(method, device, solution.as_ref(), rows)?));
+                    }
+                }
+                Ok(slabs)
+            },
+            |(_, visits), slabs| {
+                outputs[0].outcome.pooled += usize::from(rows.prior.is_some() && visits.len() < RARE_TOKENS);
+                slabs.into_iter().try_for_each(|(index, slab)| outputs[index].add(slab))
+            },
+        )?;
+        drop(workers);
+        self.end(outputs)?;
         specs.iter().try_for_each(|spec| stages.replace(&self.stored, spec))
     }
+}
 
-    fn add_visits(&self, statistics: &mut Statistics, visits: &[usize], rows: &Rows) -> Result<()> {
+impl Rows<'_> {
+    fn add_to(&self, statistics: &mut Statistics, device: &dyn Device, visits: &[usize]) -> Result<()> {
         let (mut rounded, mut original) = (Vec::new(), Vec::new());
         for &visit in visits {
-            let (row, original_row) = (rows.of_visit)(visit);
-            rows.rounded.read_into(row..row + 1, &mut rounded)?;
+            let (row, original_row) = (self.of_visit)(visit);
+            self.rounded.read_into(row..row + 1, &mut rounded)?;
             // Where the original model went to other experts, there is no drift to correct.
-            let (tape, row) = original_row.map_or((rows.rounded, row), |row| (rows.original, row));
+            let (tape, row) = original_row.map_or((self.rounded, row), |row| (self.original, row));
             tape.read_into(row..row + 1, &mut original)?;
         }
-        let upload = |values| self.device.upload(visits.len(), rows.rounded.columns(), values);
-        let weights: Vec<f32> = visits.iter().map(|&visit| rows.weights[visit]).collect();
+        let upload = |values| device.upload(visits.len(), self.rounded.columns(), values);
+        let weights: Vec<f32> = visits.iter().map(|&visit| self.weights[visit]).collect();
         statistics.add(upload(rounded), Aim::Inputs(upload(original)), Some(&weights));
         Ok(())
     }

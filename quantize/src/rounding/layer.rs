@@ -8,18 +8,18 @@ use qconv_format::{FeedForward, Role};
 use qconv_kernels::Matrix;
 
 use super::statistics::Aim;
-use super::{Rounder, Streams};
+use super::{Rounder, Streams, statistics_for};
 use crate::batches::Batch;
+use crate::inputs::Input;
 use crate::stages::{Place, Stages};
 use crate::tape::Tape;
 
 impl Rounder<'_> {
     pub(super) fn layer(&mut self, stages: &mut Stages, streams: &mut Streams) -> Result<()> {
         self.mixer_inputs(stages, streams)?;
-        let (_, role) = stages.mixer_roles();
         let mix =
             |stages: &Stages, residual: &Matrix, batch: &Batch| stages.mix(&stages.layer.mixer_input(residual), batch);
-        self.output(stages, streams, role, mix, |stages, residual, mixed| stages.after_mixer(residual, mixed))?;
+        self.output(stages, streams, Input::Mixed, mix, |stages, residual, mixed| stages.after_mixer(residual, mixed))?;
 
         if let FeedForward::Experts { .. } = self.run.architecture().feed_forward {
             return self.mixture(stages, streams);
@@ -28,15 +28,14 @@ impl Rounder<'_> {
         let hidden = |stages: &Stages, residual: &Matrix, _: &Batch| {
             Ok(stages.layer.dense_hidden(&stages.layer.ffn_input(residual)))
         };
-        self.output(stages, streams, Role::Down, hidden, |stages, residual, hidden| {
+        self.output(stages, streams, Input::Hidden, hidden, |stages, residual, hidden| {
             stages.after_dense(residual, hidden)
         })
     }
 
     fn mixer_inputs(&mut self, stages: &mut Stages, streams: &mut Streams) -> Result<()> {
-        let (inputs, output) = stages.mixer_roles();
-        let specs = self.specs(inputs);
-        let mut statistics = self.statistics(&specs, streams.rounded.rows());
+        let (specs, output) = (self.specs(Input::Mixer), stages.mixer_output_role());
+        let mut statistics = statistics_for(self.device, &specs, streams.rounded.rows());
         for batch in self.batches.of(self.section) {
             let residual = batch.read(streams.original)?;
             let input = stages.layer.mixer_input(&residual);
@@ -54,8 +53,8 @@ impl Rounder<'_> {
     }
 
     fn ffn_inputs(&mut self, stages: &mut Stages, streams: &mut Streams) -> Result<()> {
-        let specs = self.specs(&[Role::Gate, Role::Up]);
-        let mut statistics = self.statistics(&specs, streams.rounded.rows());
+        let specs = self.specs(Input::Ffn);
+        let mut statistics = statistics_for(self.device, &specs, streams.rounded.rows());
         for batch in self.batches.of(self.section) {
             let residual = batch.read(streams.original)?;
             let input = stages.layer.ffn_input(&residual);
@@ -78,13 +77,13 @@ impl Rounder<'_> {
         &mut self,
         stages: &mut Stages,
         streams: &mut Streams,
-        role: Role,
+        kind: Input,
         input_of: impl Fn(&Stages, &Matrix, &Batch) -> Result<Matrix>,
         residual_after: impl Fn(&Stages, &Matrix, &Matrix) -> Matrix,
     ) -> Result<()> {
-        let (specs, tokens) = (self.specs(&[role]), streams.rounded.rows());
-        let weights = self.token_weights(streams.original)?;
-        let mut statistics = self.statistics(&specs, tokens);
+        let (specs, tokens) = (self.specs(kind), streams.rounded.rows());
+        let (role, weights) = (specs[0].role, self.token_weights(streams.original)?);
+        let mut statistics = statistics_for(self.device, &specs, tokens);
         let mut inputs = self.batches.tape(tokens, specs[0].columns())?;
         for batch in self.batches.of(self.section) {
             let (residual, mut wanted) = (batch.read(streams.rounded)?, batch.read(streams.original)?);

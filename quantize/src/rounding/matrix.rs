@@ -1,8 +1,10 @@
 //! Rounds one matrix into the work folder, expert by expert and slab by slab.
 
+use std::ops::Range;
+
 use anyhow::{Context, Result};
 use qconv_format::{TensorSource, TensorSpec};
-use qconv_kernels::{Device, Matrix, Search, blocks};
+use qconv_kernels::{DType, Device, Matrix, Search, blocks};
 
 use super::statistics::Solution;
 use crate::stored::Outcome;
@@ -10,13 +12,41 @@ use crate::tensors::{expert_rows, finite_rows, slabs, upload_rows};
 use crate::text::spread;
 use crate::work::Unsealed;
 
+/// What is asked of one matrix. Any device can do any of its slabs.
 pub(crate) struct Rounding<'a> {
-    pub device: &'a dyn Device,
     pub weights: &'a dyn TensorSource,
     pub spec: TensorSpec,
+    pub dtype: DType,
     pub search: Search,
+}
+
+/// How one expert is rounded. A dense matrix is one.
+#[derive(Clone, Copy)]
+pub(crate) enum Method {
+    Uncalibrated,
+    Importance,
+    /// By importance, as feedback did worse.
+    Fallback,
+    /// With the squared error and signal of the sample on which it won.
+    Feedback(f64, f64),
+}
+
+/// Some rounded rows of one expert.
+pub(crate) struct Slab {
+    rows: Range<usize>,
+    method: Method,
+    bytes: Vec<u8>,
+    /// The squared error and signal of rows that were rounded without feedback.
+    squares: (f64, f64),
+}
+
+/// Takes a matrix's slabs in order.
+pub(crate) struct Output {
+    pub spec: TensorSpec,
     pub file: Unsealed,
     pub outcome: Outcome,
+    /// Of the latest expert's slabs so far.
+    squares: (f64, f64),
 }
 
 /// A few rows of a matrix, on which methods and types are compared.
@@ -38,63 +68,86 @@ impl Sample {
 }
 
 impl Rounding<'_> {
-    /// Rounds the next expert to the nearest values, by the importance of its columns if that is known.
-    pub fn plainly(&mut self, expert: usize, importance: Option<&Matrix>) -> Result<()> {
-        let (device, dtype) = (self.device, self.outcome.dtype);
-        let (mut error, mut signal) = (0.0, 0.0);
-        for rows in slabs(&self.spec, expert_rows(&self.spec, expert)) {
-            let weights = upload_rows(device, self.weights, &self.spec, rows)?;
-            let bytes = device.round(&weights, dtype, importance, self.search).with_context(|| self.failed())?;
-            self.file.write(&bytes)?;
-            error += device.sum_of_squares(&device.rounding_error(&weights, dtype, &bytes), importance)?;
-            signal += device.sum_of_squares(&weights, importance)?;
-        }
-        self.outcome.add_error(error, signal);
-        self.outcome.uncalibrated += usize::from(dtype.is_quantized() && importance.is_none());
-        Ok(())
+    pub fn slabs(&self, expert: usize) -> impl Iterator<Item = Range<usize>> + use<> {
+        slabs(&self.spec, expert_rows(&self.spec, expert))
     }
 
-    /// Rounds the next expert with correction and feedback, unless that does worse on the held-out tokens.
-    pub fn with_feedback(&mut self, expert: usize, solution: Option<&Solution>) -> Result<()> {
-        let (device, dtype) = (self.device, self.outcome.dtype);
-        let Some(solution) = solution.filter(|_| dtype.is_quantized()) else { return self.plainly(expert, None) };
-        if !self.feedback_wins(expert, solution).with_context(|| self.failed())? {
-            self.outcome.fallbacks += 1;
-            return self.plainly(expert, Some(&solution.importance));
-        }
-        let all = expert_rows(&self.spec, expert);
-        for rows in slabs(&self.spec, all.clone()) {
-            let indices: Vec<usize> = rows.clone().map(|row| row - all.start).collect();
-            let target = solution.corrected(&upload_rows(device, self.weights, &self.spec, rows)?, &indices);
-            let bytes = device.round_with_feedback(&target, dtype, &solution.factor, self.search);
-            self.file.write(&bytes.with_context(|| self.failed())?)?;
-        }
-        Ok(())
+    /// Rounds to the nearest values, by the importance of the columns if that is known.
+    pub fn plainly(&self, device: &dyn Device, rows: Range<usize>, importance: Option<&Matrix>) -> Result<Slab> {
+        let weights = upload_rows(device, self.weights, &self.spec, rows.clone())?;
+        let bytes = device.round(&weights, self.dtype, importance, self.search).with_context(|| self.failed())?;
+        let error = device.sum_of_squares(&device.rounding_error(&weights, self.dtype, &bytes), importance)?;
+        let method = if importance.is_some() { Method::Importance } else { Method::Uncalibrated };
+        Ok(Slab { rows, method, bytes, squares: (error, device.sum_of_squares(&weights, importance)?) })
     }
 
-    /// Tries both methods on a sample of rows, and records the error of feedback if it wins.
-    fn feedback_wins(&mut self, expert: usize, solution: &Solution) -> Result<bool> {
-        let (device, dtype, importance) = (self.device, self.outcome.dtype, Some(&solution.importance));
+    /// Correction and feedback, unless that does worse on a sample of rows and the held-out tokens.
+    pub fn method(&self, expert: usize, solution: Option<&Solution>) -> Result<Method> {
+        let Some(solution) = solution.filter(|_| self.dtype.is_quantized()) else { return Ok(Method::Uncalibrated) };
+        self.try_feedback(expert, solution).with_context(|| self.failed())
+    }
+
+    /// Rounds by a [`method`](Self::method), with the solution of `device`.
+    pub fn by(
+        &self,
+        method: Method,
+        device: &dyn Device,
+        solution: Option<&Solution>,
+        rows: Range<usize>,
+    ) -> Result<Slab> {
+        match (method, solution) {
+            (Method::Feedback(..), Some(solution)) => {
+                let indices: Vec<usize> = rows.clone().map(|row| row % self.spec.weight_shape().rows).collect();
+                let target =
+                    solution.corrected(&upload_rows(device, self.weights, &self.spec, rows.clone())?, &indices);
+                let bytes = device.round_with_feedback(&target, self.dtype, &solution.factor, self.search);
+                Ok(Slab { rows, method, bytes: bytes.with_context(|| self.failed())?, squares: (0.0, 0.0) })
+            }
+            (Method::Fallback, Some(solution)) => {
+                Ok(Slab { method, ..self.plainly(device, rows, Some(&solution.importance))? })
+            }
+            _ => self.plainly(device, rows, None),
+        }
+    }
+
+    fn try_feedback(&self, expert: usize, solution: &Solution) -> Result<Method> {
+        let (device, dtype, importance) = (solution.device, self.dtype, Some(&solution.importance));
         let Sample { rows, weights } = Sample::new(device, self.weights, &self.spec, expert)?;
         let target = solution.corrected(&weights, &rows);
         let bytes = device.round_with_feedback(&target, dtype, &solution.factor, self.search)?;
         let error = device.rounding_error(&target, dtype, &bytes);
         if !solution.has_held_out() {
-            self.outcome
-                .add_error(device.sum_of_squares(&error, importance)?, device.sum_of_squares(&target, importance)?);
-            return Ok(true);
+            let squares = |matrix| device.sum_of_squares(matrix, importance);
+            return Ok(Method::Feedback(squares(&error)?, squares(&target)?));
         }
         let miss = |bytes: &[u8]| {
             solution.miss(&device.upload(rows.len(), weights.columns(), blocks::decode(dtype, bytes)), &weights, &rows)
         };
-        let wins = miss(&bytes)? <= miss(&device.round(&weights, dtype, importance, self.search)?)?;
-        if wins {
-            self.outcome.add_error(solution.energy(&error)?, solution.energy(&target)?);
-        }
-        Ok(wins)
+        Ok(match miss(&bytes)? <= miss(&device.round(&weights, dtype, importance, self.search)?)? {
+            true => Method::Feedback(solution.energy(&error)?, solution.energy(&target)?),
+            false => Method::Fallback,
+        })
     }
 
     fn failed(&self) -> String {
         format!("cannot round `{}`", self.spec.name)
+    }
+}
+
+impl Output {
+    pub fn new(rounding: &Rounding, file: Unsealed) -> Self {
+        Self { spec: rounding.spec.clone(), file, outcome: Outcome::new(rounding.dtype), squares: (0.0, 0.0) }
+    }
+
+    pub fn add(&mut self, Slab { rows, method, bytes, squares }: Slab) -> Result<()> {
+        self.squares = (self.squares.0 + squares.0, self.squares.1 + squares.1);
+        if rows.end.is_multiple_of(self.spec.weight_shape().rows) {
+            let (outcome, sums) = (&mut self.outcome, std::mem::take(&mut self.squares));
+            let (error, signal) = if let Method::Feedback(error, signal) = method { (error, signal) } else { sums };
+            outcome.add_error(error, signal);
+            outcome.fallbacks += usize::from(matches!(method, Method::Fallback));
+            outcome.uncalibrated += usize::from(matches!(method, Method::Uncalibrated) && outcome.dtype.is_quantized());
+        }
+        self.file.write(&bytes)
     }
 }

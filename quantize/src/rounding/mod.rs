@@ -10,17 +10,21 @@ use qconv_format::{Role, Section, TensorSource, TensorSpec};
 use qconv_kernels::Device;
 
 use crate::batches::Batches;
+use crate::crew::side_by_side;
 use crate::importance::RARE_TOKENS;
+use crate::inputs::Input;
 use crate::layout::Types;
 use crate::logits::mean;
 use crate::run::{Prepared, Run};
 use crate::stages::Stages;
 use crate::stored::{Outcome, Outcomes, Stored};
 use crate::tape::Tape;
-use crate::tensors::{matrices, section_name};
+use crate::tensors::{matrices, section_name, vector};
 use crate::{Effort, Event, Stage};
-use matrix::Rounding;
+pub(crate) use experts::VISITS_AT_ONCE;
 pub(crate) use matrix::Sample;
+use matrix::{Output, Rounding};
+pub(crate) use statistics::MAX_HELD_OUT;
 use statistics::{Aim, Solution, Statistics};
 
 /// Leaves every section's tensors in the work folder, for [`Stored`] to read.
@@ -62,11 +66,15 @@ struct Streams<'a> {
     rounded: &'a mut Tape,
 }
 
+/// Empty statistics of the input that these matrices share.
+fn statistics_for<'a>(device: &'a dyn Device, specs: &[TensorSpec], tokens: usize) -> Statistics<'a> {
+    let outputs = specs.iter().map(|spec| spec.weight_shape().rows).sum();
+    Statistics::new(device, tokens, specs[0].columns(), outputs)
+}
+
 impl<'a> Rounder<'a> {
-    fn specs(&self, roles: &[Role]) -> Vec<TensorSpec> {
-        let mut specs = matrices(self.run.architecture(), self.section);
-        specs.retain(|spec| roles.contains(&spec.role));
-        specs
+    fn specs(&self, input: Input) -> Vec<TensorSpec> {
+        input.matrices(self.run.architecture(), self.section)
     }
 
     fn store_folded_parameters(&mut self) -> Result<()> {
@@ -82,36 +90,46 @@ impl<'a> Rounder<'a> {
         Ok(())
     }
 
-    fn begin(&self, spec: &TensorSpec) -> Result<Rounding<'a>> {
-        Ok(Rounding {
-            device: self.device,
-            weights: &self.prepared.weights,
-            spec: spec.clone(),
-            search: self.run.effort.search(),
-            file: self.run.work.create(&spec.name)?,
-            outcome: Outcome::new(self.types[&spec.name].dtype),
-        })
+    fn begin(&self, specs: &[TensorSpec]) -> Result<(Vec<Rounding<'a>>, Vec<Output>)> {
+        let (weights, search) = (&self.prepared.weights, self.run.effort.search());
+        let begin = |spec: &TensorSpec| {
+            let rounding = Rounding { weights, spec: spec.clone(), dtype: self.types[&spec.name].dtype, search };
+            let output = Output::new(&rounding, self.run.work.create(&spec.name)?);
+            Ok((rounding, output))
+        };
+        specs.iter().map(begin).collect()
     }
 
-    fn end(&mut self, rounding: Rounding) -> Result<()> {
-        rounding.file.seal()?;
-        self.stored.outcomes.insert(rounding.spec.name, rounding.outcome);
+    fn end(&mut self, outputs: Vec<Output>) -> Result<()> {
+        for Output { spec, file, outcome, .. } in outputs {
+            file.seal()?;
+            self.stored.outcomes.insert(spec.name, outcome);
+        }
         Ok(())
     }
 
     fn by_importance(&mut self) -> Result<()> {
-        for spec in matrices(self.run.architecture(), self.section) {
-            let mut rounding = self.begin(&spec)?;
-            for (expert, importance) in self.prepared.importance_of(&spec).iter().enumerate() {
-                let tokens = self.prepared.importance.tokens(&spec, expert);
+        let (crew, specs) = (&self.run.crew, matrices(self.run.architecture(), self.section));
+        let ((roundings, mut outputs), mut tasks) = (self.begin(&specs)?, Vec::new());
+        for (index, spec) in specs.iter().enumerate() {
+            for (expert, importance) in self.prepared.importance_of(spec).into_iter().enumerate() {
+                let tokens = self.prepared.importance.tokens(spec, expert);
                 let is_rare = spec.role == Role::ExpertGate && tokens < RARE_TOKENS && importance.is_some();
-                rounding.outcome.pooled += usize::from(is_rare);
-                rounding
-                    .plainly(expert, importance.as_ref().filter(|_| tokens > 0 || spec.role != Role::ExpertDown))?;
+                outputs[index].outcome.pooled += usize::from(is_rare);
+                let importance = importance.filter(|_| tokens > 0 || spec.role != Role::ExpertDown);
+                tasks.extend(roundings[index].slabs(expert).map(|rows| (index, rows, importance.clone())));
             }
-            self.end(rounding)?;
         }
-        Ok(())
+        crew.spread(
+            &crew.devices,
+            &tasks,
+            |&device, (index, rows, importance)| {
+                let importance = importance.clone().map(|columns| vector(device, columns));
+                roundings[*index].plainly(device, rows.clone(), importance.as_ref())
+            },
+            |&(index, ..), slab| outputs[index].add(slab),
+        )?;
+        self.end(outputs)
     }
 
     fn with_feedback(&mut self, tapes: &mut Vec<Tape>) -> Result<()> {
@@ -132,12 +150,6 @@ impl<'a> Rounder<'a> {
         self.layer(&mut stages, &mut streams)
     }
 
-    /// Empty statistics of the input that these matrices share.
-    fn statistics(&self, specs: &[TensorSpec], tokens: usize) -> Statistics<'a> {
-        let outputs = specs.iter().map(|spec| spec.weight_shape().rows).sum();
-        Statistics::new(self.device, tokens, specs[0].columns(), outputs)
-    }
-
     fn solve(&self, specs: &[TensorSpec], statistics: Statistics<'a>) -> Result<Option<Solution<'a>>> {
         let dtypes: Vec<_> =
             specs.iter().map(|spec| self.types[&spec.name].dtype).filter(|dtype| dtype.is_quantized()).collect();
@@ -147,15 +159,27 @@ impl<'a> Rounder<'a> {
         statistics.solve(&dtypes).with_context(|| format!("cannot use the input of `{}`", specs[0].name))
     }
 
-    /// Rounds dense matrices that share an input.
+    /// Rounds dense matrices that share an input. Each device that takes some slabs factorizes for itself.
     fn round(&mut self, specs: &[TensorSpec], statistics: Statistics<'a>) -> Result<()> {
-        let solution = self.solve(specs, statistics)?;
-        for spec in specs {
-            let mut rounding = self.begin(spec)?;
-            rounding.with_feedback(0, solution.as_ref())?;
-            self.end(rounding)?;
-        }
-        Ok(())
+        let (crew, (roundings, mut outputs)) = (&self.run.crew, self.begin(specs)?);
+        let slabs = roundings.iter().enumerate();
+        let tasks: Vec<_> = slabs.flat_map(|(index, one)| one.slabs(0).map(move |rows| (index, rows))).collect();
+        let devices = crew.needed_for(tasks.len());
+        let mut copies = devices[1..].iter().map(|&device| statistics.sent_to(device)).collect::<Result<Vec<_>>>()?;
+        copies.insert(0, statistics);
+        let solutions = side_by_side(copies, |statistics| self.solve(specs, statistics));
+        let solutions = solutions.into_iter().collect::<Result<Vec<_>>>()?;
+        let methods = roundings.iter().map(|rounding| rounding.method(0, solutions[0].as_ref()));
+        let methods = methods.collect::<Result<Vec<_>>>()?;
+        crew.spread(
+            &devices.iter().copied().zip(solutions).collect::<Vec<_>>(),
+            &tasks,
+            |(device, solution), (index, rows)| {
+                roundings[*index].by(methods[*index], *device, solution.as_ref(), rows.clone())
+            },
+            |&(index, _), slab| outputs[index].add(slab),
+        )?;
+        self.end(outputs)
     }
 
     /// Rounds such matrices, and has the layer use them from here on.
@@ -169,7 +193,7 @@ impl<'a> Rounder<'a> {
         self.batches.normalize(self.run.source, streams.rounded)?;
         let architecture = self.run.architecture();
         let specs = [architecture.head()];
-        let mut statistics = self.statistics(&specs, streams.rounded.rows());
+        let mut statistics = statistics_for(self.device, &specs, streams.rounded.rows());
         for batch in self.batches.of(self.section) {
             // A correction that suits the head would change what a tied table gives when it is looked up.
             let aim =
@@ -184,8 +208,8 @@ impl<'a> Rounder<'a> {
         let table = Stored::of_sections(run.source, run.work, &[Section::Embedding, Section::Output])?;
         let original = batches.join_for_mtp(stages, run.source, streams.original)?;
         let rounded = batches.join_for_mtp(stages, &table, streams.rounded)?;
-        let specs = self.specs(&[Role::MtpProjection]);
-        let mut statistics = self.statistics(&specs, rounded.rows());
+        let specs = self.specs(Input::Joined);
+        let mut statistics = statistics_for(self.device, &specs, rounded.rows());
         for batch in batches.of(self.section) {
             statistics.add(batch.read(&rounded)?, Aim::Inputs(batch.read(&original)?), None);
         }

@@ -7,11 +7,11 @@ use std::ops::Range;
 use anyhow::Result;
 use qconv_kernels::{DType, Device, Factor, Matrix, Regularization};
 
-use crate::tensors::{copy, pick_rows, zeros};
+use crate::tensors::{copy, pick_rows};
 
 /// One token in this many is kept out of the statistics to judge the result by, up to [`MAX_HELD_OUT`].
 const HELD_OUT_EVERY: usize = 16;
-const MAX_HELD_OUT: usize = 384;
+pub(crate) const MAX_HELD_OUT: usize = 384;
 /// Fewer held-out tokens than this would judge by chance.
 const MIN_HELD_OUT: usize = 4;
 
@@ -54,7 +54,7 @@ impl<'a> Statistics<'a> {
             device,
             tokens,
             outputs,
-            gram: zeros(device, columns, columns),
+            gram: device.zeros(columns, columns),
             pull: Pull::Nothing,
             held_out: Vec::new(),
         }
@@ -62,6 +62,23 @@ impl<'a> Statistics<'a> {
 
     pub fn gram(&self) -> &Matrix {
         &self.gram
+    }
+
+    /// The same on another device.
+    pub fn sent_to(&self, device: &'a dyn Device) -> Result<Self> {
+        let send = |matrix: &Matrix| device.receive(self.device, matrix);
+        let send_all = |blocks: &[(Matrix, Matrix)]| -> Result<Vec<_>> {
+            blocks.iter().map(|(drift, inputs)| Ok((send(drift)?, send(inputs)?))).collect()
+        };
+        let pull = match &self.pull {
+            Pull::Nothing => Pull::Nothing,
+            Pull::Drift(sum) => Pull::Drift(send(sum)?),
+            Pull::Tokens(blocks) => Pull::Tokens(send_all(blocks)?),
+            Pull::SolvedTokens(blocks) => Pull::SolvedTokens(send_all(blocks)?),
+            Pull::Outputs(sum) => Pull::Outputs(send(sum)?),
+        };
+        // The held-out tokens stay behind, as the method is chosen where they are.
+        Ok(Self { device, gram: send(&self.gram)?, pull, held_out: Vec::new(), ..*self })
     }
 
     /// Adds some tokens, each with its weight if they differ.
@@ -99,8 +116,8 @@ impl<'a> Statistics<'a> {
             self.pull = match aim {
                 Aim::Weights => Pull::Nothing,
                 Aim::Inputs(_) if few_tokens => Pull::Tokens(Vec::new()),
-                Aim::Inputs(_) => Pull::Drift(zeros(device, columns, columns)),
-                Aim::Outputs(_) => Pull::Outputs(zeros(device, outputs, columns)),
+                Aim::Inputs(_) => Pull::Drift(device.zeros(columns, columns)),
+                Aim::Outputs(_) => Pull::Outputs(device.zeros(outputs, columns)),
             };
         }
         let drift = |mut original| {
@@ -155,7 +172,7 @@ impl<'a> Statistics<'a> {
 }
 
 pub(crate) struct Solution<'a> {
-    device: &'a dyn Device,
+    pub device: &'a dyn Device,
     pub factor: Factor,
     pub importance: Matrix,
     /// The factor is that of `Hd = trust H + diag(added)`.
@@ -174,7 +191,7 @@ impl Solution<'_> {
             Pull::Nothing => return result,
             Pull::Drift(sum) => device.product(weights, sum),
             Pull::Tokens(blocks) | Pull::SolvedTokens(blocks) => {
-                let mut sum = zeros(device, weights.rows(), weights.columns());
+                let mut sum = device.zeros(weights.rows(), weights.columns());
                 for (drift, inputs) in blocks {
                     device.add_cross(&mut sum, &device.product(drift, weights), inputs);
                 }
@@ -248,7 +265,7 @@ mod tests {
         let expected = corrected(8, Aim::Outputs(cpu.product(&original, &weights)), Pull::Nothing);
         assert!(distance(copy(&cpu, &weights), &expected) > 1.0);
         // The number of outputs decides whether the tokens are solved for.
-        for (outputs, pull) in [(8, Pull::Drift(zeros(&cpu, 64, 64))), (8, Pull::Nothing), (100, Pull::Nothing)] {
+        for (outputs, pull) in [(8, Pull::Drift(cpu.zeros(64, 64))), (8, Pull::Nothing), (100, Pull::Nothing)] {
             assert!(distance(corrected(outputs, inputs(), pull), &expected) < 1e-8);
         }
     }

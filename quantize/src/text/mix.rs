@@ -7,6 +7,11 @@ pub(super) const SHORT: usize = 512;
 const LONG: usize = 4096;
 const LONG_EVERY: usize = 16384;
 
+/// In a mix of `amount` tokens.
+pub(crate) fn longest_sequence(amount: usize) -> usize {
+    if amount < LONG_EVERY { SHORT } else { LONG }
+}
+
 /// `count` indices spread evenly over `0..total`.
 pub(crate) fn spread(count: usize, total: usize) -> impl Iterator<Item = usize> {
     let count = count.min(total);

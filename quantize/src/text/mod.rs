@@ -13,7 +13,7 @@ use sha2::{Digest, Sha256};
 
 pub use files::read_text;
 use files::{Document, TextFile};
-pub(crate) use mix::spread;
+pub(crate) use mix::{longest_sequence, spread};
 
 const BUILT_IN: [(&str, &str); 5] = [
     ("prose.jsonl", include_str!("../../text/calibration/prose.jsonl")),
@@ -29,6 +29,9 @@ const TEMPLATE_TIME: u64 = 1_767_225_600;
 
 /// No tokenizer averages more bytes per token, so this much of a large file per token wanted is enough.
 const BYTES_PER_TOKEN: usize = 16;
+
+/// Unless a length is asked for, only what is left at the end of a text is shorter.
+pub(crate) const SHORTEST_SEQUENCE: usize = 64;
 
 /// The length of `llama-perplexity`'s chunks, of which it scores the second half.
 const CHUNK: usize = 512;
@@ -174,7 +177,7 @@ impl Corpus {
         let mut texts = self.texts.clone();
         let long = if length.is_some() { Vec::new() } else { mix::take_long(&mut texts, amount, self.context) };
         // A small amount is cut finer, so that it still takes from every text.
-        let short = (amount / texts.len()).clamp(64, mix::SHORT);
+        let short = (amount / texts.len()).clamp(SHORTEST_SEQUENCE, mix::SHORT);
         let rest = amount - long.iter().map(Vec::len).sum::<usize>();
         self.encoder.finish([mix::pieces(&texts, rest, length.unwrap_or(short).min(self.context)), long].concat())
     }

@@ -1,6 +1,7 @@
 //! Whole jobs on small models.
 
 mod budgets;
+mod cards;
 mod extremes;
 mod imatrix;
 mod quality;
