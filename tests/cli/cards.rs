@@ -9,7 +9,7 @@ use crate::server::Server;
 use crate::{QUICKLY, User, finish, setting};
 
 impl User {
-    fn on(self, cards: qconv_test_cards::Cards) -> Self {
+    pub(crate) fn on(self, cards: qconv_test_cards::Cards) -> Self {
         Self { cards: Some(cards), ..self }
     }
 

@@ -1,6 +1,7 @@
 //! The binary, as users run it.
 
 mod bad_input;
+mod card_jobs;
 mod cards;
 mod defaults;
 mod disk;

@@ -4,11 +4,12 @@ use std::collections::BTreeSet;
 use std::fs;
 
 use qconv_convert::Outline;
-use qconv_format::Artifact;
+use qconv_format::{Artifact, Attention, DeltaNet, FeedForward};
 use qconv_kernels::{Device, Regularization, Search};
 use qconv_quantize::{CardBytes, EvaluationText, Quantization, evaluate};
 use qconv_test_cards::emulated;
 
+use crate::idle::{Flat, Idle};
 use crate::*;
 
 type Devices = Vec<Arc<dyn Device>>;
@@ -18,12 +19,15 @@ fn devices(cards: Vec<impl Device + 'static>) -> Devices {
 }
 
 impl Trial {
-    /// The checksums of the artifact's files.
+    fn checksums(&self) -> String {
+        fs::read_to_string(self.job.destination.join("SHA256SUMS")).unwrap()
+    }
+
     fn run_on(&mut self, devices: &[Arc<dyn Device>]) -> String {
         (self.job.device, self.job.destination) =
             (devices[0].clone(), self.folder.path().join(devices.len().to_string()));
         Quantization::new(&self.job, &devices[1..]).unwrap().run().unwrap();
-        fs::read_to_string(self.job.destination.join("SHA256SUMS")).unwrap()
+        self.checksums()
     }
 }
 
@@ -36,33 +40,113 @@ fn helpers_change_no_byte() {
     }
 }
 
+/// Reserves what the estimate says, runs the job, and gives each card's peak as a share of that.
+fn run_within_estimate(trial: &mut Trial, cards: &[Arc<dyn Device>], devices: &[Arc<dyn Device>]) -> Vec<f64> {
+    let CardBytes { lead, helper } = CardBytes::to_quantize(&*trial.job.source, &trial.job.recipe).unwrap();
+    let cards = cards.iter().zip([lead, helper]);
+    cards.clone().for_each(|(card, bytes)| card.reserve(bytes).unwrap());
+    trial.run_on(devices);
+    let shares: Vec<f64> = cards.map(|(card, bytes)| card.memory().unwrap().peak as f64 / bytes as f64).collect();
+    println!("the peaks are {shares:.2?} of {:?} MiB", [lead >> 20, helper >> 20]);
+    assert!(shares.iter().all(|&share| share <= 1.0), "{shares:?}");
+    shares
+}
+
+/// Rows of 128 and of 256, so that both families of block types are chosen.
+fn narrow(architecture: Architecture) -> Source {
+    random(Architecture {
+        hidden_size: 128,
+        attention: Attention { heads: 2, kv_heads: 1, ..architecture.attention },
+        delta_net: Some(DeltaNet { key_heads: 1, value_heads: 2, head_size: 128, conv_kernel: 4 }),
+        ..architecture
+    })
+}
+
+/// Both artifacts are scored on the processor, and on more text than a job's own evaluation takes here.
+fn reaches_the_processors_kld(source: &Source, target: Target, cards: &[Arc<dyn Device>]) -> Trial {
+    let [on_cpu, mut on_card] = [(); 2].map(|()| Trial::new(source.clone(), target, Effort::Normal));
+    on_cpu.run();
+    run_within_estimate(&mut on_card, cards, cards);
+    let kld = |trial: &Trial, chunks| {
+        let (model, text) = (Artifact::open(&trial.job.destination).unwrap(), EvaluationText { file: None, chunks });
+        evaluate(&on_cpu.job.device, &model, &**source, &text, &on_cpu.job.progress).unwrap().kld
+    };
+    let (found, expected) = (kld(&on_card, None), kld(&on_cpu, None));
+    let recorded = Manifest::read(&on_card.job.destination).unwrap().quality.unwrap().kld;
+    println!("KLD {found:.5} on the card and {expected:.5} on the processor");
+    assert!((found / expected - 1.0).abs() < 0.1);
+    assert!((recorded / kld(&on_card, Some(1)) - 1.0).abs() < 0.02, "the card's own evaluation gives {recorded}");
+    on_card
+}
+
 #[test]
 #[ignore = "needs NVRTC"]
-fn probe() {
-    emulated("86:256").run(|cards| {
-        let cards = devices(cards);
-        let which = std::env::var("M").unwrap();
-        let source = if which == "moe" { shared("tiny-moe") } else { fixture() };
-        let make = || Trial::new(source.clone(), Target::Type(DType::Q4K), Effort::Normal);
-        let (mut a, mut b) = (make(), make());
-        let t = std::time::Instant::now();
-        a.job.progress = Arc::new(move |e| println!("{:?} {e:?}", t.elapsed()));
-        let needs = CardBytes::to_quantize(&*source, &a.job.recipe).unwrap();
-        cards[0].reserve(needs.lead).unwrap();
-        a.run_on(&cards);
-        println!("{needs:?} {:?}", cards[0].memory());
-        b.run_on(&devices(vec![Cpu::new(1)]));
-        for x in [&a, &b] {
-            let art = Artifact::open(&x.job.destination).unwrap();
-            println!("{:?}", Manifest::read(&x.job.destination).unwrap().quality);
-            println!("{:?}", evaluate(&b.job.device, &art, &*source, &EvaluationText::default(), &b.job.progress));
-        }
+fn a_dense_model_reaches_the_processors_kld_on_a_card() {
+    emulated("86:128").or_real(|cards| {
+        let (layers, feed_forward) = (vec![LayerKind::DeltaNet], FeedForward::Dense { width: 256 });
+        let source = narrow(Architecture { layers, feed_forward, tied_embeddings: true, ..tiny_moe() });
+        reaches_the_processors_kld(&source, Target::Bits(5.0), &devices(cards));
     });
 }
 
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_mixture_reaches_the_processors_kld_on_two_cards_with_the_bytes_of_one() {
+    emulated("70:128,70:128").or_real(|cards| {
+        let feed_forward = FeedForward::Experts { count: 4, active: 2, width: 64, shared_width: 64 };
+        let source = narrow(Architecture { layers: vec![LayerKind::Attention], feed_forward, mtp: None, ..tiny_moe() });
+        let cards = devices(cards);
+        let mut trial = reaches_the_processors_kld(&source, Target::Type(DType::Q4_0), &cards);
+        assert!(cards[1].memory().unwrap().peak > 2 * 4 * 128 * 128, "the second card holds statistics of its own");
+        assert_eq!(trial.checksums(), trial.run_on(&cards[..1]));
+    });
+}
+
+/// One layer stands for all, and a small vocabulary still fills the head's slabs. The dense model's peak comes from its
+/// Gram matrices, and the mixture's from measuring sensitivity.
+#[test]
+#[ignore = "needs NVRTC and QCONV_SHARED"]
+fn the_estimate_of_card_memory_holds_at_real_widths() {
+    for (name, layer, target) in [
+        ("Qwen3.6-27B", LayerKind::Attention, Target::Type(DType::Q4K)),
+        ("Qwen3.6-35B-A3B", LayerKind::DeltaNet, Target::Bits(6.0)),
+    ] {
+        emulated("86:8192,86:8192").with("EMULATED_EXECUTE", "0").run(|cards| {
+            let real = Outline::open(configs().join(name)).unwrap().architecture().clone();
+            let mut architecture =
+                Architecture { layers: vec![layer], vocab_size: 8192, mtp: None, vision: None, ..real };
+            // All 256 take a minute and a half on the host.
+            let experts = 32;
+            if let FeedForward::Experts { count, .. } = &mut architecture.feed_forward {
+                *count = experts;
+            }
+            let mut trial = Trial::new(Arc::new(Flat(Synthetic::new(architecture, 1))), target, Effort::Normal);
+            (trial.job.recipe.calibration_tokens, trial.job.recipe.sequence_length) = (Some(4096), Some(2048));
+            let cards = devices(cards);
+            let idle = devices(cards.iter().map(|card| Idle { card: card.clone(), experts }).collect());
+            let shares = run_within_estimate(&mut trial, &cards, &idle);
+            assert!(shares[0] > 2.0 / 3.0, "the estimate would refuse cards that are half as large again as needed");
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_card_that_runs_out_says_what_was_needed_and_what_was_free() {
+    emulated("86:3").run(|cards| {
+        let mut trial = Trial::new(everything(), Target::Type(DType::Q8_0), Effort::Normal);
+        trial.job.device = devices(cards).remove(0);
+        let error = trial.error();
+        assert!(error.contains("1 MiB more are needed for") && error.contains("0 MiB are free"), "{error}");
+    });
+}
+
+fn configs() -> PathBuf {
+    PathBuf::from(std::env::var_os("QCONV_SHARED").expect("set QCONV_SHARED")).join("reference/qwen35")
+}
+
 fn real_configs() -> Vec<Outline> {
-    let folder = PathBuf::from(std::env::var_os("QCONV_SHARED").expect("set QCONV_SHARED")).join("reference/qwen35");
-    let folders = folder.read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
+    let folders = configs().read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
     folders.map(|folder| Outline::open(folder).unwrap()).collect()
 }
 

@@ -3,6 +3,7 @@
 mod budgets;
 mod cards;
 mod extremes;
+mod idle;
 mod imatrix;
 mod quality;
 mod resume;
