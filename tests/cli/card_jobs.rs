@@ -43,9 +43,11 @@ fn plans_follow_the_device_and_a_card_without_room_is_refused_or_passed_over() {
 
     let needed = format!("the job needs {:.1} MiB of cuda:0", on_card["card_bytes"].as_f64().unwrap() / 1048576.0);
     user.refused("quantize source --device cuda:0", 1, &needed);
-    for command in
-        ["quantize source --device cuda:1,0", "calibrate source -o sums --device cuda:0", "eval source --device cuda:0"]
-    {
+    for command in [
+        "quantize source --device cuda:1,0",
+        "calibrate source -o sums --device cuda:0",
+        "eval source --base source --device cuda:0",
+    ] {
         user.refused(command, 1, "4.0 MiB is free");
     }
     let [printed, logged] = user.run("quantize source --dry-run --device cuda:0");
