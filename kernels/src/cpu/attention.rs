@@ -19,7 +19,9 @@ use crate::{AttentionInputs, AttentionShape, KvType, Matrix, PAGE_TOKENS, Span};
 pub(super) const STRETCH_PAGES: usize = 16;
 const STRETCH: usize = STRETCH_PAGES * PAGE_TOKENS;
 /// About how many queries (rows times the heads of a group) share each read of a stretch.
-pub(super) const TASK_QUERIES: usize = 48;
+pub(super) const TASK_QUERIES: usize = 96;
+/// From this many queries on, it pays to widen a stretch of bf16 once instead of for every tile.
+const MANY_QUERIES: usize = 24;
 
 /// Some rows of one sequence, for the query heads of one KV head.
 struct Task<'a> {
@@ -148,7 +150,7 @@ thread_local! {
 struct Scratch {
     /// By query and page: scores, then their exponentials.
     scores: Vec<Line>,
-    /// A stretch of a `q8` cache as `f32`.
+    /// A stretch of keys or values as `f32`.
     expanded: Vec<Line>,
     stretch: Softmax,
     running: Softmax,
@@ -189,51 +191,47 @@ impl Batch<'_> {
     #[inline(always)]
     fn attend_stretch<S: Simd>(&self, simd: S, task: &Task, queries: &[&[f32]], start: usize, scratch: &mut Scratch) {
         let Scratch { scores, expanded, stretch, .. } = scratch;
-        let (panels, bf16) = (self.cache.shape.head_size / LANES, self.cache.kv_type == KvType::Bf16);
+        let (size, kv_type) = (self.cache.shape.head_size, self.cache.kv_type);
         let end = (task.position + task.rows.len()).min(start + STRETCH);
         let pages = &task.pages[start / PAGE_TOKENS..end.div_ceil(PAGE_TOKENS)];
-        scores.resize(queries.len() * pages.len(), Line::default());
-        let keys = &self.parts(simd, pages, task.kv_head, Side::Keys, expanded)[..pages.len()];
-        match bf16 {
-            true => tile::cover(simd, queries.len(), pages.len(), &mut Scores::<true> { queries, keys, scores }),
-            false => tile::cover(simd, queries.len(), pages.len(), &mut Scores::<false> { queries, keys, scores }),
+        let (count, panels) = (pages.len(), size / LANES);
+        let part = |page: usize, side| self.cache.part(pages[page.min(count - 1)], task.kv_head, side);
+        let as_stored = kv_type == KvType::Bf16 && queries.len() < MANY_QUERIES;
+        scores.resize(queries.len() * count, Line::default());
+        if as_stored {
+            let keys = &from_fn::<_, STRETCH_PAGES, _>(|page| part(page, Side::Keys))[..count];
+            tile::cover(simd, queries.len(), count, &mut Scores::<true> { queries, keys, scores });
+        } else {
+            expanded.resize(STRETCH_PAGES * size, Line::default());
+            for page in 0..count {
+                let (keys, ahead) = (part(page, Side::Keys), part(page + 1, Side::Keys));
+                self.cache.expand(simd, keys, ahead, Side::Keys, &mut expanded[page * size..], PAGE_TOKENS);
+            }
+            let keys: Vec<&[u8]> = expanded.chunks_exact(size).take(count).map(bytemuck::cast_slice).collect();
+            tile::cover(simd, queries.len(), count, &mut Scores::<false> { queries, keys: &keys, scores });
         }
         stretch.totals.clear();
-        for (query, scores) in scores.chunks_exact_mut(pages.len()).enumerate() {
+        for (query, scores) in scores.chunks_exact_mut(count).enumerate() {
             let seen_end = (task.position + query / self.group() + 1).clamp(start, end);
             let seen = self.inputs.first_key.clamp(start, seen_end) - start..seen_end - start;
             stretch.totals.push(exponentiate(simd, scores, seen));
         }
         stretch.mixed.resize(queries.len() * panels, Line::default());
-        let (values, mixed) =
-            (&self.parts(simd, pages, task.kv_head, Side::Values, expanded)[..pages.len()], &mut stretch.mixed);
-        match bf16 {
-            true => tile::cover(simd, queries.len(), panels, &mut Mix::<true> { scores, values, mixed, panels }),
-            false => tile::cover(simd, queries.len(), panels, &mut Mix::<false> { scores, values, mixed, panels }),
+        if as_stored {
+            let values = &from_fn::<_, STRETCH_PAGES, _>(|page| part(page, Side::Values))[..count];
+            let mut mix = Mix::<true> { scores, values, mixed: &mut stretch.mixed, panels };
+            return tile::cover(simd, queries.len(), panels, &mut mix);
         }
-    }
-
-    /// One side of each of a stretch's pages, as float panels.
-    #[inline(always)]
-    fn parts<'a, S: Simd>(
-        &'a self,
-        simd: S,
-        pages: &[u32],
-        head: usize,
-        side: Side,
-        expanded: &'a mut Vec<Line>,
-    ) -> [&'a [u8]; STRETCH_PAGES] {
-        let (mut parts, size) = ([&[][..]; STRETCH_PAGES], self.cache.shape.head_size);
-        if self.cache.kv_type == KvType::Q8 {
-            expanded.resize(STRETCH_PAGES * size, Line::default());
-            for ((part, &page), panels) in parts.iter_mut().zip(pages).zip(expanded.chunks_exact_mut(size)) {
-                self.cache.expand(simd, page, head, side, panels);
-                *part = bytemuck::cast_slice(panels);
-            }
-        } else {
-            parts.iter_mut().zip(pages).for_each(|(part, &page)| *part = self.cache.part(page, head, side));
+        // With each panel of values in one piece over all pages, mixing is the same product as scoring.
+        let tokens = count * PAGE_TOKENS;
+        for page in 0..count {
+            let (values, ahead) = (part(page, Side::Values), part(page + 1, Side::Values));
+            self.cache.expand(simd, values, ahead, Side::Values, &mut expanded[page * PAGE_TOKENS..], tokens);
         }
-        parts
+        let weights: Vec<&[f32]> = scores.chunks_exact(count).map(bytemuck::cast_slice).collect();
+        let values: Vec<&[u8]> = expanded.chunks_exact(tokens).take(panels).map(bytemuck::cast_slice).collect();
+        let mut mix = Scores::<false> { queries: &weights, keys: &values, scores: &mut stretch.mixed };
+        tile::cover(simd, queries.len(), panels, &mut mix);
     }
 
     /// Normalizes, gates and writes the task's rows.
@@ -302,7 +300,22 @@ impl<const BF16: bool> Tiled for Scores<'_, BF16> {
     fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(&mut self, simd: S, row: usize, page: usize) {
         let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
         let (queries, keys) = (from_fn(|index| self.queries[row + index]), from_fn(|index| self.keys[page + index]));
-        tile::accumulate::<S, BF16, ROWS, PANELS>(simd, queries, 1, keys, &mut sums);
+        // Pages lie anywhere, so the processor cannot foresee them: the next keys, and the values that follow these.
+        let ahead: [_; PANELS] = from_fn(|index| {
+            let next = self.keys.get(page + PANELS + index).unwrap_or(&self.keys[page]);
+            [next.as_ptr(), self.keys[page + index].as_ptr_range().end]
+        });
+        match BF16 && row == 0 {
+            true => tile::accumulate_fetching::<S, BF16, ROWS, PANELS>(
+                simd,
+                queries,
+                1,
+                keys,
+                ahead.as_flattened(),
+                &mut sums,
+            ),
+            false => tile::accumulate::<S, BF16, ROWS, PANELS>(simd, queries, 1, keys, &mut sums),
+        }
         tile::store(simd, sums, &mut self.scores[row * self.keys.len() + page..], self.keys.len());
     }
 }

@@ -1,158 +1,224 @@
-//! A panel of a block type times inputs rounded to 8 bits: integer sums within a group, `f32` across groups.
+//! Panels of a block type times rounded inputs. Both ways through add unit by unit, and so give the same bits.
 
-use bytemuck::{Pod, Zeroable};
+use std::array::from_fn;
+use std::cell::RefCell;
+use std::ops::Range;
 
-use super::panels::{BlockLayout, QUADS, UNIT, byte_mask};
-use super::simd::{LANES, Simd};
-use super::tile::STEP_BYTES;
+use bytemuck::Zeroable;
+
+use super::block_unit::{Form, Packed, Rounded, Staged, accumulate};
+use super::linear::Output;
+use super::panels::{UNIT, for_block_type};
+use super::simd::Simd;
+use super::tile::{Line, STEP_BYTES};
 use crate::DType;
-use crate::blocks::{IQ4_LEVELS, Levels};
 
+/// Up to this many rows are multiplied straight from the panel. More share weights that are unpacked once.
+pub(super) const DIRECT_ROWS: usize = 8;
 /// How far ahead of the current unit a panel is prefetched. Panels are contiguous, so this runs on into the next.
-const PREFETCH_BYTES: usize = 2048;
+const PREFETCH_BYTES: usize = 4096;
 
-/// [`UNIT`] inputs as signed bytes. Sums are negated, and are of the first half, the second half and the whole.
-#[derive(Clone, Copy, Pod, Zeroable)]
-#[repr(C, align(64))]
-pub(super) struct Rounded {
-    halves: [[i32; 4]; 2],
-    scale: f32,
-    sums: [i32; 3],
-    scaled_sums: [f32; 4],
+/// The units staged at a time stay in the first-level cache. The rows that pass over them, and the sums of those rows
+/// for a task's panels, stay in the second.
+const STAGED_UNITS: usize = 16;
+const STAGED_ROWS: usize = 128;
+pub(super) const STAGED_PANELS: usize = 8;
+
+thread_local! {
+    static SUMS: RefCell<Vec<Line>> = RefCell::default();
+    static STAGED: RefCell<Vec<Staged>> = RefCell::default();
 }
 
 #[inline(always)]
-pub(super) fn round_inputs(values: &[f32], rounded: &mut [Rounded]) {
-    // Adding this rounds to a whole number and leaves it in the lowest bits.
-    const ROUNDER: f32 = 12_582_912.0;
-    for (values, rounded) in values.as_chunks::<UNIT>().0.iter().zip(rounded) {
-        // As integers, magnitudes order with NaN on top, so a NaN reaches the scale and is not lost.
-        let largest = f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())));
-        let (scale, inverse) = (largest / 127.0, if largest > 1e-30 { 127.0 / largest } else { 0.0 });
-        let (mut codes, mut sums) = ([0_i8; UNIT], [0; 3]);
-        for (code, value) in codes.iter_mut().zip(values) {
-            *code = (value * inverse + ROUNDER).to_bits() as i8;
-        }
-        for (sum, half) in sums.iter_mut().zip(codes.as_chunks::<16>().0) {
-            *sum = -half.iter().map(|&code| i32::from(code)).sum::<i32>();
-        }
-        sums[2] = sums[0] + sums[1];
-        let scaled_sums = [scale * sums[0] as f32, scale * sums[1] as f32, scale * sums[2] as f32, 0.0];
-        *rounded = Rounded { halves: bytemuck::cast(codes), scale, sums, scaled_sums };
-    }
+pub(super) fn run<S: Simd>(simd: S, rounded: &[Rounded], output: &Output) {
+    for_block_type!(output.task.weights.dtype, TYPE => Product::<S, TYPE> { simd, rounded, output }.run());
 }
 
-/// The panel's sixteen outputs for each of `rows`. `TYPE` indexes [`DType::ALL`].
-#[inline(always)]
-pub(super) fn multiply<S: Simd, const TYPE: usize, const ROWS: usize>(
+/// `TYPE` indexes [`DType::ALL`].
+struct Product<'a, S, const TYPE: usize> {
     simd: S,
-    panel: &[u8],
-    rows: [&[Rounded]; ROWS],
-) -> [S::F; ROWS] {
-    let layout = const { BlockLayout::of(DType::ALL[TYPE]) };
-    let (grid, unit_bytes) = (layout.grid, layout.grid.code_bits as usize * STEP_BYTES);
-    let (units, groups_per_unit) = (grid.block_len / UNIT, UNIT / grid.group_len);
-    let (max_code, offset) = match grid.levels {
-        Levels::Offset(offset) if offset < 128 => ((1 << grid.code_bits) - 1, offset),
-        _ => (255, if S::CENTERS_WIDE_CODES { 0 } else { 128 }),
-    };
-    for row in rows {
-        assert!(row.len() == panel.len() / layout.bytes * units);
-    }
-    let mut sums = [simd.splat(0.0); ROWS];
-    for (index, block) in panel.chunks_exact(layout.bytes).enumerate() {
-        for line in 0..layout.codes.div_ceil(STEP_BYTES) {
-            simd.prefetch(block.as_ptr().wrapping_add(PREFETCH_BYTES + line * STEP_BYTES));
+    rounded: &'a [Rounded],
+    output: &'a Output<'a>,
+}
+
+impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
+    const FORM: Form = Form::of::<S>(DType::ALL[TYPE]);
+    const BLOCK_BYTES: usize = Packed::<TYPE>::LAYOUT.bytes;
+    const IN_BLOCK: usize = Packed::<TYPE>::IN_BLOCK;
+    const UNIT_BYTES: usize = Self::BLOCK_BYTES / Self::IN_BLOCK;
+
+    fn run(&self) {
+        let (rows, panels) = (self.output.task.rows.len(), self.output.task.panels.len());
+        if rows > DIRECT_ROWS || !S::VECTORIZED {
+            return (0..rows).step_by(STAGED_ROWS).for_each(|first| self.staged(first..rows.min(first + STAGED_ROWS)));
         }
-        let d = simd.widen_f16(field(block, 0));
-        let dmin = if grid.has_mins() { simd.widen_f16(field(block, 2 * LANES)) } else { d };
-        for unit in 0..units {
-            let codes = unpack(simd, &layout, &block[layout.codes + unit * unit_bytes..][..unit_bytes]);
-            for part in 0..groups_per_unit {
-                let (scale, min) = group_scales(simd, &layout, block, unit * groups_per_unit + part, d, dmin);
-                let which_sum = if groups_per_unit == 1 { 2 } else { part };
-                for (sum, row) in sums.iter_mut().zip(rows) {
-                    // SAFETY: every row has a unit for each of the panel's, as asserted.
-                    let input = unsafe { row.get_unchecked(index * units + unit) };
-                    let mut dot = match offset {
-                        0 => simd.splat_int(0),
-                        _ => simd.shift_left(simd.splat_int(input.sums[which_sum]), offset.ilog2()),
-                    };
-                    dot = simd.dot(dot, &codes[part], &input.halves[part], max_code);
-                    if groups_per_unit == 1 {
-                        dot = simd.dot(dot, &codes[1], &input.halves[1], max_code);
-                    }
-                    *sum = simd.mul_add(simd.to_float(dot), simd.mul(scale, simd.splat(input.scale)), *sum);
-                    if grid.has_mins() {
-                        *sum = simd.mul_add(min, simd.splat(input.scaled_sums[which_sum]), *sum);
-                    }
+        // A second tile of rows finds a single panel still in the cache.
+        let together = if rows > 4 { 1 } else { panels };
+        for panels in (0..panels).step_by(together).map(|first| first..first + together) {
+            for row in (0..rows).step_by(4) {
+                match rows - row {
+                    1 => self.direct::<1>(row, panels.clone()),
+                    2 => self.direct::<2>(row, panels.clone()),
+                    3 => self.direct::<3>(row, panels.clone()),
+                    _ => self.direct::<4>(row, panels.clone()),
                 }
             }
         }
     }
-    sums
-}
 
-#[inline(always)]
-fn field<const LEN: usize>(bytes: &[u8], at: usize) -> &[u8; LEN] {
-    bytes[at..].first_chunk().expect("the layout keeps every field inside its block")
-}
+    fn units(&self) -> usize {
+        self.output.task.weights.shape.columns / UNIT
+    }
 
-/// A group's real scale and minimum.
-#[inline(always)]
-fn group_scales<S: Simd>(
-    simd: S,
-    layout: &BlockLayout,
-    block: &[u8],
-    group: usize,
-    d: S::F,
-    dmin: S::F,
-) -> (S::F, S::F) {
-    if layout.grid.groups() == 1 {
-        return (d, dmin);
+    /// Some units of the task's rows from `first` on.
+    #[inline(always)]
+    fn inputs<const ROWS: usize>(&self, first: usize, units: Range<usize>) -> [&[Rounded]; ROWS] {
+        let rows = &self.output.task.rows[first..][..ROWS];
+        from_fn(|row| &self.rounded[rows[row].0 * self.units() + units.start..][..units.len()])
     }
-    let mut scales = simd.widen_bytes(field(block, layout.scales + group * LANES));
-    let mut mins = simd.widen_bytes(field(block, layout.mins + group * LANES));
-    if layout.grid.has_mins() && layout.min_shift() > 0 {
-        mins = simd.and(simd.shift_right(mins, layout.min_shift()), simd.splat_int(15));
-        scales = simd.and(scales, simd.splat_int(15));
-    }
-    (simd.mul(d, simd.to_float(scales)), simd.mul(dmin, simd.to_float(mins)))
-}
 
-/// The IQ4 levels plus 128, which makes them codes like `q8_0`'s.
-const IQ4_CODES: [u8; 16] = {
-    let (mut codes, mut index) = ([0; 16], 0);
-    while index < 16 {
-        codes[index] = IQ4_LEVELS[index] as u8 ^ 0x80;
-        index += 1;
+    #[inline(always)]
+    fn write(&self, row: usize, panel: usize, sum: &Line) {
+        self.output.with(
+            row,
+            panel,
+            #[inline(always)]
+            |values| self.simd.store_some(self.simd.load(&sum.0), values),
+        );
     }
-    codes
-};
 
-/// A unit's codes as unsigned bytes, by half and quad.
-#[inline(always)]
-fn unpack<S: Simd>(simd: S, layout: &BlockLayout, unit: &[u8]) -> [[S::I; 4]; 2] {
-    for line in 0..unit.len() / STEP_BYTES {
-        simd.prefetch(unit.as_ptr().wrapping_add(PREFETCH_BYTES + line * STEP_BYTES));
+    /// `row` and `panels` are counted from the task's first.
+    fn direct<const ROWS: usize>(&self, row: usize, panels: Range<usize>) {
+        let (simd, task, rows) = (self.simd, self.output.task, self.inputs::<ROWS>(row, 0..self.units()));
+        simd.enter(
+            #[inline(always)]
+            || {
+                for panel in panels {
+                    let mut sums = [Line::default(); ROWS];
+                    let blocks =
+                        task.weights.panel(task.expert, task.panels.start + panel).chunks_exact(Self::BLOCK_BYTES);
+                    assert_eq!(blocks.len() * Self::IN_BLOCK, rows[0].len());
+                    for (block_index, block) in blocks.enumerate() {
+                        for index in 0..Self::IN_BLOCK {
+                            for offset in (0..Self::UNIT_BYTES).step_by(STEP_BYTES) {
+                                simd.prefetch(
+                                    block.as_ptr().wrapping_add(PREFETCH_BYTES + index * Self::UNIT_BYTES + offset),
+                                );
+                            }
+                            // SAFETY: the rows are equally long, with a unit for each of the panel's as asserted.
+                            let inputs = unsafe { units_at(&rows, block_index * Self::IN_BLOCK + index) };
+                            accumulate(simd, Self::FORM, &Packed::<TYPE> { block, index }, inputs, &mut sums);
+                        }
+                    }
+                    for (row, sum) in (row..).zip(&sums) {
+                        self.write(row, panel, sum);
+                    }
+                }
+            },
+        );
     }
-    let mut halves = [[simd.splat_int(0); 4]; 2];
-    for quad in 0..QUADS {
-        let (vector, shift) = layout.place(quad, false);
-        let low = simd.shift_right(simd.load_bytes(field(unit, vector * STEP_BYTES)), shift);
-        let mut codes = simd.and(low, simd.splat_int(byte_mask(layout.low_bits) as i32));
-        if layout.high_bits > 0 {
-            let ((vector, shift), target) = (layout.place(quad, true), layout.low_bits as u32);
-            let high = simd.load_bytes(field(unit, vector * STEP_BYTES));
-            let high = if shift < target {
-                simd.shift_left(high, target - shift)
-            } else {
-                simd.shift_right(high, shift - target)
-            };
-            codes = simd.or(codes, simd.and(high, simd.splat_int((byte_mask(layout.high_bits) << target) as i32)));
+
+    fn staged(&self, rows: Range<usize>) {
+        let (task, mut sums, mut staged) = (self.output.task, SUMS.take(), STAGED.take());
+        sums.clear();
+        sums.resize(task.panels.len() * rows.len(), Line::default());
+        staged.resize(STAGED_UNITS, Staged::zeroed());
+        let (panels, panel_bytes) = (task.weights.panels(task.expert, task.panels.clone()), task.weights.panel_bytes);
+        let bytes_before = |unit: usize| unit / Self::IN_BLOCK * Self::BLOCK_BYTES;
+        for first in (0..self.units()).step_by(STAGED_UNITS) {
+            let units = first..self.units().min(first + STAGED_UNITS);
+            let (staged, bytes) = (&mut staged[..units.len()], bytes_before(units.start)..bytes_before(units.end));
+            for (index, sums) in sums.chunks_exact_mut(rows.len()).enumerate() {
+                self.stage(&panels[index * panel_bytes..][bytes.clone()], staged);
+                let next = match (index + 1 < task.panels.len(), units.end < self.units()) {
+                    (true, _) => (index + 1) * panel_bytes + bytes.start,
+                    (false, true) => bytes.end,
+                    (false, false) => panels.len(),
+                };
+                let next = panels.as_ptr().wrapping_add(next);
+                let ahead = &mut (next..next.wrapping_add(bytes_before(STAGED_UNITS)));
+                let mut done = 0;
+                while done < rows.len() {
+                    let (row, sums) = (rows.start + done, &mut sums[done..]);
+                    done += match sums.len() {
+                        8.. if S::ROOMY => self.tile::<8>(staged, row, first, sums, ahead),
+                        4.. if S::VECTORIZED => self.tile::<4>(staged, row, first, sums, ahead),
+                        2.. if S::VECTORIZED => self.tile::<2>(staged, row, first, sums, ahead),
+                        _ => self.tile::<1>(staged, row, first, sums, ahead),
+                    };
+                }
+            }
         }
-        halves[quad / 4][quad % 4] =
-            if matches!(layout.grid.levels, Levels::Iq4) { simd.lookup(&IQ4_CODES, codes) } else { codes };
+        self.simd.enter(
+            #[inline(always)]
+            || {
+                for (offset, row) in rows.clone().enumerate() {
+                    for panel in 0..task.panels.len() {
+                        self.write(row, panel, &sums[panel * rows.len() + offset]);
+                    }
+                }
+            },
+        );
+        SUMS.set(sums);
+        STAGED.set(staged);
     }
-    halves
+
+    fn stage(&self, blocks: &[u8], staged: &mut [Staged]) {
+        self.simd.enter(
+            #[inline(always)]
+            || {
+                for (block, staged) in
+                    blocks.chunks_exact(Self::BLOCK_BYTES).zip(staged.chunks_exact_mut(Self::IN_BLOCK))
+                {
+                    for (index, staged) in staged.iter_mut().enumerate() {
+                        staged.fill(self.simd, Self::FORM, &Packed::<TYPE> { block, index });
+                    }
+                }
+            },
+        );
+    }
+
+    /// What a tile prefetches at each unit, so that the fewest rows that are staged fetch it all.
+    const fn lines_ahead(rows: usize) -> usize {
+        (Self::UNIT_BYTES * rows).div_ceil(DIRECT_ROWS * STEP_BYTES)
+    }
+
+    /// Continues the first `ROWS` of `sums` over the staged units, the first of which is `first`.
+    ///
+    /// On the way it fetches some of the weights `ahead`, so that memory works while the processor does.
+    fn tile<const ROWS: usize>(
+        &self,
+        staged: &[Staged],
+        row: usize,
+        first: usize,
+        sums: &mut [Line],
+        ahead: &mut Range<*const u8>,
+    ) -> usize {
+        let (simd, rows) = (self.simd, self.inputs::<ROWS>(row, first..first + staged.len()));
+        let sums = sums.first_chunk_mut().expect("a tile is chosen to fit");
+        let (next, fetching) = (ahead.start, !ahead.is_empty());
+        ahead.start = next.wrapping_add(Self::lines_ahead(ROWS) * staged.len() * STEP_BYTES);
+        simd.enter(
+            #[inline(always)]
+            move || {
+                let lines = const { Self::lines_ahead(ROWS) };
+                for (index, unit) in staged.iter().enumerate() {
+                    for line in 0..if fetching { lines } else { 0 } {
+                        simd.prefetch(next.wrapping_add((index * lines + line) * STEP_BYTES));
+                    }
+                    // SAFETY: each row was cut to as many units as are staged.
+                    accumulate(simd, Self::FORM, unit, unsafe { units_at(&rows, index) }, sums);
+                }
+            },
+        );
+        ROWS
+    }
+}
+
+/// # Safety
+/// Every row reaches `index`.
+#[inline(always)]
+unsafe fn units_at<'a, const ROWS: usize>(rows: &[&'a [Rounded]; ROWS], index: usize) -> [&'a Rounded; ROWS] {
+    // SAFETY: the caller's promise.
+    from_fn(|row| unsafe { rows[row].get_unchecked(index) })
 }

@@ -14,6 +14,8 @@ use crate::{DeltaInputs, DeltaShape, Matrix, Span};
 const STRIP: usize = 2 * LANES;
 /// One key dimension of a strip.
 type StripRow = [Line; 2];
+/// In decoding, the weights push the state out of the cache between one token and the next.
+const PREFETCH_BYTES: usize = 8192;
 
 /// Added to the squared length of queries and keys, whatever the model's norm epsilon.
 const LENGTH_EPS: f32 = 1e-6;
@@ -149,13 +151,13 @@ fn prepare<S: Simd>(
     prepared: &mut [f32],
 ) {
     let (convolved, gates) = prepared.split_at_mut(shape.channels());
-    for (tap, values) in taps.iter().enumerate() {
-        for ((sum, value), weight) in convolved.iter_mut().zip(*values).zip(inputs.conv.host_row(tap)) {
-            *sum += value * weight;
+    let conv = inputs.conv.host();
+    for (index, values) in convolved.as_chunks_mut().0.iter_mut().enumerate() {
+        let mut sums = simd.splat(0.0);
+        for (tap, inputs) in taps.iter().enumerate() {
+            let weights = &conv.as_chunks().0[tap * (shape.channels() / LANES) + index];
+            sums = simd.mul_add(simd.load(&inputs.as_chunks().0[index]), simd.load(weights), sums);
         }
-    }
-    for values in convolved.as_chunks_mut().0 {
-        let sums = simd.load(values);
         *values = simd.unload(simd.gated(sums, sums));
     }
     for (index, head) in convolved.chunks_exact_mut(shape.head_size).take(2 * shape.key_heads).enumerate() {
@@ -185,20 +187,31 @@ impl Batch<'_> {
     fn run<S: Simd>(&self, simd: S, task: &mut Task) {
         let (shape, size, width) = (self.shape, self.shape.head_size, prepared_width(self.shape));
         let rows = &self.prepared[task.first_row * width..][..task.span.rows * width];
+        let steps_of = |rows| <[f32]>::chunks_exact(rows, width).map(|row| Step::of(shape, task.head, row));
+        let (replayed, steps): (Vec<_>, Vec<_>) = (steps_of(task.replayed).collect(), steps_of(rows).collect());
+        let (committed, mut overlaps) = (task.span.rows - task.span.tentative, Vec::with_capacity(steps.len()));
+        for step in &steps {
+            overlaps.push(step.overlap(simd));
+        }
         let (mut readouts, mut copy) = (vec![0.0; task.span.rows * size], Vec::new());
         for (index, strip) in task.state.chunks_exact_mut(size).enumerate() {
-            for row in task.replayed.chunks_exact(width) {
-                advance(simd, shape, task.head, index, row, strip);
+            for step in &replayed {
+                let (change, _) = step.read(simd, index, strip, 0.0);
+                step.update(simd, change, strip);
             }
-            for (offset, row) in rows.chunks_exact(width).enumerate() {
-                let committed = task.span.rows - task.span.tentative;
-                if offset == committed {
-                    copy.clear();
-                    copy.extend_from_slice(strip);
-                }
-                let readout =
-                    advance(simd, shape, task.head, index, row, if offset < committed { strip } else { &mut copy });
+            for (offset, (step, &overlap)) in steps.iter().zip(&overlaps).enumerate() {
+                let (change, readout) =
+                    step.read(simd, index, if offset <= committed { strip } else { &copy }, overlap);
                 readouts[offset * size + index * STRIP..][..STRIP].copy_from_slice(readout.as_flattened());
+                if offset < committed {
+                    step.update(simd, change, strip);
+                } else if offset + 1 < steps.len() {
+                    if offset == committed {
+                        copy.clear();
+                        copy.extend_from_slice(strip);
+                    }
+                    step.update(simd, change, &mut copy);
+                }
             }
         }
         for (row, readout) in (task.first_row..).zip(readouts.chunks_exact(size)) {
@@ -210,48 +223,66 @@ impl Batch<'_> {
     }
 }
 
-/// Applies one prepared row to one strip of a head's state, and reads the strip out with the row's query.
-#[inline(always)]
-fn advance<S: Simd>(
-    simd: S,
-    shape: DeltaShape,
-    head: usize,
-    index: usize,
-    row: &[f32],
-    strip: &mut [StripRow],
-) -> [[f32; LANES]; 2] {
-    let (size, key_head) = (shape.head_size, head % shape.key_heads);
-    // Even and odd key dimensions are summed apart, to hide the latency of the additions.
-    let query = row[key_head * size..][..size].as_chunks::<2>().0;
-    let key = row[(shape.key_heads + key_head) * size..][..size].as_chunks::<2>().0;
-    let value = row[(2 * shape.key_heads + head) * size + index * STRIP..][..STRIP].as_chunks().0;
-    let (decay, strength) =
-        (simd.splat(row[shape.channels() + head]), simd.splat(row[shape.channels() + shape.value_heads + head]));
-    let strip = strip.as_chunks_mut::<2>().0;
+/// One prepared row as one value head sees it.
+struct Step<'a> {
+    query: &'a [f32],
+    key: &'a [f32],
+    value: &'a [f32],
+    decay: f32,
+    strength: f32,
+}
 
-    let mut recalled = [[simd.splat(0.0); 2]; 2];
-    for (rows, key) in strip.iter().zip(key) {
-        for parity in 0..2 {
-            for (recalled, line) in recalled[parity].iter_mut().zip(&rows[parity]) {
-                *recalled = simd.mul_add(simd.load(&line.0), simd.splat(key[parity]), *recalled);
-            }
+impl<'a> Step<'a> {
+    fn of(shape: DeltaShape, head: usize, row: &'a [f32]) -> Self {
+        let (vector, key_head) = (|index| &row[index * shape.head_size..][..shape.head_size], head % shape.key_heads);
+        Self {
+            query: vector(key_head),
+            key: vector(shape.key_heads + key_head),
+            value: vector(2 * shape.key_heads + head),
+            decay: row[shape.channels() + head],
+            strength: row[shape.channels() + shape.value_heads + head],
         }
     }
-    let mut change = [simd.splat(0.0); 2];
-    for half in 0..2 {
-        let recalled = simd.mul(decay, simd.add(recalled[0][half], recalled[1][half]));
-        change[half] = simd.mul(strength, simd.sub(simd.load(&value[half]), recalled));
+
+    /// The query times the key.
+    #[inline(always)]
+    fn overlap<S: Simd>(&self, simd: S) -> f32 {
+        let mut sums = simd.splat(0.0);
+        for (query, key) in self.query.as_chunks().0.iter().zip(self.key.as_chunks().0) {
+            sums = simd.mul_add(simd.load(query), simd.load(key), sums);
+        }
+        simd.sum(sums)
     }
-    let mut read = [[simd.splat(0.0); 2]; 2];
-    for ((rows, key), query) in strip.iter_mut().zip(key).zip(query) {
-        for parity in 0..2 {
+
+    /// What the row writes into strip `index`, and what its query would read there afterwards.
+    #[inline(always)]
+    fn read<S: Simd>(&self, simd: S, index: usize, strip: &[StripRow], overlap: f32) -> ([S::F; 2], [[f32; LANES]; 2]) {
+        let (mut recalled, mut read) = ([simd.splat(0.0); 2], [simd.splat(0.0); 2]);
+        for ((lines, &key), &query) in strip.iter().zip(self.key).zip(self.query) {
             for half in 0..2 {
-                let line = &mut rows[parity][half].0;
-                let updated = simd.mul_add(simd.splat(key[parity]), change[half], simd.mul(decay, simd.load(line)));
-                *line = simd.unload(updated);
-                read[parity][half] = simd.mul_add(updated, simd.splat(query[parity]), read[parity][half]);
+                let state = simd.load(&lines[half].0);
+                simd.prefetch(lines[half].0.as_ptr().cast::<u8>().wrapping_add(PREFETCH_BYTES));
+                recalled[half] = simd.mul_add(state, simd.splat(key), recalled[half]);
+                read[half] = simd.mul_add(state, simd.splat(query), read[half]);
+            }
+        }
+        let (value, decay) = (self.value[index * STRIP..][..STRIP].as_chunks().0, simd.splat(self.decay));
+        let (mut change, mut readout) = (recalled, [[0.0; LANES]; 2]);
+        for half in 0..2 {
+            let missing = simd.sub(simd.load(&value[half]), simd.mul(decay, recalled[half]));
+            change[half] = simd.mul(simd.splat(self.strength), missing);
+            readout[half] = simd.unload(simd.mul_add(change[half], simd.splat(overlap), simd.mul(decay, read[half])));
+        }
+        (change, readout)
+    }
+
+    #[inline(always)]
+    fn update<S: Simd>(&self, simd: S, change: [S::F; 2], strip: &mut [StripRow]) {
+        let decay = simd.splat(self.decay);
+        for (lines, &key) in strip.iter_mut().zip(self.key) {
+            for (line, change) in lines.iter_mut().zip(change) {
+                line.0 = simd.unload(simd.mul_add(simd.splat(key), change, simd.mul(decay, simd.load(&line.0))));
             }
         }
     }
-    [simd.unload(simd.add(read[0][0], read[1][0])), simd.unload(simd.add(read[0][1], read[1][1]))]
 }

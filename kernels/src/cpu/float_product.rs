@@ -14,6 +14,7 @@ pub(super) const STAGED_PANELS: usize = 8;
 const STAGED_COLUMNS: usize = 512;
 /// Few rows walk a panel this many steps at a time, for the same reason.
 const STREAMED_STEPS: usize = 1024;
+const PREFETCH_BYTES: usize = 1024;
 
 thread_local! {
     static STAGED: RefCell<Vec<Line>> = RefCell::default();
@@ -46,7 +47,7 @@ pub(super) fn run<S: Simd, const BF16: bool>(simd: S, input: &[f32], output: &Ou
             let columns = STAGED_COLUMNS.min(steps * per_step - column);
             for (index, lines) in staged.chunks_exact_mut(STAGED_COLUMNS).take(count).enumerate() {
                 let start = (panel + index) * panel_bytes + column / per_step * STEP_BYTES;
-                stage::<S, BF16>(simd, &weights[start..], &mut lines[..columns]);
+                tile::widen::<S, BF16>(simd, &weights[start..], &mut lines[..columns]);
             }
             let (weights, stride, length) =
                 (bytemuck::cast_slice(&staged), STAGED_COLUMNS * STEP_BYTES, columns * STEP_BYTES);
@@ -58,15 +59,6 @@ pub(super) fn run<S: Simd, const BF16: bool>(simd: S, input: &[f32], output: &Ou
         }
     }
     STAGED.set(staged);
-}
-
-#[inline(always)]
-fn stage<S: Simd, const BF16: bool>(simd: S, steps: &[u8], lines: &mut [Line]) {
-    for (step, lines) in steps.as_chunks().0.iter().zip(lines.chunks_exact_mut(if BF16 { 2 } else { 1 })) {
-        for (part, line) in lines.iter_mut().enumerate() {
-            line.0 = simd.unload(tile::column::<S, BF16>(simd, step, part));
-        }
-    }
 }
 
 /// Where in a task a product starts.
@@ -110,7 +102,10 @@ impl<const BF16: bool> Tiled for Product<'_, BF16> {
                 *sum = simd.load(earlier);
             }
         }
-        tile::accumulate::<S, BF16, ROWS, PANELS>(simd, rows, 1, panels, &mut sums);
+        // Staged weights are in the cache already, and full tiles are slow enough for the processor's own prefetching.
+        let ahead = panels.map(|panel: &[u8]| panel.as_ptr().wrapping_add(PREFETCH_BYTES));
+        let ahead = if ROWS < TILE_ROWS { &ahead[..] } else { &[] };
+        tile::accumulate_fetching::<S, BF16, ROWS, PANELS>(simd, rows, 1, panels, ahead, &mut sums);
         // A copy, so that indexing it does not force the running sums out of registers.
         let finished = sums;
         for (index, &sum) in finished.as_flattened().iter().enumerate() {

@@ -8,7 +8,7 @@ use memmap2::MmapMut;
 
 use super::memory;
 use super::simd::{LANES, Simd};
-use super::tile::Line;
+use super::tile::{self, Line, STEP_BYTES};
 use crate::{AttentionShape, DeviceError, KvType, PAGE_TOKENS};
 
 /// Values that share a `q8` scale.
@@ -96,17 +96,37 @@ impl KvPages {
         }
     }
 
-    /// Expands one part of a `q8` page into `f32` panels.
+    /// Expands one part of a page into `f32` lines, in runs of [`PAGE_TOKENS`] columns that start `stride` apart.
+    ///
+    /// It prefetches the part `ahead`.
     #[inline(always)]
-    pub(super) fn expand<S: Simd>(&self, simd: S, page: u32, head: usize, side: Side, panels: &mut [Line]) {
-        let (codes, scales) = self.part(page, head, side).split_at(self.shape.head_size * PAGE_TOKENS);
-        let scales: &[[f32; PAGE_TOKENS]] = bytemuck::cast_slice(scales);
-        for (column, (line, codes)) in panels.iter_mut().zip(codes.as_chunks().0).enumerate() {
-            let scale = match side {
-                Side::Keys => simd.load(&scales[column / RUN]),
-                Side::Values => simd.splat(scales[column / RUN][column % PAGE_TOKENS]),
-            };
-            line.0 = simd.unload(simd.mul(simd.to_float(simd.widen_bytes(codes)), scale));
+    pub(super) fn expand<S: Simd>(
+        &self,
+        simd: S,
+        part: &[u8],
+        ahead: &[u8],
+        side: Side,
+        lines: &mut [Line],
+        stride: usize,
+    ) {
+        let runs = self.shape.head_size / PAGE_TOKENS;
+        for (run, lines) in lines.chunks_mut(stride).take(runs).enumerate() {
+            for offset in (0..part.len() / runs).step_by(STEP_BYTES) {
+                simd.prefetch(ahead.as_ptr().wrapping_add(run * (part.len() / runs) + offset));
+            }
+            let (first, lines) = (run * PAGE_TOKENS, &mut lines[..PAGE_TOKENS]);
+            match self.kv_type {
+                KvType::F32 => lines.copy_from_slice(&bytemuck::cast_slice(part)[first..][..PAGE_TOKENS]),
+                KvType::Bf16 => tile::widen::<S, true>(simd, &part[first / 2 * STEP_BYTES..], lines),
+                KvType::Q8 => {
+                    let (codes, scales) = part.split_at(self.shape.head_size * PAGE_TOKENS);
+                    let scales: &[f32; PAGE_TOKENS] = &bytemuck::cast_slice(scales)[first / RUN];
+                    for ((line, codes), scale) in lines.iter_mut().zip(&codes.as_chunks().0[first..]).zip(scales) {
+                        let scale = if side == Side::Keys { simd.load(scales) } else { simd.splat(*scale) };
+                        line.0 = simd.unload(simd.mul(simd.to_float(simd.widen_bytes(codes)), scale));
+                    }
+                }
+            }
         }
     }
 }

@@ -1,16 +1,16 @@
 //! Linear layers, dense and by expert: splitting the work into tasks and the tasks into tiles.
 
-use std::array::from_fn;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
 
 use super::Cpu;
-use super::block_product::{self, Rounded};
+use super::block_product::{self, DIRECT_ROWS};
+use super::block_unit::{self, Rounded};
 use super::float_product::{self, MANY_ROWS, STAGED_PANELS};
-use super::panels::{Panels, UNIT, for_block_type};
+use super::panels::{Panels, UNIT};
 use super::pool::Disjoint;
-use super::simd::{LANES, Simd, dispatch};
+use super::simd::{LANES, dispatch};
 use super::tile::TILE_PANELS;
 use crate::{DType, Matrix, Routes, Weights};
 
@@ -95,10 +95,11 @@ impl Cpu {
         let bytes = whole.weights.panel_bytes;
         let fair_share = job_panels / (self.pool.threads() * if whole.rows.len() > 8 { 8 } else { 2 });
         let worthwhile = SMALLEST_TASK / (bytes * whole.rows.len().max(1));
-        // One tile of rows reads each weight once, so the cache does not matter and long runs stream best.
+        // A few rows read each weight once, so the cache does not matter and long runs stream best.
         let cached = match whole.rows.len() {
-            ..=8 => 8 * TASK_BYTES / bytes,
-            MANY_ROWS.. if !whole.weights.dtype.is_quantized() => STAGED_PANELS,
+            ..=DIRECT_ROWS => 8 * TASK_BYTES / bytes,
+            _ if whole.weights.dtype.is_quantized() => block_product::STAGED_PANELS,
+            MANY_ROWS.. => STAGED_PANELS,
             _ => TASK_BYTES / bytes,
         };
         let step = fair_share.min(cached).max(worthwhile).max(1).next_multiple_of(TILE_PANELS);
@@ -123,7 +124,7 @@ impl Cpu {
             dispatch!(self.isa, |simd| match task.weights.dtype {
                 DType::F32 => float_product::run::<_, false>(simd, input, &output),
                 DType::Bf16 => float_product::run::<_, true>(simd, input, &output),
-                dtype => for_block_type!(dtype, TYPE => run_blocks::<_, TYPE>(simd, &rounded, &output)),
+                _ => block_product::run(simd, &rounded, &output),
             });
         });
     }
@@ -133,7 +134,11 @@ impl Cpu {
         let values = input.host();
         let mut rounded = vec![Rounded::zeroed(); values.len() / UNIT];
         self.pool.chunks_mut(&mut rounded, UNITS_PER_TASK, |task, rounded| {
-            dispatch!(self.isa, |_simd| block_product::round_inputs(&values[task * UNITS_PER_TASK * UNIT..], rounded));
+            dispatch!(self.isa, |simd| block_unit::round_inputs(
+                simd,
+                &values[task * UNITS_PER_TASK * UNIT..],
+                rounded
+            ));
         });
         rounded
     }
@@ -156,45 +161,4 @@ impl Output<'_> {
             self.values.slice(self.task.rows[row].1 * self.width + column, LANES.min(self.width - column))
         })
     }
-}
-
-#[inline(always)]
-fn run_blocks<S: Simd, const TYPE: usize>(simd: S, rounded: &[Rounded], output: &Output) {
-    let mut row = 0;
-    while row < output.task.rows.len() {
-        row += match output.task.rows.len() - row {
-            8.. if S::ROOMY => block_tile::<S, TYPE, 8>(simd, rounded, output, row),
-            4.. if S::VECTORIZED => block_tile::<S, TYPE, 4>(simd, rounded, output, row),
-            2.. if S::VECTORIZED => block_tile::<S, TYPE, 2>(simd, rounded, output, row),
-            _ => block_tile::<S, TYPE, 1>(simd, rounded, output, row),
-        };
-    }
-}
-
-#[inline(always)]
-fn block_tile<S: Simd, const TYPE: usize, const ROWS: usize>(
-    simd: S,
-    rounded: &[Rounded],
-    output: &Output,
-    row: usize,
-) -> usize {
-    let (task, units) = (output.task, output.task.weights.shape.columns / UNIT);
-    let rows: [_; ROWS] = from_fn(|index| &rounded[task.rows[row + index].0 * units..][..units]);
-    simd.enter(
-        #[inline(always)]
-        || {
-            for (index, panel) in task.panels.clone().enumerate() {
-                let sums = block_product::multiply::<S, TYPE, ROWS>(simd, task.weights.panel(task.expert, panel), rows);
-                for (row, sum) in (row..).zip(sums) {
-                    output.with(
-                        row,
-                        index,
-                        #[inline(always)]
-                        |values| simd.store_some(sum, values),
-                    );
-                }
-            }
-        },
-    );
-    ROWS
 }

@@ -2,11 +2,13 @@
 
 mod attention;
 mod block_product;
+mod block_unit;
 mod delta_net;
 mod device;
 mod float_product;
 pub(crate) mod gemm;
 mod kv_pages;
+mod limits;
 mod linear;
 mod memory;
 mod panels;
@@ -14,6 +16,8 @@ pub(crate) mod pool;
 mod rowwise;
 pub(crate) mod simd;
 pub(crate) mod solver;
+#[cfg(test)]
+mod tests;
 mod tile;
 mod vision;
 
@@ -36,7 +40,7 @@ impl Cpu {
         Isa::available().into_iter().map(|isa| Self { isa, pool: Pool::new(threads) }).collect()
     }
 
-    /// `avx512`, `avx2` or `portable`.
+    /// `avx512`, `avx2`, `neon` or `portable`.
     pub fn instruction_set(&self) -> &'static str {
         self.isa.name()
     }

@@ -168,7 +168,7 @@ impl Panels {
             _ => shape.columns / dtype.block_len() * BlockLayout::of(dtype).bytes,
         };
         let per_expert = shape.rows.div_ceil(LANES);
-        let mut memory = memory::reserve_for_streaming(shape.experts * per_expert * panel_bytes, "weights")?;
+        let mut memory = memory::reserve(shape.experts * per_expert * panel_bytes, "weights")?;
         // Tasks of a huge page each keep two threads from faulting on the same one.
         let per_task = (1_usize << 21).min(memory.len().div_ceil(pool.threads())).div_ceil(panel_bytes);
         pool.chunks_mut(&mut memory, per_task * panel_bytes, |task, panels| {

@@ -11,13 +11,23 @@ pub(super) const TILE_PANELS: usize = 4;
 
 /// A step's only column, or for bf16 its first or second.
 #[inline(always)]
-pub(super) fn column<S: Simd, const BF16: bool>(simd: S, step: &[u8; STEP_BYTES], part: usize) -> S::F {
+fn column<S: Simd, const BF16: bool>(simd: S, step: &[u8; STEP_BYTES], part: usize) -> S::F {
     let bits = simd.load_bytes(step);
     simd.with_bits(match (BF16, part) {
         (false, _) => bits,
         (true, 0) => simd.shift_left(bits, 16),
         (true, _) => simd.and(bits, simd.splat_int(-1 << 16)),
     })
+}
+
+/// Fills `lines` with the first columns of `steps`.
+#[inline(always)]
+pub(super) fn widen<S: Simd, const BF16: bool>(simd: S, steps: &[u8], lines: &mut [Line]) {
+    for (step, lines) in steps.as_chunks().0.iter().zip(lines.chunks_exact_mut(if BF16 { 2 } else { 1 })) {
+        for (part, line) in lines.iter_mut().enumerate() {
+            line.0 = simd.unload(column::<S, BF16>(simd, step, part));
+        }
+    }
 }
 
 /// Adds to `sums[row][panel]` the products of that row with that panel's sixteen lanes, one column after another.
@@ -31,6 +41,19 @@ pub(super) fn accumulate<S: Simd, const BF16: bool, const ROWS: usize, const PAN
     panels: [&[u8]; PANELS],
     sums: &mut [[S::F; PANELS]; ROWS],
 ) {
+    accumulate_fetching::<S, BF16, ROWS, PANELS>(simd, rows, stride, panels, &[], sums);
+}
+
+/// [`accumulate`], while prefetching as many bytes as a panel has from each address `ahead`.
+#[inline(always)]
+pub(super) fn accumulate_fetching<S: Simd, const BF16: bool, const ROWS: usize, const PANELS: usize>(
+    simd: S,
+    rows: [&[f32]; ROWS],
+    stride: usize,
+    panels: [&[u8]; PANELS],
+    ahead: &[*const u8],
+    sums: &mut [[S::F; PANELS]; ROWS],
+) {
     let (steps, per_step) = (panels[0].len() / STEP_BYTES, if BF16 { 2 } else { 1 });
     for row in rows {
         assert!(row.len() > (steps * per_step - 1) * stride);
@@ -39,6 +62,9 @@ pub(super) fn accumulate<S: Simd, const BF16: bool, const ROWS: usize, const PAN
         assert!(panel.len() == steps * STEP_BYTES);
     }
     for step in 0..steps {
+        for start in ahead {
+            simd.prefetch(start.wrapping_add(step * STEP_BYTES));
+        }
         for part in 0..per_step {
             let mut weights = [simd.splat(0.0); PANELS];
             for (weights, panel) in weights.iter_mut().zip(panels) {
@@ -82,6 +108,11 @@ pub(super) fn cover<S: Simd>(simd: S, rows: usize, panels: usize, product: &mut 
     let mut panel = 0;
     while S::ROOMY && panel + TILE_PANELS <= panels {
         cover_rows::<S, TILE_PANELS>(simd, rows, panel, product);
+        panel += TILE_PANELS;
+    }
+    // One row has room for more panels, and too few sums to hide their latency without them.
+    while S::VECTORIZED && rows == 1 && panel + TILE_PANELS <= panels {
+        run::<S, 1, TILE_PANELS>(simd, 0, panel, product);
         panel += TILE_PANELS;
     }
     for panel in panel..panels {

@@ -1,9 +1,9 @@
 //! AVX2 with FMA and F16C. A vector is a pair of registers.
 
+use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::avx512::methods;
-use super::{LANES, Simd};
+use super::{LANES, Simd, methods};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx2(());
@@ -22,6 +22,15 @@ fn enter<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
+/// Hides a running sum from the compiler, which would otherwise put off the additions and run out of registers.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn settled(mut sum: __m256i) -> __m256i {
+    // SAFETY: there is no instruction.
+    unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
+    sum
+}
+
 type Floats = [__m256; 2];
 type Ints = [__m256i; 2];
 
@@ -35,12 +44,17 @@ impl Simd for Avx2 {
     type I = Ints;
 
     const ROOMY: bool = false;
-    const CENTERS_WIDE_CODES: bool = true;
+    const SIGNED_WIDE_CODES: bool = true;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
         // SAFETY: `self` exists only where the instructions were detected.
         unsafe { enter(kernel) }
+    }
+
+    #[inline(always)]
+    fn pack_sums(even: i32, odd: i32) -> i32 {
+        even & 0xffff | odd << 16
     }
 
     methods! {
@@ -78,6 +92,7 @@ impl Simd for Avx2 {
             both!(_mm256_cvtph_ps(halves))
         }
         fn and(a: Ints, b: Ints) -> Ints { both!(_mm256_and_si256(a, b)) }
+        fn xor(a: Ints, b: Ints) -> Ints { both!(_mm256_xor_si256(a, b)) }
         fn or(a: Ints, b: Ints) -> Ints { both!(_mm256_or_si256(a, b)) }
         fn shift_left(a: Ints, bits: u32) -> Ints { both!(_mm256_sllv_epi32(a, [_mm256_set1_epi32(bits as i32); 2])) }
         fn shift_right(a: Ints, bits: u32) -> Ints { both!(_mm256_srlv_epi32(a, [_mm256_set1_epi32(bits as i32); 2])) }
@@ -90,25 +105,28 @@ impl Simd for Avx2 {
             both!(_mm256_shuffle_epi8([table; 2], indices))
         }
 
-        fn dot(sum: Ints, codes: &[Ints; 4], bytes: &[i32; 4], max_code: u32) -> Ints {
-            // Products are summed in 16 bits for as many steps as cannot overflow.
-            let steps = if max_code < 32 { 4 } else if max_code < 64 { 2 } else { 1 };
-            let (mut sum, mut short) = (sum, [_mm256_setzero_si256(); 2]);
-            for quad in 0..4 {
-                let (mut codes, mut bytes) = (codes[quad], [_mm256_set1_epi32(bytes[quad]); 2]);
-                if max_code > 127 {
-                    // A pair of full-range products would saturate, so the weight's sign moves to the input.
-                    let signed = both!(_mm256_xor_si256(codes, [_mm256_set1_epi8(-128); 2]));
-                    (codes, bytes) = (both!(_mm256_abs_epi8(signed)), both!(_mm256_sign_epi8(bytes, signed)));
-                }
-                let products = both!(_mm256_maddubs_epi16(codes, bytes));
-                short = both!(_mm256_add_epi16(short, products));
-                if (quad + 1) % steps == 0 {
-                    let wide = both!(_mm256_madd_epi16(short, [_mm256_set1_epi16(1); 2]));
-                    (sum, short) = (both!(_mm256_add_epi32(sum, wide)), [_mm256_setzero_si256(); 2]);
-                }
-            }
-            sum
+        // Each lane is two 16-bit sums, which may wrap on the way. Wide codes take one 32-bit sum.
+        fn dot_start(sums: i32, doublings: u32) -> Ints {
+            [_mm256_sll_epi16(_mm256_set1_epi32(sums), _mm_cvtsi32_si128(doublings as i32)); 2]
         }
+        fn dot_step(partial: Ints, codes: Ints, quad: i32, wide: bool) -> Ints {
+            let quad = [_mm256_set1_epi32(quad); 2];
+            let sum = if wide {
+                // A pair of full-range products would saturate, so the code's sign moves to the input.
+                let (sizes, quad) = (both!(_mm256_abs_epi8(codes)), both!(_mm256_sign_epi8(quad, codes)));
+                both!(_mm256_add_epi32(partial, add_halves(both!(_mm256_maddubs_epi16(sizes, quad)))))
+            } else {
+                both!(_mm256_add_epi16(partial, both!(_mm256_maddubs_epi16(codes, quad))))
+            };
+            both!(settled(sum))
+        }
+        fn dot_end(partial: Ints, wide: bool) -> Ints { if wide { partial } else { add_halves(partial) } }
     }
+}
+
+/// Adds each lane's two 16-bit halves.
+#[target_feature(enable = "avx2")]
+#[inline]
+fn add_halves(halves: Ints) -> Ints {
+    both!(_mm256_madd_epi16(halves, [_mm256_set1_epi16(1); 2]))
 }

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, methods};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Avx512(());
@@ -24,23 +24,12 @@ fn enter<R>(kernel: impl FnOnce() -> R) -> R {
     kernel()
 }
 
-macro_rules! methods {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {$(
-        #[inline(always)]
-        fn $name(self, $($argument: $kind),*) -> $result {
-            // SAFETY: `self` exists only where the instructions were detected, and loads read whole arrays.
-            unsafe { $body }
-        }
-    )*};
-}
-pub(super) use methods;
-
 impl Simd for Avx512 {
     type F = __m512;
     type I = __m512i;
 
     const ROOMY: bool = true;
-    const CENTERS_WIDE_CODES: bool = false;
+    const SIGNED_WIDE_CODES: bool = false;
 
     #[inline(always)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -71,6 +60,7 @@ impl Simd for Avx512 {
         fn widen_bytes(bytes: &[u8; 16]) -> __m512i { _mm512_cvtepi8_epi32(_mm_loadu_si128(bytes.as_ptr().cast())) }
         fn widen_f16(bytes: &[u8; 32]) -> __m512 { _mm512_cvtph_ps(_mm256_loadu_si256(bytes.as_ptr().cast())) }
         fn and(a: __m512i, b: __m512i) -> __m512i { _mm512_and_si512(a, b) }
+        fn xor(a: __m512i, b: __m512i) -> __m512i { _mm512_xor_si512(a, b) }
         fn or(a: __m512i, b: __m512i) -> __m512i { _mm512_or_si512(a, b) }
         fn shift_left(a: __m512i, bits: u32) -> __m512i { _mm512_sllv_epi32(a, _mm512_set1_epi32(bits as i32)) }
         fn shift_right(a: __m512i, bits: u32) -> __m512i { _mm512_srlv_epi32(a, _mm512_set1_epi32(bits as i32)) }
@@ -82,12 +72,8 @@ impl Simd for Avx512 {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
         }
 
-        fn dot(sum: __m512i, codes: &[__m512i; 4], bytes: &[i32; 4], _max_code: u32) -> __m512i {
-            let mut sum = sum;
-            for quad in 0..4 {
-                sum = _mm512_dpbusd_epi32(sum, codes[quad], _mm512_set1_epi32(bytes[quad]));
-            }
-            sum
+        fn dot_step(partial: __m512i, codes: __m512i, quad: i32, _wide: bool) -> __m512i {
+            _mm512_dpbusd_epi32(partial, codes, _mm512_set1_epi32(quad))
         }
     }
 }

@@ -8,8 +8,12 @@
 mod avx2;
 #[cfg(target_arch = "x86_64")]
 mod avx512;
+#[cfg(target_arch = "aarch64")]
+mod neon;
 mod portable;
 
+#[cfg(target_arch = "aarch64")]
+pub(crate) use neon::Neon;
 pub(crate) use portable::Portable;
 #[cfg(target_arch = "x86_64")]
 pub(crate) use {avx2::Avx2, avx512::Avx512};
@@ -23,6 +27,8 @@ pub(crate) enum Isa {
     Avx512(Avx512),
     #[cfg(target_arch = "x86_64")]
     Avx2(Avx2),
+    #[cfg(target_arch = "aarch64")]
+    Neon(Neon),
     Portable(Portable),
 }
 
@@ -34,6 +40,8 @@ impl Isa {
             Avx512::detect().map(Self::Avx512),
             #[cfg(target_arch = "x86_64")]
             Avx2::detect().map(Self::Avx2),
+            #[cfg(target_arch = "aarch64")]
+            Neon::detect().map(Self::Neon),
             Some(Self::Portable(Portable)),
         ];
         found.into_iter().flatten().collect()
@@ -45,6 +53,8 @@ impl Isa {
             Self::Avx512(_) => "avx512",
             #[cfg(target_arch = "x86_64")]
             Self::Avx2(_) => "avx2",
+            #[cfg(target_arch = "aarch64")]
+            Self::Neon(_) => "neon",
             Self::Portable(_) => "portable",
         }
     }
@@ -66,6 +76,12 @@ macro_rules! dispatch {
                 #[inline(always)]
                 || $body,
             ),
+            #[cfg(target_arch = "aarch64")]
+            $crate::cpu::simd::Isa::Neon($simd) => $crate::cpu::simd::Simd::enter(
+                $simd,
+                #[inline(always)]
+                || $body,
+            ),
             $crate::cpu::simd::Isa::Portable($simd) => $crate::cpu::simd::Simd::enter(
                 $simd,
                 #[inline(always)]
@@ -75,6 +91,34 @@ macro_rules! dispatch {
     };
 }
 pub(crate) use dispatch;
+
+/// A loop over a constant count of at most eight, written out so that what it indexes can stay in registers.
+macro_rules! unrolled {
+    ($index:ident < $count:expr => $body:expr) => {
+        unrolled!($index < $count => $body; 0 1 2 3 4 5 6 7)
+    };
+    ($index:ident < $count:expr => $body:expr; $($value:literal)*) => {{$(
+        let $index: usize = std::convert::identity($value);
+        if $index < $count {
+            $body;
+        }
+    )*}};
+}
+pub(crate) use unrolled;
+
+/// Defines methods of [`Simd`] whose bodies are a processor's own instructions.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! methods {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
+        fn $name(self, $($argument: $kind),*) -> $result {
+            // SAFETY: `self` exists only where the instructions were detected, and loads read whole arrays.
+            unsafe { $body }
+        }
+    )*};
+}
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+use methods;
 
 pub(crate) trait Simd: Copy + Send + Sync {
     /// Sixteen `f32`.
@@ -86,8 +130,8 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const VECTORIZED: bool = true;
     /// Whether 32 whole vectors fit in registers.
     const ROOMY: bool;
-    /// Whether [`dot`](Self::dot) takes codes above 127 as offset by 128 and subtracts that itself.
-    const CENTERS_WIDE_CODES: bool;
+    /// Whether [`dot_step`](Self::dot_step) takes wide codes as signed bytes.
+    const SIGNED_WIDE_CODES: bool;
 
     /// Runs `kernel` in a function of its own that is compiled with these instructions.
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R;
@@ -116,6 +160,7 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn widen_bytes(self, bytes: &[u8; LANES]) -> Self::I;
     fn widen_f16(self, bytes: &[u8; 2 * LANES]) -> Self::F;
     fn and(self, a: Self::I, b: Self::I) -> Self::I;
+    fn xor(self, a: Self::I, b: Self::I) -> Self::I;
     fn or(self, a: Self::I, b: Self::I) -> Self::I;
     fn shift_left(self, a: Self::I, bits: u32) -> Self::I;
     /// Fills with zeros.
@@ -125,8 +170,30 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn with_bits(self, a: Self::I) -> Self::F;
     /// Replaces each byte, which is below 16, by that entry of `table`.
     fn lookup(self, table: &[u8; 16], indices: Self::I) -> Self::I;
-    /// Adds to each lane the products of its 16 unsigned codes, none above `max_code`, with 16 signed bytes above -128.
-    fn dot(self, sum: Self::I, codes: &[Self::I; 4], bytes: &[i32; 4], max_code: u32) -> Self::I;
+
+    /// Adds to each lane of a dot product its four codes times the four signed bytes of `quad`, which are above -128.
+    ///
+    /// Codes are unsigned and below 64, unless they are `wide`. For those that are not, the finished sum over the first
+    /// two bytes of every quad must fit 16 bits, and so must that over the last two.
+    fn dot_step(self, partial: Self::I, codes: Self::I, quad: i32, wide: bool) -> Self::I;
+
+    /// What [`dot_start`](Self::dot_start) takes, from sums over the first two and the last two bytes of quads.
+    #[inline(always)]
+    fn pack_sums(even: i32, odd: i32) -> i32 {
+        even + odd
+    }
+
+    /// A dot product that starts at `sums`, doubled so many times.
+    #[inline(always)]
+    fn dot_start(self, sums: i32, doublings: u32) -> Self::I {
+        self.shift_left(self.splat_int(sums), doublings)
+    }
+
+    /// Each lane's finished dot product.
+    #[inline(always)]
+    fn dot_end(self, partial: Self::I, _wide: bool) -> Self::I {
+        partial
+    }
 
     /// Asks for the cache line at `address`, which need not be valid.
     #[inline(always)]
@@ -135,6 +202,11 @@ pub(crate) trait Simd: Copy + Send + Sync {
         // SAFETY: a prefetch never faults, and every x86-64 processor has it.
         unsafe {
             std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(address.cast());
+        }
+        #[cfg(target_arch = "aarch64")]
+        // SAFETY: as above, for every 64-bit Arm processor.
+        unsafe {
+            std::arch::asm!("prfm pldl1keep, [{0}]", in(reg) address, options(nostack, readonly, preserves_flags));
         }
         let _ = address;
     }

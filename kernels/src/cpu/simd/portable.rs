@@ -28,7 +28,7 @@ impl Simd for Portable {
 
     const VECTORIZED: bool = false;
     const ROOMY: bool = false;
-    const CENTERS_WIDE_CODES: bool = false;
+    const SIGNED_WIDE_CODES: bool = false;
 
     #[inline(never)]
     fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
@@ -55,8 +55,8 @@ impl Simd for Portable {
         fn max(a: Floats, b: Floats) -> Floats { if a[lane] > b[lane] { a[lane] } else { b[lane] } }
         fn min(a: Floats, b: Floats) -> Floats { if a[lane] < b[lane] { a[lane] } else { b[lane] } }
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats {
-            // An x86 processor that ends up here may lack FMA, and emulating it is very slow.
-            if cfg!(target_arch = "aarch64") { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] }
+            // An x86 processor that ends up here may lack FMA, and emulating it is very slow. Tests do, to compare bits.
+            if cfg!(any(test, target_arch = "aarch64")) { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] }
         }
         fn if_less(a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
             if a[lane] < b[lane] { then[lane] } else { otherwise[lane] }
@@ -67,6 +67,7 @@ impl Simd for Portable {
         fn widen_bytes(bytes: &[u8; 16]) -> Ints { i32::from(bytes[lane] as i8) }
         fn widen_f16(bytes: &[u8; 32]) -> Floats { f16::from_le_bytes(bytes.as_chunks().0[lane]).to_f32() }
         fn and(a: Ints, b: Ints) -> Ints { a[lane] & b[lane] }
+        fn xor(a: Ints, b: Ints) -> Ints { a[lane] ^ b[lane] }
         fn or(a: Ints, b: Ints) -> Ints { a[lane] | b[lane] }
         fn shift_left(a: Ints, bits: u32) -> Ints { a[lane] << bits }
         fn shift_right(a: Ints, bits: u32) -> Ints { (a[lane] as u32 >> bits) as i32 }
@@ -81,14 +82,12 @@ impl Simd for Portable {
     }
 
     #[inline(never)]
-    fn dot(self, mut sum: Ints, codes: &[Ints; 4], bytes: &[i32; 4], _max_code: u32) -> Ints {
-        for (codes, bytes) in codes.iter().zip(bytes) {
-            for (place, byte) in bytes.to_le_bytes().into_iter().enumerate() {
-                for (sum, codes) in sum.iter_mut().zip(codes) {
-                    *sum += (codes >> (8 * place) & 0xff) * i32::from(byte as i8);
-                }
+    fn dot_step(self, mut partial: Ints, codes: Ints, quad: i32, _wide: bool) -> Ints {
+        for (place, byte) in quad.to_le_bytes().into_iter().enumerate() {
+            for (sum, codes) in partial.iter_mut().zip(codes) {
+                *sum += (codes >> (8 * place) & 0xff) * i32::from(byte as i8);
             }
         }
-        sum
+        partial
     }
 }

@@ -1,0 +1,87 @@
+//! What the processor can do at best, to hold the kernels' speeds against.
+
+use std::hint::black_box;
+use std::time::Instant;
+
+use super::simd::{LANES, Simd, dispatch};
+use super::{Cpu, memory};
+use crate::DeviceError;
+
+/// Several times any cache.
+const READ_BYTES: usize = 512 << 20;
+const STEPS: usize = 1 << 20;
+
+/// The best of a few runs, in seconds.
+fn least_seconds(run: impl Fn()) -> f64 {
+    let once = |_| {
+        let began = Instant::now();
+        run();
+        began.elapsed().as_secs_f64()
+    };
+    (0..4).map(once).fold(f64::INFINITY, f64::min)
+}
+
+impl Cpu {
+    /// Bytes a second that all threads read from memory, in the best of several patterns.
+    pub fn read_bandwidth(&self) -> Result<f64, DeviceError> {
+        let mut memory = memory::reserve(READ_BYTES, "a measurement")?;
+        self.pool.chunks_mut(&mut memory, 8 << 20, |_, bytes| bytes.fill(1));
+        let shares: Vec<&[u8]> = memory.chunks(READ_BYTES.div_ceil(self.pool.threads())).collect();
+        let seconds = [1, 2, 4, 8].map(|streams| {
+            least_seconds(|| {
+                self.pool.run(shares.len(), |share| dispatch!(self.isa, |simd| read(simd, shares[share], streams)));
+            })
+        });
+        Ok(READ_BYTES as f64 / seconds.into_iter().fold(f64::INFINITY, f64::min))
+    }
+
+    /// Operations a second on values in registers, two for each multiply-add: of `f32`, and of small integers.
+    pub fn arithmetic_limits(&self) -> [f64; 2] {
+        let threads = self.pool.threads();
+        let rate = |terms: usize, run: &(dyn Fn() + Sync)| {
+            (2 * terms * threads) as f64 / least_seconds(|| self.pool.run(threads, |_| run()))
+        };
+        [
+            rate(STEPS * 6 * LANES, &|| dispatch!(self.isa, |simd| multiply_floats(simd))),
+            rate(STEPS * 4 * 4 * LANES, &|| dispatch!(self.isa, |simd| multiply_bytes(simd))),
+        ]
+    }
+}
+
+/// Walks `streams` equal parts side by side.
+#[inline(always)]
+fn read<S: Simd>(simd: S, bytes: &[u8], streams: usize) {
+    let (lines, mut seen) = (bytes.as_chunks().0, simd.splat_int(0));
+    let length = lines.len() / streams;
+    for index in 0..length {
+        for stream in 0..streams {
+            let line = &lines[stream * length + index];
+            simd.prefetch(line.as_ptr().wrapping_add(2048));
+            seen = simd.or(seen, simd.load_bytes(line));
+        }
+    }
+    black_box(seen);
+}
+
+#[inline(always)]
+fn multiply_floats<S: Simd>(simd: S) {
+    let (factor, mut sums) = (black_box(simd.splat(0.5)), black_box([simd.splat(1.0); 6]));
+    for _ in 0..STEPS {
+        for sum in &mut sums {
+            *sum = simd.mul_add(*sum, factor, factor);
+        }
+    }
+    black_box(sums);
+}
+
+#[inline(always)]
+fn multiply_bytes<S: Simd>(simd: S) {
+    let (codes, inputs) = black_box((simd.splat_int(1), [[1; 4]; 64]));
+    let mut sums = [simd.splat_int(0); 4];
+    for step in 0..STEPS {
+        for (sum, &quad) in sums.iter_mut().zip(&inputs[step % inputs.len()]) {
+            *sum = simd.dot_step(*sum, codes, quad, false);
+        }
+    }
+    black_box(sums);
+}

@@ -1,0 +1,99 @@
+//! Every instruction set gives the same bits as plain arrays do. It needs no other crate, so it is quick to run on
+//! an emulated processor. The doctor's checks hold the kernels against the reference.
+
+use fastrand::Rng;
+use half::f16;
+
+use crate::blocks::{self, Block, Grid};
+use crate::{
+    AttentionInputs, AttentionShape, Cpu, DType, DeltaInputs, DeltaShape, Device, KvType, Matrix, Precision, Span,
+    WeightShape,
+};
+
+fn assert_same_bits(name: &str, compute: impl Fn(&Cpu, &mut Rng) -> Vec<Matrix>) {
+    let bits = |cpu: &Cpu| -> Vec<u32> {
+        let outputs = compute(cpu, &mut Rng::with_seed(1));
+        assert!(outputs.iter().flat_map(Matrix::host).all(|value| value.is_finite()), "{name} on {}", cpu.name());
+        outputs.iter().flat_map(Matrix::host).map(|value| value.to_bits()).collect()
+    };
+    let mut variants = Cpu::every_variant(1);
+    let plain = bits(&variants.pop().unwrap());
+    for cpu in variants {
+        assert!(bits(&cpu) == plain, "{name} on {}", cpu.name());
+        println!("{name} agrees on {}", cpu.instruction_set());
+    }
+}
+
+fn random_matrix(random: &mut Rng, rows: usize, columns: usize) -> Matrix {
+    Matrix::on_host(rows, columns, (0..rows * columns).map(|_| random.f32() * 2.0 - 1.0).collect())
+}
+
+/// A third of the blocks have the lowest code throughout, and a third the highest.
+fn random_weights(random: &mut Rng, dtype: DType, rows: usize, columns: usize) -> Vec<u8> {
+    let Some(grid) = Grid::of(dtype) else {
+        let encode = if dtype == DType::F32 { blocks::encode_f32 } else { blocks::encode_bf16 };
+        return encode(random_matrix(random, rows, columns).host());
+    };
+    let (mut bytes, top) = (vec![0; rows * dtype.row_bytes(columns)], u8::MAX >> (8 - grid.code_bits));
+    for bytes in bytes.chunks_exact_mut(dtype.block_bytes()) {
+        let codes = [0..=0, top..=top, 0..=top][random.usize(..3)].clone();
+        let block = Block {
+            d: f16::from_f32(random.f32()),
+            dmin: f16::from_f32(random.f32()),
+            scales: std::array::from_fn(|_| random.i8(grid.scale_range.0..=grid.scale_range.1)),
+            mins: std::array::from_fn(|_| random.u8(..=grid.max_min)),
+            codes: std::array::from_fn(|_| random.u8(codes.clone())),
+        };
+        block.write(dtype, bytes);
+    }
+    bytes
+}
+
+#[test]
+fn linear_layers_agree_even_where_integer_sums_are_largest() {
+    let shape = WeightShape::dense(70, 768);
+    for dtype in DType::ALL {
+        assert_same_bits(&dtype.to_string(), |cpu, random| {
+            let bytes = random_weights(random, dtype, shape.rows, shape.columns);
+            let weights = cpu.load(shape, dtype, Precision::Reduced, &bytes).unwrap();
+            let product = |rows| {
+                let mut input = random_matrix(random, rows, shape.columns);
+                input.host_mut()[..256].fill(1.0);
+                input.host_mut()[256..512].fill(-1.0);
+                cpu.linear(&input, &[&weights])
+            };
+            [1, 2, 7, 15, 33].into_iter().flat_map(product).collect()
+        });
+    }
+}
+
+#[test]
+fn attention_agrees() {
+    let (shape, pages) = (AttentionShape { heads: 2, kv_heads: 1, head_size: 64, gated: true }, Vec::from_iter(0..17));
+    for kv_type in [KvType::F32, KvType::Bf16, KvType::Q8] {
+        assert_same_bits(&format!("attention in {kv_type:?}"), |cpu, random| {
+            let mut cache = cpu.kv_cache(shape, kv_type, pages.len()).unwrap();
+            let attend = |(start, rows)| {
+                let [query, key, value, rotary] = &[256, 64, 64, 32].map(|width| random_matrix(random, rows, width));
+                let (norms, adjacent_pairs) = (None, false);
+                let inputs =
+                    AttentionInputs { query, key, value, norms, eps: 0.0, rotary, adjacent_pairs, first_key: 0 };
+                cpu.attention(&inputs, &mut cache, &[Span { rows, start, pages: &pages, slot: 0, tentative: 0 }])
+            };
+            [(0, 260), (260, 1), (261, 4)].map(attend).into()
+        });
+    }
+}
+
+#[test]
+fn delta_net_agrees() {
+    let shape = DeltaShape { key_heads: 1, value_heads: 2, head_size: 64, conv_kernel: 4 };
+    assert_same_bits("DeltaNet", |cpu, random| {
+        let [conv, norm] = &[(4, shape.channels()), (1, 64)].map(|(rows, width)| random_matrix(random, rows, width));
+        let [qkv, gate, alpha, beta] = &[shape.channels(), 128, 2, 2].map(|width| random_matrix(random, 9, width));
+        let rates = &Matrix::on_host(1, 2, vec![-0.1, -1.0]);
+        let inputs = DeltaInputs { qkv, gate, alpha, beta, conv, decay_rate: rates, dt_bias: rates, norm, eps: 1e-6 };
+        let span = Span { rows: 9, start: 0, pages: &[], slot: 0, tentative: 3 };
+        vec![cpu.delta_net(&inputs, &mut cpu.recurrent_cache(shape, 1).unwrap(), &[span])]
+    });
+}
