@@ -6,31 +6,13 @@ for --draft 0 shows how much of the excess is noise.
 """
 
 import argparse
-import json
 import statistics
-import subprocess
-import time
-import urllib.request
 from itertools import pairwise
 from pathlib import Path
 
+from serving import serve
+
 NEIGHBOURS = 4
-
-
-def token_times(qconv: Path, model: Path, draft: str, tokens: int) -> list[float]:
-    """When each token of a fresh server's first reply arrives."""
-    command = [str(qconv.resolve()), "serve", str(model), "--port", "0", "--draft", draft, "--json"]
-    request = {"prompt": "Once upon a time", "max_tokens": tokens, "temperature": 0, "ignore_eos": True, "stream": True}
-    opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as server:
-        try:
-            greeting = server.stdout.readline() if server.stdout else b""
-            if not greeting:
-                raise SystemExit(f"{' '.join(command)} did not start")
-            reply = opener.open(f"{json.loads(greeting)['url']}/completions", json.dumps(request).encode())
-            return [time.perf_counter() for line in reply if line.startswith(b"data: {")][:tokens]
-        finally:
-            server.kill()
 
 
 def excess(times: list[float]) -> float:
@@ -47,7 +29,8 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3)
     arguments = parser.parse_args()
     for draft in ["auto", "0"] * arguments.runs:
-        times = token_times(arguments.qconv, arguments.model, draft, arguments.tokens)
+        with serve(arguments.qconv, arguments.model, "--draft", draft) as server:
+            times = server.token_times("Once upon a time", arguments.tokens, temperature=0)
         print(f"--draft {draft}: {excess(times):+.1%}", flush=True)
 
 
