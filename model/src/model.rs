@@ -71,8 +71,9 @@ impl Model {
         let model = Self {
             rotary: Rotary::new(&architecture.rope),
             embedding: tensors(Section::Embedding)?,
-            layers: placement.layers.iter().enumerate().map(layer).collect::<Result<_>>()?,
+            // A tensor is in memory twice while it loads, so the largest go first.
             output: tensors(Section::Output)?,
+            layers: placement.layers.iter().enumerate().map(layer).collect::<Result<_>>()?,
             mtp: architecture.mtp.map(|_| Layer::load(home(), source, Section::Mtp, precision)).transpose()?,
             piece_rows: placement.piece_rows,
             room: placement.room,

@@ -33,6 +33,7 @@ impl Tensors {
             let Some(selection) = select(spec) else { continue };
             let loaded = tensors.load_one(source, spec, &selection, precision);
             loaded.with_context(|| format!("cannot load `{}`", spec.name))?;
+            source.release();
         }
         Ok(tensors)
     }

@@ -188,6 +188,10 @@ impl Bench<'_> {
     fn draft_step_seconds(&self, steps: usize) -> Result<f64> {
         let engine = self.engine(Draft::Fixed(DRAFTS), 1)?;
         let mut request = Self::request(self.random_ids(0, self.lead_in.max(LEAD_IN)), usize::MAX);
+        // Random ids spread over the vocabulary, so drafts for them read far more of the output head than for text.
+        if !self.options.prompt.is_empty() {
+            request.prompt.clone_from(&self.options.prompt);
+        }
         if !self.model.has_mtp() {
             // A lookup drafts only where the text repeats.
             request.prompt.fill(0);

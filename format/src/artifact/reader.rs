@@ -96,6 +96,14 @@ impl TensorSource for Artifact {
         Ok(Cow::Borrowed(&self.shards[&entry.shard][position(rows.start)..position(rows.end)]))
     }
 
+    fn release(&self) {
+        #[cfg(unix)]
+        for map in self.shards.values() {
+            // SAFETY: the map is of a file and only read, so a page that is used again comes back the same.
+            let _ = unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
+        }
+    }
+
     /// These are small, so each is checked against its hash on every read.
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
         let Some(file) = self.manifest.files.iter().find(|file| file.name == name) else { return Ok(None) };
