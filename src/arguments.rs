@@ -8,6 +8,7 @@ use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser
 use clap::{Args, Parser, Subcommand, ValueEnum};
 use qconv_kernels::{DType, KvType};
 use qconv_model::plan::Split;
+use qconv_model::vision;
 use qconv_quantize::{Effort, SetRule};
 use qconv_serve::engine::Draft;
 
@@ -243,11 +244,20 @@ pub struct Cards {
     pub gpu_memory: Vec<u64>,
 }
 
+#[derive(Args)]
+pub struct ImageSize {
+    /// The most tokens of one image, each 32 x 32 pixels; larger images are scaled down. 0 leaves out the vision tower
+    #[arg(long, value_name = "N", default_value_t = vision::DEFAULT_TOKENS, value_parser = RangedU64ValueParser::<usize>::from(0..=16_384))]
+    pub image_tokens: usize,
+}
+
 /// The server that a plan is for.
 #[derive(Args)]
 pub struct Serving {
     #[command(flatten)]
     pub cards: Cards,
+    #[command(flatten)]
+    pub images: ImageSize,
     /// The most tokens of a prompt and its reply together [default: the most that fit; 16384 for --fit]
     #[arg(long, value_name = "N")]
     pub context: Option<usize>,
@@ -329,6 +339,11 @@ pub struct Run {
     /// Answer this and stop [default: chat, a line at a time]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: Option<String>,
+    /// A PNG, JPEG, WebP or GIF file to go with the first message; repeat it for several
+    #[arg(long, value_name = "FILE")]
+    pub image: Vec<PathBuf>,
+    #[command(flatten)]
+    pub images: ImageSize,
     /// A system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub system: Option<String>,
@@ -360,6 +375,11 @@ pub struct Serve {
     /// Let this web origin's pages use the server, such as https://chat.example; `*` is any
     #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
     pub allow_origin: Vec<String>,
+    /// Fetch images that requests name by a URL on this host, such as images.example; `*` is any, private ones too
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    pub allow_image_host: Vec<String>,
+    #[command(flatten)]
+    pub images: ImageSize,
     /// The key that clients must send
     #[arg(long, env = "QCONV_API_KEY", hide_env_values = true, value_name = "KEY")]
     pub api_key: Option<String>,

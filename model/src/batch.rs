@@ -5,6 +5,7 @@ use qconv_kernels::{Device, KvType, Matrix, PAGE_TOKENS, Span};
 
 use crate::CacheSize;
 use crate::rope::Rotary;
+use crate::vision::Position;
 
 /// The next tokens of one sequence. A sequence appears at most once in a batch.
 #[derive(Clone, Copy, Debug)]
@@ -30,6 +31,12 @@ impl<'a> Segment<'a> {
             tentative: self.tentative,
         }
     }
+}
+
+/// Without pictures, a token's position is its index on every axis.
+pub(crate) fn text_positions(segments: &[Segment]) -> Vec<Position> {
+    let indices = segments.iter().flat_map(|segment| segment.start..segment.start + segment.tokens.len());
+    indices.map(|index| [index; 3]).collect()
 }
 
 /// Cuts a batch into pieces of about `most` rows. A segment with drafts stays whole.
@@ -83,7 +90,8 @@ impl Sequences {
     fn starting_at(start: usize, device: &dyn Device, architecture: &Architecture, lengths: &[usize]) -> Self {
         let lengths: Vec<usize> = lengths.iter().copied().filter(|&length| length > start).collect();
         let pages = (0..).take(lengths.iter().map(|length| length.div_ceil(PAGE_TOKENS)).sum()).collect();
-        let rotary = Rotary::new(&architecture.rope).table(device, lengths.iter().flat_map(|&length| start..length));
+        let positions = lengths.iter().flat_map(|&length| start..length).map(|index| [index; 3]);
+        let rotary = Rotary::new(&architecture.rope).table(device, positions);
         Self { lengths, start, pages, rotary }
     }
 

@@ -13,6 +13,7 @@ mod selection;
 mod shared_layer;
 pub mod streaming;
 mod text;
+pub mod vision;
 
 pub use batch::{Segment, Sequences};
 pub use cache::{Cache, CacheSize};

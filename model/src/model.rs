@@ -7,12 +7,13 @@ use anyhow::{Context, Result, ensure};
 use qconv_format::{Architecture, LayerKind, Role, RopeScaling, Section, TensorSource};
 use qconv_kernels::{Device, DeviceError, KvType, Matrix, Precision, Weights};
 
-use crate::batch::{on_each, pieces};
+use crate::batch::{on_each, pieces, text_positions};
 use crate::cache::{LayerCache, Mixer};
 use crate::rope::Rotary;
 use crate::section::{Tensors, one_each};
 use crate::selection::Selection;
 use crate::shared_layer::SharedLayer;
+use crate::vision::{Position, Tower};
 use crate::{Cache, CacheSize, Layer, Placement, Room, Segment};
 
 #[derive(Clone, Copy, Debug)]
@@ -39,6 +40,7 @@ pub struct Model {
     pub(crate) layers: Vec<SharedLayer>,
     output: Tensors,
     pub(crate) mtp: Option<Layer>,
+    tower: Option<Tower>,
 }
 
 /// The residual stream, and the index of the device that has it.
@@ -74,6 +76,7 @@ impl Model {
             layers: placement.layers.iter().enumerate().map(layer).collect::<Result<_>>()?,
             output: tensors(Section::Output)?,
             mtp: architecture.mtp.map(|_| Layer::load(home(), source, Section::Mtp, precision)).transpose()?,
+            tower: None,
             piece_rows: placement.piece_rows,
             room: placement.room,
             architecture,
@@ -81,6 +84,17 @@ impl Model {
         };
         model.download(&[])?;
         Ok(model)
+    }
+
+    /// Lets the model take pictures, which are scaled down to `most_tokens` each. The tower goes on the home device.
+    pub fn load_tower(&mut self, source: &dyn TensorSource, most_tokens: usize) -> Result<()> {
+        self.tower = Some(Tower::load(self.devices[0].clone(), source, most_tokens)?);
+        Ok(())
+    }
+
+    /// `None` until it has been [loaded](Self::load_tower).
+    pub fn tower(&self) -> Option<&Tower> {
+        self.tower.as_ref()
     }
 
     /// Replaces the model's own rotary scaling. YaRN also extends its context. The fingerprint no longer holds.
@@ -169,14 +183,26 @@ impl Model {
         segments: &[Segment],
         embeddings: Matrix,
     ) -> Result<Matrix, DeviceError> {
+        self.forward_at(cache, segments, embeddings, &text_positions(segments))
+    }
+
+    /// [`forward_embedded`](Self::forward_embedded) with a position for each row, for sequences with pictures.
+    pub fn forward_at(
+        &self,
+        cache: &mut Cache,
+        segments: &[Segment],
+        embeddings: Matrix,
+        positions: &[Position],
+    ) -> Result<Matrix, DeviceError> {
         let stream = match self.piece_rows.filter(|&most| most < embeddings.rows()) {
-            None => self.run_layers(cache, segments, embeddings)?,
+            None => self.run_layers(cache, segments, embeddings, positions)?,
             Some(most) => {
                 let (mut streams, mut done) = (Vec::new(), 0);
                 for piece in pieces(segments, most) {
                     let rows = done..done + piece.iter().map(|segment| segment.tokens.len()).sum::<usize>();
                     done = rows.end;
-                    streams.push(self.run_layers(cache, &piece, rows_of(self.device(), &embeddings, rows))?);
+                    let inputs = rows_of(self.device(), &embeddings, rows.clone());
+                    streams.push(self.run_layers(cache, &piece, inputs, &positions[rows])?);
                 }
                 let rows = streams
                     .iter()
@@ -188,8 +214,14 @@ impl Model {
         Ok(self.final_norm(&self.moved(stream, 0)?.residual))
     }
 
-    fn run_layers(&self, cache: &mut Cache, segments: &[Segment], embeddings: Matrix) -> Result<Stream, DeviceError> {
-        let rotaries = self.rotaries(&self.devices, segments);
+    fn run_layers(
+        &self,
+        cache: &mut Cache,
+        segments: &[Segment],
+        embeddings: Matrix,
+        positions: &[Position],
+    ) -> Result<Stream, DeviceError> {
+        let rotaries = self.rotaries(&self.devices, positions);
         let (batches, mut stream) = (on_each(segments, &rotaries), Stream { residual: embeddings, device: 0 });
         for (layer, caches) in self.layers.iter().zip(&mut cache.layers) {
             stream = self.moved(stream, layer.lead())?;
@@ -211,25 +243,38 @@ impl Model {
     /// draft step's output. So there is no row at index 0. Its key and value go to index `i` of the same pages, which
     /// keeps a page dependent only on the tokens up to its end. An index may be written again.
     pub fn draft(&self, cache: &mut Cache, segments: &[Segment], previous: &Matrix) -> Matrix {
-        self.draft_embedded(cache, segments, &self.embed(segments), previous)
+        self.draft_at(cache, segments, &self.embed(segments), &text_positions(segments), previous)
     }
 
-    /// [`draft`](Self::draft) with a row of `embeddings` in place of each token, whose value is then not read.
-    pub fn draft_embedded(
+    /// [`draft`](Self::draft) with a row of `embeddings` and a position in place of each token.
+    pub fn draft_at(
         &self,
         cache: &mut Cache,
         segments: &[Segment],
         embeddings: &Matrix,
+        positions: &[Position],
         previous: &Matrix,
     ) -> Matrix {
-        let (head, mut residual, rotary) = self.begin_draft(segments, embeddings, previous);
+        let (head, mut residual, rotary) = self.begin_draft(segments, embeddings, positions, previous);
         head.step(&mut residual, &on_each(segments, &rotary)[0], &mut cache.layers[self.layers.len()][0], None);
         head.mtp_output(&residual)
     }
 
     /// Leaves in the cache what [`draft`](Self::draft) would, for a fraction of the work.
     pub fn fill_draft_cache(&self, cache: &mut Cache, segments: &[Segment], previous: &Matrix) {
-        let (head, residual, rotary) = self.begin_draft(segments, &self.embed(segments), previous);
+        self.fill_draft_cache_at(cache, segments, &self.embed(segments), &text_positions(segments), previous);
+    }
+
+    /// The same for [`draft_at`](Self::draft_at).
+    pub fn fill_draft_cache_at(
+        &self,
+        cache: &mut Cache,
+        segments: &[Segment],
+        embeddings: &Matrix,
+        positions: &[Position],
+        previous: &Matrix,
+    ) {
+        let (head, residual, rotary) = self.begin_draft(segments, embeddings, positions, previous);
         let cache = &mut cache.layers[self.layers.len()][0];
         head.mix_cached(&head.mixer_input(&residual), &on_each(segments, &rotary)[0], cache);
     }
@@ -239,11 +284,12 @@ impl Model {
         &self,
         segments: &[Segment],
         embeddings: &Matrix,
+        positions: &[Position],
         previous: &Matrix,
     ) -> (&Layer, Matrix, Vec<Matrix>) {
         let head = self.mtp.as_ref().expect("drafting needs an MTP head");
         assert!(segments.iter().all(|segment| segment.start > 0), "the MTP head has no row at index 0");
-        (head, head.mtp_residual(&head.mtp_input(embeddings, previous)), self.rotaries(&self.devices[..1], segments))
+        (head, head.mtp_residual(&head.mtp_input(embeddings, previous)), self.rotaries(&self.devices[..1], positions))
     }
 
     pub fn logits(&self, states: &Matrix) -> Matrix {
@@ -267,10 +313,9 @@ impl Model {
         self.embedding.weights(Role::Embedding)
     }
 
-    /// The segments' rotary angles on each of some devices.
-    pub(crate) fn rotaries(&self, devices: &[Arc<dyn Device>], segments: &[Segment]) -> Vec<Matrix> {
-        let positions = || segments.iter().flat_map(|segment| segment.start..segment.start + segment.tokens.len());
-        devices.iter().map(|device| self.rotary.table(&**device, positions())).collect()
+    /// The rotary angles on each of some devices.
+    pub(crate) fn rotaries(&self, devices: &[Arc<dyn Device>], positions: &[Position]) -> Vec<Matrix> {
+        devices.iter().map(|device| self.rotary.table(&**device, positions.iter().copied())).collect()
     }
 
     pub(crate) fn final_norm(&self, residual: &Matrix) -> Matrix {

@@ -5,13 +5,16 @@ use std::f64::consts::TAU;
 use qconv_format::{Rope, RopeScaling};
 use qconv_kernels::{Device, Matrix};
 
+use crate::vision::Position;
+
 /// YaRN leaves alone the pairs that turn more often than the first of these over the original context, and fully
 /// stretches those that turn less often than the second.
 const YARN_TURNS: (f64, f64) = (32.0, 1.0);
 
-/// A text token has the same position on all of M-RoPE's axes, so text needs no sections.
 pub(crate) struct Rotary {
     frequencies: Vec<f32>,
+    /// Which of a position's axes each pair turns with.
+    axes: Vec<usize>,
     amplitude: f32,
 }
 
@@ -42,14 +45,18 @@ impl Rotary {
             Some(RopeScaling::Yarn { factor, .. }) if factor > 1.0 => 1.0 + 0.1 * factor.ln(),
             _ => 1.0,
         };
-        Self { frequencies: frequencies.collect(), amplitude: amplitude as f32 }
+        // Pairs take the axes in turn, until a section is used up.
+        let sections = rope.sections.unwrap_or_default();
+        let axes = (0..pairs).map(|pair| if pair / 3 < sections[pair % 3] { pair % 3 } else { 0 });
+        Self { frequencies: frequencies.collect(), axes: axes.collect(), amplitude: amplitude as f32 }
     }
 
     /// A row of cosines and sines for each position.
-    pub(crate) fn table(&self, device: &dyn Device, positions: impl Iterator<Item = usize>) -> Matrix {
+    pub(crate) fn table(&self, device: &dyn Device, positions: impl Iterator<Item = Position>) -> Matrix {
         let mut values = Vec::new();
         for position in positions {
-            let angles = self.frequencies.iter().map(|frequency| position as f32 * frequency);
+            let angles =
+                self.frequencies.iter().zip(&self.axes).map(|(frequency, &axis)| position[axis] as f32 * frequency);
             values.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|value| value * self.amplitude));
         }
         let columns = 2 * self.frequencies.len();

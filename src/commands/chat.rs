@@ -1,9 +1,12 @@
 //! `qconv run`.
 
 use std::io::{BufRead, IsTerminal, stdin};
+use std::path::Path;
 use std::time::Instant;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow, bail};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use qconv_model::vision::Picture;
 use qconv_quantize::WrongCall;
 use qconv_serve::engine::{EngineConfig, Usage};
 use qconv_serve::{Delta, ErrorKind, Finish, Generation, Service};
@@ -18,11 +21,15 @@ struct Chat {
     service: Service,
     /// A chat request with every message so far.
     request: Value,
+    /// Content parts that go with the next message.
+    images: Vec<Value>,
     json: bool,
 }
 
 pub(super) fn run(common: &Common, arguments: Run) -> Result<()> {
-    let load = Load { parallel: Some(1), prefill_chunk: None };
+    let images: Vec<Value> = arguments.image.iter().map(|path| image_part(path)).collect::<Result<_>>()?;
+    let image_tokens = if images.is_empty() { 0 } else { arguments.images.image_tokens };
+    let load = Load { parallel: Some(1), prefill_chunk: None, image_tokens };
     let system = arguments.system.map(|text| json!({"role": "system", "content": text}));
     let request = json!({
         "messages": Vec::from_iter(system),
@@ -32,7 +39,14 @@ pub(super) fn run(common: &Common, arguments: Run) -> Result<()> {
         "reasoning_effort": arguments.no_think.then_some("none"),
     });
     let service = load::service(common, &arguments.decoding, &arguments.length, load, EngineConfig::default())?;
-    let mut chat = Chat { service, request, json: common.json };
+    let mut chat = Chat { service, request, images, json: common.json };
+    if !chat.images.is_empty() && !chat.service.takes_images() {
+        bail!(WrongCall(
+            "--image needs a model with a vision tower and a chat template\n\
+             hint: leave out --image, or run a Qwen3.5 model with --image-tokens above 0"
+                .into()
+        ));
+    }
     if !chat.service.can_chat() {
         note("the model has no chat template, so it continues each text as it stands");
     }
@@ -40,6 +54,15 @@ pub(super) fn run(common: &Common, arguments: Run) -> Result<()> {
         Some(prompt) => chat.answer(&prompt).map(drop),
         None => chat.converse(),
     }
+}
+
+/// Checked here, because the model can take minutes to load.
+fn image_part(path: &Path) -> Result<Value> {
+    let name = path.display();
+    let file = std::fs::read(path).map_err(|error| anyhow!("cannot read `{name}`: {error}\nhint: check --image"))?;
+    let url = format!("data:;base64,{}", BASE64_STANDARD.encode(&file));
+    Picture::open(file).and_then(|picture| picture.check()).map_err(|error| anyhow!("cannot use `{name}`: {error}"))?;
+    Ok(json!({"type": "image_url", "image_url": url}))
 }
 
 impl Chat {
@@ -66,7 +89,8 @@ impl Chat {
 
     fn start(&mut self, text: &str) -> Result<Generation> {
         let started = if self.service.can_chat() {
-            self.append(json!({"role": "user", "content": text}));
+            let content: Value = self.images.drain(..).chain([text.into()]).collect();
+            self.append(json!({"role": "user", "content": content}));
             self.service.chat(&self.request)
         } else {
             self.request["prompt"] = text.into();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use qconv_cuda::Cuda;
-use qconv_format::{Architecture, RopeScaling, Section, TensorSource, TensorSpec};
+use qconv_format::{Architecture, RopeScaling, Section, TensorSource};
 use qconv_kernels::Device;
 use qconv_model::plan::{Needs, Plan, Sizes, Split, plan};
 use qconv_model::{LoadOptions, Model, Placement, fingerprint};
@@ -21,11 +21,12 @@ use crate::output::{note, note_piece, warn};
 use crate::source::Source;
 use crate::{machine, settings, units};
 
-/// The settings whose defaults differ between the CPU and cards.
+/// The settings whose defaults differ between commands, or between the CPU and cards.
 #[derive(Default)]
 pub(super) struct Load {
     pub parallel: Option<usize>,
     pub prefill_chunk: Option<usize>,
+    pub image_tokens: usize,
 }
 
 pub(super) fn source(decoding: &Decoding) -> Result<Source> {
@@ -58,7 +59,7 @@ pub(super) fn model(
             plan.placement.clone()
         }
         None => {
-            check_host_memory(&*tensors, mtp)?;
+            check_host_memory(&*tensors, |section| section != Section::Vision && (mtp || section != Section::Mtp))?;
             Placement::by_layer(architecture, |_| 0)
         }
     };
@@ -105,10 +106,10 @@ fn place(
     plan_for(&cards).map(|plan| Some((cards, plan)))
 }
 
-fn check_host_memory(tensors: &dyn TensorSource, mtp: bool) -> Result<()> {
-    let is_loaded = |spec: &&TensorSpec| spec.section != Section::Vision && (mtp || spec.section != Section::Mtp);
+fn check_host_memory(tensors: &dyn TensorSource, is_loaded: impl Fn(Section) -> bool) -> Result<()> {
     let specs = tensors.architecture().tensors();
-    let bytes = specs.iter().filter(is_loaded).map(|spec| spec.bytes(tensors.dtype(spec)) as u64).sum();
+    let bytes =
+        specs.iter().filter(|spec| is_loaded(spec.section)).map(|spec| spec.bytes(tensors.dtype(spec)) as u64).sum();
     if let Some(free) = machine::free_memory().filter(|&free| free < bytes) {
         bail!(
             "the weights take {} of memory, and {} is free\nhint: make a smaller model with `qconv quantize --size`",
@@ -123,7 +124,7 @@ pub(super) fn service(
     common: &Common,
     decoding: &Decoding,
     length: &ContextLength,
-    Load { parallel, prefill_chunk }: Load,
+    Load { parallel, prefill_chunk, image_tokens }: Load,
     config: EngineConfig,
 ) -> Result<Service> {
     let source = source(decoding)?;
@@ -149,11 +150,19 @@ pub(super) fn service(
         context: length.context,
         parallel: parallel.unwrap_or(Needs::default().parallel),
         mtp: decoding.draft != Draft::Fixed(0),
+        image_tokens,
         prefill_rows: prefill_chunk,
         prompt_cache: config.prompt_cache_memory,
         ..Needs::default()
     };
     let (mut model, plan) = model(common, &source, &architecture, decoding, needs)?;
+    if image_tokens > 0 && architecture.vision.is_some() {
+        // Text is still worth serving.
+        let room = if plan.is_some() { Ok(()) } else { check_host_memory(&*tensors, |it| it == Section::Vision) };
+        if let Err(error) = room.and_then(|()| model.load_tower(&*tensors, image_tokens)) {
+            warn(format_args!("images are refused, because the vision tower cannot be loaded: {error:#}"));
+        }
+    }
     if let Some((plan, room)) = plan.zip(model.room()) {
         (config.parallel, config.prefill_chunk) = (plan.parallel, room.prefill_rows);
         // A limit on keys and values may shorten the context further.

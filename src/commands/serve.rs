@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use qconv_quantize::WrongCall;
 use qconv_serve::engine::EngineConfig;
-use qconv_serve::{Server, ServerOptions};
+use qconv_serve::{ImageHosts, Server, ServerOptions};
 use serde_json::json;
 
 use super::Common;
@@ -20,6 +20,7 @@ pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
     options.check()?;
     let server = Server::new(options.clone()).allow_origins(&arguments.allow_origin);
     let server = server.map_err(|error| WrongCall(error.to_string()))?;
+    let image_hosts = ImageHosts::new(&arguments.allow_image_host).map_err(|error| WrongCall(error.to_string()))?;
     // Before the model, which can take minutes to load.
     let listener = TcpListener::bind((host.trim_matches(['[', ']']), port)).map_err(|error| {
         anyhow!("cannot listen on {host}, port {port}: {error}\nhint: choose another --host or --port")
@@ -37,8 +38,12 @@ pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
         full_draft_vocabulary: arguments.full_draft_vocabulary,
         ..defaults
     };
-    let load = Load { parallel: arguments.parallel, prefill_chunk: arguments.prefill_chunk };
-    let service = load::service(common, &decoding, &length, load, config)?;
+    let load = Load {
+        parallel: arguments.parallel,
+        prefill_chunk: arguments.prefill_chunk,
+        image_tokens: arguments.images.image_tokens,
+    };
+    let service = load::service(common, &decoding, &length, load, config)?.fetch_images_from(image_hosts);
     let (url, name, context) = (format!("http://{address}/v1"), service.name(), service.engine().context());
     print(&match common.json {
         true => format!("{}\n", json!({"url": url, "model": name, "context": context})),

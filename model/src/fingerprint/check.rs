@@ -8,7 +8,7 @@ use qconv_format::{Architecture, FeedForward, Fingerprint, LayerSummary, Section
 use qconv_kernels::{Cpu, Device, KvType, Matrix, PAGE_TOKENS, Precision};
 
 use super::{BUCKETS, SCORED, describe, last_rows, summarize};
-use crate::batch::on_each;
+use crate::batch::{on_each, text_positions};
 use crate::cache::LayerCache;
 use crate::model::{Stream, rows_of};
 use crate::shared_layer::{Observer, SharedLayer};
@@ -119,7 +119,7 @@ impl<'a> Check<'a> {
         let active = experts.len() / self.recorded.tokens.len();
         for (residual, rows) in residuals.iter_mut().zip(&self.steps) {
             let (segments, forced) = ([self.segment(rows)], &experts[rows.start * active..rows.end * active]);
-            let rotaries = self.model.rotaries(devices, &segments);
+            let rotaries = self.model.rotaries(devices, &text_positions(&segments));
             layer.step(
                 residual,
                 &on_each(&segments, &rotaries),
@@ -138,7 +138,8 @@ impl<'a> Check<'a> {
         let Some(recorded) = self.recorded.mtp_layer.as_ref().filter(|_| self.model.has_mtp()) else { return Ok(()) };
         let (model, rows) = (self.model, states.rows() - 1);
         let (segments, previous) = ([self.segment(&(1..rows + 1))], rows_of(model.device(), states, 0..rows));
-        let (head, mut residual, rotary) = model.begin_draft(&segments, &model.embed(&segments), &previous);
+        let (head, mut residual, rotary) =
+            model.begin_draft(&segments, &model.embed(&segments), &text_positions(&segments), &previous);
         let cache = &mut LayerCache::new(&model.devices[0], head.mixer, self.size)?;
         let forced = Some(&recorded.experts[..]).filter(|experts| !experts.is_empty());
         head.step(&mut residual, &on_each(&segments, &rotary)[0], cache, forced);

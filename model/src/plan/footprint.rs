@@ -154,7 +154,11 @@ impl<'a> Scale<'a> {
         let mut devices: Vec<_> = cards.chain([("cpu", needs.host_memory, 0)]).enumerate().map(device).collect();
         let home = &mut devices[0];
         home.weights = self.section_bytes(Section::Embedding) + self.section_bytes(Section::Output);
-        home.vision = if needs.vision { self.section_bytes(Section::Vision) } else { 0 };
+        if let Some(vision) = architecture.vision.filter(|_| needs.image_tokens > 0) {
+            // The tower's blocks take turns with the steps.
+            let (kept, in_block) = crate::vision::scratch(&vision, architecture.hidden_size, needs.image_tokens);
+            (home.vision, home.scratch) = (self.section_bytes(Section::Vision), kept + home.scratch.max(in_block));
+        }
         if needs.mtp {
             home.mtp_head = self.section_bytes(Section::Mtp);
             self.add_cache(home, Section::Mtp, &Share::whole(0, architecture, Section::Mtp), pools);

@@ -59,7 +59,8 @@ pub struct Needs {
     pub parallel: usize,
     pub kv_type: KvType,
     pub mtp: bool,
-    pub vision: bool,
+    /// The most tokens of one picture. 0 leaves the vision tower out.
+    pub image_tokens: usize,
     pub split: Split,
     /// The most prompt tokens in one step. `None` for what suits the split.
     pub prefill_rows: Option<usize>,
@@ -76,7 +77,7 @@ impl Default for Needs {
             parallel: 4,
             kv_type: KvType::default(),
             mtp: true,
-            vision: false,
+            image_tokens: 0,
             split: Split::Layer,
             prefill_rows: None,
             prompt_cache: 2 << 30,
@@ -221,6 +222,7 @@ impl<'a> Planner<'a> {
             ("--kv-cache q8", Needs { kv_type: KvType::Q8, ..needs.clone() }),
             ("--parallel 1 --prompt-cache 0", Needs { parallel: 1, prompt_cache: 0, ..needs.clone() }),
             ("--draft 0", Needs { mtp: false, ..needs.clone() }),
+            ("--image-tokens 0", Needs { image_tokens: 0, ..needs.clone() }),
             ("--split layer", Needs { split: Split::Layer, ..needs.clone() }),
         ];
         options.extend(changes.iter().filter(|(_, needs)| fits(needs, context)).map(|(option, _)| option.to_string()));

@@ -15,7 +15,7 @@ pub use template::{ChatTemplate, Conversation};
 pub use tokenizer::Tokenizer;
 
 /// One of the model's JSON files, or null if it has none of that name.
-fn read_json(source: &dyn TensorSource, name: &str) -> Result<Value> {
+pub(crate) fn read_json(source: &dyn TensorSource, name: &str) -> Result<Value> {
     let Some(bytes) = source.file(name)? else { return Ok(Value::Null) };
     serde_json::from_slice(&bytes).with_context(|| format!("the model's `{name}` is not valid JSON"))
 }

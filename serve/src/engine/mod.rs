@@ -7,6 +7,7 @@ mod depth;
 mod lookup;
 mod memory;
 mod mtp;
+mod pictures;
 mod pool;
 mod prompt_cache;
 mod request;
@@ -25,6 +26,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 pub use config::{Draft, EngineConfig, MAX_DRAFTS};
+pub(crate) use pictures::Pictures;
 use qconv_model::{CacheSize, Model};
 pub use request::{Event, Failure, FinishReason, Reply, Request, SubmitError, Token, Usage};
 use runner::{Drafter, Runner};
@@ -78,13 +80,14 @@ impl Engine {
 
     /// Queues all of the requests, or none.
     pub fn submit_all(&self, requests: Vec<Request>) -> Result<Vec<Reply>, SubmitError> {
-        self.submit_constrained(requests, || None)
+        self.submit_constrained(requests, &Pictures::default(), || None)
     }
 
-    /// Like [`submit_all`](Self::submit_all), with a constraint for each reply.
+    /// Like [`submit_all`](Self::submit_all), with the same pictures in each prompt and a constraint for each reply.
     pub(crate) fn submit_constrained(
         &self,
         requests: Vec<Request>,
+        pictures: &Pictures,
         constraint: impl Fn() -> Option<Constraint>,
     ) -> Result<Vec<Reply>, SubmitError> {
         requests.iter().try_for_each(|request| self.check(request))?;
@@ -92,6 +95,7 @@ impl Engine {
             let id = self.next_id.fetch_add(1, Ordering::Relaxed);
             let (mut sequence, reply) = Sequence::new(id, request, self.context, self.ids_without_token.clone());
             sequence.output.sampler.constrain(constraint());
+            sequence.show(pictures.clone());
             (sequence, reply)
         };
         let (sequences, replies): (Vec<_>, Vec<_>) = requests.into_iter().map(prepare).unzip();

@@ -6,8 +6,10 @@
 use anyhow::Result;
 use qconv_kernels::sampling::{Draws, Sampling};
 use qconv_kernels::{Matrix, ROW_GROUP};
+use qconv_model::vision::{Layout, Position};
 use qconv_model::{Cache, Model, Segment};
 
+use super::pictures;
 use super::sequence::Sequence;
 use crate::sampling::Columns;
 
@@ -27,6 +29,9 @@ pub(super) struct Head<'a> {
     pub model: &'a Model,
     pub cache: &'a mut Cache,
 }
+
+/// [`Model::draft_at`], or its cheaper form.
+type Pass<T> = fn(&Model, &mut Cache, &[Segment], &Matrix, &[Position], &Matrix) -> T;
 
 pub(super) fn unread_rows(model: &Model, sequence: &Sequence) -> usize {
     sequence.unread_states.len() / model.architecture().hidden_size
@@ -59,12 +64,7 @@ fn likely_columns<'a>(vocabulary: usize, multiple: usize, contexts: impl Iterato
 
 impl Head<'_> {
     /// Has `run` take the head over each sequence's unread states but the last `keep`. There must be some.
-    fn read<T>(
-        &mut self,
-        sequences: &mut [&mut Sequence],
-        keep: usize,
-        run: fn(&Model, &mut Cache, &[Segment], &Matrix) -> T,
-    ) -> T {
+    fn read<T>(&mut self, sequences: &mut [&mut Sequence], keep: usize, run: Pass<T>) -> T {
         let width = self.model.architecture().hidden_size;
         let (mut states, mut ranges) = (Vec::new(), Vec::new());
         for sequence in sequences.iter_mut() {
@@ -77,14 +77,29 @@ impl Head<'_> {
             .map(|(sequence, range)| sequence.segment(&sequence.tokens[range.clone()], range.start, 0))
             .collect();
         let states = self.model.device().upload(states.len() / width, width, states);
-        run(self.model, self.cache, &segments, &states)
+        self.pass(run, sequences.iter().map(|sequence| &**sequence), &segments, self.model.embed(&segments), &states)
+    }
+
+    /// Each of the segments is of one of the sequences, whose pictures the head sees as the main model does.
+    fn pass<'a, T>(
+        &mut self,
+        run: Pass<T>,
+        sequences: impl Iterator<Item = &'a Sequence>,
+        segments: &[Segment],
+        embeddings: Matrix,
+        previous: &Matrix,
+    ) -> T {
+        let sights = sequences.map(|sequence| &sequence.sight);
+        let (embeddings, positions) =
+            pictures::inputs(self.model.device(), embeddings, segments, sights, Layout::draft_position);
+        run(self.model, self.cache, segments, &embeddings, &positions, previous)
     }
 
     /// Fills the head's keys and values for all computed tokens, in the sequences that have `backlog` rows to do.
     pub(super) fn catch_up<'a>(&mut self, sequences: impl Iterator<Item = &'a mut Sequence>, backlog: usize) {
         let mut behind: Vec<_> = sequences.filter(|sequence| unread_rows(self.model, sequence) > backlog).collect();
         if !behind.is_empty() {
-            self.read(&mut behind, 1, Model::fill_draft_cache);
+            self.read(&mut behind, 1, Model::fill_draft_cache_at);
         }
     }
 
@@ -120,8 +135,10 @@ impl Head<'_> {
                 let (sequence, made) = (&sequences[index], drafts[index].len());
                 sequence.segment(&drafts[index][made - 1..], sequence.computed + made, 0)
             });
+            let (segments, drafting) =
+                (segments.collect::<Vec<_>>(), active.iter().map(|&(index, _)| &*sequences[index]));
             let previous = self.rows(&states, active.iter().map(|&(_, row)| row));
-            states = self.model.draft(self.cache, &segments.collect::<Vec<_>>(), &previous);
+            states = self.pass(Model::draft_at, drafting, &segments, self.model.embed(&segments), &previous);
         }
     }
 
@@ -165,10 +182,12 @@ impl Head<'_> {
                 |&index: &usize| sequences[index].segment(&[0], sequences[index].computed + places[index].len(), 0);
             let [tokens, previous] = [&chosen, &states].map(|matrix| self.rows(matrix, going_on.iter().copied()));
             let embeddings = sampling.embed_chosen(self.model.embedding(), &tokens);
-            states = self.model.draft_embedded(
-                self.cache,
+            let drafting = active.iter().map(|&index| &*sequences[index]);
+            states = self.pass(
+                Model::draft_at,
+                drafting,
                 &active.iter().map(segment).collect::<Vec<_>>(),
-                &embeddings,
+                embeddings,
                 &previous,
             );
         }
@@ -188,7 +207,7 @@ impl Head<'_> {
             rows - 1
         };
         let last_rows: Vec<usize> = sequences.iter().map(last_row).collect();
-        let output = self.read(sequences, 0, Model::draft);
+        let output = self.read(sequences, 0, Model::draft_at);
         (columns, self.rows(&output, last_rows.into_iter()))
     }
 

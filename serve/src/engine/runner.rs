@@ -3,18 +3,19 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use qconv_kernels::Matrix;
+use qconv_model::vision::Layout;
 use qconv_model::{Cache, Model};
 
 use super::answers::{Answers, Part, collect, device_sampling};
 use super::depth::Round;
 use super::memory::{Memory, Restore};
-use super::mtp::Head;
+use super::mtp::{Head, unread_rows};
 use super::prompt_cache::Place;
 use super::scheduler::Work;
 use super::sequence::Sequence;
-use super::{Failure, MAX_DRAFTS, lookup};
+use super::{Failure, MAX_DRAFTS, lookup, pictures};
 use crate::sampling::all_finite;
 
 /// While nothing is drafted, the MTP head reads this many states at once, for about the price of a few.
@@ -56,6 +57,11 @@ impl Runner {
         if let Some(to) = memory.save(sequence.prefix(), place) {
             self.cache.copy_slot(sequence.lease.slot, to);
         }
+    }
+
+    /// Works on the picture that a sequence waits for.
+    pub(super) fn look(&mut self, sequence: &mut Sequence) -> Result<()> {
+        sequence.sight.look(self.model.tower().context("the model has no vision tower")?, sequence.computed)
     }
 
     /// Drafts, makes one pass through the model for the whole plan, and samples.
@@ -129,7 +135,10 @@ impl Runner {
                 sampling.embed_chosen(self.model.embedding(), &device.gather(&rows))
             }
         };
-        Ok(self.model.forward_embedded(&mut self.cache, &segments, embeddings)?)
+        let sights = parts.iter().map(|part| &part.sequence.sight);
+        let (embeddings, positions) =
+            pictures::inputs(self.model.device(), embeddings, &segments, sights, Layout::position);
+        Ok(self.model.forward_at(&mut self.cache, &segments, embeddings, &positions)?)
     }
 
     /// Keeps the rows that turn out to be true, and counts the drafts.
@@ -154,6 +163,7 @@ impl Runner {
             if self.uses_head() {
                 sequence.unread_states.extend_from_slice(&states[..(*rows + kept_drafts) * width]);
             }
+            sequence.sight.forget_before(sequence.computed - unread_rows(&self.model, sequence));
             round.hits += sequence.output.usage.accepted - before.accepted;
             round.misses += usize::from(sequence.output.usage.rejected > before.rejected);
         }

@@ -59,7 +59,7 @@ impl Scheduler {
             return None;
         }
         let index = self.waiting.iter().position(|sequence| !self.gains_by_waiting(sequence))?;
-        let (lease, mut restore) = self.memory.admit(&self.waiting[index].tokens)?;
+        let (lease, mut restore) = self.memory.admit(&self.waiting[index].keys)?;
         let mut sequence = self.waiting.remove(index)?;
         (sequence.lease, sequence.computed) = (lease, restore.tokens);
         sequence.unread_states = mem::take(&mut restore.last_state);
@@ -76,14 +76,14 @@ impl Scheduler {
         let coming = self.running.iter().filter_map(|other| {
             let mut ahead = other.checkpoints.iter().map(|&(length, _)| length).filter(|&at| at > other.computed);
             let end = ahead.clone().next_back()?;
-            let common = common_prefix(&other.tokens[..end], &sequence.tokens[..sequence.tokens.len() - 1]);
+            let common = common_prefix(&other.keys[..end], &sequence.keys[..sequence.keys.len() - 1]);
             if needs_snapshot {
                 return ahead.rfind(|&length| length <= common);
             }
             // Waiting lasts for the rest of the other prompt, so that must be mostly shared.
             (2 * common >= other.computed + end).then_some(common)
         });
-        coming.max().is_some_and(|length| length >= self.memory.cached(&sequence.tokens) + PAGE_TOKENS)
+        coming.max().is_some_and(|length| length >= self.memory.cached(&sequence.keys) + PAGE_TOKENS)
     }
 
     /// Gives each running sequence room for its newest token, or names the one to preempt first: the youngest.
@@ -107,6 +107,7 @@ impl Scheduler {
             return Some(sequence.output);
         }
         (sequence.computed, sequence.unread_states) = (0, Vec::new());
+        sequence.sight.forget_all();
         self.enqueue(sequence);
         None
     }
@@ -118,6 +119,12 @@ impl Scheduler {
             outputs.extend(self.waiting.remove(index).map(|sequence| sequence.output));
         }
         outputs
+    }
+
+    /// The sequence whose picture the tower works on next. Memory is planned for one picture at a time.
+    pub(super) fn next_to_look(&self) -> Option<usize> {
+        let waiting = self.running.iter().enumerate().filter(|(_, sequence)| sequence.waits_for_picture());
+        waiting.min_by_key(|(_, sequence)| (!sequence.sight.is_encoding(), sequence.id)).map(|(index, _)| index)
     }
 
     pub(super) fn decoding(&self) -> usize {

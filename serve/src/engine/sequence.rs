@@ -6,6 +6,7 @@ use qconv_model::Segment;
 use tokio::sync::mpsc::UnboundedSender;
 
 use super::memory::{Lease, Prefix};
+use super::pictures::{Pictures, Sight};
 use super::prompt_cache::Place;
 use super::{Event, Failure, FinishReason, Reply, Request, Token, Usage};
 use crate::sampling::{Columns, Logprobs, Sampler};
@@ -16,6 +17,9 @@ pub(super) struct Sequence {
     pub id: u64,
     /// The prompt and the reply so far.
     pub tokens: Vec<u32>,
+    /// What the prompt cache compares: the tokens, but with something of each picture's own for its placeholders.
+    pub keys: Vec<u32>,
+    pub sight: Sight,
     /// How many tokens the lease's pages and slot hold.
     pub computed: usize,
     pub lease: Lease,
@@ -82,6 +86,8 @@ impl Sequence {
         };
         let sequence = Self {
             id,
+            keys: request.prompt.clone(),
+            sight: Sight::default(),
             tokens: request.prompt,
             computed: 0,
             lease: Lease::default(),
@@ -94,6 +100,16 @@ impl Sequence {
         (sequence, reply)
     }
 
+    /// Gives a new sequence the pictures of its prompt.
+    pub(super) fn show(&mut self, pictures: Pictures) {
+        (self.keys, self.sight) = (pictures.keys(&self.tokens), Sight::new(pictures));
+    }
+
+    /// Whether it cannot go on before a picture has been through the tower.
+    pub(super) fn waits_for_picture(&self) -> bool {
+        self.next_stop() == self.computed
+    }
+
     /// Whether all that is left to compute is a generated token.
     pub(super) fn is_decoding(&self) -> bool {
         self.computed + 1 == self.tokens.len() && self.output.usage.completion > 0
@@ -103,10 +119,11 @@ impl Sequence {
         self.suspect_until.is_some_and(|length| self.computed < length)
     }
 
-    /// How far the next step may compute: to the next checkpoint, or to the end.
+    /// How far the next step may compute: to the next checkpoint or unseen picture, or to the end.
     pub(super) fn next_stop(&self) -> usize {
         let mut lengths = self.checkpoints.iter().map(|&(length, _)| length);
-        lengths.find(|&length| length > self.computed).unwrap_or(self.tokens.len())
+        let stop = lengths.find(|&length| length > self.computed).unwrap_or(self.tokens.len());
+        self.sight.next_unseen(self.computed).map_or(stop, |(_, start)| start.clamp(self.computed, stop))
     }
 
     /// The checkpoint that it has just reached, if any.
@@ -121,7 +138,7 @@ impl Sequence {
 
     /// What is computed. The MTP head must have caught up.
     pub(super) fn prefix(&self) -> Prefix<'_> {
-        let tokens = &self.tokens[..self.computed];
+        let tokens = &self.keys[..self.computed];
         Prefix { tokens, lease: &self.lease, last_state: &self.unread_states, owner: self.id }
     }
 
@@ -146,6 +163,7 @@ impl Sequence {
             };
             self.output.emit(token, logprobs, &drafts[row..]);
             self.tokens.push(token);
+            self.keys.push(token);
             if self.output.ending.is_some() || drafts.get(row) != Some(&token) {
                 break;
             }

@@ -8,7 +8,7 @@ use qconv_kernels::PAGE_TOKENS;
 use super::memory::Limits;
 use super::prompt_cache::Place;
 use super::scheduler::{Scheduler, Work};
-use super::sequence::Sequence;
+use super::sequence::{Answer, Sequence};
 use super::{Reply, Request, Usage};
 
 const VOCABULARY: usize = 4;
@@ -71,7 +71,7 @@ impl Simulation {
         if end == sequence.tokens.len() {
             let mut logits = [-1e9; VOCABULARY];
             logits[state as usize % VOCABULARY] = 0.0;
-            sequence.extend(&mut logits, &[]);
+            sequence.extend(Answer::Logits(logits.into()), &[]);
         }
     }
 

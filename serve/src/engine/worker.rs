@@ -69,6 +69,9 @@ impl Worker {
             self.admit();
             self.step();
             self.retire();
+            if let Some(index) = self.scheduler.next_to_look() {
+                self.guard(&[index], |runner, scheduler| runner.look(&mut scheduler.running[index]));
+            }
         }
     }
 

@@ -17,7 +17,7 @@ struct Tokens {
 }
 
 pub(super) fn count(service: &Service, request: &Field, dialect: Dialect) -> Result<String> {
-    let mut count = json!({"input_tokens": service.prompt(&Chat::read(request, dialect)?, dialect)?.len()});
+    let mut count = json!({"input_tokens": service.prompt(&Chat::read(request, dialect)?, dialect)?.0.len()});
     if dialect == Dialect::Responses {
         count["object"] = "response.input_tokens".into();
     }
@@ -33,7 +33,7 @@ pub(super) fn tokenize(service: &Service, request: &Field, dialect: Dialect) -> 
         let tokens = if is_prompt { tokenizer.encode_prompt(text) } else { tokenizer.encode(text) };
         tokens.map_err(|error| field.invalid(format!("cannot be used: {error}")))?
     } else {
-        service.prompt(&Chat::read(request, dialect)?, dialect)?
+        service.prompt(&Chat::read(request, dialect)?, dialect)?.0
     };
     let tokens = Tokens { count: tokens.len(), max_model_len: service.engine().context(), tokens };
     Ok(serde_json::to_string(&tokens).expect("numbers are JSON"))

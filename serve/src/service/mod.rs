@@ -12,30 +12,32 @@ use serde_json::Value;
 
 use crate::engine::{Engine, EngineConfig, Request, SubmitError};
 use crate::grammar::{CallForm, Compiler};
+use crate::images::Images;
 use crate::reply::{FUNCTION_OPEN, THINK_OPEN};
 use crate::request::{self, Chat, Dialect, Field, MAX_CHOICES, Options};
 use crate::sampling::{Constraint, Fault, SamplingParams};
-use crate::{Generation, RequestError};
+use crate::{Generation, ImageHosts, RequestError};
 
 /// The most tokens from the end of one message to the end of the next one's header, or in an opened `<think>` block.
 const HEADER_TOKENS: usize = 8;
 
 /// A running model. Requests are OpenAI's JSON objects, as `docs/api.md` describes them.
 ///
-/// Starting a request renders and tokenizes its prompt, so async code should do it on a blocking thread.
+/// Starting a request renders and tokenizes its prompt and reads its images, so async code should do it on a blocking thread.
 pub struct Service {
     name: String,
     engine: Engine,
     tokenizer: Arc<Tokenizer>,
     template: Option<ChatTemplate>,
     grammars: Compiler,
+    images: Images,
     defaults: SamplingParams,
     /// More replies than this would not fit the queue even when it is empty.
     max_choices: usize,
 }
 
 impl Service {
-    /// Starts an engine for `model`, which was loaded from `source`.
+    /// Starts an engine for `model`, which was loaded from `source`. It takes images if the model has its tower.
     pub fn new(
         name: impl Into<String>,
         model: Arc<Model>,
@@ -50,12 +52,19 @@ impl Service {
         Ok(Self {
             name: name.into(),
             grammars: Compiler::new(tokenizer.clone(), if writes_xml { CallForm::Xml } else { CallForm::Json }),
+            images: Images::new(model.clone(), &tokenizer),
             tokenizer,
             template,
             defaults: request::model_defaults(source)?,
             max_choices: MAX_CHOICES.min(config.parallel.saturating_add(config.queue_limit)),
             engine: Engine::start(model, config)?,
         })
+    }
+
+    /// Lets requests give an image by a URL on one of these hosts, and not only as a data URL.
+    pub fn fetch_images_from(mut self, hosts: ImageHosts) -> Self {
+        self.images.hosts = hosts;
+        self
     }
 
     pub fn name(&self) -> &str {
@@ -69,6 +78,11 @@ impl Service {
     /// Whether the model has a chat template, which [`chat`](Self::chat) needs.
     pub fn can_chat(&self) -> bool {
         self.template.is_some()
+    }
+
+    /// Whether a chat can have images.
+    pub fn takes_images(&self) -> bool {
+        self.can_chat() && self.images.reader().is_some()
     }
 
     /// Starts the assistant's reply to the request's `messages`.
@@ -95,7 +109,7 @@ impl Service {
     }
 
     fn submit(&self, plan: Plan, prompt_field: &str, options: &Options) -> Result<Generation, RequestError> {
-        let Plan { prompts, more_stop_tokens, parser, thinking, grammar } = plan;
+        let Plan { prompts, pictures, more_stop_tokens, parser, thinking, grammar } = plan;
         let (count, limit) = (prompts.len() * options.choices, self.max_choices);
         if count > limit {
             let message = format!("the request asks for {count} replies, but the limit is {limit}\nhint: split it up");
@@ -127,7 +141,7 @@ impl Service {
         let (matcher, fault) = (grammar.as_ref().map(|grammar| &grammar.matcher), Fault::default());
         let is_constrained = thinking.is_some() || grammar.is_some();
         let constraint = || is_constrained.then(|| Constraint::new(thinking.clone(), matcher, fault.clone()));
-        let replies = self.engine.submit_constrained(requests, constraint).map_err(refused)?;
+        let replies = self.engine.submit_constrained(requests, &pictures, constraint).map_err(refused)?;
         let generation = Generation::new(replies.into_iter().zip(lengths), options.choices, &parser, &self.tokenizer);
         Ok(generation.with_grammar(grammar.map(|grammar| (grammar.field, fault))))
     }

@@ -3,6 +3,7 @@
 use anyhow::Result;
 
 use super::{HEADER_TOKENS, Service};
+use crate::engine::Pictures;
 use crate::grammar::Grammar;
 use crate::reply::{CALL_OPEN, ReasoningSplitter, ReplyParser, THINK_CLOSE, THINK_OPEN, ToolCallParser};
 use crate::request::{self, Chat, Dialect, Field, Format, Image, Options, Tools};
@@ -12,6 +13,8 @@ use crate::{ErrorKind, RequestError};
 /// What a request comes to, whatever its dialect.
 pub(super) struct Plan {
     pub prompts: Vec<Vec<u32>>,
+    /// Of a chat's one prompt.
+    pub pictures: Pictures,
     /// Besides the model's own.
     pub more_stop_tokens: Vec<u32>,
     pub parser: ReplyParser,
@@ -21,26 +24,28 @@ pub(super) struct Plan {
 }
 
 impl Service {
-    /// The tokens that the model reads for a chat.
-    pub(crate) fn prompt(&self, chat: &Chat, dialect: Dialect) -> Result<Vec<u32>, RequestError> {
+    /// The tokens that the model reads for a chat, and the pictures that some of them stand for.
+    pub(crate) fn prompt(&self, chat: &Chat, dialect: Dialect) -> Result<(Vec<u32>, Pictures), RequestError> {
         let field = dialect.prompt_field();
         let template = self.template.as_ref().ok_or_else(|| {
             let message = "the model has no chat template\nhint: use /v1/completions, or an instruction-tuned model";
             RequestError::new(ErrorKind::Unsupported, Some(field), message)
         })?;
-        if let Some(Image { field, .. }) = chat.images().next() {
-            let message = format!("`{field}` is an image, but this server takes only text\nhint: leave the image out");
-            return Err(RequestError::new(ErrorKind::Unsupported, Some(field), message));
-        }
+        let images: Vec<&Image> = chat.images().collect();
+        self.images.admit(&images)?;
         let encode = || -> Result<Vec<u32>> {
             let opening = self.tokenizer.encode_plain(chat.opening.as_deref().unwrap_or_default())?;
             Ok([template.encode(&chat.conversation(), &self.tokenizer)?, opening].concat())
         };
-        encode().map_err(|error| RequestError::invalid(field, format!("{error:#}")))
+        self.images.place(&images, encode().map_err(|error| RequestError::invalid(field, format!("{error:#}")))?)
     }
 
     pub(super) fn plan_chat(&self, chat: &Chat, dialect: Dialect, options: &Options) -> Result<Plan, RequestError> {
-        let prompt = self.prompt(chat, dialect)?;
+        let (prompt, pictures) = self.prompt(chat, dialect)?;
+        // A prompt that is too long is refused for that, without the work of decoding.
+        if prompt.len() < self.engine.context() {
+            self.images.check(&chat.images().collect::<Vec<_>>(), &pictures)?;
+        }
         let grammar = self.grammars.compile(chat.format.as_ref(), &chat.tools)?;
         let prompt_end = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(HEADER_TOKENS)..]);
         // A budget that the reply cannot reach is none.
@@ -60,7 +65,7 @@ impl Service {
             ToolCallParser::new(definitions, chat.tools.parallel).with_exact(exact.unwrap_or_default())
         });
         let parser = ReplyParser::new(splitter, tools, &options.stop);
-        Ok(Plan { prompts: vec![prompt], more_stop_tokens: Vec::new(), parser, thinking, grammar })
+        Ok(Plan { prompts: vec![prompt], pictures, more_stop_tokens: Vec::new(), parser, thinking, grammar })
     }
 
     /// `None` if the model has no tokens for reasoning, or the prompt has closed the block.
@@ -81,6 +86,7 @@ impl Service {
     pub(super) fn plan_completion(&self, request: &Field, options: &Options) -> Result<Plan, RequestError> {
         Ok(Plan {
             prompts: request::prompts(request, &self.tokenizer)?,
+            pictures: Pictures::default(),
             more_stop_tokens: request::filling_stop_tokens(request, &self.tokenizer)?,
             parser: ReplyParser::new(None, None, &options.stop),
             thinking: None,

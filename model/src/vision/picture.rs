@@ -1,0 +1,90 @@
+//! Picture files. One stays as small as it came until its pixels are needed.
+
+use std::io::Cursor;
+
+use anyhow::{Result, anyhow, ensure};
+use image::metadata::Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
+use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, RgbImage};
+use sha2::{Digest, Sha256};
+
+/// Above the 50 million of a phone's full-size photo.
+pub const MAX_PIXELS: u64 = 64_000_000;
+/// Of the longer side to the shorter, as in transformers.
+const MAX_ASPECT: u32 = 200;
+/// What a decoder may take besides the pixels, as for a colour profile or a frame that is larger than its canvas.
+const DECODER_BYTES: u64 = 64 << 20;
+
+/// A PNG, JPEG, WebP or GIF file whose header is sound and within the limits.
+pub struct Picture {
+    file: Vec<u8>,
+    /// Upright.
+    pub(super) width: usize,
+    pub(super) height: usize,
+    digest: [u8; 32],
+}
+
+fn damaged(error: ImageError) -> anyhow::Error {
+    anyhow!("the file is damaged ({})\nhint: save the picture again", error.to_string().trim().replace('\n', " "))
+}
+
+fn decoder(file: &[u8]) -> Result<impl ImageDecoder> {
+    let format = image::guess_format(file).ok().filter(ImageFormat::reading_enabled);
+    let format = format.ok_or_else(|| anyhow!("the file is not PNG, JPEG, WebP or GIF\nhint: convert it to PNG"))?;
+    let (mut reader, mut limits) = (ImageReader::with_format(Cursor::new(file), format), Limits::default());
+    limits.max_alloc = Some(DECODER_BYTES);
+    reader.limits(limits);
+    reader.into_decoder().map_err(damaged)
+}
+
+impl Picture {
+    /// Reads only the header.
+    pub fn open(file: Vec<u8>) -> Result<Self> {
+        let (width, height) = {
+            let mut decoder = decoder(&file)?;
+            let (width, height) = decoder.dimensions();
+            ensure!(
+                (1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))),
+                "it has {width} x {height} pixels, and the limit is {} million\nhint: scale it down",
+                MAX_PIXELS / 1_000_000
+            );
+            ensure!(
+                width.max(height) <= MAX_ASPECT * width.min(height),
+                "it has {width} x {height} pixels, and one side may be at most {MAX_ASPECT} times the other\n\
+                 hint: crop it, or add a border"
+            );
+            match decoder.orientation() {
+                Ok(Rotate90 | Rotate270 | Rotate90FlipH | Rotate270FlipH) => (height, width),
+                _ => (width, height),
+            }
+        };
+        Ok(Self { width: width as usize, height: height as usize, digest: Sha256::digest(&file).into(), file })
+    }
+
+    /// The SHA-256 of the file.
+    pub fn digest(&self) -> [u8; 32] {
+        self.digest
+    }
+
+    /// Reads the rest of the file, to see that it can be.
+    pub fn check(&self) -> Result<()> {
+        self.decode().map(drop)
+    }
+
+    fn decode(&self) -> Result<DynamicImage> {
+        DynamicImage::from_decoder(decoder(&self.file)?).map_err(damaged)
+    }
+
+    /// The first frame, upright and on white.
+    pub(super) fn pixels(&self) -> Result<RgbImage> {
+        let mut image = self.decode()?;
+        decoder(&self.file)?.orientation().into_iter().for_each(|orientation| image.apply_orientation(orientation));
+        if !image.color().has_alpha() {
+            return Ok(image.into_rgb8());
+        }
+        let image = image.into_rgba8();
+        Ok(RgbImage::from_fn(image.width(), image.height(), |x, y| {
+            let [red, green, blue, alpha] = image.get_pixel(x, y).0.map(u32::from);
+            [red, green, blue].map(|level| ((level * alpha + 255 * (255 - alpha) + 127) / 255) as u8).into()
+        }))
+    }
+}

@@ -1,0 +1,205 @@
+//! The vision tower: a transformer over a picture's patches, and a merger that turns them into the model's rows.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use anyhow::{Context, Result, ensure};
+use qconv_format::{Section, TensorSource, TensorSpec, Vision};
+use qconv_kernels::vision::{Gelu, MAX_HEAD_SIZE, VisionOps};
+use qconv_kernels::{DType, Device, DeviceError, Matrix, Precision, WeightShape, Weights};
+
+use super::{Grid, Picture, Processor};
+use crate::section::one_each;
+
+const NORM_EPS: f32 = 1e-6;
+const ROTARY_BASE: f32 = 10_000.0;
+const PATCH_WEIGHTS: &str = "v.patch_embd.weight";
+const POSITION_TABLE: &str = "v.position_embd.weight";
+
+pub struct Tower {
+    device: Arc<dyn Device>,
+    shape: Vision,
+    processor: Processor,
+    /// By their canonical names.
+    weights: HashMap<String, Weights>,
+    parameters: HashMap<String, Matrix>,
+    /// The learned square of positions, on the host.
+    positions: Vec<f32>,
+}
+
+/// A picture on its way through the tower.
+pub struct Encoding {
+    residual: Matrix,
+    rotary: Matrix,
+    blocks_done: usize,
+}
+
+impl Encoding {
+    /// A row for each patch.
+    pub fn residual(&self) -> &Matrix {
+        &self.residual
+    }
+}
+
+/// The bytes that a picture of `tokens` keeps on the device between blocks, and the most that a block adds to them.
+pub(crate) fn scratch(vision: &Vision, hidden_size: usize, tokens: usize) -> (usize, usize) {
+    let (patches, width) = (tokens * vision.merge_size.pow(2), vision.width);
+    // A card copies a linear layer's input to pad it.
+    let widest = vision.ffn_width.max(vision.channels * vision.patch_size.pow(2));
+    let in_block = patches * (6 * width).max(2 * widest + 2 * width) + tokens * hidden_size;
+    // A quarter more, for the gaps between buffers that come and go.
+    (5 * patches * (width + width / vision.heads), 5 * in_block)
+}
+
+impl Tower {
+    pub(crate) fn load(device: Arc<dyn Device>, source: &dyn TensorSource, most_tokens: usize) -> Result<Self> {
+        let shape = source.architecture().vision.context("the model has no vision tower")?;
+        let Vision { width, heads, channels, positions, .. } = shape;
+        ensure!(device.vision().is_some(), "{} cannot run a vision tower", device.name());
+        ensure!(
+            width.is_multiple_of(4 * heads) && width / heads <= MAX_HEAD_SIZE,
+            "the vision tower has {heads} heads in a width of {width}, \
+             but a head's size must be a multiple of 4 up to {MAX_HEAD_SIZE}"
+        );
+        ensure!(channels == 3, "the vision tower takes {channels} channels, not 3");
+        ensure!(positions.isqrt().pow(2) == positions, "the vision tower's {positions} positions are not a square");
+
+        let (processor, (weights, parameters, positions)) =
+            (Processor::new(source, &shape, most_tokens)?, Default::default());
+        let mut tower = Self { device, shape, processor, weights, parameters, positions };
+        let specs = source.architecture().section_tensors(Section::Vision);
+        let (frames, others): (Vec<_>, Vec<_>) = specs.iter().partition(|spec| spec.name.starts_with(PATCH_WEIGHTS));
+        tower.load_frames(source, &frames)?;
+        for spec in others {
+            tower.load_one(source, spec).with_context(|| format!("cannot load `{}`", spec.name))?;
+        }
+        Ok(tower)
+    }
+
+    /// A still picture is the same in every frame, so the frames' weights add up.
+    fn load_frames(&mut self, source: &dyn TensorSource, frames: &[&TensorSpec]) -> Result<()> {
+        let mut sums = vec![0.0; frames[0].elements()];
+        for frame in frames {
+            sums.iter_mut().zip(source.read_f32(frame)?).for_each(|(sum, weight)| *sum += weight);
+        }
+        let shape = WeightShape::dense(self.shape.width, sums.len() / self.shape.width);
+        let bytes: Vec<u8> = sums.into_iter().flat_map(f32::to_le_bytes).collect();
+        self.weights.insert(PATCH_WEIGHTS.into(), self.device.load(shape, DType::F32, Precision::Full, &bytes)?);
+        Ok(())
+    }
+
+    fn load_one(&mut self, source: &dyn TensorSource, spec: &TensorSpec) -> Result<()> {
+        if spec.name == POSITION_TABLE {
+            self.positions = source.read_f32(spec)?;
+        } else if let [length] = spec.shape[..] {
+            self.parameters.insert(spec.name.clone(), self.device.upload(1, length, source.read_f32(spec)?));
+        } else {
+            let (shape, dtype) = (spec.weight_shape(), source.dtype(spec));
+            let weights = self.device.load(shape, dtype, Precision::Reduced, &source.read(spec)?)?;
+            self.weights.insert(spec.name.clone(), weights);
+        }
+        Ok(())
+    }
+
+    pub fn processor(&self) -> &Processor {
+        &self.processor
+    }
+
+    pub fn begin(&self, picture: &Picture) -> Result<Encoding> {
+        let (grid, values) = (self.processor.grid(picture), self.processor.patches(picture)?);
+        let (device, patches) = (&self.device, grid.tokens() * self.shape.merge_size.pow(2));
+        let mut residual = device.upload(patches, self.shape.width, self.position_embeddings(grid));
+        let rotary = device.upload(patches, self.shape.width / self.shape.heads, self.angles(grid));
+        self.add_linear(&mut residual, "v.patch_embd", &device.upload(patches, values.len() / patches, values));
+        Ok(Encoding { residual, rotary, blocks_done: 0 })
+    }
+
+    /// Runs one block, so that other work can go on in between. After the last, gives the picture's rows.
+    pub fn advance(&self, encoding: &mut Encoding) -> Result<Option<Vec<f32>>, DeviceError> {
+        let Encoding { residual, rotary, blocks_done } = encoding;
+        let name = |part: &str| format!("v.blk.{blocks_done}.{part}");
+        let mut qkv = self.product(&name("attn_qkv"), &self.norm(&name("ln1"), residual));
+        self.device.add(&mut qkv, self.bias(&name("attn_qkv")));
+        let attended = self.operations().whole_attention(qkv, rotary, self.shape.heads);
+        self.add_linear(residual, &name("attn_out"), &attended);
+        drop(attended);
+        let hidden = self.activated(&name("ffn_up"), self.norm(&name("ln2"), residual), Gelu::Tanh);
+        self.add_linear(residual, &name("ffn_down"), &hidden);
+        drop(hidden);
+        *blocks_done += 1;
+        if *blocks_done < self.shape.depth {
+            return self.device.download_all(&[]).map(|_| None);
+        }
+        self.merge(residual).map(Some)
+    }
+
+    fn merge(&self, residual: &Matrix) -> Result<Vec<f32>, DeviceError> {
+        let (device, merged) = (&self.device, self.shape.merge_size.pow(2));
+        let values = device.download(&self.norm("v.post_ln", residual))?;
+        let joined = device.upload(residual.rows() / merged, residual.columns() * merged, values);
+        let mut rows = self.product("mm.2", &self.activated("mm.0", joined, Gelu::Exact));
+        device.add(&mut rows, self.bias("mm.2"));
+        device.download(&rows)
+    }
+
+    /// The learned square, stretched bilinearly so that its corners meet the picture's.
+    fn position_embeddings(&self, grid: Grid) -> Vec<f32> {
+        let (width, side) = (self.shape.width, self.shape.positions.isqrt());
+        let neighbours = |at: usize, tokens: usize| {
+            let exact = (at * (side - 1)) as f64 / (tokens * self.shape.merge_size - 1).max(1) as f64;
+            [(exact as usize, 1.0 - exact.fract()), ((exact as usize + 1).min(side - 1), exact.fract())]
+        };
+        let mut values = vec![0.0; grid.tokens() * self.shape.merge_size.pow(2) * width];
+        for (sums, (row, column)) in values.chunks_exact_mut(width).zip(self.processor.places(grid)) {
+            for (y, y_share) in neighbours(row, grid.rows) {
+                for (x, x_share) in neighbours(column, grid.columns) {
+                    let (learned, share) = (&self.positions[(y * side + x) * width..], (y_share * x_share) as f32);
+                    sums.iter_mut().zip(learned).for_each(|(sum, value)| *sum += share * value);
+                }
+            }
+        }
+        values
+    }
+
+    /// Half of a head's pairs turn with the patch's row, and half with its column.
+    fn angles(&self, grid: Grid) -> Vec<f32> {
+        let pairs = self.shape.width / self.shape.heads / 4;
+        let frequencies: Vec<f32> = (0..pairs).map(|pair| ROTARY_BASE.powf(-(pair as f32) / pairs as f32)).collect();
+        let mut values = Vec::new();
+        for place in self.processor.places(grid) {
+            let along = |at: usize| frequencies.iter().map(move |frequency| at as f32 * frequency);
+            let angles = along(place.0).chain(along(place.1));
+            values.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)));
+        }
+        values
+    }
+
+    fn operations(&self) -> &dyn VisionOps {
+        self.device.vision().expect("the device was asked at load")
+    }
+
+    fn bias(&self, name: &str) -> &Matrix {
+        &self.parameters[&format!("{name}.bias")]
+    }
+
+    fn norm(&self, name: &str, input: &Matrix) -> Matrix {
+        self.operations().layer_norm(input, &self.parameters[&format!("{name}.weight")], self.bias(name), NORM_EPS)
+    }
+
+    /// Without the bias.
+    fn product(&self, name: &str, input: &Matrix) -> Matrix {
+        let [output] = one_each(self.device.linear(input, &[&self.weights[&format!("{name}.weight")]]));
+        output
+    }
+
+    fn activated(&self, name: &str, input: Matrix, form: Gelu) -> Matrix {
+        let mut output = self.product(name, &input);
+        self.operations().gelu(&mut output, self.bias(name), form);
+        output
+    }
+
+    fn add_linear(&self, sum: &mut Matrix, name: &str, input: &Matrix) {
+        self.device.add_linear(sum, input, &self.weights[&format!("{name}.weight")]);
+        self.device.add(sum, self.bias(name));
+    }
+}

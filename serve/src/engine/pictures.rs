@@ -1,0 +1,115 @@
+//! A sequence's pictures. Each goes through the tower when the sequence reaches it, and its rows are kept only until
+//! both the model and the MTP head have read them.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use anyhow::Result;
+use qconv_kernels::{Device, Matrix};
+use qconv_model::Segment;
+use qconv_model::vision::{Encoding, Layout, Picture, Position, Tower};
+
+/// No token id has this bit.
+const PICTURE_KEY: u32 = 1 << 31;
+
+/// The pictures of a prompt, which has a placeholder token for each of their rows.
+#[derive(Clone, Default)]
+pub(crate) struct Pictures {
+    pub layout: Layout,
+    /// In the layout's order.
+    pub files: Vec<Arc<Picture>>,
+}
+
+impl Pictures {
+    /// What the prompt cache knows a prompt by: its tokens, with pieces of each picture's digest for its placeholders.
+    pub(super) fn keys(&self, prompt: &[u32]) -> Vec<u32> {
+        let mut keys = prompt.to_vec();
+        for (&(start, grid), file) in self.layout.0.iter().zip(&self.files) {
+            let digest = file.digest();
+            let words = digest.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word) | PICTURE_KEY);
+            keys[start..][..grid.tokens()].iter_mut().zip(words.cycle()).for_each(|(key, word)| *key = word);
+        }
+        keys
+    }
+}
+
+/// What a sequence has seen of its pictures.
+#[derive(Default)]
+pub(super) struct Sight {
+    pub pictures: Pictures,
+    /// By a picture's number.
+    rows: BTreeMap<usize, Vec<f32>>,
+    encoding: Option<Encoding>,
+}
+
+impl Sight {
+    pub(super) fn new(pictures: Pictures) -> Self {
+        Self { pictures, ..Self::default() }
+    }
+
+    /// The number and the start of the first picture that has a token from `index` on and has no rows yet.
+    pub(super) fn next_unseen(&self, index: usize) -> Option<(usize, usize)> {
+        let mut places = self.pictures.layout.0.iter().enumerate();
+        places
+            .find(|(number, (start, grid))| start + grid.tokens() > index && !self.rows.contains_key(number))
+            .map(|(number, &(start, _))| (number, start))
+    }
+
+    pub(super) fn is_encoding(&self) -> bool {
+        self.encoding.is_some()
+    }
+
+    /// Takes the next unseen picture through one more block of the tower.
+    pub(super) fn look(&mut self, tower: &Tower, index: usize) -> Result<()> {
+        let Some((number, _)) = self.next_unseen(index) else { return Ok(()) };
+        let mut encoding = self.encoding.take().map_or_else(|| tower.begin(&self.pictures.files[number]), Ok)?;
+        match tower.advance(&mut encoding)? {
+            Some(rows) => drop(self.rows.insert(number, rows)),
+            None => self.encoding = Some(encoding),
+        }
+        Ok(())
+    }
+
+    /// Drops the rows of the pictures that end before `index`.
+    pub(super) fn forget_before(&mut self, index: usize) {
+        let places = &self.pictures.layout.0;
+        self.rows.retain(|&number, _| places[number].0 + places[number].1.tokens() > index);
+    }
+
+    pub(super) fn forget_all(&mut self) {
+        (self.rows, self.encoding) = Default::default();
+    }
+
+    fn row(&self, index: usize, width: usize) -> Option<&[f32]> {
+        self.rows.iter().find_map(|(&number, rows)| {
+            rows.chunks_exact(width).nth(index.checked_sub(self.pictures.layout.0[number].0)?)
+        })
+    }
+}
+
+/// A batch's `embeddings` with the pictures' rows in place of their placeholders, and each row's `position`.
+/// There is a sight for each segment.
+pub(super) fn inputs<'a>(
+    device: &dyn Device,
+    embeddings: Matrix,
+    segments: &[Segment],
+    sights: impl Iterator<Item = &'a Sight>,
+    position: fn(&Layout, usize) -> Position,
+) -> (Matrix, Vec<Position>) {
+    let (width, mut positions, mut places, mut values) = (embeddings.columns(), Vec::new(), Vec::new(), Vec::new());
+    for (segment, sight) in segments.iter().zip(sights) {
+        for index in (segment.start..).take(segment.tokens.len()) {
+            if let Some(row) = sight.row(index, width) {
+                places.push(positions.len());
+                values.extend_from_slice(row);
+            }
+            positions.push(position(&sight.pictures.layout, index));
+        }
+    }
+    if places.is_empty() {
+        return (embeddings, positions);
+    }
+    let seen = device.upload(places.len(), width, values);
+    let source = |row: usize| places.binary_search(&row).map_or((&embeddings, row), |found| (&seen, found));
+    (device.gather(&(0..positions.len()).map(source).collect::<Vec<_>>()), positions)
+}

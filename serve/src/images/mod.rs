@@ -1,0 +1,125 @@
+//! From the images that a request names to pictures in its prompt.
+
+mod remote;
+
+use std::collections::VecDeque;
+use std::iter::repeat_n;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use anyhow::{Context, Result};
+use base64::Engine;
+use base64::engine::general_purpose::STANDARD_PAD_INDIFFERENT;
+use qconv_model::vision::{PLACEHOLDER, Picture, Processor};
+use qconv_model::{Model, Tokenizer};
+use remote::Allowance;
+pub use remote::ImageHosts;
+
+use crate::engine::Pictures;
+use crate::request::Image;
+use crate::{ErrorKind, RequestError};
+
+const MAX_IMAGES: usize = 256;
+/// A chat sends its pictures again with every turn, so this many are remembered as sound.
+const REMEMBERED: usize = 4 * MAX_IMAGES;
+
+pub(crate) struct Images {
+    model: Arc<Model>,
+    placeholder: Option<u32>,
+    pub hosts: ImageHosts,
+    /// Digests, the latest last.
+    sound: Mutex<VecDeque<[u8; 32]>>,
+}
+
+fn refusal(kind: ErrorKind, image: &Image, problem: impl std::fmt::Display) -> RequestError {
+    RequestError::new(kind, Some(&image.field), format!("`{}` {problem}", image.field))
+}
+
+fn unusable(image: &Image, error: anyhow::Error) -> RequestError {
+    refusal(ErrorKind::Invalid, image, format_args!("is an image that cannot be used: {error}"))
+}
+
+impl Images {
+    pub fn new(model: Arc<Model>, tokenizer: &Tokenizer) -> Self {
+        let placeholder = tokenizer.added_token(PLACEHOLDER);
+        Self { model, placeholder, hosts: ImageHosts::default(), sound: Mutex::default() }
+    }
+
+    /// Refuses what can be refused without a look at any file.
+    pub fn admit(&self, images: &[&Image]) -> Result<(), RequestError> {
+        if let Some(first) = images.first().filter(|_| self.reader().is_none()) {
+            let problem = match self.model.architecture().vision {
+                None => "is an image, but the model takes only text\nhint: leave the image out",
+                Some(_) => "is an image, but the server runs without the vision tower\nhint: see its --image-tokens",
+            };
+            return Err(refusal(ErrorKind::Unsupported, first, problem));
+        }
+        images.get(MAX_IMAGES).map_or(Ok(()), |image| {
+            let problem = format!("is an image past the limit of {MAX_IMAGES}\nhint: leave out the earlier ones");
+            Err(refusal(ErrorKind::Invalid, image, problem))
+        })
+    }
+
+    /// The image processor and the placeholder token, unless the model takes only text.
+    pub fn reader(&self) -> Option<(&Processor, u32)> {
+        self.model.tower().map(|tower| tower.processor()).zip(self.placeholder)
+    }
+
+    /// Reads the headers of admitted images, and repeats each one's placeholder in the `prompt` for each of its rows.
+    pub fn place(&self, images: &[&Image], prompt: Vec<u32>) -> Result<(Vec<u32>, Pictures), RequestError> {
+        let Some((first, (processor, placeholder))) = images.first().zip(self.reader()) else {
+            return Ok((prompt, Pictures::default()));
+        };
+        let texts: Vec<&[u32]> = prompt.split(|&token| token == placeholder).collect();
+        if texts.len() != images.len() + 1 {
+            let problem = "is an image, but the chat template does not give each image one place in the prompt\n\
+                           hint: send images in the user's messages, or leave them out";
+            return Err(refusal(ErrorKind::Unsupported, first, problem));
+        }
+        let (mut tokens, mut pictures, mut allowance) = (texts[0].to_vec(), Pictures::default(), Allowance::default());
+        for (image, text) in images.iter().zip(&texts[1..]) {
+            let picture = Picture::open(self.file(image, &mut allowance)?).map_err(|error| unusable(image, error))?;
+            let grid = processor.grid(&picture);
+            pictures.layout.0.push((tokens.len(), grid));
+            pictures.files.push(Arc::new(picture));
+            tokens.extend(repeat_n(placeholder, grid.tokens()).chain(text.iter().copied()));
+        }
+        Ok((tokens, pictures))
+    }
+
+    fn file(&self, image: &Image, allowance: &mut Allowance) -> Result<Vec<u8>, RequestError> {
+        let file = match image.url.split_once(':') {
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("data") => decode_data(rest),
+            _ => {
+                let url = self.hosts.allowed(&image.url);
+                self.hosts.fetch(url.map_err(|problem| refusal(ErrorKind::Unsupported, image, problem))?, allowance)
+            }
+        };
+        file.map_err(|error| unusable(image, error))
+    }
+
+    /// Decodes each picture, so that a broken one is refused before its reply begins.
+    pub fn check(&self, images: &[&Image], pictures: &Pictures) -> Result<(), RequestError> {
+        let sound = || self.sound.lock().unwrap_or_else(PoisonError::into_inner);
+        for (image, picture) in images.iter().zip(&pictures.files) {
+            if sound().contains(&picture.digest()) {
+                continue;
+            }
+            picture.check().map_err(|error| unusable(image, error))?;
+            let mut sound = sound();
+            if sound.len() == REMEMBERED {
+                sound.pop_front();
+            }
+            sound.push_back(picture.digest());
+        }
+        Ok(())
+    }
+}
+
+/// What follows `data:`. Clients often name the wrong media type, so only the file itself counts.
+fn decode_data(rest: &str) -> Result<Vec<u8>> {
+    const PROBLEM: &str = "its data is not base64\nhint: write the URL as data:image/png;base64,DATA";
+    let (_, data) = rest.split_once(";base64,").context(PROBLEM)?;
+    // The `base64` program breaks its lines.
+    let data: Vec<u8> = data.bytes().filter(|byte| !byte.is_ascii_whitespace()).collect();
+    STANDARD_PAD_INDIFFERENT.decode(data).context(PROBLEM)
+}
