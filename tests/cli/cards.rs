@@ -39,8 +39,10 @@ fn a_plan_needs_only_a_config_and_fit_follows_it() {
     let server = "--context 256 --parallel 1";
     let card =
         user.json(&format!("plan tiny --bits 5 --gpu-memory 1GiB --prompt-cache 0 {server}"))["devices"][0].clone();
-    let needed: u64 =
-        ["weights", "mtp_head", "kv_pages", "states", "scratch"].iter().map(|part| card[part].as_u64().unwrap()).sum();
+    let needed: u64 = ["weights", "mtp_head", "vision", "kv_pages", "states", "scratch"]
+        .iter()
+        .map(|part| card[part].as_u64().unwrap())
+        .sum();
     let server = format!("--gpu-memory {} --prompt-cache 0 {server}", needed * 8 / 7);
     let bits =
         user.json(&format!("quantize tiny -o fitted --fit {server} {QUICKLY}"))["bits_per_weight"].as_f64().unwrap();

@@ -6,6 +6,7 @@ mod defaults;
 mod disk;
 mod exports;
 mod frozen;
+mod images;
 mod main_job;
 mod peers;
 mod publish;

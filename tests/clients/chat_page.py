@@ -9,16 +9,16 @@ import os
 import re
 import shutil
 import sys
+from pathlib import Path
 
 from playwright.sync_api import Page, Route, expect, sync_playwright
 
 COMPLETIONS = "**/v1/chat/completions"
 MARKUP = '<img src="x" onerror="document.title = 1"><script>document.title = 2</script>[a](javascript:1)'
-PASTE_IMAGE = """async () => {
-  const canvas = new OffscreenCanvas(48, 32);
-  Object.assign(canvas.getContext("2d"), { fillStyle: "teal" }).fillRect(0, 0, 48, 32);
+CIRCLE = Path(__file__).parent.parent / "fixtures/tiny-dense/expected/image.png"
+PASTE_IMAGE = """(bytes) => {
   const clipboardData = new DataTransfer();
-  clipboardData.items.add(new File([await canvas.convertToBlob()], "a.png", { type: "image/png" }));
+  clipboardData.items.add(new File([new Uint8Array(bytes)], "a.png", { type: "image/png" }));
   document.getElementById("message").dispatchEvent(new ClipboardEvent("paste", { clipboardData, bubbles: true }));
 }"""
 
@@ -87,16 +87,20 @@ def check_conversation(page: Page) -> None:
 
 
 def check_image(page: Page) -> None:
-    """The model takes no images, so the question comes back to be changed."""
-    page.evaluate(PASTE_IMAGE)
-    expect(page.locator("#attachments img")).to_be_visible()
-    with page.expect_request(COMPLETIONS) as sent:
-        ask(page, "What is this?")
-    image, _ = json.loads(sent.value.post_data or "")["messages"][-1]["content"]
-    assert image["image_url"]["url"].startswith("data:image/png;base64,")
-    expect(page.get_by_role("alert")).to_contain_text("is an image")
-    expect(page.get_by_label("Message")).to_have_value("What is this?")
-    expect(page.locator("#attachments img")).to_be_visible()
+    """A question with a broken image comes back to be changed."""
+    file, question, attached = list(CIRCLE.read_bytes()), "What is in this picture?", page.locator("#attachments img")
+    new_chat(page, think=False)
+    page.evaluate(PASTE_IMAGE, file[:500])
+    expect(attached).to_have_count(1)
+    ask(page, question)
+    expect(page.get_by_role("alert")).to_contain_text("damaged")
+    expect(page.get_by_label("Message")).to_have_value(question)
+    page.get_by_title("Remove this image").click()
+    page.evaluate(PASTE_IMAGE, file)
+    expect(attached).to_be_visible()
+    ask(page, question)
+    expect(page.locator(".answer")).to_have_text("A red circle on a blue background.")
+    expect(page.locator(".user img")).to_be_visible()
 
 
 def main() -> None:

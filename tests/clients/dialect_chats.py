@@ -12,7 +12,7 @@ from typing import Any
 
 import anthropic
 import openai
-from openai_chats import Json, comparable, text_chats
+from openai_chats import Json, comparable, read_chats
 
 Reply = tuple[Json, int]
 
@@ -31,6 +31,12 @@ def reply(reasoning: str, content: str, calls: list[tuple[str, str]], finish_rea
     return comparable(message, finish_reason)
 
 
+def response_part(part: Json) -> Json:
+    if part["type"] == "text":
+        return {"type": "input_text", "text": part["text"]}
+    return {"type": "input_image", "image_url": part["image_url"]["url"], "detail": "auto"}
+
+
 def response_items(turn: Json) -> list[Json]:
     if turn["role"] == "tool":
         return [{"type": "function_call_output", "call_id": turn["tool_call_id"], "output": turn["content"]}]
@@ -38,7 +44,9 @@ def response_items(turn: Json) -> list[Json]:
     if reasoning := turn.get("reasoning_content"):
         content = [{"type": "reasoning_text", "text": reasoning}]
         items.append({"type": "reasoning", "id": "rs_0", "summary": [], "content": content})
-    if turn["content"]:
+    if isinstance(turn["content"], list):
+        items.append({"role": turn["role"], "content": [response_part(part) for part in turn["content"]]})
+    elif turn["content"]:
         items.append({"role": turn["role"], "content": turn["content"]})
     calls = turn.get("tool_calls", [])
     return items + [{"type": "function_call", "call_id": call["id"], **call["function"]} for call in calls]
@@ -65,6 +73,13 @@ def through_responses(client: openai.OpenAI, request: Json, streamed: bool) -> R
     return reply(reasoning, response.output_text, calls, "tool_calls" if calls else "stop"), response.usage.input_tokens
 
 
+def anthropic_block(part: Json) -> Json:
+    if part["type"] == "text":
+        return part
+    media_type, data = part["image_url"]["url"].removeprefix("data:").split(";base64,")
+    return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
+
+
 def anthropic_turn(turn: Json) -> Json:
     if turn["role"] == "tool":
         result = {"type": "tool_result", "tool_use_id": turn["tool_call_id"], "content": turn["content"]}
@@ -72,7 +87,9 @@ def anthropic_turn(turn: Json) -> Json:
     blocks: list[Json] = []
     if reasoning := turn.get("reasoning_content"):
         blocks.append({"type": "thinking", "thinking": reasoning, "signature": "any"})
-    if turn["content"]:
+    if isinstance(turn["content"], list):
+        blocks += map(anthropic_block, turn["content"])
+    elif turn["content"]:
         blocks.append({"type": "text", "text": turn["content"]})
     for call in turn.get("tool_calls", []):
         name, arguments = call["function"]["name"], json.loads(call["function"]["arguments"])
@@ -134,7 +151,7 @@ def main() -> int:
     messages = anthropic.Anthropic(
         base_url=arguments.url, http_client=anthropic.DefaultHttpxClient(trust_env=False), **options
     )
-    chats = text_chats(arguments.chats)
+    chats = read_chats(arguments.chats)
     problems = check("Responses", lambda request, streamed: through_responses(responses, request, streamed), chats)
     problems += check("Messages", lambda request, streamed: through_messages(messages, request, streamed), chats)
     for problem in problems:

@@ -50,16 +50,12 @@ def accepted_drafts(completion: ChatCompletion) -> int:
     return (details.accepted_prediction_tokens or 0) if details else 0
 
 
-def text_chats(path: Path) -> list[Json]:
-    return [
-        chat
-        for chat in json.loads(path.read_text(encoding="utf-8"))
-        if not any(isinstance(turn["content"], list) for turn in chat["request"]["messages"])
-    ]
+def read_chats(path: Path) -> list[Json]:
+    return list(json.loads(path.read_text(encoding="utf-8")))
 
 
 def check_chats(client: OpenAI, path: Path) -> list[str]:
-    chats = text_chats(path)
+    chats = read_chats(path)
     problems = []
     for streamed in (False, True):
         way = "streamed" if streamed else "whole"

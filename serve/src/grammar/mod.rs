@@ -65,13 +65,24 @@ impl Compiler {
             return Ok(grammar);
         }
         attempt(&|tool| tool.strict).map_err(|error| {
-            let fails_alone = |tool: &&&Tool| {
-                let alone = Tools { offered: vec![(**tool).clone()], required: true, ..Tools::default() };
-                self.rules(None, &alone, &[true]).and_then(|rules| self.matcher(rules)).is_err()
-            };
-            let field = strict.iter().find(fails_alone).map_or(field, |tool| &tool.schema_field);
+            let field = strict.iter().find(|tool| !self.can_enforce(tool)).map_or(field, |tool| &tool.schema_field);
             refusal(field, &format!("{error:#}"))
         })
+    }
+
+    /// For tools that the model is free not to call: holds those strict ones to their schemas for which that can be done.
+    pub fn compile_leniently(&self, tools: &Tools) -> Option<Grammar> {
+        self.compile(None, tools).unwrap_or_else(|_| {
+            tracing::warn!("a strict tool's schema cannot be enforced, so its arguments are free");
+            let relaxed = |tool: &Tool| Tool { strict: tool.strict && self.can_enforce(tool), ..tool.clone() };
+            let offered = tools.offered.iter().map(relaxed).collect();
+            self.compile(None, &Tools { offered, parallel: tools.parallel, ..Tools::default() }).ok()?
+        })
+    }
+
+    fn can_enforce(&self, tool: &Tool) -> bool {
+        let alone = Tools { offered: vec![tool.clone()], required: true, ..Tools::default() };
+        self.rules(None, &alone, &[true]).and_then(|rules| self.matcher(rules)).is_ok()
     }
 
     fn rules(&self, format: Option<&Format>, tools: &Tools, exact: &[bool]) -> anyhow::Result<Rules> {

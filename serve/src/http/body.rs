@@ -14,9 +14,12 @@ use crate::RequestError;
 use crate::request::Field;
 
 const MAX_BODY_MIB: usize = 32;
-const MAX_DEPTH: usize = 100;
+/// All that the parser takes.
+const MAX_DEPTH: usize = 127;
 /// A parsed value takes up to 200 bytes, however short its text.
-const MAX_VALUES: usize = 2_000_000;
+const MAX_VALUES: usize = 1 << 21;
+/// A number in an array takes less, and prompts of token ids have many.
+const NUMBERS_PER_VALUE: usize = 4;
 const DISCARD_TIME: Duration = Duration::from_secs(10);
 
 /// Has `work` look at the request's JSON on a thread where it may take its time.
@@ -76,11 +79,11 @@ fn too_large(problem: String) -> HttpError {
 
 fn parse(mut bytes: Vec<u8>) -> Result<Value, HttpError> {
     let invalid = |message: String| HttpError::new(StatusCode::BAD_REQUEST, "invalid_json", message);
-    let Outline { depth, values } = outline(&mut bytes);
+    let Outline { depth, values, numbers } = outline(&mut bytes);
     if depth > MAX_DEPTH {
         return Err(invalid(format!("the request nests more than {MAX_DEPTH} levels deep\nhint: flatten it")));
     }
-    if values > MAX_VALUES {
+    if values + numbers / NUMBERS_PER_VALUE > MAX_VALUES {
         return Err(too_large(format!("has more than {MAX_VALUES} JSON values")));
     }
     serde_json::from_slice(&bytes).map_err(|error| invalid(format!("the request is not valid JSON: {error}")))
@@ -91,6 +94,8 @@ struct Outline {
     depth: usize,
     /// Counting one too many for each empty array or object.
     values: usize,
+    /// In arrays. They are not among the `values`.
+    numbers: usize,
 }
 
 /// Measures JSON without building it. On the way, the half of a surrogate pair that JavaScript leaves when it cuts a
@@ -100,7 +105,8 @@ fn outline(bytes: &mut [u8]) -> Outline {
         let digits = bytes.get(at..at + 6)?.strip_prefix(br"\u")?;
         u16::from_str_radix(std::str::from_utf8(digits).ok()?, 16).ok()
     };
-    let (mut outline, mut depth, mut in_string, mut at) = (Outline { depth: 0, values: 1 }, 0usize, false, 0);
+    let (mut outline, mut depth, mut in_string, mut at) =
+        (Outline { values: 1, ..Outline::default() }, 0usize, false, 0);
     while let Some(&byte) = bytes.get(at) {
         match (in_string, byte) {
             (_, b'"') => in_string = !in_string,
@@ -109,12 +115,15 @@ fn outline(bytes: &mut [u8]) -> Outline {
                 Some(0xD800..0xE000) => bytes[at..at + 6].copy_from_slice(br"\ufffd"),
                 _ => at += 1,
             },
-            (false, b'[' | b'{') => {
-                depth += 1;
-                outline = Outline { depth: outline.depth.max(depth), values: outline.values + 1 };
+            (false, b'[' | b'{' | b',') => {
+                depth += usize::from(byte != b',');
+                outline.depth = outline.depth.max(depth);
+                match bytes[at + 1..].trim_ascii_start() {
+                    [b'0'..=b'9', ..] => outline.numbers += 1,
+                    _ => outline.values += 1,
+                }
             }
             (false, b']' | b'}') => depth = depth.saturating_sub(1),
-            (false, b',') => outline.values += 1,
             _ => {}
         }
         at += 1;
@@ -129,7 +138,7 @@ mod tests {
     #[test]
     fn punctuation_in_strings_does_not_count() {
         let mut text = br#"{"a[\"{": [1, "\\", {"b": ",]]"}], "c": 2}"#.to_vec();
-        assert_eq!(outline(&mut text), Outline { depth: 3, values: 7 });
+        assert_eq!(outline(&mut text), Outline { depth: 3, values: 6, numbers: 1 });
     }
 
     #[test]

@@ -140,8 +140,10 @@ fn block_on(server: impl Future<Output = Result<()>>) -> Result<()> {
 async fn run(service: Arc<Service>, listener: TcpListener, server: Server, shutdown: &Shutdown) -> Result<()> {
     let Server { options, origins } = server;
     options.check()?;
-    let is_private = options.api_key.is_none() && listener.local_addr()?.ip().is_loopback();
-    let router = routes::router(service.clone(), options.api_key, origin::Policy { origins, is_private });
+    let address = listener.local_addr()?;
+    let is_private = options.api_key.is_none() && address.ip().is_loopback();
+    let router =
+        routes::router(service.clone(), options.api_key, origin::Policy { origins, is_private, port: address.port() });
     listener.set_nonblocking(true)?;
     // Without this, a token can wait for the acknowledgement of the one before. Replies work either way.
     let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|socket| drop(socket.set_nodelay(true)));

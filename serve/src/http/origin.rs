@@ -1,7 +1,7 @@
 //! Which web pages may use the server.
 //!
-//! A browser sends some requests without asking first, so holding back CORS headers would hide only the reply.
-//! Requests from other origins are refused instead.
+//! A browser asks first before it lets a page send JSON to another origin, so such a request that does arrive is from
+//! a program or has been through a proxy. It sends forms and plain text unasked, and those are refused.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -21,6 +21,7 @@ pub(super) struct Policy {
     pub origins: Vec<String>,
     /// Whether listening on loopback is all that protects the server.
     pub is_private: bool,
+    pub port: u16,
 }
 
 /// An origin as browsers write it.
@@ -36,20 +37,24 @@ pub(super) fn parse(text: &str) -> Result<String> {
 }
 
 impl Policy {
-    fn is_own(&self, origin: &str, headers: &HeaderMap) -> bool {
-        let Some((_, authority)) = origin.split_once("://") else { return false };
-        // Anyone can point a name of theirs at 127.0.0.1.
-        if self.is_private && !is_address_or_localhost(authority) {
+    /// For a page that no flag names.
+    fn lets_in(&self, origin: &str, request: &Request) -> bool {
+        let given = |name| request.headers().get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let (scheme, authority) = origin.split_once("://").unwrap_or_default();
+        let is_same_host = !authority.is_empty() && given("host") == authority;
+        // Anyone can point a name of theirs at 127.0.0.1, but gets neither HTTPS nor another port that way.
+        let named = authority.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')).map(|(host, _)| host);
+        let is_direct = is_same_host && scheme == "http" && (named.is_some() || self.port == 80);
+        if self.is_private && is_direct && !is_address_or_localhost(named.unwrap_or(authority)) {
             return false;
         }
+        let was_asked_for = given("content-type").to_ascii_lowercase().starts_with("application/json");
         // Behind a proxy that rewrites `Host`, only the browser knows.
-        let has = |name, value: &str| headers.get(name).is_some_and(|given| given == value);
-        has("host", authority) || has("sec-fetch-site", "same-origin")
+        request.method() != Method::POST || was_asked_for || is_same_host || given("sec-fetch-site") == "same-origin"
     }
 }
 
-fn is_address_or_localhost(authority: &str) -> bool {
-    let host = authority.rsplit_once(':').filter(|(_, port)| !port.ends_with(']')).map_or(authority, |(host, _)| host);
+fn is_address_or_localhost(host: &str) -> bool {
     host == "localhost" || host.ends_with(".localhost") || host.trim_matches(['[', ']']).parse::<IpAddr>().is_ok()
 }
 
@@ -68,7 +73,7 @@ pub(super) async fn check(State(policy): State<Arc<Policy>>, request: Request, n
     }
     // Browser extensions and desktop programs name origins that no web page can claim.
     let is_page = origin == "null" || origin.starts_with("http://") || origin.starts_with("https://");
-    if !is_preflight && (!is_page || policy.is_own(&origin, request.headers())) {
+    if !is_preflight && (!is_page || policy.lets_in(&origin, &request)) {
         return next.run(request).await;
     }
     let message = format!("pages from {origin} may not use this server\nhint: start it with `--allow-origin {origin}`");

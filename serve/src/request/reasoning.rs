@@ -20,14 +20,16 @@ impl Reasoning {
         let kwargs = request.get("chat_template_kwargs");
         let effort = request.get(EFFORT).text()?.or(reasoning.get("effort").text()?);
         let by_type = match thinking.get("type").text()? {
-            None => None,
+            None | Some("auto") => None,
             Some("enabled" | "adaptive") => Some(true),
             Some("disabled") => Some(false),
-            Some(_) => return Err(thinking.get("type").invalid("must be enabled, adaptive or disabled")),
+            Some(_) => return Err(thinking.get("type").invalid("must be enabled, adaptive, auto or disabled")),
         };
         let switches = [
             default,
-            effort.map(|effort| effort != "none"),
+            reasoning.get("effort").text()?.map(|effort| effort != "none"),
+            // Programs send this with any model, also one that answers at once unless it is told to think.
+            (request.get(EFFORT).text()? == Some("none")).then_some(false),
             reasoning.get("enabled").flag()?,
             by_type,
             request.get(SWITCH).flag()?,

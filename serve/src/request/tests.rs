@@ -120,7 +120,12 @@ fn every_spelling_switches_thinking_and_explicit_template_options_win() {
     let overruled = json!({"enable_thinking": false, "chat_template_kwargs": {"enable_thinking": true, "unset": null}});
     for (dialect, mut request, options, budget) in [
         (Dialect::Chat, json!({}), json!({}), None),
-        (Dialect::Chat, json!({"reasoning_effort": "high", "thinking_budget": 5}), at("xhigh"), Some(5)),
+        (
+            Dialect::Chat,
+            json!({"reasoning_effort": "high", "thinking_budget": 5}),
+            json!({"reasoning_effort": "xhigh"}),
+            Some(5),
+        ),
         (Dialect::Chat, json!({"reasoning_effort": "none", "reasoning_budget": -1}), off.clone(), None),
         (Dialect::Chat, overruled, on.clone(), None),
         (Dialect::Responses, json!({"reasoning": {"effort": "minimal", "max_tokens": 0}}), at("low"), Some(0)),

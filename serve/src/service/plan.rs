@@ -46,7 +46,13 @@ impl Service {
         if prompt.len() < self.engine.context() {
             self.images.check(&chat.images().collect::<Vec<_>>(), &pictures)?;
         }
-        let grammar = self.grammars.compile(chat.format.as_ref(), &chat.tools)?;
+        let grammar = match (dialect, &chat.format, &chat.tools) {
+            // Programs rely on such a request being served whatever its schemas are.
+            (Dialect::Chat, None, tools @ Tools { required: false, only: None, .. }) => {
+                self.grammars.compile_leniently(tools)
+            }
+            (_, format, tools) => self.grammars.compile(format.as_ref(), tools)?,
+        };
         let prompt_end = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(HEADER_TOKENS)..]);
         // A budget that the reply cannot reach is none.
         let room = self.engine.context().saturating_sub(prompt.len()).min(options.max_tokens.unwrap_or(usize::MAX));

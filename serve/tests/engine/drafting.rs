@@ -13,9 +13,9 @@ use serde_json::Value;
 
 use crate::probe::Probe;
 use crate::support::*;
+use crate::vision::IMAGE_PAD;
 
 const END_OF_TURN: u32 = 1982;
-const IMAGE_PAD: u32 = 1992;
 
 fn exact(depth: usize) -> EngineConfig {
     EngineConfig { kv_type: KvType::F32, full_draft_vocabulary: true, ..config(Draft::Fixed(depth)) }

@@ -11,3 +11,4 @@ mod probe;
 mod prompt_cache;
 mod queue;
 mod support;
+mod vision;

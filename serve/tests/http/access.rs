@@ -1,5 +1,8 @@
 //! Requests from web pages.
 
+use std::io::Write;
+use std::net::TcpStream;
+
 use qconv_convert::Checkpoint;
 use qconv_serve::ServerOptions;
 
@@ -24,11 +27,27 @@ fn by_default_only_the_servers_own_page_is_let_in() {
         ("https://other.example", "OPTIONS", PREFLIGHT),
         ("http://127.0.0.1:1", "POST", ""),
         ("null", "POST", ""),
-        // A name that someone has pointed at the loopback address.
-        ("http://rebound.example:8080", "POST", "Sec-Fetch-Site: same-origin\r\n"),
+        ("https://other.example", "POST", "Content-Type: text/plain; application/json\r\n"),
     ] {
         let error = &from(&SHARED, origin, method, headers).json(403)["error"];
         assert!(error["message"].as_str().unwrap().ends_with(&format!("`--allow-origin {origin}`")), "{error}");
+    }
+}
+
+#[test]
+fn json_through_a_proxy_is_let_in_but_not_from_a_name_pointed_at_the_server() {
+    let (own, rebound) = (SHARED.address.to_string(), format!("rebound.example:{}", SHARED.address.port()));
+    for (origin, host, status) in [
+        ("https://chat.example", own.as_str(), 200),
+        ("https://chat.example", "chat.example", 200),
+        ("http://chat.example", "chat.example", 200),
+        (&format!("http://{rebound}"), &rebound, 403),
+    ] {
+        let (mut socket, body) = (TcpStream::connect(SHARED.address).unwrap(), r#"{"prompt": "a"}"#);
+        let headers = format!("Host: {host}\r\nOrigin: {origin}\r\nContent-Type: application/json");
+        write!(socket, "POST /tokenize HTTP/1.1\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
+        let response = Response::read(socket);
+        assert!(response.status == status && !response.headers.contains_key("access-control-allow-origin"), "{origin}");
     }
 }
 

@@ -110,3 +110,13 @@ fn a_grammar_that_gives_up_midway_is_the_requests_fault() {
     let request = with(ask("Hello!", format(endless)), json!({"reasoning_effort": "none"}));
     assert_eq!(SHARED.post(CHAT, &request).json(400)["error"]["param"], "response_format.json_schema.schema");
 }
+
+#[test]
+fn a_strict_tool_that_cannot_be_enforced_is_served_unless_a_call_is_forced() {
+    let parameters = json!({"properties": {"tags": {"type": "array", "uniqueItems": true}}});
+    let tools = json!([{"type": "function", "function": {"name": "f", "parameters": parameters, "strict": true}}]);
+    let request = ask("Hello!", json!({"tools": tools, "max_tokens": 2}));
+    assert_eq!(SHARED.post(CHAT, &request).json(200)["usage"]["completion_tokens"], 2);
+    let error = SHARED.post(CHAT, &with(request, json!({"tool_choice": "required"}))).json(400);
+    assert_eq!(error["error"]["param"], "tools[0].function.parameters");
+}

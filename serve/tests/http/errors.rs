@@ -56,14 +56,14 @@ fn a_wrong_field_is_named() {
 
 #[test]
 fn what_cannot_be_honoured_is_refused() {
-    let image = json!([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}]);
+    let audio = json!([{"role": "user", "content": [{"type": "input_audio"}]}]);
     for (path, extra, field) in [
-        (CHAT, json!({"messages": image}), "messages[0].content[0]"),
+        (CHAT, json!({"messages": audio}), "messages[0].content[0]"),
         (CHAT, json!({"grammar": "root ::= \"a\""}), "grammar"),
         (CHAT, json!({"functions": [{"name": "f"}]}), "functions"),
         (CHAT, json!({"modalities": ["text", "audio"]}), "modalities[1]"),
         (CHAT, json!({"add_generation_prompt": false}), "add_generation_prompt"),
-        (RESPONSES, json!({"input": image}), "input[0].content[0]"),
+        (RESPONSES, json!({"input": audio}), "input[0].content[0]"),
         (RESPONSES, json!({"input": "a", "previous_response_id": "resp_1"}), "previous_response_id"),
         (RESPONSES, json!({"input": [{"type": "item_reference", "id": "1"}]}), "input[0]"),
         (COMPLETIONS, json!({"prompt": "a", "echo": true}), "echo"),
@@ -81,8 +81,11 @@ fn requests_that_are_not_understood_get_json_errors() {
     assert_eq!(post("{\"messages\": ").json(400)["error"]["code"], "invalid_json");
     assert_eq!(post("[]").json(400)["error"]["message"], "the request must be a JSON object");
     assert_eq!(post(&" ".repeat((32 << 20) + 1)).json(413)["error"]["code"], "request_too_large");
-    assert_eq!(post(&format!("[{}0]", "0,".repeat(2_000_000))).json(413)["error"]["code"], "request_too_large");
-    assert!(post(&"[".repeat(101)).json(400)["error"]["message"].as_str().unwrap().contains("100 levels"));
+    assert_eq!(post(&format!("[{}0]", "{},".repeat(1 << 20))).json(413)["error"]["code"], "request_too_large");
+    assert!(post(&"[".repeat(128)).json(400)["error"]["message"].as_str().unwrap().contains("127 levels"));
+    let deepest = (5..127).fold(json!([]), |inner, _| json!([inner]));
+    let tools = json!([{"function": {"name": "f", "parameters": {"const": deepest[0]}}}]);
+    SHARED.post(CHAT, &ask("Hello!", json!({"tools": tools, "max_tokens": 1}))).json(200);
     assert_eq!(SHARED.get(CHAT).json(405)["error"]["code"], "method_not_allowed");
     assert_eq!(SHARED.get("/v1/embeddings").json(404)["error"]["code"], "not_found");
 }

@@ -7,6 +7,7 @@ mod completions;
 mod constraints;
 mod dialects;
 mod errors;
+mod images;
 mod lifecycle;
 mod peers;
 mod reference;

@@ -28,7 +28,7 @@ fn the_official_clients_get_the_reference_chats_in_every_dialect() {
     for model in ["tiny-dense", "tiny-moe"] {
         let (server, chats) = (serve(model, config()), folder(model).join("expected/chats.json"));
         for script in ["openai_chats.py", "dialect_chats.py"] {
-            run(script, &server, &["--chats", chats.to_str().unwrap()]).unwrap();
+            assert!(run(script, &server, &["--chats", chats.to_str().unwrap()]).unwrap().contains("17 chats"));
         }
     }
     let wrong = ["--ask", "What is the capital of France?", "--expect", "Oslo"];

@@ -33,12 +33,11 @@ fn chat_named(name: &str) -> Value {
 
 #[test]
 #[ignore = "needs QCONV_SHARED"]
-fn both_models_give_all_their_text_chats() {
+fn both_models_give_all_their_chats() {
     for model in ["tiny-dense", "tiny-moe"] {
         let server = serve(model, config());
-        let mut chats = chats(model);
-        chats.retain(|chat| chat["request"]["messages"][0]["content"].is_string());
-        assert_eq!(chats.len(), 15);
+        let chats = chats(model);
+        assert_eq!(chats.len(), 17);
         for mut chat in chats {
             let response = server.both_ways(CHAT, &chat["request"]);
             for call in chat["message"].get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
@@ -48,6 +47,7 @@ fn both_models_give_all_their_text_chats() {
             assert_eq!((&choice["message"], &choice["finish_reason"]), (&chat["message"], &chat["finish_reason"]));
             assert_eq!(usage["prompt_tokens"], chat["prompt_ids"].as_array().unwrap().len());
             assert_eq!(usage["completion_tokens"], chat["completion_ids"].as_array().unwrap().len());
+            assert_eq!(usage["completion_tokens_details"]["accepted_prediction_tokens"], chat["mtp"]["2"]["accepted"]);
         }
     }
 }

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use qconv_convert::Checkpoint;
 use qconv_format::TensorSource;
 use qconv_kernels::Cpu;
-use qconv_model::{LoadOptions, Model};
+use qconv_model::{LoadOptions, Model, vision};
 use qconv_serve::engine::{Draft, EngineConfig, Stats};
 use qconv_serve::{ServerOptions, Service, Shutdown};
 use serde_json::{Value, json};
@@ -26,7 +26,10 @@ pub fn config() -> EngineConfig {
 }
 
 pub fn service(source: &dyn TensorSource, config: EngineConfig) -> Service {
-    let model = Model::load(Arc::new(Cpu::new(1)), source, LoadOptions::default()).unwrap();
+    let mut model = Model::load(Arc::new(Cpu::new(1)), source, LoadOptions::default()).unwrap();
+    if source.architecture().vision.is_some() {
+        model.load_tower(source, vision::DEFAULT_TOKENS).unwrap();
+    }
     Service::new("tiny", Arc::new(model), source, config).unwrap()
 }
 

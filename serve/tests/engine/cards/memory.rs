@@ -15,7 +15,7 @@ use crate::placement::*;
 use crate::support::*;
 
 /// A real model's tensors with no contents, for cards that only check launches and count memory.
-struct Hollow(Architecture, DType);
+pub(super) struct Hollow(pub Architecture, pub DType);
 
 impl TensorSource for Hollow {
     fn architecture(&self) -> &Architecture {
@@ -43,7 +43,7 @@ fn real_configs() -> PathBuf {
     shared("..").join("reference/qwen35")
 }
 
-fn real(name: &str) -> Architecture {
+pub(super) fn real(name: &str) -> Architecture {
     Outline::open(real_configs().join(name)).unwrap().architecture().clone()
 }
 

@@ -4,6 +4,7 @@ mod faults;
 mod memory;
 mod splits;
 mod steps;
+mod vision;
 
 use std::sync::Arc;
 

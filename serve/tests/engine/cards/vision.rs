@@ -1,0 +1,110 @@
+use std::io::Cursor;
+use std::sync::Arc;
+
+use base64::prelude::{BASE64_STANDARD, Engine};
+use qconv_convert::Checkpoint;
+use qconv_cuda::Cuda;
+use qconv_format::TensorSource;
+use qconv_kernels::{DType, KvType};
+use qconv_model::plan::{Card, Needs, Plan, Sizes, plan};
+use qconv_model::{LoadOptions, Model};
+use qconv_serve::engine::{Draft, EngineConfig, Usage};
+use qconv_serve::{Delta, Service};
+use qconv_test_cards::{emulated, events};
+use serde_json::{Value, json};
+
+use super::connected;
+use super::memory::{Hollow, real};
+use crate::support::{expected, shared};
+
+#[test]
+#[ignore = "needs NVRTC and QCONV_SHARED"]
+fn a_picture_matches_on_a_card() {
+    emulated("86:256").or_real(|mut cards| crate::vision::check_both_models(Arc::new(cards.remove(0))));
+}
+
+/// Serves the requests as planned, with the tokenizer and template of `texts`. No card may take more than its plan.
+fn serve(
+    cards: Vec<Cuda>,
+    source: &dyn TensorSource,
+    texts: &dyn TensorSource,
+    needs: &Needs,
+    requests: &[Value],
+) -> (Plan, Vec<(Delta, Usage)>) {
+    let (count, devices) = (cards.len(), connected(cards));
+    let cards = devices.iter().filter_map(|card| Some(Card { name: card.name(), memory: card.memory()?.free }));
+    let plan = plan(source.architecture(), Sizes::Stored(source), &cards.collect::<Vec<_>>(), needs).unwrap();
+    devices.iter().zip(&plan.devices).for_each(|(card, planned)| card.reserve(planned.total()).unwrap());
+    let before = events().len();
+    let mut model = Model::load_placed(devices.clone(), &plan.placement, source, LoadOptions::default()).unwrap();
+    model.load_tower(source, needs.image_tokens).unwrap();
+    let config = EngineConfig {
+        context: Some(plan.context),
+        parallel: plan.parallel,
+        prefill_chunk: model.room().unwrap().prefill_rows,
+        kv_type: needs.kv_type,
+        draft: Draft::Fixed(3),
+        ..EngineConfig::default()
+    };
+    let service = Service::new("any", Arc::new(model), texts, config).unwrap();
+    let generations: Vec<_> = requests.iter().map(|request| service.chat(request).unwrap()).collect();
+    let replies = generations.into_iter().map(|mut generation| {
+        let mut reply = Delta::default();
+        generation.by_ref().for_each(|update| reply.append(update.unwrap().delta));
+        (reply, generation.usage())
+    });
+    let replies = replies.collect();
+    for (card, planned) in devices[..count].iter().zip(&plan.devices) {
+        let (planned, needed) = (planned.total(), card.memory().unwrap().peak);
+        println!("{}: planned {planned}, needed {needed}", card.name());
+        assert!(needed <= planned);
+    }
+    assert!(events()[before..].iter().all(|event| event["event"] != "alloc"));
+    (plan, replies)
+}
+
+#[test]
+#[ignore = "needs NVRTC and QCONV_SHARED"]
+fn a_picture_gets_its_reply_on_two_unequal_cards_with_a_q8_cache_and_drafts() {
+    emulated("86:40,70:24").traced(|cards| {
+        let source = Checkpoint::open(shared("tiny-moe")).unwrap();
+        let chats: Vec<Value> = expected(&shared("tiny-moe"), "chats.json");
+        let chat = chats.iter().find(|chat| chat["name"] == "image").unwrap();
+        let needs = Needs {
+            context: Some(128),
+            parallel: 1,
+            kv_type: KvType::Q8,
+            image_tokens: 77,
+            prefill_rows: Some(128),
+            prompt_cache: 4 << 20,
+            ..Needs::default()
+        };
+        let (plan, replies) = serve(cards, &source, &source, &needs, &[chat["request"].clone()]);
+        assert!(plan.devices.len() == 2 && plan.devices.iter().all(|card| card.weights > 0), "{plan:?}");
+        assert_eq!(replies[0].0.content, chat["message"]["content"]);
+        assert_eq!(replies[0].1.accepted, chat["mtp"]["3"]["accepted"]);
+    });
+}
+
+/// The cards only check launches and count memory. With a short prefill chunk, the tower is what needs the most.
+#[test]
+#[ignore = "needs NVRTC and QCONV_SHARED"]
+fn the_plan_has_room_for_the_largest_pictures_at_real_sizes() {
+    for (name, cards) in [("Qwen3.6-35B-A3B", "86:8192,70:4096"), ("Qwen3.5-0.8B", "75:2048")] {
+        emulated(cards).with("EMULATED_EXECUTE", "0").traced(|cards| {
+            let mut architecture = real(name);
+            architecture.layers.truncate(4);
+            architecture.vision.as_mut().unwrap().depth = 3;
+            let request = |height| {
+                let mut file = Cursor::new(Vec::new());
+                image::GrayImage::new(1024, height).write_to(&mut file, image::ImageFormat::Png).unwrap();
+                let url = format!("data:image/png;base64,{}", BASE64_STANDARD.encode(file.get_ref()));
+                json!({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": url}]}], "max_tokens": 6})
+            };
+            let needs = Needs { context: Some(2048), parallel: 2, image_tokens: 1024, prefill_rows: Some(256), ..Needs::default() };
+            let (source, texts) = (Hollow(architecture, DType::Q4K), Checkpoint::open(shared("tiny-moe")).unwrap());
+            let (_, replies) = serve(cards, &source, &texts, &needs, &[request(256), request(1024)]);
+            assert!(replies[1].1.prompt > 1024);
+        });
+    }
+}
