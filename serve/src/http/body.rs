@@ -73,7 +73,7 @@ async fn discard(mut pieces: BodyDataStream) {
 }
 
 fn too_large(problem: String) -> HttpError {
-    let message = format!("the request {problem}\nhint: shorten the prompt");
+    let message = format!("the request {problem}\nhint: shorten the prompt, or send smaller images");
     HttpError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", message)
 }
 

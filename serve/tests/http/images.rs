@@ -133,15 +133,26 @@ fn batching_drafting_preempting_and_the_cache_change_no_reply() {
 }
 
 #[test]
+fn the_head_drafts_the_same_however_late_it_reads_a_picture() {
+    let urls = [1, 2].map(|seed| data_url(&encoded(&noise(96, 128, seed), ImageFormat::Png)));
+    let request = with(show(&urls), json!({"ignore_eos": true, "max_tokens": 60, "temperature": 2, "seed": 1}));
+    let [whole, by_token] = [256, 1].map(|prefill_chunk| {
+        let server = capped(12, EngineConfig { prefill_chunk, ..config() });
+        server.post(CHAT, &request).json(200)["usage"]["completion_tokens_details"].take()
+    });
+    assert!(whole == by_token && whole["accepted_prediction_tokens"] != 0, "{whole}, {by_token}");
+}
+
+#[test]
 fn a_picture_of_any_shape_keeps_to_the_cap() {
     let (source, mut random) = (Checkpoint::open(fixture()).unwrap(), fastrand::Rng::with_seed(1));
     let mut model = Model::load(Arc::new(Cpu::new(1)), &source, LoadOptions::default()).unwrap();
     for cap in [1, 2, 63, 64, 70, 1024] {
         model.load_tower(&source, cap).unwrap();
         for _ in 0..200 {
-            let [width, height] = [(); 2].map(|()| random.u16(1..=8000) >> random.u16(..8) | 1);
+            let [width, height] = [(); 2].map(|()| random.u16(..8000) >> random.u16(..8) | 1);
             let Ok(picture) = Picture::open(empty_gif(width, height)) else {
-                assert!(u32::from(width.max(height)) > 200 * u32::from(width.min(height)) || width.min(height) > 7999);
+                assert!(u32::from(width.max(height)) > 200 * u32::from(width.min(height)));
                 continue;
             };
             let grid = model.tower().unwrap().processor().grid(&picture);
@@ -150,9 +161,10 @@ fn a_picture_of_any_shape_keeps_to_the_cap() {
     }
 }
 
-/// A GIF that says it has this size, and ends at the start of its first frame.
+/// A GIF of this size whose only frame has one pixel.
 fn empty_gif(width: u16, height: u16) -> Vec<u8> {
-    [&b"GIF89a"[..], &width.to_le_bytes(), &height.to_le_bytes(), &[0x80, 0, 0], &[0; 6], b","].concat()
+    let frame = [b',', 0, 0, 0, 0, 1, 0, 1, 0, 0, 2, 2, 0x44, 1, 0, b';'];
+    [&b"GIF89a"[..], &width.to_le_bytes(), &height.to_le_bytes(), &[0x80, 0, 0], &[0; 6], &frame].concat()
 }
 
 #[test]

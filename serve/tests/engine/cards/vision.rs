@@ -13,8 +13,8 @@ use qconv_serve::{Delta, Service};
 use qconv_test_cards::{emulated, events};
 use serde_json::{Value, json};
 
-use super::connected;
 use super::memory::{Hollow, real};
+use crate::placement::Devices;
 use crate::support::{expected, shared};
 
 #[test]
@@ -31,8 +31,8 @@ fn serve(
     needs: &Needs,
     requests: &[Value],
 ) -> (Plan, Vec<(Delta, Usage)>) {
-    let (count, devices) = (cards.len(), connected(cards));
-    let cards = devices.iter().filter_map(|card| Some(Card { name: card.name(), memory: card.memory()?.free }));
+    let devices: Devices = cards.into_iter().map(|card| Arc::new(card) as _).collect();
+    let cards = devices.iter().map(|card| Card { name: card.name(), memory: card.memory().unwrap().free });
     let plan = plan(source.architecture(), Sizes::Stored(source), &cards.collect::<Vec<_>>(), needs).unwrap();
     devices.iter().zip(&plan.devices).for_each(|(card, planned)| card.reserve(planned.total()).unwrap());
     let before = events().len();
@@ -54,7 +54,7 @@ fn serve(
         (reply, generation.usage())
     });
     let replies = replies.collect();
-    for (card, planned) in devices[..count].iter().zip(&plan.devices) {
+    for (card, planned) in devices.iter().zip(&plan.devices) {
         let (planned, needed) = (planned.total(), card.memory().unwrap().peak);
         println!("{}: planned {planned}, needed {needed}", card.name());
         assert!(needed <= planned);
