@@ -1,10 +1,11 @@
 //! Picture files. One stays as small as it came until its pixels are needed.
 
 use std::io::Cursor;
+use std::panic::catch_unwind;
 
 use anyhow::{Result, anyhow, ensure};
 use image::metadata::Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270FlipH};
-use image::{DynamicImage, ImageDecoder, ImageError, ImageFormat, ImageReader, Limits, RgbImage};
+use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
 use sha2::{Digest, Sha256};
 
 /// Above the 50 million of a phone's full-size photo.
@@ -23,7 +24,7 @@ pub struct Picture {
     digest: [u8; 32],
 }
 
-fn damaged(error: ImageError) -> anyhow::Error {
+fn damaged(error: impl ToString) -> anyhow::Error {
     anyhow!("the file is damaged ({})\nhint: save the picture again", error.to_string().trim().replace('\n', " "))
 }
 
@@ -71,7 +72,9 @@ impl Picture {
     }
 
     fn decode(&self) -> Result<DynamicImage> {
-        DynamicImage::from_decoder(decoder(&self.file)?).map_err(damaged)
+        // A decoder that panics has met a damaged file too.
+        catch_unwind(|| DynamicImage::from_decoder(decoder(&self.file)?).map_err(damaged))
+            .unwrap_or_else(|_| Err(damaged("it cannot be decoded")))
     }
 
     /// The first frame, upright and on white.
