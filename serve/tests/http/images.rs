@@ -150,7 +150,7 @@ fn a_picture_of_any_shape_keeps_to_the_cap() {
     for cap in [1, 2, 63, 64, 70, 1024] {
         model.load_tower(&source, cap).unwrap();
         for _ in 0..200 {
-            let [width, height] = [(); 2].map(|()| random.u16(..8000) >> random.u16(..8) | 1);
+            let [width, height] = [(); 2].map(|()| (random.u16(..8000) >> random.u16(..8)) | 1);
             let Ok(picture) = Picture::open(empty_gif(width, height)) else {
                 assert!(u32::from(width.max(height)) > 200 * u32::from(width.min(height)));
                 continue;

@@ -79,7 +79,7 @@ fn a_picture_gets_its_reply_on_two_unequal_cards_with_a_q8_cache_and_drafts() {
             prompt_cache: 4 << 20,
             ..Needs::default()
         };
-        let (plan, replies) = serve(cards, &source, &source, &needs, &[chat["request"].clone()]);
+        let (plan, replies) = serve(cards, &source, &source, &needs, std::slice::from_ref(&chat["request"]));
         assert!(plan.devices.len() == 2 && plan.devices.iter().all(|card| card.weights > 0), "{plan:?}");
         assert_eq!(replies[0].0.content, chat["message"]["content"]);
         assert_eq!(replies[0].1.accepted, chat["mtp"]["3"]["accepted"]);
