@@ -15,7 +15,7 @@ use crate::DType;
 
 /// Up to this many rows are multiplied straight from the panel. More share weights that are unpacked once.
 pub(super) const DIRECT_ROWS: usize = 8;
-/// How far ahead of the current unit a panel is prefetched. Panels are contiguous, so this runs on into the next.
+/// How far ahead panels are prefetched, over all streams. They are contiguous, so this runs on into the next.
 const PREFETCH_BYTES: usize = 4096;
 
 /// The units staged at a time stay in the first-level cache. The rows that pass over them, and the sums of those rows
@@ -57,10 +57,10 @@ impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
         for panels in (0..panels).step_by(together).map(|first| first..first + together) {
             for row in (0..rows).step_by(4) {
                 match rows - row {
-                    1 => self.direct::<1>(row, panels.clone()),
-                    2 => self.direct::<2>(row, panels.clone()),
-                    3 => self.direct::<3>(row, panels.clone()),
-                    _ => self.direct::<4>(row, panels.clone()),
+                    1 => self.direct::<1, 4>(row, panels.clone()),
+                    2 => self.direct::<2, 4>(row, panels.clone()),
+                    3 => self.direct::<3, 1>(row, panels.clone()),
+                    _ => self.direct::<4, 1>(row, panels.clone()),
                 }
             }
         }
@@ -88,30 +88,39 @@ impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
     }
 
     /// `row` and `panels` are counted from the task's first.
-    fn direct<const ROWS: usize>(&self, row: usize, panels: Range<usize>) {
+    ///
+    /// Memory gives a core about a third more when it reads several `STREAMS` side by side. That pays where
+    /// arithmetic is not the limit.
+    fn direct<const ROWS: usize, const STREAMS: usize>(&self, row: usize, panels: Range<usize>) {
         let (simd, task, rows) = (self.simd, self.output.task, self.inputs::<ROWS>(row, 0..self.units()));
+        let (all, panel_bytes) = (task.weights.panels(task.expert, task.panels.clone()), task.weights.panel_bytes);
+        let (run, blocks) = (panels.len().div_ceil(STREAMS), rows[0].len() / Self::IN_BLOCK);
         simd.enter(
             #[inline(always)]
             || {
-                for panel in panels {
-                    let mut sums = [Line::default(); ROWS];
-                    let blocks =
-                        task.weights.panel(task.expert, task.panels.start + panel).chunks_exact(Self::BLOCK_BYTES);
-                    assert_eq!(blocks.len() * Self::IN_BLOCK, rows[0].len());
-                    for (block_index, block) in blocks.enumerate() {
+                for first in panels.start..panels.start + run {
+                    let mut sums = [[Line::default(); ROWS]; STREAMS];
+                    let sums = &mut sums[..if STREAMS == 1 { 1 } else { (panels.end - first).div_ceil(run) }];
+                    for block in 0..blocks {
                         for index in 0..Self::IN_BLOCK {
-                            for offset in (0..Self::UNIT_BYTES).step_by(STEP_BYTES) {
-                                simd.prefetch(
-                                    block.as_ptr().wrapping_add(PREFETCH_BYTES + index * Self::UNIT_BYTES + offset),
-                                );
+                            // SAFETY: the rows are equally long, and the first has this many whole blocks.
+                            let inputs = unsafe { units_at(&rows, block * Self::IN_BLOCK + index) };
+                            for (stream, sums) in sums.iter_mut().enumerate() {
+                                let start = (first + stream * run) * panel_bytes + block * Self::BLOCK_BYTES;
+                                let block = &all[start..][..Self::BLOCK_BYTES];
+                                let ahead =
+                                    block.as_ptr().wrapping_add(PREFETCH_BYTES / STREAMS + index * Self::UNIT_BYTES);
+                                for offset in (0..Self::UNIT_BYTES).step_by(STEP_BYTES) {
+                                    simd.prefetch(ahead.wrapping_add(offset));
+                                }
+                                accumulate(simd, Self::FORM, &Packed::<TYPE> { block, index }, inputs, sums);
                             }
-                            // SAFETY: the rows are equally long, with a unit for each of the panel's as asserted.
-                            let inputs = unsafe { units_at(&rows, block_index * Self::IN_BLOCK + index) };
-                            accumulate(simd, Self::FORM, &Packed::<TYPE> { block, index }, inputs, &mut sums);
                         }
                     }
-                    for (row, sum) in (row..).zip(&sums) {
-                        self.write(row, panel, sum);
+                    for (stream, sums) in sums.iter().enumerate() {
+                        for (row, sum) in (row..).zip(sums) {
+                            self.write(row, first + stream * run, sum);
+                        }
                     }
                 }
             },

@@ -11,9 +11,8 @@
 use std::ops::Range;
 
 use half::f16;
-use memmap2::MmapMut;
 
-use super::memory;
+use super::memory::Buffer;
 use super::pool::Pool;
 use super::simd::LANES;
 use super::tile::STEP_BYTES;
@@ -145,7 +144,7 @@ pub(super) struct Panels {
     pub(super) dtype: DType,
     pub(super) shape: WeightShape,
     pub(super) panel_bytes: usize,
-    memory: MmapMut,
+    memory: Buffer,
 }
 
 impl Panels {
@@ -168,7 +167,7 @@ impl Panels {
             _ => shape.columns / dtype.block_len() * BlockLayout::of(dtype).bytes,
         };
         let per_expert = shape.rows.div_ceil(LANES);
-        let mut memory = memory::reserve(shape.experts * per_expert * panel_bytes, "weights")?;
+        let mut memory = Buffer::new(shape.experts * per_expert * panel_bytes, "weights")?;
         // Tasks of a huge page each keep two threads from faulting on the same one.
         let per_task = (1_usize << 21).min(memory.len().div_ceil(pool.threads())).div_ceil(panel_bytes);
         pool.chunks_mut(&mut memory, per_task * panel_bytes, |task, panels| {
