@@ -95,6 +95,11 @@ DEVICE constexpr int power_of_two_from(int least) { return least <= 1 ? 1 : 2 * 
 constexpr int DIMS = power_of_two_from(RUNS), KEYS = 4;
 constexpr int SCORES = power_of_two_from(QUERIES) * KEYS, SPREAD = 32 / SCORES;
 
+// A lane's dimensions of one vector, which move in loads and stores of up to 16 bytes.
+struct __align__(DIMS < 4 ? 4 * DIMS : 16) Dims {
+    float values[DIMS];
+};
+
 // Sums every entry over the warp. Each step halves the entries that a lane keeps, which saves most of the shuffles.
 template <int COUNT> DEVICE float sum_and_deal(float (&entries)[SCORES]) {
     if constexpr (COUNT == 1) {
@@ -122,7 +127,7 @@ struct Stretch {
     Softmax softmax;
 
     DEVICE void attend(const Pages& pages, const Place& place, u32 kv_head, u32 dim,
-                       const float (&queries)[QUERIES][DIMS], u32 first, u32 last) {
+                       const Dims (&queries)[QUERIES], u32 first, u32 last) {
         softmax = Softmax{minus_infinity(), 0.0f};
 #pragma unroll
         for (int at = 0; at < QUERIES * DIMS; at++) sums[at / DIMS][at % DIMS] = 0.0f;
@@ -138,7 +143,7 @@ struct Stretch {
 #pragma unroll
                 for (int at = 0; at < QUERIES * DIMS; at++) {
                     float& score = scores[at / DIMS * KEYS + key];
-                    score = fmaf(queries[at / DIMS][at % DIMS], vector[at % DIMS], score);
+                    score = fmaf(queries[at / DIMS].values[at % DIMS], vector[at % DIMS], score);
                 }
             }
             float score = sum_and_deal<SCORES>(scores);
@@ -179,7 +184,8 @@ struct Attend {
 // A warp per slot and row (x) and run of heads (y). Rows vary fastest, so that neighbours share keys in the cache.
 KERNEL(128) attend(Attend a) {
     const Partials& partials = a.partials;
-    u32 warp = blockIdx.x * 4 + threadIdx.x / 32, row = partials.first_row + warp % partials.rows;
+    // Taken from one lane, so that the assembler knows that the warp stays together.
+    u32 warp = blockIdx.x * 4 + __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), row = partials.first_row + warp % partials.rows;
     u32 slot = warp / partials.rows, first_head = blockIdx.y * QUERIES;
     Place place = a.pages.place(row);
     u32 first = stretch_of(partials.first_key), last = stretch_of(place.position);
@@ -192,10 +198,10 @@ KERNEL(128) attend(Attend a) {
     bool has_dims = lane_index() * DIMS < HEAD_SIZE;
     u32 dim = has_dims ? lane_index() * DIMS : 0, kv_head = first_head / (a.pages.heads / a.pages.kv_heads);
     const float* stored = a.queries + ((u64)row * a.pages.heads + first_head) * HEAD_SIZE + dim;
-    float queries[QUERIES][DIMS];
+    Dims queries[QUERIES] = {};
+    if (has_dims) {
 #pragma unroll
-    for (int at = 0; at < QUERIES * DIMS; at++) {
-        queries[at / DIMS][at % DIMS] = has_dims ? stored[at / DIMS * HEAD_SIZE + at % DIMS] : 0.0f;
+        for (int query = 0; query < QUERIES; query++) queries[query] = *(const Dims*)(stored + query * HEAD_SIZE);
     }
 
     Softmax merged{minus_infinity(), 0.0f};
@@ -210,12 +216,11 @@ KERNEL(128) attend(Attend a) {
 #pragma unroll
         for (int query = 0; query < QUERIES; query++) {
             float kept = from_score(factors.x, query, 0), taken = from_score(factors.y, query, 0);
-            float* sums = results + query * result_stride + dim;
-            if (!has_dims) continue;
+            Dims sums = {}, *result = (Dims*)(results + query * result_stride + dim);
+            if (has_dims && index != first) sums = *result;
 #pragma unroll
-            for (int at = 0; at < DIMS; at++) {
-                sums[at] = fmaf(index == first ? 0.0f : sums[at], kept, stretch.sums[query][at] * taken);
-            }
+            for (int at = 0; at < DIMS; at++) sums.values[at] = fmaf(sums.values[at], kept, stretch.sums[query][at] * taken);
+            if (has_dims) *result = sums;
         }
     }
     u32 query = lane_index() / (KEYS * SPREAD);

@@ -19,45 +19,73 @@ DEVICE float4 load_stats(const float4* stats) {
     return make_float4(both.x, both.y, 0.0f, 0.0f);
 }
 
+// What a thread has asked memory for: UNITS units of its row, and the headers of the blocks that begin among them.
+template <int UNITS> struct Fetched {
+    u32 low[UNITS][LOW_BITS], high[UNITS][2];
+    Header headers[BLOCK_UNITS == 1 ? UNITS : 1];
+
+    // A slice is whole blocks, so only blocks of one unit can end within a fetch.
+    static DEVICE bool is_past(u32 first, int at, u32 end) { return BLOCK_UNITS == 1 && at > 0 && first + at >= end; }
+    static DEVICE bool begins_block(u32 first, int at) { return BLOCK_UNITS == 1 || (at == 0 && first % BLOCK_UNITS == 0); }
+
+    DEVICE void fetch(const u8* panel, u32 first, u32 end) {
+        const u8* first_block = panel + block_offset(0, 0, first);
+#pragma unroll
+        for (int at = 0; at < UNITS; at++) {
+            if (is_past(first, at, end)) continue;
+            const u8* block = first_block + (BLOCK_UNITS == 1 ? at * PANEL_ROWS * BLOCK_BYTES : 0);
+            const u8* unit = block + (BLOCK_UNITS == 1 ? 0 : (first % BLOCK_UNITS + at) * UNIT_BYTES);
+            if (begins_block(first, at)) headers[at].fetch(block, threadIdx.x);
+            load_words<LOW_BITS == 8 ? 4 : LOW_BITS>(unit + low_offset(0, threadIdx.x, 0), low[at]);
+            if (LOW_BITS == 8) load_words<4>(unit + low_offset(0, threadIdx.x, 4), low[at] + LOW_BITS / 2);
+            load_words<HIGH_BITS>(unit + high_offset(0, threadIdx.x, 0), high[at]);
+        }
+    }
+
+    DEVICE void decode(int at, int (&codes)[8]) const {
+#pragma unroll
+        for (int word = 0; word < 8; word++) {
+            codes[word] = levels(low[at][word % LOW_BITS], high[at][HIGH_BITS == 2 ? word % 2 : 0], word);
+        }
+    }
+};
+
 struct BlockSlice {
+    // Each round fetches the next one's weights. Within a round the assembler would move every load down to its use,
+    // and a thread would have only one under way. With more tokens, their arithmetic hides more of the wait.
     template <int TOKENS>
     static DEVICE void sum(const Linear& a, const Tile& tile, const u8* weights, u64 panel, u32 begin, u32 end,
                            float (&sums)[TOKENS]) {
-        // Enough loads in flight to keep the memory busy. With more tokens, their arithmetic hides the wait.
-        constexpr int UNROLL = __CUDA_ARCH__ < 610 || TOKENS == 8 ? 1 : TOKENS == 4 ? 2 : 4;
-        constexpr int BLOCK_UNROLL = BLOCK_UNITS == 1 ? UNROLL : 1, UNIT_UNROLL = BLOCK_UNITS == 1 ? 1 : UNROLL;
+        constexpr int UNITS = __CUDA_ARCH__ < 610 || TOKENS == 8 ? 1 : TOKENS == 4 || LOW_BITS == 8 ? 2 : 4;
+        weights += block_offset(panel, a.units, 0);
+        Fetched<UNITS> next = {};
+        next.fetch(weights, begin, end);
         u64 inputs[TOKENS];
 #pragma unroll
         for (int token = 0; token < TOKENS; token++) inputs[token] = a.first_input_unit(tile, token);
-        const u8* block = weights + block_offset(panel, a.units, begin);
-#pragma unroll BLOCK_UNROLL
-        for (u32 first = begin; first < end; first += BLOCK_UNITS, block += PANEL_ROWS * BLOCK_BYTES) {
-            Header header;
-            header.load(block, threadIdx.x);
-#pragma unroll UNIT_UNROLL
-            for (u32 unit = 0; unit < BLOCK_UNITS; unit++) {
+        Header header = {};
+#pragma unroll 1
+        for (u32 first = begin; first < end; first += UNITS) {
+            Fetched<UNITS> now = next;
+            if (first + UNITS < end) next.fetch(weights, first + UNITS, end);
+#pragma unroll
+            for (int at = 0; at < UNITS; at++) {
+                if (now.is_past(first, at, end)) break;
+                if (now.begins_block(first, at)) {
+                    header = now.headers[at];
+                    header.begin();
+                }
                 int codes[8];
-                load_unit(block, unit, codes);
+                now.decode(at, codes);
                 Group groups[UNIT_GROUPS];
 #pragma unroll
                 for (int group = 0; group < UNIT_GROUPS; group++) groups[group] = header.next();
 #pragma unroll
                 for (int token = 0; token < TOKENS; token++) {
                     if (token > 0 && token >= tile.count) break;
-                    sums[token] = add_unit(sums[token], codes, groups, a.rounded, inputs[token] + first + unit);
+                    sums[token] = add_unit(sums[token], codes, groups, a.rounded, inputs[token] + first + at);
                 }
             }
-        }
-    }
-
-    static DEVICE void load_unit(const u8* block, u32 unit, int (&codes)[8]) {
-        u32 low[8], high[4];
-        load_words<LOW_BITS == 8 ? 4 : LOW_BITS>(block + low_offset(unit, threadIdx.x, 0), low);
-        if (LOW_BITS == 8) load_words<4>(block + low_offset(unit, threadIdx.x, 4), low + 4);
-        load_words<HIGH_BITS>(block + high_offset(unit, threadIdx.x, 0), high);
-#pragma unroll
-        for (int word = 0; word < 8; word++) {
-            codes[word] = levels(low[word % LOW_BITS], high[HIGH_BITS == 2 ? word % 2 : 0], word);
         }
     }
 

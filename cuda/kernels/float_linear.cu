@@ -20,28 +20,40 @@ DEVICE void widen(const uint4& chunk, float (&values)[CHUNK_VALUES]) {
 }
 
 struct FloatSlice {
+    // Each round fetches the next one's weights, for the reason that `BlockSlice` gives.
     template <int TOKENS>
     static DEVICE void sum(const Linear& a, const Tile& tile, const u8* weights, u64 panel, u32 begin, u32 end,
                            float (&sums)[TOKENS]) {
-        constexpr int UNROLL = TOKENS == 1 ? 8 : TOKENS == 4 ? 4 : 2;
+        constexpr int CHUNKS = TOKENS == 1 ? UNIT_CHUNKS : TOKENS == 4 ? 4 : 2;
+        const uint4* chunks = first_chunk(weights, panel, a.units, threadIdx.x) + begin * UNIT_CHUNKS * PANEL_ROWS;
+        uint4 next[CHUNKS];
+#pragma unroll
+        for (int chunk = 0; chunk < CHUNKS; chunk++) next[chunk] = __ldg(chunks + chunk * PANEL_ROWS);
         const float4* inputs[TOKENS];
 #pragma unroll
         for (int token = 0; token < TOKENS; token++) {
             inputs[token] = (const float4*)a.values + 8 * a.first_input_unit(tile, token);
         }
-        const uint4* chunks = first_chunk(weights, panel, a.units, threadIdx.x);
-#pragma unroll UNROLL
-        for (u32 chunk = begin * UNIT_CHUNKS; chunk < end * UNIT_CHUNKS; chunk++) {
-            float row[CHUNK_VALUES];
-            widen(__ldg(chunks + chunk * PANEL_ROWS), row);
+#pragma unroll 1
+        for (u32 first = begin * UNIT_CHUNKS; first < end * UNIT_CHUNKS; first += CHUNKS) {
+            float row[CHUNKS][CHUNK_VALUES];
+            chunks += CHUNKS * PANEL_ROWS;
+#pragma unroll
+            for (int chunk = 0; chunk < CHUNKS; chunk++) widen(next[chunk], row[chunk]);
+            if (first + CHUNKS < end * UNIT_CHUNKS) {
+#pragma unroll
+                for (int chunk = 0; chunk < CHUNKS; chunk++) next[chunk] = __ldg(chunks + chunk * PANEL_ROWS);
+            }
 #pragma unroll
             for (int token = 0; token < TOKENS; token++) {
                 if (token > 0 && token >= tile.count) break;
+                const float4* four = inputs[token] + first * (CHUNK_VALUES / 4);
 #pragma unroll
-                for (int at = 0; at < CHUNK_VALUES; at += 4) {
-                    float4 input = __ldg(inputs[token] + (chunk * CHUNK_VALUES + at) / 4);
-                    sums[token] = fmaf(row[at + 1], input.y, fmaf(row[at], input.x, sums[token]));
-                    sums[token] = fmaf(row[at + 3], input.w, fmaf(row[at + 2], input.z, sums[token]));
+                for (int at = 0; at < CHUNKS * CHUNK_VALUES; at += 4) {
+                    const float* values = &row[at / CHUNK_VALUES][at % CHUNK_VALUES];
+                    float4 input = __ldg(four + at / 4);
+                    sums[token] = fmaf(values[1], input.y, fmaf(values[0], input.x, sums[token]));
+                    sums[token] = fmaf(values[3], input.w, fmaf(values[2], input.z, sums[token]));
                 }
             }
         }

@@ -94,10 +94,11 @@ template <int TOKENS, typename Slice> DEVICE void multiply_vectors(const Linear&
     }
 }
 
-#define MATVEC_KERNELS(Slice)                                     \
-    KERNEL(256) matvec_1(Linear a) { multiply_vectors<1, Slice>(a); } \
-    KERNEL(256) matvec_4(Linear a) { multiply_vectors<4, Slice>(a); } \
-    KERNEL(256) matvec_8(Linear a) { multiply_vectors<8, Slice>(a); }
+// Left to choose the number of blocks on a processor, the assembler spills registers to fit one more.
+#define MATVEC_KERNELS(Slice)                                             \
+    KERNEL(256, 2) matvec_1(Linear a) { multiply_vectors<1, Slice>(a); } \
+    KERNEL(256, 2) matvec_4(Linear a) { multiply_vectors<4, Slice>(a); } \
+    KERNEL(256, 2) matvec_8(Linear a) { multiply_vectors<8, Slice>(a); }
 
 // Puts some stored rows into panels. Each expert's rows are padded with zeros to whole panels.
 struct Pack {

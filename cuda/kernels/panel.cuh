@@ -10,6 +10,7 @@
 constexpr int LOW_BITS = CODE_BITS == 8 ? 8 : CODE_BITS >= 4 ? 4 : 2, HIGH_BITS = CODE_BITS - LOW_BITS;
 constexpr int BLOCK_UNITS = BLOCK_LEN / 32, UNIT_GROUPS = 32 / GROUP_LEN;
 constexpr int HEADER_BYTES = BLOCK_BYTES - BLOCK_LEN * CODE_BITS / 8, HEADER_WORDS = (HEADER_BYTES + 3) / 4;
+constexpr int UNIT_BYTES = 4 * PANEL_ROWS * CODE_BITS;
 constexpr int FIELD_BITS = SCALE_BITS * (1 + HAS_MINS);
 static_assert(8 * HEADER_BYTES == 16 * (1 + HAS_MINS) + BLOCK_LEN / GROUP_LEN * FIELD_BITS, "the header is full");
 
@@ -66,11 +67,20 @@ struct Header {
     float d, dmin;
 
     DEVICE void load(const u8* block, u32 row) {
+        fetch(block, row);
+        begin();
+    }
+
+    // Starts the loads, and does not wait for them.
+    DEVICE void fetch(const u8* block, u32 row) {
 #pragma unroll
         for (int word = 0; word < HEADER_WORDS; word++) {
             const u8* from = block + header_offset(row, word);
             words[word] = is_half_word(word) ? __ldg((const u16*)from) : __ldg((const u32*)from);
         }
+    }
+
+    DEVICE void begin() {
         d = from_f16(take<16>());
         dmin = HAS_MINS ? from_f16(take<16>()) : 0.0f;
     }
