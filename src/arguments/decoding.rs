@@ -1,0 +1,114 @@
+//! The flags of the commands that load a model and decode.
+
+use clap::Args;
+use qconv_serve::engine::Draft;
+
+use super::{Cards, Trust, between, count};
+use crate::units::parse_size;
+
+/// What every command that decodes takes.
+#[derive(Args)]
+pub struct Decoding {
+    pub model: Option<String>,
+    #[command(flatten)]
+    pub trust: Trust,
+    /// Tokens drafted per step: auto, or 0 to 8. It never changes a reply
+    #[arg(long, default_value_t, value_name = "auto|N")]
+    pub draft: Draft,
+    #[command(flatten)]
+    pub cards: Cards,
+    /// Do not check that the loaded model gives its recorded answers
+    #[arg(long)]
+    pub skip_check: bool,
+}
+
+#[derive(Args)]
+pub struct ContextLength {
+    /// The most tokens of a prompt and its reply together [default: the most that fit; on the CPU, in 4 GiB]
+    #[arg(long, value_name = "N")]
+    pub context: Option<usize>,
+    /// Stretch the model's limit by this factor with YaRN, which costs some quality on short texts
+    #[arg(long, value_name = "FACTOR", value_parser = between(1.0, 64.0))]
+    pub yarn: Option<f64>,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub decoding: Decoding,
+    #[command(flatten)]
+    pub length: ContextLength,
+    /// Answer this and stop [default: chat, a line at a time]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+    /// A system message
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
+    /// The most tokens of a reply
+    #[arg(long, value_name = "N", value_parser = count(1 << 30))]
+    pub max_tokens: Option<usize>,
+    /// 0 always takes the best token [default: the model's own]
+    #[arg(long, value_parser = between(0.0, 100.0))]
+    pub temperature: Option<f64>,
+    /// The same seed gives the same reply
+    #[arg(long)]
+    pub seed: Option<u64>,
+    /// Answer without reasoning first
+    #[arg(long)]
+    pub no_think: bool,
+}
+
+#[derive(Args)]
+pub struct Serve {
+    #[command(flatten)]
+    pub decoding: Decoding,
+    #[command(flatten)]
+    pub length: ContextLength,
+    #[arg(long, default_value = "127.0.0.1")]
+    pub host: String,
+    /// 0 takes any free port
+    #[arg(long, default_value_t = 8080)]
+    pub port: u16,
+    /// Let this web origin's pages use the server, such as https://chat.example; `*` is any
+    #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
+    pub allow_origin: Vec<String>,
+    /// The key that clients must send
+    #[arg(long, env = "QCONV_API_KEY", hide_env_values = true, value_name = "KEY")]
+    pub api_key: Option<String>,
+    /// Requests that run at once [default: 8, or 4 on cards]
+    #[arg(long, value_name = "N", value_parser = count(4096))]
+    pub parallel: Option<usize>,
+    /// Requests that may wait; more get 429 [default: 64]
+    #[arg(long, value_name = "N")]
+    pub queue: Option<u32>,
+    /// The most prompt tokens in one step [default: 256, or more on cards]
+    #[arg(long, value_name = "N", value_parser = count(1 << 16))]
+    pub prefill_chunk: Option<usize>,
+    /// Keys and values of running requests [default: 4GiB, or what --context needs]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub kv_memory: Option<u64>,
+    /// Memory kept for later prompts; 0 turns the cache off [default: 2GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub prompt_cache: Option<u64>,
+    /// Draft from every token, not only the likely ones
+    #[arg(long)]
+    pub full_draft_vocabulary: bool,
+    /// How long running replies may go on after SIGTERM
+    #[arg(long, value_name = "SECONDS", default_value_t = 30)]
+    pub shutdown_grace: u32,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    #[command(flatten)]
+    pub decoding: Decoding,
+    /// Tokens in the timed prompt
+    #[arg(long, value_name = "N", default_value_t = 512, value_parser = count(1 << 30))]
+    pub prefill: usize,
+    /// Tokens in the timed replies
+    #[arg(long, value_name = "N", default_value_t = 128, value_parser = count(1 << 30))]
+    pub decode: usize,
+    /// What the timed replies continue [default: random tokens]
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub prompt: Option<String>,
+}

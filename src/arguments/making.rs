@@ -1,0 +1,145 @@
+//! The flags of the commands that make, measure and export artifacts.
+
+use std::path::PathBuf;
+
+use clap::Args;
+use qconv_kernels::DType;
+use qconv_quantize::{Effort, SetRule};
+
+use super::{ExportFormat, Serving, Trust, count};
+use crate::units::parse_size;
+
+#[derive(Args)]
+pub struct Pull {
+    /// owner/name[@revision], or the URL of the model's page
+    pub repo: Option<String>,
+    #[command(flatten)]
+    pub trust: Trust,
+}
+
+#[derive(Args)]
+pub struct Convert {
+    pub source: Option<String>,
+    /// The artifact's folder [default: under QCONV_HOME]
+    #[arg(short, long, value_name = "DIR")]
+    pub output: Option<PathBuf>,
+    /// Take the MTP head from this model, for a fine-tune that lost its own
+    #[arg(long, value_name = "SOURCE")]
+    pub mtp_from: Option<String>,
+    /// Replace a different artifact in the way
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(Args)]
+pub struct CalibrationText {
+    /// Plain text or JSON Lines; may be repeated [default: the built-in text]
+    #[arg(long, value_name = "FILE")]
+    pub calibration: Vec<PathBuf>,
+    /// How many tokens to calibrate on [default: follows the model's widths]
+    #[arg(long, value_name = "N", value_parser = count(1 << 30))]
+    pub calibration_tokens: Option<usize>,
+    /// One length for every calibration sequence [default: a mix of 512 and 4096]
+    #[arg(long, value_name = "N")]
+    pub calibration_length: Option<usize>,
+}
+
+#[derive(Args)]
+pub struct Calibrate {
+    pub source: Option<String>,
+    #[command(flatten)]
+    pub text: CalibrationText,
+    /// The imatrix file
+    #[arg(short, long, value_name = "FILE")]
+    pub output: PathBuf,
+    /// Replace a different file in the way
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(Args)]
+pub struct Quantize {
+    #[command(flatten)]
+    pub artifact: Convert,
+    /// Bits per weight of the language model [default: 4.5, or 6 below a billion parameters]
+    #[arg(long, group = "target")]
+    pub bits: Option<f64>,
+    /// Bytes of the language model, such as 16GiB
+    #[arg(long, group = "target", value_parser = parse_size)]
+    pub size: Option<u64>,
+    /// One type for every large matrix, such as q4_k
+    #[arg(long = "type", group = "target", value_name = "TYPE")]
+    pub dtype: Option<DType>,
+    /// The largest size that will be served wholly from this machine's cards, or from those of --gpu-memory
+    #[arg(long, group = "target")]
+    pub fit: bool,
+    /// The type of the matrices whose GGUF name matches; may be repeated, and the last match wins
+    #[arg(long, value_name = "REGEX=TYPE")]
+    pub set: Vec<SetRule>,
+    #[command(flatten)]
+    pub text: CalibrationText,
+    /// An importance matrix from `qconv calibrate` or llama-imatrix
+    #[arg(long, value_name = "FILE")]
+    pub imatrix: Option<PathBuf>,
+    /// fast, normal or max
+    #[arg(long, default_value_t)]
+    pub effort: Effort,
+    /// How many chunks of held-out text the closing evaluation scores [default: 8]
+    #[arg(long, value_name = "N", value_parser = count(1 << 20))]
+    pub eval_chunks: Option<usize>,
+    /// Print the size, memory, disk and time needed, and stop
+    #[arg(long)]
+    pub dry_run: bool,
+    #[command(flatten, next_help_heading = "The server that --fit is for")]
+    pub serving: Serving,
+}
+
+#[derive(Args)]
+pub struct Eval {
+    /// A MODEL, or a GGUF file from any tool
+    pub model: Option<String>,
+    /// What to compare with [default: the model's own source]
+    #[arg(long, value_name = "SOURCE")]
+    pub base: Option<String>,
+    /// Scored as llama-perplexity does, in chunks of 512 tokens [default: the built-in held-out text]
+    #[arg(long, value_name = "FILE")]
+    pub text: Option<PathBuf>,
+    /// Score at most this many chunks [default: all of --text, or 8]
+    #[arg(long, value_name = "N", value_parser = count(1 << 20))]
+    pub chunks: Option<usize>,
+}
+
+#[derive(Args)]
+pub struct Inspect {
+    pub model: Option<String>,
+    /// Write a page that pictures every tensor's type and error [default: to standard output]
+    #[arg(long, value_name = "FILE", num_args = 0..=1, conflicts_with = "json")]
+    pub html: Option<Option<PathBuf>>,
+    /// Replace a different file in the way
+    #[arg(long, requires = "html")]
+    pub force: bool,
+}
+
+#[derive(Args)]
+pub struct Verify {
+    pub model: Option<String>,
+    #[command(flatten)]
+    pub trust: Trust,
+}
+
+#[derive(Args)]
+pub struct Export {
+    pub model: Option<String>,
+    /// The GGUF file, beside which a vision tower goes as mmproj-FILE; or the checkpoint's folder
+    #[arg(short, long, value_name = "FILE|DIR")]
+    pub output: PathBuf,
+    /// What to write
+    #[arg(long, default_value = "gguf")]
+    pub format: ExportFormat,
+    /// Leave out the MTP head, which older readers reject
+    #[arg(long)]
+    pub no_mtp: bool,
+    /// Replace a different file in the way
+    #[arg(long)]
+    pub force: bool,
+}
