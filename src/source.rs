@@ -46,6 +46,12 @@ pub fn pull(name: &str, commit: Option<&str>, key: Option<&PublicKey>) -> Result
     fetch(&config)
 }
 
+/// Fetches only the small files that say what the model is.
+pub fn pull_outline(name: &str, commit: Option<&str>) -> Result<Snapshot> {
+    let (config, progress) = (HubConfig::from_env()?, progress::Downloads::default());
+    qconv_hub::pull_outline(&config, &published::pinned(&config, name, commit)?, &MODEL_FILES, &check_config, &progress)
+}
+
 impl Source {
     pub fn open(location: Location) -> Result<Self> {
         Self::open_signed(location, None)
@@ -85,9 +91,7 @@ impl Source {
     /// Like [`open`](Self::open), but leaves the weights on the hub. What it gives is good only for planning.
     pub fn open_outline(location: Location) -> Result<Self> {
         let Location::Repository { name, commit: None } = &location else { return Self::open(location) };
-        let (config, progress) = (HubConfig::from_env()?, progress::Downloads::default());
-        let snapshot =
-            qconv_hub::pull_outline(&config, &config.parse_repo(name)?, &MODEL_FILES, &check_config, &progress)?;
+        let snapshot = pull_outline(name, None)?;
         if snapshot.missing_bytes == 0 || snapshot.is_artifact() {
             return Self::open(location);
         }

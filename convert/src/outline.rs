@@ -1,20 +1,23 @@
-//! A checkpoint whose weights have not been fetched: enough to plan with.
+//! A model whose weights have not been fetched: enough to plan with.
 
 use std::borrow::Cow;
+use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail};
-use qconv_format::{Architecture, MODEL_FILES, TensorSource, TensorSpec};
+use qconv_format::{Architecture, Artifact, MODEL_FILES, Manifest, TensorSource, TensorSpec};
 use qconv_kernels::DType;
 
 use crate::config::{parse_config, without_bom};
 
-/// Takes the config at its word about the MTP head and the vision tower, and the weights to be `bf16`.
+/// Takes a checkpoint's config at its word about the MTP head and the vision tower, and its weights to be `bf16`.
 pub struct Outline {
     folder: PathBuf,
     architecture: Architecture,
+    /// By name, for an artifact.
+    types: HashMap<String, DType>,
 }
 
 impl Outline {
@@ -22,7 +25,21 @@ impl Outline {
         let folder = folder.into();
         let path = folder.join("config.json");
         let config = std::fs::read(&path).with_context(|| format!("cannot read `{}`", path.display()))?;
-        Ok(Self { architecture: parse_config(&config)?, folder })
+        Ok(Self { architecture: parse_config(&config)?, folder, types: HashMap::new() })
+    }
+
+    /// Reads an artifact's manifest, or else does as [`open`](Self::open).
+    pub fn open_any(folder: impl Into<PathBuf>) -> Result<Self> {
+        let folder = folder.into();
+        if !Artifact::is_artifact(&folder) {
+            return Self::open(folder);
+        }
+        let Manifest { architecture, tensors, .. } = Manifest::read(&folder)?;
+        Ok(Self {
+            folder,
+            architecture,
+            types: tensors.into_iter().map(|tensor| (tensor.name, tensor.dtype)).collect(),
+        })
     }
 }
 
@@ -32,7 +49,8 @@ impl TensorSource for Outline {
     }
 
     fn dtype(&self, spec: &TensorSpec) -> DType {
-        if spec.role.is_always_f32() { DType::F32 } else { DType::Bf16 }
+        let plain = if spec.role.is_always_f32() { DType::F32 } else { DType::Bf16 };
+        self.types.get(&spec.name).copied().unwrap_or(plain)
     }
 
     fn read_rows(&self, spec: &TensorSpec, _: Range<usize>) -> Result<Cow<'_, [u8]>> {

@@ -15,23 +15,20 @@ use super::Common;
 use crate::arguments::{self, Serving};
 use crate::location::Location;
 use crate::output::{print, print_json};
-use crate::source::Source;
+use crate::source::pull_outline;
 use crate::{devices, machine, settings, units};
 
 pub(super) fn plan(common: &Common, arguments: arguments::Plan) -> Result<()> {
     let arguments::Plan { source, bits, serving, draft, .. } = arguments;
-    let (tensors, is_artifact): (Arc<dyn TensorSource>, _) = match settings::model(source.as_deref())? {
-        Location::Folder(folder) if Artifact::is_artifact(&folder) => (Arc::new(Artifact::open(&folder)?), true),
-        Location::Folder(folder) => (Arc::new(Outline::open(folder)?), false),
-        repository => {
-            let source = Source::open_outline(repository)?;
-            (source.tensors(), source.manifest().is_some())
-        }
+    let folder = match settings::model(source.as_deref())? {
+        Location::Folder(folder) => folder,
+        Location::Repository { name, commit } => pull_outline(&name, commit.as_deref())?.folder,
     };
+    let tensors = Outline::open_any(&folder)?;
     let architecture = tensors.architecture();
-    let bits = bits.or((!is_artifact).then(|| default_bits(architecture)));
+    let bits = bits.or((!Artifact::is_artifact(&folder)).then(|| default_bits(architecture)));
     let needs = Needs { mtp: architecture.mtp.is_some() && draft != Draft::Fixed(0), ..needs(&serving, architecture)? };
-    let sizes = bits.map_or(Sizes::Stored(&*tensors), Sizes::Bits);
+    let sizes = bits.map_or(Sizes::Stored(&tensors), Sizes::Bits);
     let plan = plan::plan(architecture, sizes, &cards_to_plan_for(common, &serving)?, &needs)?;
     if common.json {
         return print_json(&plan);
@@ -130,7 +127,7 @@ pub(super) fn table(architecture: &Architecture, plan: &Plan) -> String {
     text
 }
 
-/// Such as `both ends, layers 0-17`.
+/// Such as `embedding, output, layers 0-17`.
 fn holdings(architecture: &Architecture, plan: &Plan, device: usize) -> String {
     let kind = |(layer, shares): (usize, &Vec<Share>)| {
         let (share, whole) = (

@@ -3,10 +3,12 @@
 use std::fs;
 
 use qconv_test_cards::emulated;
+use qconv_test_hub::TestHub;
 use serde_json::{Value, json};
 
+use crate::publish::{SHARD, online, publisher, reader};
 use crate::server::Server;
-use crate::{QUICKLY, User, finish, setting};
+use crate::{QUICKLY, User, finish, in_tests, setting};
 
 impl User {
     fn on(self, cards: qconv_test_cards::Cards) -> Self {
@@ -46,6 +48,34 @@ fn a_plan_needs_only_a_config_and_fit_follows_it() {
         user.json(&format!("quantize tiny -o fitted --fit {server} {QUICKLY}"))["bits_per_weight"].as_f64().unwrap();
     assert!((4.5..5.0).contains(&bits), "{bits}");
     assert_eq!(user.json(&format!("plan fitted {server}"))["devices"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_published_model_is_planned_from_its_manifest() {
+    let hub = TestHub::start();
+    let user = online(&hub, publisher());
+    let [pinned, _] = user.run("publish made --to test/small");
+    let (expected, other) = (user.json("plan made --gpu-memory 1GiB"), reader(&hub, &user));
+    hub.clear_requests();
+    for name in ["test/small", pinned.trim()] {
+        assert_eq!(other.json(&format!("plan {name} --gpu-memory 1GiB")), expected);
+    }
+    assert!(hub.requests(SHARD).is_empty());
+    assert_ne!(user.json("plan made --gpu-memory 1GiB --bits 16"), expected);
+}
+
+/// On the CPU, as what it runs is tested on cards one by one.
+#[test]
+#[ignore = "needs curl"]
+fn the_script_for_real_cards_runs_every_step() {
+    let user = User::new();
+    let mut script = user.program(in_tests("on-a-gpu"), "");
+    script.args([env!("CARGO_BIN_EXE_qconv"), "out", "tiny"]).env("QCONV_HOME", user.path("home"));
+    script.envs([("DEVICE", "cpu"), ("TOKENS", "256"), ("QUANTIZE", "--effort fast --type q4_k")]);
+    script.envs([("DOCTOR", "--only row --skip-timing"), ("BENCH", "--prefill 8 --decode 4")]);
+    let [printed, _] = finish(&mut script, 0);
+    assert_eq!(printed.lines().filter(|line| line.starts_with("ok ")).count(), 7, "{printed}");
+    assert!(fs::read_to_string(user.path("out/tiny-serve.txt")).unwrap().contains("\"text\""));
 }
 
 #[test]

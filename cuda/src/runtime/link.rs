@@ -48,10 +48,15 @@ pub(crate) fn send(buffer: &Buffer, to: &Arc<Card>) -> Result<Buffer, DeviceErro
         card.fail(card.lost(refusal));
         card.lost(refusal)
     };
-    for card in [from, to] {
-        lock(&card.queue).send(&card.context).map_err(|refusal| lose(card, refusal))?;
+    // The queues stay locked, as another thread's capture would swallow the copy. Their order rules out a deadlock.
+    let mut cards = [from, to];
+    cards.sort_by_key(|card| Arc::as_ptr(card));
+    let mut queues = cards.map(|card| lock(&card.queue));
+    for (card, queue) in cards.iter().zip(&mut queues) {
+        queue.send(&card.context).map_err(|refusal| lose(card, refusal))?;
     }
     transfer(from, source, to, target, buffer.bytes).map_err(|refusal| lose(from, refusal))?;
+    drop(queues);
     Ok(copy)
 }
 

@@ -1,207 +1,164 @@
-//! Runs the recorded tokens through a loaded model, on the devices and kernels that serving will use.
+//! Judges a loaded model's answers.
+//!
+//! The distance from the record builds up over the layers. A deep layer is a small part of it, and some models blow
+//! plain rounding up to any size. So the record only says where to look, and two experiments settle the doubtful cases:
+//! the CPU computes a layer from the same input as the cards, and nudged inputs show how far rounding can move this model.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use anyhow::{Error, Result, anyhow, ensure};
-use qconv_format::{Architecture, FeedForward, Fingerprint, LayerSummary, Section, TensorSource, TopLogits};
-use qconv_kernels::{Cpu, Device, KvType, Matrix, PAGE_TOKENS, Precision};
+use anyhow::{Error, Result, anyhow};
+use qconv_format::{Fingerprint, LayerSummary, Section, TensorSource, TopLogits};
+use qconv_kernels::{Cpu, Device, KvType, Precision};
 
-use super::{BUCKETS, SCORED, describe, last_rows, summarize};
-use crate::batch::on_each;
-use crate::cache::LayerCache;
-use crate::model::{Stream, rows_of};
-use crate::shared_layer::{Observer, SharedLayer};
-use crate::{CacheSize, Model, Segment};
+use super::replay::{Replay, Trace, pick};
+use super::{BUCKETS, describe, last_rows};
+use crate::shared_layer::SharedLayer;
+use crate::{Model, streaming};
 
-/// Largest relative distance from the record. Rounding on another device or cache type moves a few percent; a wrong
-/// kernel or weight moves about 100%.
+/// Largest relative distance. Rounding on another device or cache type moves a trained model a few percent; a wrong
+/// kernel or weight moves its result about 100%.
 const TOLERANCE: f32 = 0.25;
+/// A layer that adds this much to the distance is computed again.
+const JUMP: f32 = 0.05;
+/// Rounding explains a distance if a nudge moves the model at least this share of it.
+const EXPLAINED_SHARE: f32 = 0.5;
+const MOST_NUDGES: u64 = 8;
 
-/// Fails if an output is far from the record, and names the layer that moved it most and that layer's devices.
-/// Recorded expert choices are replayed, since rounding flips close routes.
+/// Fails if an output is farther from the record than rounding explains, and names the layer that moved it most and
+/// that layer's devices.
 pub fn check(model: &Model, kv_type: KvType, recorded: &Fingerprint) -> Result<()> {
-    Check::new(model, kv_type, recorded, None)?.run()
+    Check::new(Replay::new(model, kv_type, recorded)?, None)?.run()
 }
 
-/// [`check`] that can also tell which of a layer's devices is wrong, by computing its share from `source` on the CPU.
+/// [`check`] that also holds the cards' doubtful layers to the CPU, which computes them from `source`. That finds
+/// smaller faults, and tells which of a layer's devices is wrong.
 pub fn check_against(model: &Model, kv_type: KvType, recorded: &Fingerprint, source: &dyn TensorSource) -> Result<()> {
-    Check::new(model, kv_type, recorded, Some(source))?.run()
+    Check::new(Replay::new(model, kv_type, recorded)?, Some(source))?.run()
 }
 
+/// Its stages are the layers, the output head, and then the MTP layer and its logits if they are loaded.
 struct Check<'a> {
-    model: &'a Model,
-    recorded: &'a Fingerprint,
+    replay: Replay<'a>,
     source: Option<&'a dyn TensorSource>,
-    size: CacheSize,
-    pages: Vec<u32>,
-    /// The tokens as a server meets them: a prompt, a step with drafts, and a plain step.
-    steps: [Range<usize>; 3],
-}
-
-/// The layer that has added the most distance so far.
-struct Suspect {
-    index: usize,
-    added: f32,
-    /// Its input in each step, if several devices share it.
-    inputs: Vec<Vec<f32>>,
+    trace: Trace,
+    /// For each nudge so far, how far it moved each stage.
+    nudges: Vec<Vec<f32>>,
 }
 
 impl<'a> Check<'a> {
-    fn new(
-        model: &'a Model,
-        kv_type: KvType,
-        recorded: &'a Fingerprint,
-        source: Option<&'a dyn TensorSource>,
-    ) -> Result<Self> {
-        ensure!(
-            fits(recorded, model.architecture()),
-            "the manifest's fingerprint does not fit its architecture\nhint: make the artifact again from its source"
-        );
-        let (length, pages) = (recorded.tokens.len(), recorded.tokens.len().div_ceil(PAGE_TOKENS));
-        let (size, steps) =
-            (CacheSize { pages, slots: 1, kv_type }, [0..length - 4, length - 4..length - 1, length - 1..length]);
-        Ok(Self { model, recorded, source, size, pages: (0..).take(pages).collect(), steps })
+    fn new(replay: Replay<'a>, source: Option<&'a dyn TensorSource>) -> Result<Self> {
+        Ok(Self { trace: replay.run(None)?, replay, source, nudges: Vec::new() })
     }
 
-    fn segment(&self, rows: &Range<usize>) -> Segment<'_> {
-        let tentative = if *rows == self.steps[1] { rows.len() - 1 } else { 0 };
-        Segment {
-            tokens: &self.recorded.tokens[rows.clone()],
-            start: rows.start,
-            pages: &self.pages,
-            slot: 0,
-            tentative,
-        }
-    }
-
-    fn run(&self) -> Result<()> {
-        let (model, home) = (self.model, self.model.device());
-        let embed = |rows| Stream { residual: model.embed(&[self.segment(rows)]), device: 0 };
-        let mut streams: Vec<Stream> = self.steps.iter().map(embed).collect();
-        let (mut suspect, mut before) = (Suspect { index: 0, added: f32::MIN, inputs: Vec::new() }, 0.0);
-        for (index, layer) in model.layers.iter().enumerate() {
-            streams = streams.into_iter().map(|stream| model.moved(stream, layer.lead())).collect::<Result<_, _>>()?;
-            let (lead, mut residuals) =
-                (&*model.devices[layer.lead()], streams.iter_mut().map(|it| &mut it.residual).collect::<Vec<_>>());
-            let inputs = residuals.iter().filter(|_| layer.0.len() > 1).map(|residual| lead.download(residual));
-            let inputs = inputs.collect::<Result<_, _>>()?;
-            self.run_layer(index, layer, &model.devices, &mut residuals, &mut |_, _| {})?;
-            let mut off = 0f32;
-            for (residual, rows) in residuals.iter().zip(&self.steps) {
-                off = off.max(layer_distance(&summarize(lead, residual, None)?, &self.recorded.layers[index], rows));
+    fn run(mut self) -> Result<()> {
+        let (distances, layers) = (self.distances_from(self.replay.recorded), self.replay.model.layers.len());
+        let added = |stage: usize| distances[stage] - stage.checked_sub(1).map_or(0.0, |before| distances[before]);
+        for (stage, &off) in distances.iter().enumerate() {
+            if off > TOLERANCE || added(stage) > JUMP {
+                self.compare_with_cpu(stage)?;
             }
-            if off - before > suspect.added {
-                suspect = Suspect { index, added: off - before, inputs };
-            }
-            if off > TOLERANCE {
-                return Err(mismatch(&self.blame(&suspect)?, &describe(Section::Layer(suspect.index)), off));
-            }
-            before = off;
-        }
-        let streams = streams.into_iter().map(|stream| model.moved(stream, 0)).collect::<Result<Vec<_>, _>>()?;
-        let rows =
-            streams.iter().flat_map(|Stream { residual, .. }| (0..residual.rows()).map(move |row| (residual, row)));
-        let states = model.final_norm(&home.gather(&rows.collect::<Vec<_>>()));
-        self.judge("the output head", self.logit_distance(&states, &self.recorded.logits)?)?;
-        self.run_mtp(&states)
-    }
-
-    fn run_layer(
-        &self,
-        index: usize,
-        layer: &SharedLayer,
-        devices: &[Arc<dyn Device>],
-        residuals: &mut [&mut Matrix],
-        observe: &mut Observer,
-    ) -> Result<()> {
-        let (mut caches, experts) = (layer.new_caches(self.size)?, &self.recorded.layers[index].experts);
-        let active = experts.len() / self.recorded.tokens.len();
-        for (residual, rows) in residuals.iter_mut().zip(&self.steps) {
-            let (segments, forced) = ([self.segment(rows)], &experts[rows.start * active..rows.end * active]);
-            let rotaries = self.model.rotaries(devices, &segments);
-            layer.step(
-                residual,
-                &on_each(&segments, &rotaries),
-                &mut caches,
-                (active > 0).then_some(forced),
-                observe,
-            )?;
-            if let drafts @ 1.. = segments[0].tentative {
-                caches.iter_mut().for_each(|cache| cache.accept(0, drafts));
+            if off > TOLERANCE && !self.is_rounding(stage, off)? {
+                let worst = (0..=stage).max_by(|&a, &b| added(a).total_cmp(&added(b)));
+                let suspect = worst.filter(|_| stage < layers).unwrap_or(stage);
+                let names: Vec<String> = self.devices(suspect).iter().map(|device| device.name()).collect();
+                return Err(self.mismatch(&names.join(" + "), suspect, "recorded with the model", off));
             }
         }
         Ok(())
     }
 
-    fn run_mtp(&self, states: &Matrix) -> Result<()> {
-        let Some(recorded) = self.recorded.mtp_layer.as_ref().filter(|_| self.model.has_mtp()) else { return Ok(()) };
-        let (model, rows) = (self.model, states.rows() - 1);
-        let (segments, previous) = ([self.segment(&(1..rows + 1))], rows_of(model.device(), states, 0..rows));
-        let (head, mut residual, rotary) = model.begin_draft(&segments, &model.embed(&segments), &previous);
-        let cache = &mut LayerCache::new(&model.devices[0], head.mixer, self.size)?;
-        let forced = Some(&recorded.experts[..]).filter(|experts| !experts.is_empty());
-        head.step(&mut residual, &on_each(&segments, &rotary)[0], cache, forced);
-        let found = summarize(model.device(), &residual, None)?;
-        self.judge(&describe(Section::Mtp), layer_distance(&found, recorded, &(0..rows)))?;
-        self.judge(
-            "the MTP head's logits",
-            self.logit_distance(&head.mtp_output(&residual), &self.recorded.mtp_logits)?,
+    fn distances_from(&self, expected: &Fingerprint) -> Vec<f32> {
+        let found = &self.trace.answers;
+        let of_layer = |(found, expected)| {
+            self.replay.steps.iter().map(|rows| layer_distance(found, expected, rows)).fold(0.0, f32::max)
+        };
+        let mut distances: Vec<f32> = found.layers.iter().zip(&expected.layers).map(of_layer).collect();
+        distances.push(logit_distance(&found.logits, &expected.logits));
+        if let Some((layer, expected_layer)) = found.mtp_layer.as_ref().zip(expected.mtp_layer.as_ref()) {
+            distances.push(layer_distance(layer, expected_layer, &(0..layer.rms.len())));
+            distances.push(logit_distance(&found.mtp_logits, &expected.mtp_logits));
+        }
+        distances
+    }
+
+    /// A wrong model is as steady under a nudge as a right one.
+    fn is_rounding(&mut self, stage: usize, off: f32) -> Result<bool> {
+        let explains =
+            |moves: &Vec<f32>| moves[..=stage].iter().any(|&moved| moved.is_finite() && moved >= EXPLAINED_SHARE * off);
+        while !self.nudges.iter().any(explains) {
+            let seed = self.nudges.len() as u64;
+            if seed == MOST_NUDGES {
+                return Ok(false);
+            }
+            self.nudges.push(self.distances_from(&self.replay.run(Some(seed))?.answers));
+        }
+        Ok(true)
+    }
+
+    /// Passes a stage that is on the CPU anyway, and the MTP head, which cannot change a reply.
+    fn compare_with_cpu(&self, stage: usize) -> Result<()> {
+        let (Replay { model, recorded, .. }, devices) = (&self.replay, self.devices(stage));
+        let is_on_cards = stage <= model.layers.len() && devices.iter().any(|device| device.memory().is_some());
+        let Some(source) = self.source.filter(|_| is_on_cards) else { return Ok(()) };
+        let (cpu, input): (Arc<dyn Device>, _) = (Arc::new(Cpu::new(1)), &self.trace.residuals[stage]);
+        let distances = match model.layers.get(stage) {
+            Some(layer) => {
+                let cpus = vec![cpu; model.devices.len()];
+                let shares: Vec<_> = layer.0.iter().map(|part| part.share.clone()).collect();
+                let twin = SharedLayer::load(&cpus, source, Section::Layer(stage), &shares, Precision::Reduced)?;
+                let found = self.replay.contributions(stage, layer, &model.devices, input)?;
+                let pairs = found.into_iter().zip(self.replay.contributions(stage, &twin, &cpus, input)?);
+                pairs.map(|((part, found), (_, expected))| (part, distance(&found, &expected, &expected))).collect()
+            }
+            None => {
+                let residual = cpu.upload(recorded.tokens.len(), model.architecture().hidden_size, input.clone());
+                let states = streaming::final_norm(&*cpu, source, &last_rows(&*cpu, &residual))?;
+                let expected = pick(&streaming::logits(&*cpu, source, &states)?, &recorded.logits);
+                vec![(0, logit_distance(&self.trace.answers.logits, &expected))]
+            }
+        };
+        match distances.into_iter().find(|&(_, off)| off > TOLERANCE) {
+            Some((part, off)) => Err(self.mismatch(&devices[part].name(), stage, "that the CPU gives", off)),
+            None => Ok(()),
+        }
+    }
+
+    fn devices(&self, stage: usize) -> Vec<&'a dyn Device> {
+        let model = self.replay.model;
+        let of_parts = |layer: &'a SharedLayer| layer.0.iter().map(|part| part.layer.device()).collect();
+        model.layers.get(stage).map_or_else(|| vec![model.device()], of_parts)
+    }
+
+    fn mismatch(&self, devices: &str, stage: usize, answer: &str, off: f32) -> Error {
+        let part = match stage.checked_sub(self.replay.model.layers.len()) {
+            None => describe(Section::Layer(stage)),
+            Some(0) => "the output head".into(),
+            Some(1) => describe(Section::Mtp),
+            Some(_) => "the MTP head's output".into(),
+        };
+        anyhow!(
+            "on {devices}, {part} does not give the answer {answer}: it is {:.0}% off, and {:.0}% is allowed\n\
+             hint: the hardware or this build computes wrongly; `qconv doctor` tests it, and `--skip-check` runs the model anyway",
+            100.0 * off,
+            100.0 * TOLERANCE
         )
     }
-
-    /// The name of the first device whose share differs from the CPU's, or else those of all the layer's devices.
-    fn blame(&self, Suspect { index, inputs, .. }: &Suspect) -> Result<String> {
-        let (layer, devices) = (&self.model.layers[*index], &self.model.devices);
-        let names: Vec<String> = layer.0.iter().map(|part| part.layer.device().name()).collect();
-        let Some(source) = self.source.filter(|_| names.len() > 1) else { return Ok(names.join(" + ")) };
-        let outputs = |layer: &SharedLayer, devices: &[Arc<dyn Device>]| -> Result<Vec<(usize, Vec<f32>)>> {
-            let width = self.model.architecture().hidden_size;
-            let upload = |values: &Vec<f32>| devices[layer.lead()].upload(values.len() / width, width, values.clone());
-            let (mut residuals, mut outputs): (Vec<_>, _) = (inputs.iter().map(upload).collect(), Vec::new());
-            let observe = &mut |part: usize, output: &Matrix| {
-                outputs.push((part, layer.0[part].layer.device().download(output).unwrap_or_default()));
-            };
-            self.run_layer(*index, layer, devices, &mut residuals.iter_mut().collect::<Vec<_>>(), observe)?;
-            Ok(outputs)
-        };
-        let cpus = vec![Arc::new(Cpu::new(1)) as Arc<dyn Device>; devices.len()];
-        let shares: Vec<_> = layer.0.iter().map(|part| part.share.clone()).collect();
-        let twin = SharedLayer::load(&cpus, source, Section::Layer(*index), &shares, Precision::Reduced)?;
-        let mut pairs = outputs(layer, devices)?.into_iter().zip(outputs(&twin, &cpus)?);
-        let wrong = pairs.find(|((_, found), (_, expected))| distance(found, expected, expected) > TOLERANCE);
-        Ok(wrong.map_or_else(|| names.join(" + "), |((part, _), _)| names[part].clone()))
-    }
-
-    fn judge(&self, part: &str, off: f32) -> Result<()> {
-        if off <= TOLERANCE { Ok(()) } else { Err(mismatch(&self.model.device().name(), part, off)) }
-    }
-
-    fn logit_distance(&self, states: &Matrix, recorded: &[TopLogits]) -> Result<f32> {
-        let (model, home) = (self.model, self.model.device());
-        let logits = home.download(&model.logits(&last_rows(home, states)))?;
-        let rows = logits.chunks(model.architecture().vocab_size).zip(recorded);
-        let found: Vec<f32> =
-            rows.flat_map(|(logits, top)| top.tokens.iter().map(|&token| logits[token as usize])).collect();
-        let expected: Vec<f32> = recorded.iter().flat_map(|top| &top.logits).copied().collect();
-        Ok(distance(&found, &expected, &expected))
-    }
-}
-
-fn mismatch(devices: &str, part: &str, off: f32) -> Error {
-    anyhow!(
-        "on {devices}, {part} does not give the answer recorded with the model: it is {:.0}% off, and {:.0}% is allowed\n\
-         hint: the hardware or this build computes wrongly; `qconv doctor` tests it, and `--skip-check` runs the model anyway",
-        100.0 * off,
-        100.0 * TOLERANCE
-    )
 }
 
 /// One row's sketch can be near zero by chance, so its error is set against the sketches of all rows.
-fn layer_distance(found: &LayerSummary, recorded: &LayerSummary, rows: &Range<usize>) -> f32 {
-    let rms = recorded.rms.get(rows.clone()).unwrap_or_default();
-    let sketch = recorded.sketch.get(BUCKETS * rows.start..BUCKETS * rows.end).unwrap_or_default();
-    distance(&found.rms, rms, rms).max(distance(&found.sketch, sketch, &recorded.sketch))
+fn layer_distance(found: &LayerSummary, expected: &LayerSummary, rows: &Range<usize>) -> f32 {
+    let [(found_rms, found_sketch), (rms, sketch)] = [found, expected].map(|summary| {
+        let sketch = summary.sketch.get(BUCKETS * rows.start..BUCKETS * rows.end);
+        (summary.rms.get(rows.clone()).unwrap_or_default(), sketch.unwrap_or_default())
+    });
+    distance(found_rms, rms, rms).max(distance(found_sketch, sketch, &expected.sketch))
+}
+
+fn logit_distance(found: &[TopLogits], expected: &[TopLogits]) -> f32 {
+    let [found, expected]: [Vec<f32>; 2] =
+        [found, expected].map(|rows| rows.iter().flat_map(|top| &top.logits).copied().collect());
+    distance(&found, &expected, &expected)
 }
 
 /// The root mean square of the error over that of `scale`. Infinite if either is not a number.
@@ -210,22 +167,4 @@ fn distance(found: &[f32], expected: &[f32], scale: &[f32]) -> f32 {
     let size = scale.iter().map(|value| value * value).sum::<f32>().max(f32::MIN_POSITIVE) / scale.len() as f32;
     let distance = (error / found.len() as f32 / size).sqrt();
     if found.len() == expected.len() && !distance.is_nan() { distance } else { f32::INFINITY }
-}
-
-/// Whether running the record is safe: it comes from a file.
-fn fits(recorded: &Fingerprint, architecture: &Architecture) -> bool {
-    let length = recorded.tokens.len();
-    let known = |tokens: &[u32]| tokens.iter().all(|&token| (token as usize) < architecture.vocab_size);
-    let layer_fits = |layer: &LayerSummary, rows: usize| match architecture.feed_forward {
-        FeedForward::Dense { .. } => layer.experts.is_empty(),
-        FeedForward::Experts { count, active, .. } => {
-            layer.experts.len() == rows * active && layer.experts.iter().all(|&expert| (expert as usize) < count)
-        }
-    };
-    (SCORED + 1..=1024).contains(&length)
-        && known(&recorded.tokens)
-        && recorded.layers.len() == architecture.layers.len()
-        && recorded.layers.iter().all(|layer| layer_fits(layer, length))
-        && recorded.mtp_layer.as_ref().map_or(architecture.mtp.is_none(), |layer| layer_fits(layer, length - 1))
-        && recorded.logits.iter().chain(&recorded.mtp_logits).all(|top| known(&top.tokens))
 }

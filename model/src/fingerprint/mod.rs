@@ -1,6 +1,7 @@
 //! Recording what a model answers to a fixed input, and checking a loaded model against the record.
 
 mod check;
+mod replay;
 
 use std::sync::Arc;
 
@@ -69,11 +70,16 @@ fn describe(section: Section) -> String {
     if let Section::Layer(index) = section { format!("layer {index}") } else { "the MTP layer".to_owned() }
 }
 
-/// The sketch is part of the format: column `c` goes to bucket `c % 4`, negated where `c * 0x9e3779b1` has bit 31 set.
 fn summarize(device: &dyn Device, residual: &Matrix, routing: Option<Routing>) -> Result<LayerSummary> {
     let experts = routing.map(|routing| device.routes(&routing)).transpose()?.map(|routes| routes.experts);
-    let mut summary = LayerSummary { rms: Vec::new(), sketch: Vec::new(), experts: experts.unwrap_or_default() };
-    for row in device.download(residual)?.chunks(residual.columns()) {
+    let summary = summarize_rows(&device.download(residual)?, residual.columns());
+    Ok(LayerSummary { experts: experts.unwrap_or_default(), ..summary })
+}
+
+/// The sketch is part of the format: column `c` goes to bucket `c % 4`, negated where `c * 0x9e3779b1` has bit 31 set.
+fn summarize_rows(values: &[f32], width: usize) -> LayerSummary {
+    let mut summary = LayerSummary { rms: Vec::new(), sketch: Vec::new(), experts: Vec::new() };
+    for row in values.chunks(width) {
         let rms = (row.iter().map(|&value| f64::from(value).powi(2)).sum::<f64>() / row.len() as f64).sqrt() as f32;
         let mut buckets = [0.0; BUCKETS];
         for (column, value) in row.iter().enumerate() {
@@ -83,7 +89,7 @@ fn summarize(device: &dyn Device, residual: &Matrix, routing: Option<Routing>) -
         summary.rms.push(rms);
         summary.sketch.extend(buckets);
     }
-    Ok(summary)
+    summary
 }
 
 fn best(logits: &[f32]) -> TopLogits {

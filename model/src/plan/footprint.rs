@@ -140,15 +140,16 @@ impl<'a> Scale<'a> {
         self.add_cache(footprint, Section::Layer(layer), share, pools);
     }
 
-    /// Each card and then the CPU, before any layer is placed.
+    /// Each card and then the CPU, before any layer is placed, with the scratch space for whole layers.
     pub(super) fn empty_devices(&self, pools: Pools) -> Vec<Footprint> {
         let (architecture, needs) = (self.architecture, self.needs);
+        let whole: Vec<_> = (0..self.layers.len()).map(|layer| self.demand(layer, &self.whole(layer), true)).collect();
         let cards = self.cards.iter().map(|card| (card.name.as_str(), Some(card.memory), card.margin()));
         let device = |(index, (name, memory, margin)): (usize, (&str, _, _))| Footprint {
             name: name.into(),
             memory,
             margin,
-            scratch: self.scratch(index == 0, pools),
+            scratch: self.scratch(index, &whole, pools),
             ..Footprint::default()
         };
         let mut devices: Vec<_> = cards.chain([("cpu", needs.host_memory, 0)]).enumerate().map(device).collect();
@@ -164,40 +165,78 @@ impl<'a> Scale<'a> {
 
     pub(super) fn footprints(&self, placement: &Placement, pools: Pools) -> Vec<Footprint> {
         let mut devices = self.empty_devices(pools);
+        let mut demands = vec![Vec::new(); devices.len()];
         for (layer, shares) in placement.layers.iter().enumerate() {
             for (index, share) in shares.iter().enumerate() {
                 self.add_share(&mut devices[share.device], layer, share, index == 0, pools);
+                demands[share.device].push(self.demand(layer, share, index == 0));
             }
         }
-        let host = devices.last_mut().expect("the CPU comes last");
-        host.scratch *= usize::from(host.weights > 0);
+        for (index, (device, demands)) in devices.iter_mut().zip(demands).enumerate() {
+            device.scratch = if device.weights > 0 { self.scratch(index, &demands, pools) } else { 0 };
+        }
         devices
     }
 
-    /// The most that a step holds at once. A linear layer's input counts 1.5 times, as it is also kept in 8 bits.
-    fn scratch(&self, is_home: bool, pools: Pools) -> usize {
-        let (architecture, parallel, attention) = (self.architecture, self.needs.parallel, self.architecture.attention);
-        let (hidden, inner) = (architecture.hidden_size, attention.heads * attention.head_size);
-        let attending = inner * 9 / 2 + 2 * attention.kv_heads * attention.head_size;
-        let recurring =
-            architecture.delta_net.map_or(0, |delta| (4 * delta.key_heads + 6 * delta.value_heads) * delta.head_size);
-        let feeding = match architecture.feed_forward {
-            FeedForward::Dense { width } => width * 7 / 2,
-            FeedForward::Experts { count, active, width, shared_width } => {
-                count + 2 * hidden + shared_width * 7 / 2 + active * (hidden + width * 7 / 2)
-            }
+    fn whole(&self, layer: usize) -> Share {
+        Share::whole(0, self.architecture, Section::Layer(layer))
+    }
+
+    /// A linear layer's input counts 1.5 times, as it is also kept in 8 bits.
+    fn demand(&self, layer: usize, share: &Share, leads: bool) -> Demand {
+        let hidden = self.architecture.hidden_size;
+        let (mixing, heads) = match self.mixer(Section::Layer(layer), share) {
+            Some(Mixer::Attention(shape)) => (attending(shape.heads, shape.kv_heads, shape.head_size), shape.heads),
+            Some(Mixer::DeltaNet(shape)) => ((4 * shape.key_heads + 6 * shape.value_heads) * shape.head_size, 0),
+            None => (0, 0),
         };
+        let routed = match self.architecture.feed_forward {
+            FeedForward::Experts { count, active, width, .. } if !share.experts.is_empty() => {
+                count + 2 * hidden + active * (hidden + width * 7 / 2)
+            }
+            _ => 0,
+        };
+        let feeding = share.width.len() * 7 / 2 + routed;
+        Demand { floats: mixing.max(feeding) + hidden * if leads { 5 } else { 3 }, heads, leads }
+    }
+
+    /// The most that a step holds at once on a device.
+    fn scratch(&self, device: usize, demands: &[Demand], pools: Pools) -> usize {
+        let (architecture, parallel, attention) = (self.architecture, self.needs.parallel, self.architecture.attention);
+        let (hidden, drafts) = (architecture.hidden_size, device == 0 && self.needs.mtp);
         let decoded = parallel * (1 + MAX_TENTATIVE);
         let step_rows = self.prefill_rows.min(parallel * pools.context) + decoded;
         let piece_rows = self.piece_rows.map_or(step_rows, |rows| step_rows.min(rows + MAX_TENTATIVE));
-        let in_layer = piece_rows * (attending.max(recurring).max(feeding) + 5 * hidden) + step_rows * 3 * hidden;
-        let reading = (step_rows + parallel * DRAFT_BACKLOG) * (attending + 6 * hidden);
-        let sampling = 2 * decoded * architecture.vocab_size + 3 * step_rows * hidden;
-        let floats = if is_home { in_layer.max(reading * usize::from(self.needs.mtp)).max(sampling) } else { in_layer };
-
-        let partials = piece_rows * attention.heads * (pools.context / 16).max(16) * 4 * (attention.head_size + 4);
+        let in_layer =
+            |demand: &Demand| piece_rows * demand.floats + usize::from(demand.leads) * step_rows * 3 * hidden;
+        let mut floats = demands.iter().map(in_layer).max().unwrap_or(0);
+        if device == 0 {
+            floats = floats.max(2 * decoded * architecture.vocab_size + 3 * step_rows * hidden);
+        }
+        let mut heads = demands.iter().map(|demand| demand.heads).max().unwrap_or(0);
+        if drafts {
+            let reading = attending(attention.heads, attention.kv_heads, attention.head_size) + 6 * hidden;
+            (floats, heads) = (floats.max((step_rows + parallel * DRAFT_BACKLOG) * reading), attention.heads);
+        }
+        let partials = piece_rows * heads * (pools.context / 16).max(16) * 4 * (attention.head_size + 4);
         let tables = parallel * (pools.context + 24 * pools.context.min(architecture.vocab_size)) + (64 << 10);
         // A quarter more, for the gaps between buffers that come and go.
         5 * floats + partials.min(ATTENTION_WORKSPACE) + tables
     }
+}
+
+/// What one share of a layer needs while it runs.
+#[derive(Clone)]
+struct Demand {
+    /// For each row.
+    floats: usize,
+    /// Of attention.
+    heads: usize,
+    /// Whether it also holds the residual stream.
+    leads: bool,
+}
+
+/// Floats for each row.
+fn attending(heads: usize, kv_heads: usize, head_size: usize) -> usize {
+    heads * head_size * 9 / 2 + 2 * kv_heads * head_size
 }

@@ -1,8 +1,7 @@
 //! The planner, on shapes alone.
 
 use fastrand::Rng;
-use qconv_convert::Outline;
-use qconv_format::{Architecture, TensorSource};
+use qconv_format::TensorSource;
 use qconv_kernels::KvType;
 use qconv_model::plan::{Card, Needs, Plan, Sizes, Split, largest_fit, plan};
 
@@ -56,10 +55,6 @@ fn heads_that_do_not_allow_a_tensor_split_get_the_layer_split_offered() {
     let needs = Needs { split: Split::Tensor, ..Needs::default() };
     let message = plan(&architecture, Sizes::Bits(4.5), &cards(&[999; 3]), &needs).unwrap_err().to_string();
     assert!(message.contains("2 key heads") && message.ends_with("use --split layer"), "{message}");
-}
-
-fn real(name: &str) -> Architecture {
-    Outline::open(shared("../reference/qwen35").join(name)).unwrap().architecture().clone()
 }
 
 #[test]

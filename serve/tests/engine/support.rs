@@ -9,8 +9,8 @@ use std::time::Duration;
 
 use anyhow::Result;
 use fastrand::Rng;
-use qconv_convert::Checkpoint;
 use qconv_convert::synthetic::{Synthetic, tiny};
+use qconv_convert::{Checkpoint, Outline};
 use qconv_format::{Architecture, Attention, DeltaNet, Family, FeedForward, Role, TensorSource, TensorSpec};
 use qconv_kernels::{Cpu, DType, Device, Precision, Search, Solver};
 use qconv_model::{LoadOptions, Model};
@@ -24,6 +24,14 @@ pub fn fixture() -> PathBuf {
 
 pub fn shared(model: &str) -> PathBuf {
     Path::new(&std::env::var("QCONV_SHARED").expect("QCONV_SHARED names the shared folder")).join("models").join(model)
+}
+
+pub fn real_configs() -> PathBuf {
+    shared("../reference/qwen35")
+}
+
+pub fn real(name: &str) -> Architecture {
+    Outline::open(real_configs().join(name)).unwrap().architecture().clone()
 }
 
 #[derive(Deserialize)]

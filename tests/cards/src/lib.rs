@@ -12,12 +12,13 @@ use std::{env, fs, thread};
 
 use qconv_cuda::{Compiler, Cuda};
 use serde_json::Value;
+use tempfile::{NamedTempFile, TempPath};
 
-const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../with-emulated-gpus");
+pub const SCRIPT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../with-emulated-gpus");
 const CASE: &str = "QCONV_TEST_CASE";
 /// If set, the cases that any card can run take the machine's own.
 const REAL: &str = "QCONV_REAL_GPUS";
-const PASSED: &str = "the case has passed";
+const RESULT: &str = "the case gives: ";
 
 /// The script builds the library once, and is told where it is from then on.
 static LIBRARY: LazyLock<String> = LazyLock::new(|| {
@@ -32,6 +33,20 @@ thread_local!(static CASES: Cell<usize> = const { Cell::new(0) });
 pub struct Cards {
     sizes: String,
     variables: Vec<(String, String)>,
+}
+
+/// What a case that ran to its end has left behind.
+pub struct Outcome {
+    pub result: String,
+    pub stderr: String,
+    trace: Option<TempPath>,
+}
+
+impl Outcome {
+    /// Everything that the driver did, if the case was traced.
+    pub fn events(&self) -> Vec<Value> {
+        self.trace.as_deref().map(read_trace).unwrap_or_default()
+    }
 }
 
 /// Such as `70:512,86:1024`: compute capability and MiB.
@@ -63,43 +78,62 @@ impl Cards {
     }
 
     pub fn run(&self, case: impl FnOnce(Vec<Cuda>)) {
-        let number = CASES.replace(CASES.get() + 1).to_string();
-        match env::var(CASE) {
-            Ok(wanted) if wanted == number => {
-                case(open(0..self.sizes.split(',').count()));
-                println!("{PASSED}");
-                std::process::exit(0)
-            }
-            Ok(_) => {}
-            Err(_) => self.spawn(&number),
-        }
+        self.on_open_cards(false, case);
     }
 
     /// [`run`](Self::run), such that the case can ask for its [`events`].
     pub fn traced(&self, case: impl FnOnce(Vec<Cuda>)) {
-        let trace = tempfile::NamedTempFile::new().unwrap().into_temp_path();
-        if env::var_os(CASE).is_some() {
-            drop(trace);
-            return self.run(case);
-        }
-        self.clone().with("EMULATED_TRACE", trace.to_str().unwrap()).run(case);
+        self.on_open_cards(true, case);
     }
 
-    fn spawn(&self, number: &str) {
+    fn on_open_cards(&self, is_traced: bool, case: impl FnOnce(Vec<Cuda>)) {
+        self.isolate(is_traced, || {
+            case(open(0..self.sizes.split(',').count()));
+            String::new()
+        });
+    }
+
+    /// Runs a case that opens the driver itself. `None` within the process of a later case.
+    pub fn isolate(&self, is_traced: bool, case: impl FnOnce() -> String) -> Option<Outcome> {
+        let number = CASES.replace(CASES.get() + 1).to_string();
+        match env::var(CASE) {
+            Ok(wanted) if wanted == number => {
+                println!("\n{RESULT}{}", case());
+                std::process::exit(0)
+            }
+            Ok(_) => None,
+            Err(_) => Some(self.spawn(&number, is_traced)),
+        }
+    }
+
+    fn spawn(&self, number: &str, is_traced: bool) -> Outcome {
+        let trace = is_traced.then(|| NamedTempFile::new().unwrap().into_temp_path());
         let output = (self.command(env::current_exe().unwrap()).env(CASE, number))
+            .envs(trace.iter().map(|path| ("EMULATED_TRACE", path)))
             .args(["--include-ignored", "--nocapture", "--exact", thread::current().name().unwrap()])
             .output()
             .unwrap();
-        let [stdout, stderr] = [&output.stdout, &output.stderr].map(|bytes| String::from_utf8_lossy(bytes));
+        let [stdout, stderr] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
         print!("{stdout}");
-        assert!(stdout.contains(PASSED), "case {number} on {} {:?}:\n{stderr}", self.sizes, self.variables);
+        let Some(result) = stdout.lines().find_map(|line| line.strip_prefix(RESULT)) else {
+            panic!("case {number} on {} {:?}: {}\n{stderr}", self.sizes, self.variables, output.status)
+        };
+        Outcome { result: result.into(), stderr, trace }
     }
 }
 
 /// Everything that the driver has done so far in a [`traced`](Cards::traced) case.
 pub fn events() -> Vec<Value> {
-    let trace = fs::read_to_string(env::var("EMULATED_TRACE").unwrap()).unwrap();
-    trace.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    read_trace(env::var("EMULATED_TRACE").unwrap().as_ref())
+}
+
+fn read_trace(path: &Path) -> Vec<Value> {
+    fs::read_to_string(path).unwrap().lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+}
+
+/// Whether `QCONV_EXHAUSTIVE` asks for every combination, where a test otherwise takes enough to cover each value.
+pub fn is_exhaustive() -> bool {
+    env::var_os("QCONV_EXHAUSTIVE").is_some()
 }
 
 /// The compiled kernels that all tests share, beside the test programs.

@@ -1,51 +1,15 @@
-use std::borrow::Cow;
-use std::ops::Range;
-use std::path::PathBuf;
 use std::sync::Arc;
 
-use qconv_convert::Outline;
 use qconv_cuda::Cuda;
-use qconv_format::{Architecture, TensorSource, TensorSpec};
+use qconv_format::TensorSource;
 use qconv_kernels::{Cpu, DType, KvType};
 use qconv_model::plan::{Card, Needs, Plan, Sizes, Split, plan};
 use qconv_serve::engine::{Draft, EngineConfig, FinishReason, Request};
 use qconv_test_cards::{emulated, events};
 
+use super::hollow::Hollow;
 use crate::placement::*;
 use crate::support::*;
-
-/// A real model's tensors with no contents, for cards that only check launches and count memory.
-struct Hollow(Architecture, DType);
-
-impl TensorSource for Hollow {
-    fn architecture(&self) -> &Architecture {
-        &self.0
-    }
-
-    fn dtype(&self, spec: &TensorSpec) -> DType {
-        match spec.role {
-            role if role.is_quantizable() => self.1,
-            role if role.is_always_f32() => DType::F32,
-            _ => DType::Bf16,
-        }
-    }
-
-    fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> anyhow::Result<Cow<'_, [u8]>> {
-        Ok(vec![0; rows.len() * self.dtype(spec).row_bytes(spec.columns())].into())
-    }
-
-    fn file(&self, _: &str) -> anyhow::Result<Option<Vec<u8>>> {
-        Ok(None)
-    }
-}
-
-fn real_configs() -> PathBuf {
-    shared("..").join("reference/qwen35")
-}
-
-fn real(name: &str) -> Architecture {
-    Outline::open(real_configs().join(name)).unwrap().architecture().clone()
-}
 
 /// Plans, loads, and then serves a full batch and a request that fills the context, with the most drafts.
 fn serve_at_capacity(cards: Vec<Cuda>, source: &dyn TensorSource, needs: &Needs) -> (Plan, Vec<usize>) {

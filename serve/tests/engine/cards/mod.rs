@@ -1,6 +1,7 @@
 //! The engine on emulated CUDA cards.
 
 mod faults;
+mod hollow;
 mod memory;
 mod splits;
 mod steps;

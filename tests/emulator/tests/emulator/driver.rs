@@ -3,10 +3,11 @@
 use std::{ffi::CString, process::Command, thread};
 
 use cudarc::driver::{CudaContext, LaunchConfig, PushKernelArg, sys::CUresult::*};
+use qconv_test_cards::SCRIPT;
 use serde_json::{Value, json};
 
 use crate::{
-    case::{SCRIPT, on},
+    case::on,
     gpu::{Gpu, INCREMENT, Pinned, compile, cu, out},
 };
 
