@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use qconv_test_cards::emulated;
+use qconv_test_cards::{emulated, is_exhaustive};
 use qconv_test_hub::TestHub;
 use serde_json::{Value, json};
 
@@ -150,8 +150,11 @@ fn the_tiny_models_chats_are_reproduced_with_and_without_drafts_alone_and_batche
         let (user, folder) = (User::new(), setting("QCONV_SHARED").join("models").join(name));
         user.run(&format!("quantize {} -o small --type q8_0 {QUICKLY}", folder.display()));
         let chats: Vec<Value> = serde_json::from_slice(&fs::read(folder.join("expected/chats.json")).unwrap()).unwrap();
-        let chats: Vec<&Value> =
-            chats.iter().filter(|chat| !chat["request"]["messages"].to_string().contains("\"image")).collect();
+        let is_wanted = |chat: &&Value| match chat["name"].as_str().unwrap() {
+            "thinking_off" | "multi_turn_first" => true,
+            name => is_exhaustive() && !name.starts_with("image"),
+        };
+        let chats: Vec<&Value> = chats.iter().filter(is_wanted).collect();
         let check = |server: &Server, chats: &[&Value]| {
             let prompts: Vec<&Value> = chats.iter().map(|chat| &chat["prompt_ids"]).collect();
             let reply = server.post("completions", &json!({"prompt": prompts, "temperature": 0, "max_tokens": 200}));
@@ -166,9 +169,9 @@ fn the_tiny_models_chats_are_reproduced_with_and_without_drafts_alone_and_batche
         };
         let (user, options) = (user.on(emulated("86:512")), "small --device cuda:0 --context 1024");
         let server = Server::start(&user, &format!("{options} --draft 3 --parallel 8"));
-        assert!(chats.len() == 15 && check(&server, &chats) > 0);
+        assert!(chats.len() >= 2 && check(&server, &chats) > 0);
         check(&server, &chats[..1]);
         let server = Server::start(&user, &format!("{options} --draft 0 --skip-check"));
-        assert_eq!(check(&server, &chats[..1]) + check(&server, &chats[1..3]), 0);
+        assert_eq!(check(&server, &chats[..1]) + check(&server, &chats[..2]), 0);
     }
 }

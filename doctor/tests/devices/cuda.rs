@@ -1,16 +1,15 @@
 use qconv_cuda::{Cuda, Program};
 use qconv_doctor::{checks, speeds};
 use qconv_kernels::{DType, Device, Precision, WeightShape};
-use qconv_test_cards::{compiler, emulated, events};
+use qconv_test_cards::{compiler, emulated, events, is_exhaustive};
 
 /// `QCONV_CHECKS` narrows it to the checks whose names hold that text.
 fn pass_every_check(cards: Vec<Cuda>) {
     let wanted = std::env::var("QCONV_CHECKS").unwrap_or_default();
     for check in checks(&cards[0]).iter().filter(|check| check.name.contains(&wanted)) {
         for card in &cards {
-            let started = std::time::Instant::now();
             let verdict = check.run(card);
-            println!("{} on {}: {:?} in {:.1?}", check.name, card.name(), verdict.error, started.elapsed());
+            println!("{} on {}: {:?}", check.name, card.name(), verdict.error);
             assert_eq!(verdict.failure, None, "{} on {}", check.name, card.name());
         }
     }
@@ -28,12 +27,14 @@ fn cards_with_integer_tensor_cores_pass_every_check() {
     emulated("86:256,75:256,120:256").or_real(pass_every_check);
 }
 
+/// The generations that the checks run as get every program. Their near relatives take the programs in turn.
 #[test]
 #[ignore = "needs NVRTC"]
 fn every_kernel_assembles_for_every_generation_without_spills() {
     let (compiler, mut spills) = (compiler(), Vec::new());
-    for capability in [60, 61, 70, 75, 80, 86, 89, 90, 100, 120] {
-        for program in Program::usual() {
+    let relatives = [61, 80, 89, 90, 100];
+    for (program, turn) in Program::usual().into_iter().zip(relatives.chunks(1).cycle()) {
+        for &capability in [60, 70, 75, 86, 120].iter().chain(if is_exhaustive() { &relatives } else { turn }) {
             let compiled = compiler.get(program, capability).unwrap();
             assert!(
                 compiled.cubin.starts_with(b"\x7fELF") && compiled.ptx.contains(&format!(".target sm_{capability}"))

@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use qconv_convert::synthetic::Synthetic;
 use qconv_format::{Architecture, Family, FeedForward, LayerKind, TensorSource};
-use qconv_kernels::{Cpu, Device, DeviceError, KvType};
+use qconv_kernels::{Device, DeviceError, KvType};
 use qconv_model::{Placement, fingerprint};
 use qconv_serve::engine::{Draft, EngineConfig, Failure};
 use qconv_test_cards::emulated;
@@ -30,23 +30,44 @@ fn a_card_that_computes_wrongly_is_named_with_its_first_layer() {
     });
 }
 
+/// So narrow that it blows rounding up: from layer 26 on, a healthy device is over 30% off the record.
+fn deep_mixture() -> Cached {
+    let architecture = Architecture {
+        layers: [LayerKind::DeltaNet, LayerKind::DeltaNet, LayerKind::DeltaNet, LayerKind::Attention].repeat(10),
+        feed_forward: FeedForward::Experts { count: 256, active: 8, width: 32, shared_width: 32 },
+        hidden_size: 32,
+        ..miniature(Family::Qwen35, 64).architecture().clone()
+    };
+    Cached::new(Quantized(Synthetic::new(architecture, 5)))
+}
+
 #[test]
 #[ignore = "needs NVRTC"]
 fn the_check_passes_a_deep_healthy_mixture_recorded_on_the_other_kind_of_device() {
     emulated("86:256,70:128").or_real(|cards| {
-        let architecture = Architecture {
-            layers: [LayerKind::DeltaNet, LayerKind::DeltaNet, LayerKind::DeltaNet, LayerKind::Attention].repeat(10),
-            feed_forward: FeedForward::Experts { count: 256, active: 8, width: 32, shared_width: 32 },
-            hidden_size: 32,
-            ..miniature(Family::Qwen35, 64).architecture().clone()
-        };
-        let (devices, source) = (connected(cards), Cached::new(Quantized(Synthetic::new(architecture, 5))));
+        let (devices, source) = (connected(cards), deep_mixture());
         let on_cards = load_placed(&devices, &Placement::by_layer(source.architecture(), |layer| layer / 25), &source);
-        for (recorder, model) in [(&devices[2], on_cards), (&devices[0], load_on(Arc::new(Cpu::new(1)), &source))] {
+        for (recorder, model) in [(&devices[2], on_cards), (&devices[0], load(&source))] {
             let recorded = fingerprint::record(recorder.clone(), &source, drop).unwrap();
-            [KvType::Bf16, KvType::Q8]
-                .into_iter()
-                .for_each(|kv_type| fingerprint::check(&model, kv_type, &recorded).unwrap());
+            for kv_type in [KvType::Bf16, KvType::Q8] {
+                fingerprint::check_against(&model, kv_type, &recorded, &source).unwrap();
+            }
+        }
+    });
+}
+
+/// A deep layer is a small part of the stream, and by layer 35 rounding has hidden the record.
+#[test]
+#[ignore = "needs NVRTC"]
+fn one_wrong_layer_is_found_however_deep_it_lies() {
+    emulated("86:64").with("EMULATED_FAULT", "miscompute:0:combine").run(|cards| {
+        let (devices, source): (Devices, _) = (connected(cards).into_iter().rev().collect(), deep_mixture());
+        let recorded = fingerprint::record(devices[0].clone(), &source, drop).unwrap();
+        for wrong in [1, 20, 35] {
+            let placement = Placement::by_layer(source.architecture(), |layer| usize::from(layer == wrong));
+            let model = load_placed(&devices, &placement, &source);
+            let message = fingerprint::check_against(&model, KvType::Bf16, &recorded, &source).unwrap_err().to_string();
+            assert!(message.starts_with(&format!("on {}, layer {wrong} ", devices[1].name())), "{message}");
         }
     });
 }
