@@ -3,7 +3,9 @@
 
 DEVICE int dot4(int left, int right, int sum) {
 #if __CUDA_ARCH__ >= 610
-    return __dp4a(left, right, sum);
+    // Older releases of NVRTC, such as 12.1, have no `__dp4a`.
+    asm("dp4a.s32.s32 %0, %1, %2, %0;" : "+r"(sum) : "r"(left), "r"(right));
+    return sum;
 #else
 #pragma unroll
     for (int shift = 0; shift < 32; shift += 8) sum += (i8)(left >> shift) * (i8)(right >> shift);

@@ -24,7 +24,7 @@ struct FloatSlice {
     template <int TOKENS>
     static DEVICE void sum(const Linear& a, const Tile& tile, const u8* weights, u64 panel, u32 begin, u32 end,
                            float (&sums)[TOKENS]) {
-        constexpr int CHUNKS = TOKENS == 1 ? UNIT_CHUNKS : TOKENS == 4 ? 4 : 2;
+        constexpr int CHUNKS = TOKENS == 8 ? 2 : 4;
         const uint4* chunks = first_chunk(weights, panel, a.units, threadIdx.x) + begin * UNIT_CHUNKS * PANEL_ROWS;
         uint4 next[CHUNKS];
 #pragma unroll

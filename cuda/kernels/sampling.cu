@@ -203,7 +203,7 @@ struct Choose {
 };
 
 // A block per row.
-KERNEL(THREADS) choose(Choose a) {
+KERNEL(THREADS, 1) choose(Choose a) {
     Draw draw = a.rows.draws[blockIdx.x];
     u32 columns = a.rows.columns, groups = a.rows.group_count(), largest = 0;
     const float *logits = a.rows.logits + (u64)blockIdx.x * columns, *peaks = a.rows.peaks + (u64)blockIdx.x * groups;

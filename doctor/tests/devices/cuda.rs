@@ -54,11 +54,12 @@ fn every_kernel_assembles_for_every_generation_without_spills() {
     assert!(spills.is_empty(), "{}", spills.concat());
 }
 
+/// The command line's test of the doctor does the same on a card with tensor cores.
 #[test]
 #[ignore = "needs NVRTC"]
 fn the_timed_launches_are_within_the_limits_at_full_size() {
-    emulated("60:8192,86:8192").with("EMULATED_EXECUTE", "0").run(|cards| {
-        cards.iter().for_each(|card| assert_eq!(speeds(card, 256 << 20).unwrap()[0].name, "copy"));
+    emulated("60:8192").with("EMULATED_EXECUTE", "0").run(|cards| {
+        assert_eq!(speeds(&cards[0], 256 << 20).unwrap()[0].name, "copy");
     });
 }
 

@@ -54,6 +54,7 @@ fn the_plan_is_true_at_real_sizes() {
     for (name, cards, split) in [
         ("Qwen3.6-35B-A3B", "70:16384,86:12288", Split::Layer),
         ("Qwen3.6-27B", "86:24576", Split::Layer),
+        ("Qwen3.6-35B-A3B", "70:16384,70:32768", Split::Tensor),
         ("Qwen3.5-4B", "86:4096,75:2048", Split::Tensor),
     ] {
         emulated(cards).with("EMULATED_EXECUTE", "0").traced(|cards| {
