@@ -27,14 +27,20 @@ fn cards_with_integer_tensor_cores_pass_every_check() {
     emulated("86:256,75:256,120:256").or_real(pass_every_check);
 }
 
-/// The generations that the checks run as get every program. Their near relatives take the programs in turn.
+/// The generations that the checks run as get every program, and their near relatives take the programs in turn.
+/// Attention has a program for each shape and cache type, and those take both in turn.
 #[test]
 #[ignore = "needs NVRTC"]
 fn every_kernel_assembles_for_every_generation_without_spills() {
     let (compiler, mut spills) = (compiler(), Vec::new());
-    let relatives = [61, 80, 89, 90, 100];
-    for (program, turn) in Program::usual().into_iter().zip(relatives.chunks(1).cycle()) {
-        for &capability in [60, 70, 75, 86, 120].iter().chain(if is_exhaustive() { &relatives } else { turn }) {
+    let (checked, relatives) = ([60, 70, 75, 86, 120], [61, 80, 89, 90, 100]);
+    for (index, program) in Program::usual().into_iter().enumerate() {
+        let capabilities = match program {
+            _ if is_exhaustive() => [checked, relatives].concat(),
+            Program::Attention { .. } => vec![checked[index % 5], relatives[index % 5]],
+            _ => [&checked[..], &[relatives[index % 5]]].concat(),
+        };
+        for capability in capabilities {
             let compiled = compiler.get(program, capability).unwrap();
             assert!(
                 compiled.cubin.starts_with(b"\x7fELF") && compiled.ptx.contains(&format!(".target sm_{capability}"))

@@ -110,11 +110,11 @@ pub fn check_replies(model: &Arc<Model>, name: &str) {
     assert!(outcomes[2].usage.cached > 0 && outcomes[0].usage.accepted + outcomes[0].usage.rejected > 0, "{name}");
 }
 
-pub fn check_every_placement(devices: &[Arc<dyn Device>]) {
-    for source in [many_heads(false), many_heads(true)] {
-        let expected = logits(&load_on(devices[0].clone(), &source));
+pub fn check_every_placement(devices: &[Arc<dyn Device>], sources: &[Quantized<Synthetic>]) {
+    for source in sources {
+        let expected = logits(&load_on(devices[0].clone(), source));
         for (name, placement) in placements(source.architecture()) {
-            let model = load_placed(devices, &placement, &source);
+            let model = load_placed(devices, &placement, source);
             let error = relative_error(&logits(&model), &expected);
             println!("{name}: {error:e}");
             assert!(error <= TOLERANCE, "{name}: {error}");
@@ -129,7 +129,7 @@ fn cpus() -> Devices {
 
 #[test]
 fn every_placement_gives_one_devices_logits_and_steady_replies() {
-    check_every_placement(&cpus());
+    check_every_placement(&cpus(), &[false, true].map(many_heads));
 }
 
 #[test]

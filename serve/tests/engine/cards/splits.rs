@@ -39,10 +39,12 @@ fn a_layer_split_at_any_boundary_gives_one_cards_logits_bit_for_bit() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn unlike_cards_agree_under_every_placement() {
-    for peers in ["0", "1"] {
+    for (peers, has_experts) in [("0", false), ("1", true)] {
+        let sources = [has_experts, !has_experts].map(many_heads);
+        let sources = &sources[..if is_exhaustive() { 2 } else { 1 }];
         emulated("86:96,70:64,60:48")
             .with("EMULATED_PEERS", peers)
-            .or_real(|cards| check_every_placement(&connected(cards)));
+            .or_real(|cards| check_every_placement(&connected(cards), sources));
     }
 }
 
