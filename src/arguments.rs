@@ -8,7 +8,7 @@ mod sharing;
 pub use cards::{Cards, Doctor, Generate, Plan, Serving, Shape};
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, Subcommand};
-pub use decoding::{Bench, ContextLength, Decoding, Run, Serve};
+pub use decoding::{Bench, ContextLength, Decoding, ImageSize, Run, Serve};
 pub use making::{Calibrate, CalibrationText, Convert, Eval, Export, Inspect, Pull, Quantize, Verify};
 pub use sharing::{ExportFormat, Keygen, Publish, Rm, Trust};
 

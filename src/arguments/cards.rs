@@ -8,7 +8,7 @@ use qconv_kernels::KvType;
 use qconv_model::plan::Split;
 use qconv_serve::engine::Draft;
 
-use super::{between, count};
+use super::{ImageSize, between, count};
 use crate::units::parse_size;
 
 /// How a model lies in memory.
@@ -30,6 +30,8 @@ pub struct Cards {
 pub struct Serving {
     #[command(flatten)]
     pub cards: Cards,
+    #[command(flatten)]
+    pub images: ImageSize,
     /// The most tokens of a prompt and its reply together [default: the most that fit; 16384 for --fit]
     #[arg(long, value_name = "N")]
     pub context: Option<usize>,

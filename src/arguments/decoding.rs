@@ -1,6 +1,10 @@
 //! The flags of the commands that load a model and decode.
 
+use std::path::PathBuf;
+
 use clap::Args;
+use clap::builder::RangedU64ValueParser;
+use qconv_model::vision;
 use qconv_serve::engine::Draft;
 
 use super::{Cards, Trust, between, count};
@@ -23,6 +27,13 @@ pub struct Decoding {
 }
 
 #[derive(Args)]
+pub struct ImageSize {
+    /// The most tokens of one image, each 32 x 32 pixels; larger images are scaled down. 0 leaves out the vision tower
+    #[arg(long, value_name = "N", default_value_t = vision::DEFAULT_TOKENS, value_parser = RangedU64ValueParser::<usize>::from(0..=16_384))]
+    pub image_tokens: usize,
+}
+
+#[derive(Args)]
 pub struct ContextLength {
     /// The most tokens of a prompt and its reply together [default: the most that fit; on the CPU, in 4 GiB]
     #[arg(long, value_name = "N")]
@@ -41,6 +52,11 @@ pub struct Run {
     /// Answer this and stop [default: chat, a line at a time]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: Option<String>,
+    /// A PNG, JPEG, WebP or GIF file to go with the first message; repeat it for several
+    #[arg(long, value_name = "FILE")]
+    pub image: Vec<PathBuf>,
+    #[command(flatten)]
+    pub images: ImageSize,
     /// A system message
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub system: Option<String>,
@@ -72,6 +88,11 @@ pub struct Serve {
     /// Let this web origin's pages use the server, such as https://chat.example; `*` is any
     #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
     pub allow_origin: Vec<String>,
+    /// Fetch images that requests name by a URL on this host, such as images.example; `*` is any, private ones too
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    pub allow_image_host: Vec<String>,
+    #[command(flatten)]
+    pub images: ImageSize,
     /// The key that clients must send
     #[arg(long, env = "QCONV_API_KEY", hide_env_values = true, value_name = "KEY")]
     pub api_key: Option<String>,

@@ -8,7 +8,7 @@ use qconv_format::{Architecture, FeedForward, Fingerprint, LayerSummary, TopLogi
 use qconv_kernels::{Device, KvType, Matrix, PAGE_TOKENS};
 
 use super::{SCORED, last_rows, summarize, summarize_rows};
-use crate::batch::on_each;
+use crate::batch::{on_each, text_positions};
 use crate::cache::LayerCache;
 use crate::model::{Stream, rows_of};
 use crate::shared_layer::{Observer, SharedLayer};
@@ -120,7 +120,7 @@ impl<'a> Replay<'a> {
         for (residual, rows) in residuals.zip(&self.steps) {
             let segments = [self.segment(rows)];
             let forced = (active > 0).then(|| &experts[rows.start * active..rows.end * active]);
-            let rotaries = self.model.rotaries(devices, &segments);
+            let rotaries = self.model.rotaries(devices, &text_positions(&segments));
             layer.step(residual, &on_each(&segments, &rotaries), &mut caches, forced, observe)?;
             if let drafts @ 1.. = segments[0].tentative {
                 caches.iter_mut().for_each(|cache| cache.accept(0, drafts));
@@ -133,7 +133,8 @@ impl<'a> Replay<'a> {
         let Some(recorded) = self.recorded.mtp_layer.as_ref().filter(|_| self.model.has_mtp()) else { return Ok(None) };
         let (model, rows) = (self.model, states.rows() - 1);
         let (segments, previous) = ([self.segment(&(1..rows + 1))], rows_of(model.device(), states, 0..rows));
-        let (head, mut residual, rotary) = model.begin_draft(&segments, &model.embed(&segments), &previous);
+        let (head, mut residual, rotary) =
+            model.begin_draft(&segments, &model.embed(&segments), &text_positions(&segments), &previous);
         let cache = &mut LayerCache::new(&model.devices[0], head.mixer, self.size)?;
         let forced = Some(&recorded.experts[..]).filter(|experts| !experts.is_empty());
         head.step(&mut residual, &on_each(&segments, &rotary)[0], cache, forced);

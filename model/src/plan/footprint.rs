@@ -155,7 +155,7 @@ impl<'a> Scale<'a> {
         let mut devices: Vec<_> = cards.chain([("cpu", needs.host_memory, 0)]).enumerate().map(device).collect();
         let home = &mut devices[0];
         home.weights = self.section_bytes(Section::Embedding) + self.section_bytes(Section::Output);
-        home.vision = if needs.vision { self.section_bytes(Section::Vision) } else { 0 };
+        home.vision = if needs.image_tokens > 0 { self.section_bytes(Section::Vision) } else { 0 };
         if needs.mtp {
             home.mtp_head = self.section_bytes(Section::Mtp);
             self.add_cache(home, Section::Mtp, &Share::whole(0, architecture, Section::Mtp), pools);
@@ -221,7 +221,12 @@ impl<'a> Scale<'a> {
         let partials = piece_rows * heads * (pools.context / 16).max(16) * 4 * (attention.head_size + 4);
         let tables = parallel * (pools.context + 24 * pools.context.min(architecture.vocab_size)) + (64 << 10);
         // A quarter more, for the gaps between buffers that come and go.
-        5 * floats + partials.min(ATTENTION_WORKSPACE) + tables
+        let in_step = 5 * floats + partials.min(ATTENTION_WORKSPACE) + tables;
+        // The tower's blocks take turns with the steps.
+        let tower = architecture.vision.filter(|_| device == 0 && self.needs.image_tokens > 0);
+        let (kept, in_block) =
+            tower.map_or((0, 0), |tower| crate::vision::scratch(&tower, hidden, self.needs.image_tokens));
+        kept + in_step.max(in_block)
     }
 }
 

@@ -5,6 +5,7 @@ mod hollow;
 mod memory;
 mod splits;
 mod steps;
+mod vision;
 
 use std::sync::Arc;
 
