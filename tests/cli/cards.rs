@@ -2,11 +2,13 @@
 
 use std::fs;
 
-use qconv_test_cards::emulated;
+use qconv_test_cards::{emulated, is_exhaustive};
+use qconv_test_hub::TestHub;
 use serde_json::{Value, json};
 
+use crate::publish::{SHARD, online, publisher, reader};
 use crate::server::Server;
-use crate::{QUICKLY, User, finish, setting};
+use crate::{QUICKLY, User, finish, in_tests, setting};
 
 impl User {
     pub(crate) fn on(self, cards: qconv_test_cards::Cards) -> Self {
@@ -48,6 +50,34 @@ fn a_plan_needs_only_a_config_and_fit_follows_it() {
         user.json(&format!("quantize tiny -o fitted --fit {server} {QUICKLY}"))["bits_per_weight"].as_f64().unwrap();
     assert!((4.5..5.0).contains(&bits), "{bits}");
     assert_eq!(user.json(&format!("plan fitted {server}"))["devices"].as_array().unwrap().len(), 1);
+}
+
+#[test]
+fn a_published_model_is_planned_from_its_manifest() {
+    let hub = TestHub::start();
+    let user = online(&hub, publisher());
+    let [pinned, _] = user.run("publish made --to test/small");
+    let (expected, other) = (user.json("plan made --gpu-memory 1GiB"), reader(&hub, &user));
+    hub.clear_requests();
+    for name in ["test/small", pinned.trim()] {
+        assert_eq!(other.json(&format!("plan {name} --gpu-memory 1GiB")), expected);
+    }
+    assert!(hub.requests(SHARD).is_empty());
+    assert_ne!(user.json("plan made --gpu-memory 1GiB --bits 16"), expected);
+}
+
+/// On the CPU, as what it runs is tested on cards one by one.
+#[test]
+#[ignore = "needs curl"]
+fn the_script_for_real_cards_runs_every_step() {
+    let user = User::new();
+    let mut script = user.program(in_tests("on-a-gpu"), "");
+    script.args([env!("CARGO_BIN_EXE_qconv"), "out", "tiny"]).env("QCONV_HOME", user.path("home"));
+    script.envs([("DEVICE", "cpu"), ("TOKENS", "256"), ("QUANTIZE", "--effort fast --type q4_k")]);
+    script.envs([("DOCTOR", "--only row --skip-timing"), ("BENCH", "--prefill 8 --decode 4")]);
+    let [printed, _] = finish(&mut script, 0);
+    assert_eq!(printed.lines().filter(|line| line.starts_with("ok ")).count(), 7, "{printed}");
+    assert!(fs::read_to_string(user.path("out/tiny-serve.txt")).unwrap().contains("\"text\""));
 }
 
 #[test]
@@ -122,8 +152,11 @@ fn the_tiny_models_chats_are_reproduced_with_and_without_drafts_alone_and_batche
         let (user, folder) = (User::new(), setting("QCONV_SHARED").join("models").join(name));
         user.run(&format!("quantize {} -o small --type q8_0 {QUICKLY}", folder.display()));
         let chats: Vec<Value> = serde_json::from_slice(&fs::read(folder.join("expected/chats.json")).unwrap()).unwrap();
-        let chats: Vec<&Value> =
-            chats.iter().filter(|chat| !chat["request"]["messages"].to_string().contains("\"image")).collect();
+        let is_wanted = |chat: &&Value| match chat["name"].as_str().unwrap() {
+            "thinking_off" | "multi_turn_first" => true,
+            name => is_exhaustive() && !name.starts_with("image"),
+        };
+        let chats: Vec<&Value> = chats.iter().filter(is_wanted).collect();
         let check = |server: &Server, chats: &[&Value]| {
             let prompts: Vec<&Value> = chats.iter().map(|chat| &chat["prompt_ids"]).collect();
             let reply = server.post("completions", &json!({"prompt": prompts, "temperature": 0, "max_tokens": 200}));
@@ -138,9 +171,9 @@ fn the_tiny_models_chats_are_reproduced_with_and_without_drafts_alone_and_batche
         };
         let (user, options) = (user.on(emulated("86:512")), "small --device cuda:0 --context 1024");
         let server = Server::start(&user, &format!("{options} --draft 3 --parallel 8"));
-        assert!(chats.len() == 15 && check(&server, &chats) > 0);
+        assert!(chats.len() >= 2 && check(&server, &chats) > 0);
         check(&server, &chats[..1]);
         let server = Server::start(&user, &format!("{options} --draft 0 --skip-check"));
-        assert_eq!(check(&server, &chats[..1]) + check(&server, &chats[1..3]), 0);
+        assert_eq!(check(&server, &chats[..1]) + check(&server, &chats[..2]), 0);
     }
 }

@@ -1,16 +1,15 @@
 use qconv_cuda::{Cuda, Program};
 use qconv_doctor::{checks, speeds};
 use qconv_kernels::{DType, Device, Precision, WeightShape};
-use qconv_test_cards::{compiler, emulated, events};
+use qconv_test_cards::{compiler, emulated, events, is_exhaustive};
 
 /// `QCONV_CHECKS` narrows it to the checks whose names hold that text.
 fn pass_every_check(cards: Vec<Cuda>) {
     let wanted = std::env::var("QCONV_CHECKS").unwrap_or_default();
     for check in checks(&cards[0]).iter().filter(|check| check.name.contains(&wanted)) {
         for card in &cards {
-            let started = std::time::Instant::now();
             let verdict = check.run(card);
-            println!("{} on {}: {:?} in {:.1?}", check.name, card.name(), verdict.error, started.elapsed());
+            println!("{} on {}: {:?}", check.name, card.name(), verdict.error);
             assert_eq!(verdict.failure, None, "{} on {}", check.name, card.name());
         }
     }
@@ -28,12 +27,20 @@ fn cards_with_integer_tensor_cores_pass_every_check() {
     emulated("86:256,75:256,120:256").or_real(pass_every_check);
 }
 
+/// The generations that the checks run as get every program, and their near relatives take the programs in turn.
+/// Attention has a program for each shape and cache type, and those take both in turn.
 #[test]
 #[ignore = "needs NVRTC"]
 fn every_kernel_assembles_for_every_generation_without_spills() {
     let (compiler, mut spills) = (compiler(), Vec::new());
-    for capability in [60, 61, 70, 75, 80, 86, 89, 90, 100, 120] {
-        for program in Program::usual() {
+    let (checked, relatives) = ([60, 70, 75, 86, 120], [61, 80, 89, 90, 100]);
+    for (index, program) in Program::usual().into_iter().enumerate() {
+        let capabilities = match program {
+            _ if is_exhaustive() => [checked, relatives].concat(),
+            Program::Attention { .. } => vec![checked[index % 5], relatives[index % 5]],
+            _ => [&checked[..], &[relatives[index % 5]]].concat(),
+        };
+        for capability in capabilities {
             let compiled = compiler.get(program, capability).unwrap();
             assert!(
                 compiled.cubin.starts_with(b"\x7fELF") && compiled.ptx.contains(&format!(".target sm_{capability}"))
@@ -53,11 +60,12 @@ fn every_kernel_assembles_for_every_generation_without_spills() {
     assert!(spills.is_empty(), "{}", spills.concat());
 }
 
+/// The command line's test of the doctor does the same on a card with tensor cores.
 #[test]
 #[ignore = "needs NVRTC"]
 fn the_timed_launches_are_within_the_limits_at_full_size() {
-    emulated("60:8192,86:8192").with("EMULATED_EXECUTE", "0").run(|cards| {
-        cards.iter().for_each(|card| assert_eq!(speeds(card, 256 << 20).unwrap()[0].name, "copy"));
+    emulated("60:8192").with("EMULATED_EXECUTE", "0").run(|cards| {
+        assert_eq!(speeds(&cards[0], 256 << 20).unwrap()[0].name, "copy");
     });
 }
 

@@ -13,9 +13,9 @@ use qconv_serve::{Delta, Service};
 use qconv_test_cards::{emulated, events};
 use serde_json::{Value, json};
 
-use super::memory::{Hollow, real};
+use super::hollow::Hollow;
 use crate::placement::Devices;
-use crate::support::{expected, shared};
+use crate::support::{expected, real, shared};
 
 #[test]
 #[ignore = "needs NVRTC and QCONV_SHARED"]
