@@ -76,6 +76,11 @@ pub enum Command {
     Doctor(Doctor),
     /// Make an unquantized artifact of random weights, at a real model's widths
     Generate(Generate),
+    /// Print a script that has a shell complete qconv's commands and flags
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 #[derive(Args)]
@@ -203,7 +208,7 @@ pub struct Export {
     #[arg(short, long, value_name = "FILE|DIR")]
     pub output: PathBuf,
     /// What to write
-    #[arg(long, default_value = "gguf")]
+    #[arg(long, default_value = "gguf", ignore_case = true)]
     pub format: ExportFormat,
     /// Leave out the MTP head, which older readers reject
     #[arg(long)]
@@ -233,10 +238,10 @@ pub struct Decoding {
 #[derive(Args)]
 pub struct Cards {
     /// How keys and values are stored
-    #[arg(long, default_value = "bf16", value_parser = kv_type())]
+    #[arg(long, default_value = "bf16", value_parser = kv_type(), ignore_case = true)]
     pub kv_cache: KvType,
     /// Whether each card gets whole layers, or a share of every layer
-    #[arg(long, default_value = "layer", value_parser = split())]
+    #[arg(long, default_value = "layer", value_parser = split(), ignore_case = true)]
     pub split: Split,
     /// The most to use of each card, such as 16GiB,12GiB [default: what is free]
     #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = parse_size)]
@@ -406,7 +411,7 @@ fn count(most: u64) -> RangedU64ValueParser<usize> {
 }
 
 fn kv_type() -> impl TypedValueParser<Value = KvType> {
-    PossibleValuesParser::new(["bf16", "q8", "f32"]).map(|name| match name.as_str() {
+    PossibleValuesParser::new(["bf16", "q8", "f32"]).map(|name| match name.to_lowercase().as_str() {
         "q8" => KvType::Q8,
         "f32" => KvType::F32,
         _ => KvType::Bf16,
@@ -415,7 +420,7 @@ fn kv_type() -> impl TypedValueParser<Value = KvType> {
 
 fn split() -> impl TypedValueParser<Value = Split> {
     PossibleValuesParser::new(["layer", "tensor"])
-        .map(|name| if name == "layer" { Split::Layer } else { Split::Tensor })
+        .map(|name| if name.eq_ignore_ascii_case("layer") { Split::Layer } else { Split::Tensor })
 }
 
 fn between(least: f64, most: f64) -> impl Fn(&str) -> Result<f64, String> + Clone {

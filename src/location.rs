@@ -17,13 +17,18 @@ pub enum Location {
     Repository { name: String, commit: Option<String> },
 }
 
+/// Reads a leading `~` as a shell would, for a path that no shell has seen.
+pub fn expand_home(path: impl AsRef<Path>) -> PathBuf {
+    match (path.as_ref().strip_prefix("~"), std::env::home_dir()) {
+        (Ok(rest), Some(home)) => home.join(rest),
+        _ => path.as_ref().into(),
+    }
+}
+
 impl Location {
     /// A folder that exists wins over a repository of the same name.
     pub fn parse(text: &str) -> Result<Self> {
-        let path = match (Path::new(text).strip_prefix("~"), std::env::home_dir()) {
-            (Ok(rest), Some(home)) => home.join(rest),
-            _ => text.into(),
-        };
+        let path = expand_home(text);
         if path.exists() {
             return Self::folder(&path);
         }

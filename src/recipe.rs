@@ -12,7 +12,7 @@ use serde::de::Error;
 use serde::{Deserialize, Deserializer};
 
 use crate::arguments::{CalibrationText, Quantize};
-use crate::location::Location;
+use crate::location::{Location, expand_home};
 use crate::output::note;
 use crate::spelling::did_you_mean;
 use crate::units::parse_size;
@@ -143,7 +143,7 @@ impl Recipe {
     fn fill_text(&self, text: &mut CalibrationText) -> Vec<Option<&'static str>> {
         let files = self.calibration.clone().filter(|_| text.calibration.is_empty());
         vec![
-            files.map(|files| text.calibration = files).map(|()| "calibration"),
+            files.map(|files| text.calibration = files.iter().map(expand_home).collect()).map(|()| "calibration"),
             fill("calibration_tokens", &mut text.calibration_tokens, count(self.calibration_tokens)),
             fill("calibration_length", &mut text.calibration_length, count(self.calibration_length)),
         ]
@@ -166,10 +166,10 @@ impl Recipe {
             taken.push(Some("effort"));
         }
         taken.extend([
-            fill("imatrix", &mut arguments.imatrix, self.imatrix),
+            fill("imatrix", &mut arguments.imatrix, self.imatrix.map(expand_home)),
             fill("eval_chunks", &mut arguments.eval_chunks, count(self.eval_chunks)),
             fill("mtp_from", &mut arguments.artifact.mtp_from, self.mtp_from),
-            fill("output", &mut arguments.artifact.output, self.output),
+            fill("output", &mut arguments.artifact.output, self.output.map(expand_home)),
         ]);
         announce(taken);
         Ok(())

@@ -4,20 +4,21 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use qconv_convert::{Checkpoint, Outline, parse_config};
-use qconv_format::{Artifact, MODEL_FILES, Manifest, Provenance, PublicKey, TensorSource};
-use qconv_hub::{HubConfig, Snapshot};
+use qconv_convert::{Checkpoint, Outline, is_mtp_tensor, parse_config};
+use qconv_format::{Artifact, MODEL_FILES, Manifest, OTHER_LICENCE_FILES, Provenance, PublicKey, TensorSource};
+use qconv_hub::{HubConfig, Progress, RepoId, Snapshot};
 
 use crate::location::Location;
 use crate::output::warn;
 use crate::settings::{self, Previous};
 use crate::{progress, published};
 
-/// A model whose files have passed every hash that there is for them.
+/// A model whose files have passed every hash that there is for them, unless it is only for planning.
 pub struct Source {
     /// With the commit, for a repository.
     pub location: Location,
     contents: Contents,
+    is_for_planning: bool,
 }
 
 enum Contents {
@@ -30,20 +31,43 @@ fn check_config(config: &[u8]) -> Result<()> {
     parse_config(config).map(drop)
 }
 
+fn small_files() -> Vec<&'static str> {
+    [&MODEL_FILES[..], &OTHER_LICENCE_FILES].concat()
+}
+
 /// A commit that is already in the cache needs no hub.
-pub fn pull(name: &str, commit: Option<&str>, key: Option<&PublicKey>) -> Result<Snapshot> {
+fn fetch(
+    name: &str,
+    commit: Option<&str>,
+    pull: impl Fn(&HubConfig, &RepoId, &dyn Progress) -> Result<Snapshot>,
+) -> Result<Snapshot> {
     let config = HubConfig::from_env()?;
     let (repo, progress) = (published::pinned(&config, name, commit)?, progress::Downloads::default());
-    let fetch = |config: &HubConfig| match key {
-        Some(key) => qconv_hub::pull_signed(config, &repo, key, &progress),
-        None => qconv_hub::pull(config, &repo, &MODEL_FILES, &check_config, &progress),
-    };
     if commit.is_some()
-        && let Ok(snapshot) = fetch(&HubConfig { offline: true, ..config.clone() })
+        && let Ok(snapshot) = pull(&HubConfig { offline: true, ..config.clone() }, &repo, &progress)
     {
         return Ok(snapshot);
     }
-    fetch(&config)
+    pull(&config, &repo, &progress)
+}
+
+pub fn pull(name: &str, commit: Option<&str>, key: Option<&PublicKey>) -> Result<Snapshot> {
+    fetch(name, commit, |config, repo, progress| match key {
+        Some(key) => qconv_hub::pull_signed(config, repo, key, progress),
+        None => qconv_hub::pull(config, repo, &small_files(), &check_config, progress),
+    })
+}
+
+fn pull_outline(name: &str, commit: Option<&str>) -> Result<Snapshot> {
+    fetch(name, commit, |config, repo, progress| {
+        qconv_hub::pull_outline(config, repo, &small_files(), &check_config, progress)
+    })
+}
+
+fn open_checkpoint(folder: &Path) -> Result<Arc<Checkpoint>> {
+    let checkpoint = Checkpoint::open(folder)?;
+    checkpoint.warnings().iter().for_each(warn);
+    Ok(Arc::new(checkpoint))
 }
 
 impl Source {
@@ -53,21 +77,15 @@ impl Source {
 
     /// With a key, it opens only an artifact that the key signed.
     pub fn open_signed(mut location: Location, key: Option<&PublicKey>) -> Result<Self> {
-        let checkpoint = |folder: &Path| -> Result<_> {
-            let checkpoint = Checkpoint::open(folder)?;
-            checkpoint.warnings().iter().for_each(warn);
-            Ok(Arc::new(checkpoint))
-        };
         let contents = match &mut location {
-            // An artifact that lost its manifest should be reported as that, not as a strange checkpoint.
-            Location::Folder(folder) if Artifact::is_artifact(&folder) || has_artifact_remains(folder) => {
+            Location::Folder(folder) if is_artifact_or_remains(folder) => {
                 published::check(folder, key, None)?;
                 Contents::Artifact(Arc::new(Artifact::open(folder)?))
             }
             Location::Folder(folder) if key.is_some() => {
                 bail!("`{}` is not a signed artifact\nhint: leave out --key", folder.display())
             }
-            Location::Folder(folder) => Contents::Checkpoint(checkpoint(folder)?, None),
+            Location::Folder(folder) => Contents::Checkpoint(open_checkpoint(folder)?, None),
             Location::Repository { name, commit } => {
                 let snapshot = pull(name, commit.as_deref(), key)?;
                 *commit = Some(snapshot.commit.clone());
@@ -75,23 +93,58 @@ impl Source {
                     published::check(&snapshot.folder, key, Some(&snapshot))?;
                     Contents::Artifact(Arc::new(Artifact::open(&snapshot.folder)?))
                 } else {
-                    Contents::Checkpoint(checkpoint(&snapshot.folder)?, Some(snapshot))
+                    Contents::Checkpoint(open_checkpoint(&snapshot.folder)?, Some(snapshot))
                 }
             }
         };
-        Ok(Self { location, contents })
+        Ok(Self { location, contents, is_for_planning: false })
     }
 
-    /// Like [`open`](Self::open), but leaves the weights on the hub. What it gives is good only for planning.
+    /// Like [`open`](Self::open), but neither fetches nor hashes a checkpoint's weights. It is good only for planning.
     pub fn open_outline(location: Location) -> Result<Self> {
-        let Location::Repository { name, commit: None } = &location else { return Self::open(location) };
-        let (config, progress) = (HubConfig::from_env()?, progress::Downloads::default());
-        let snapshot =
-            qconv_hub::pull_outline(&config, &config.parse_repo(name)?, &MODEL_FILES, &check_config, &progress)?;
-        if snapshot.missing_bytes == 0 || snapshot.is_artifact() {
-            return Self::open(location);
+        let (folder, snapshot) = match &location {
+            Location::Folder(folder) => (folder.clone(), None),
+            Location::Repository { name, commit } => {
+                pull_outline(name, commit.as_deref()).map(|snapshot| (snapshot.folder.clone(), Some(snapshot)))?
+            }
+        };
+        let contents = match snapshot {
+            _ if Artifact::is_artifact(&folder) => Artifact::open(&folder).map(Arc::new).map(Contents::Artifact),
+            Some(snapshot) if snapshot.missing_bytes > 0 => {
+                Ok(Contents::Outline(Arc::new(Outline::open(&folder)?), snapshot))
+            }
+            snapshot => open_checkpoint(&folder).map(|checkpoint| Contents::Checkpoint(checkpoint, snapshot)),
+        };
+        match contents {
+            Ok(contents) => Ok(Self { location, contents, is_for_planning: true }),
+            // That completes a snapshot, or says what is wrong with the folder.
+            Err(_) => Self::open(location),
         }
-        Ok(Self { location, contents: Contents::Outline(Arc::new(Outline::open(&snapshot.folder)?), snapshot) })
+    }
+
+    /// Opens the model that this one takes its MTP head from. Of a checkpoint, only the head's shards are needed.
+    pub fn open_donor(&self, location: Location) -> Result<Self> {
+        let is_for_planning = self.is_for_planning;
+        let (folder, snapshot) = match &location {
+            Location::Folder(folder) => (folder.clone(), None),
+            Location::Repository { name, commit } => {
+                let snapshot = match is_for_planning {
+                    true => pull_outline(name, commit.as_deref())?,
+                    false => fetch(name, commit.as_deref(), |config, repo, progress| {
+                        qconv_hub::pull_tensors(config, repo, is_mtp_tensor, &check_config, progress)
+                    })?,
+                };
+                (snapshot.folder.clone(), Some(snapshot))
+            }
+        };
+        match Checkpoint::open_mtp_head(&folder) {
+            Ok(head) => {
+                Ok(Self { location, contents: Contents::Checkpoint(Arc::new(head), snapshot), is_for_planning })
+            }
+            Err(_) if is_for_planning => Self::open_outline(location),
+            Err(_) if is_artifact_or_remains(&folder) => Self::open(location),
+            Err(error) => Err(error),
+        }
     }
 
     /// Bytes of weights that are still on the hub.
@@ -140,6 +193,15 @@ impl Source {
         self.repository().unwrap_or_else(|| path.file_name().unwrap_or("model".as_ref()).to_string_lossy().into())
     }
 
+    /// As [`provenance`](Self::provenance), but a plan hashes only to tell whether `destination` was made from this.
+    pub fn provenance_for(&self, destination: &Path) -> Result<Provenance> {
+        if self.is_for_planning && !Artifact::is_artifact(destination) {
+            Ok(Provenance::default())
+        } else {
+            self.provenance()
+        }
+    }
+
     /// What an artifact made from this records as its origin. It hashes a checkpoint that no hub vouches for.
     pub fn provenance(&self) -> Result<Provenance> {
         match &self.contents {
@@ -166,7 +228,8 @@ impl Source {
 /// The entry of a recipe that says where a borrowed MTP head came from.
 pub const MTP_FROM: &str = "mtp_from";
 
-fn has_artifact_remains(folder: &Path) -> bool {
+/// An artifact that lost its manifest should be reported as that, not as a strange checkpoint.
+fn is_artifact_or_remains(folder: &Path) -> bool {
     let lists_manifest = |sums: String| sums.lines().any(|line| line.ends_with("  qconv.json"));
-    std::fs::read_to_string(folder.join("SHA256SUMS")).is_ok_and(lists_manifest)
+    Artifact::is_artifact(folder) || std::fs::read_to_string(folder.join("SHA256SUMS")).is_ok_and(lists_manifest)
 }

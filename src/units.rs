@@ -42,8 +42,9 @@ mod tests {
 
     #[test]
     fn sizes_are_read_in_every_usual_spelling() {
-        let known = [("16GiB", 16 << 30), ("7.5 gb", 7_500_000_000), ("3M", 3 << 20), ("105454240", 105_454_240)];
-        for (text, bytes) in known {
+        let binary = ["16GiB", "16G", "16gib", " 16 Gi ", "16\u{a0}g", "16384M"].map(|text| (text, 16 << 30));
+        let decimal = [("16 GB", 16_000_000_000), ("7.5 gb", 7_500_000_000), ("105454240", 105_454_240)];
+        for (text, bytes) in binary.into_iter().chain(decimal) {
             assert_eq!(parse_size(text), Ok(bytes), "{text}");
         }
         for text in ["", "GiB", "-1", "nan", "inf", "1,5GiB", "4 bits", "1e9", "99999999TiB", "4Gé"] {

@@ -1,14 +1,13 @@
 //! llama.cpp's importance matrix file.
 
 use std::collections::BTreeMap;
-use std::fs::File;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use memmap2::Mmap;
 use qconv_format::Outcome;
 use qconv_kernels::{DType, blocks};
 
+use crate::checkpoint::map_ordinary_file;
 use crate::gguf::{self, Gguf, TensorInfo, Value};
 
 const SUMS: &str = ".in_sum2";
@@ -58,7 +57,8 @@ impl Imatrix {
         let unusable = |error: anyhow::Error, hint: &str| {
             anyhow!("cannot use `{}` as an importance matrix: {error:#}\nhint: {hint}", path.display())
         };
-        let bytes = map(path).map_err(|error| unusable(error, "check the path"))?;
+        // Mapped, since a whole model given by mistake should be refused without being read.
+        let bytes = map_ordinary_file(path).map_err(|error| unusable(error.into(), "check the path"))?;
         if is_legacy(&bytes) {
             let hint = "convert it with `llama-imatrix -m MODEL.gguf --in-file OLD.dat -o NEW.gguf`";
             return Err(unusable(anyhow!("it is in llama.cpp's legacy .dat format"), hint));
@@ -106,13 +106,6 @@ impl Imatrix {
         }
         writer.finish()
     }
-}
-
-/// Mapped, since a whole model given by mistake should be refused without being read.
-fn map(path: &Path) -> Result<Mmap> {
-    ensure!(path.metadata()?.is_file(), "it is not an ordinary file");
-    // SAFETY: the map is only read, and everything is copied out of it before `Imatrix::read` returns.
-    Ok(unsafe { Mmap::map(&File::open(path)?) }?)
 }
 
 /// That format has no magic: it starts with a count of entries, then the first one's name after its length.

@@ -11,7 +11,7 @@ mod mtp_from;
 mod outline;
 pub mod synthetic;
 
-pub use checkpoint::Checkpoint;
+pub use checkpoint::{Checkpoint, is_mtp_tensor};
 pub use compressed::export_compressed_tensors;
 pub use config::parse_config;
 pub use export::{ExportOptions, ExportedFile, export_gguf};

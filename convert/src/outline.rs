@@ -5,7 +5,7 @@ use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::PathBuf;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
 use qconv_format::{Architecture, MODEL_FILES, TensorSource, TensorSpec};
 use qconv_kernels::DType;
 
@@ -21,7 +21,9 @@ impl Outline {
     pub fn open(folder: impl Into<PathBuf>) -> Result<Self> {
         let folder = folder.into();
         let path = folder.join("config.json");
-        let config = std::fs::read(&path).with_context(|| format!("cannot read `{}`", path.display()))?;
+        let hint = "hint: give a folder that holds a config.json";
+        let config =
+            std::fs::read(&path).map_err(|error| anyhow!("cannot read `{}`: {error}\n{hint}", path.display()))?;
         Ok(Self { architecture: parse_config(&config)?, folder })
     }
 }

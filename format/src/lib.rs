@@ -3,6 +3,7 @@
 mod architecture;
 mod artifact;
 mod fingerprint;
+pub mod lock;
 mod manifest;
 mod output;
 mod signing;
@@ -15,5 +16,5 @@ pub use fingerprint::{Fingerprint, LayerSummary, TopLogits};
 pub use manifest::{Calibration, FORMAT_VERSION, FileEntry, Manifest, Provenance, Quality, TensorEntry};
 pub use output::{Outcome, StagedFile, partial_path};
 pub use signing::{PrivateKey, PublicKey, check_signature};
-pub use source::{MODEL_FILES, TensorSource};
+pub use source::{MODEL_FILES, OTHER_LICENCE_FILES, TensorSource};
 pub use tensors::{Role, Section, TensorSpec};

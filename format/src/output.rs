@@ -1,12 +1,13 @@
 //! Outputs that appear by rename, whole or not at all.
 
 use std::ffi::OsString;
-use std::fs::{self, File, TryLockError};
-use std::io::{self, BufRead, BufReader, Read, Write};
-use std::os::unix::fs::MetadataExt;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
+
+use crate::lock::{is_named, open_for_update, try_lock};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
@@ -31,11 +32,9 @@ impl StagedFile {
             ensure!(existing.is_file(), "`{}` is not an ordinary file\nhint: name a file", destination.display());
             ensure!(force || existing.len() == length, in_the_way(&destination));
         }
-        let failed = |error| write_error(&destination, error);
-        destination.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
         let file = lock_for(&destination, &partial)?;
         // A killed writer may have left bytes.
-        file.set_len(0).map_err(failed)?;
+        file.set_len(0).map_err(|error| write_error(&destination, error))?;
         Ok(Self { destination, partial, file, force })
     }
 
@@ -45,7 +44,7 @@ impl StagedFile {
 
     pub fn commit(self) -> Result<Outcome> {
         if self.destination.exists() {
-            if same_contents(&self.partial, &self.destination).unwrap_or(false) {
+            if same_contents(&self.file, &self.destination).unwrap_or(false) {
                 return Ok(Outcome::AlreadyThere);
             }
             ensure!(self.force, in_the_way(&self.destination));
@@ -73,8 +72,10 @@ fn in_the_way(path: &Path) -> String {
     format!("`{}` holds something else\nhint: add --force to replace it, or choose another name", path.display())
 }
 
-fn same_contents(first: &Path, second: &Path) -> io::Result<bool> {
-    let (mut first, mut second) = (BufReader::with_capacity(1 << 20, File::open(first)?), File::open(second)?);
+/// On Windows, a locked file can be read only through the handle that locked it.
+fn same_contents(mut first: &File, second: &Path) -> io::Result<bool> {
+    first.rewind()?;
+    let (mut first, mut second) = (BufReader::with_capacity(1 << 20, first), File::open(second)?);
     let mut other = Vec::new();
     loop {
         let piece = first.fill_buf()?;
@@ -102,29 +103,19 @@ pub fn partial_path(destination: &Path) -> Option<PathBuf> {
     staging_paths(destination).ok().map(|(_, partial)| partial)
 }
 
-/// Opens `path` as the only writer of `destination`. The system frees the lock when its holder dies.
+/// Opens `path` as the only writer of `destination`.
 pub(crate) fn lock_for(destination: &Path, path: &Path) -> Result<File> {
-    let file = File::options().create(true).append(true).open(path).map_err(|error| write_error(destination, error))?;
-    match file.try_lock() {
-        // A writer that has just finished may have moved the file, and a lock on that excludes nobody.
-        Ok(()) if is_named(&file, path) => Ok(file),
-        Ok(()) | Err(TryLockError::WouldBlock) => {
-            let hint = "hint: wait for it to finish, or choose another output";
-            bail!("another qconv is writing `{}`\n{hint}", destination.display())
-        }
-        Err(TryLockError::Error(error)) => Err(write_error(destination, error)),
-    }
-}
-
-fn is_named(file: &File, path: &Path) -> bool {
-    file.metadata().is_ok_and(|held| fs::symlink_metadata(path).is_ok_and(|named| is_same_file(&held, &named)))
-}
-
-pub(crate) fn is_same_file(a: &fs::Metadata, b: &fs::Metadata) -> bool {
-    (a.dev(), a.ino()) == (b.dev(), b.ino())
+    let lock = open_for_update(path).and_then(|file| try_lock(file, path));
+    let hint = "hint: wait for it to finish, or choose another output";
+    lock.map_err(|error| write_error(destination, error))?
+        .with_context(|| format!("another qconv is writing `{}`\n{hint}", destination.display()))
 }
 
 pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
+    // Windows does not open a folder as a file, and NTFS journals renames itself.
+    if cfg!(windows) {
+        return Ok(());
+    }
     match File::open(folder)?.sync_all() {
         // Some network file systems cannot sync a folder.
         Err(error) if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) => Ok(()),

@@ -22,6 +22,9 @@ pub const MODEL_FILES: [&str; 10] = [
     "NOTICE",
 ];
 
+/// What a checkpoint without a `LICENSE` may call that file.
+pub const OTHER_LICENCE_FILES: [&str; 3] = ["LICENSE.txt", "LICENSE.md", "LICENCE"];
+
 /// Canonical tensors: those of [`Architecture::tensors`], in GGUF's head order, with norms as `1 + w` where the
 /// family adds one, and DeltaNet's decay rate as `-exp(A_log)`.
 ///

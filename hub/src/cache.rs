@@ -8,12 +8,17 @@
 //! .locks/models--OWNER--NAME/HASH.lock           held while the blob is written
 //! ```
 
-use std::fs::{self, File, OpenOptions, TryLockError};
+use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io;
+#[cfg(unix)]
+use std::os::unix::fs::symlink;
+#[cfg(windows)]
+use std::os::windows::fs::symlink_file as symlink;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
+use qconv_format::lock::{open_for_update, try_lock};
 
 use crate::file::is_commit;
 use crate::{HubFile, RepoId};
@@ -76,8 +81,8 @@ impl RepoCache {
     /// Gives a checked blob its name in the snapshot.
     pub(crate) fn link(&self, commit: &str, file: &HubFile) -> Result<()> {
         let entry = self.snapshot(commit).join(&file.name);
-        let up = "../".repeat(file.name.matches('/').count() + 2);
-        let target = PathBuf::from(format!("{up}blobs/{}", file.hash));
+        let up: PathBuf = std::iter::repeat_n("..", file.name.matches('/').count() + 2).collect();
+        let target = up.join("blobs").join(file.hash.to_string());
         if fs::read_link(&entry).is_ok_and(|current| current == target) {
             return Ok(());
         }
@@ -104,12 +109,7 @@ impl RepoCache {
         let lock = open_for_update(&path)
             .or_else(|error| File::open(&path).map_err(|_| error))
             .map_err(|error| disk_error("create", &path, &error))?;
-        match lock.try_lock() {
-            Ok(()) => Ok(is_still_at(&lock, &path).then_some(lock)),
-            Err(TryLockError::WouldBlock) => Ok(None),
-            Err(TryLockError::Error(error)) if error.kind() == io::ErrorKind::Unsupported => Ok(Some(lock)),
-            Err(TryLockError::Error(error)) => Err(disk_error("lock", &path, &error)),
-        }
+        try_lock(lock, &path).map_err(|error| disk_error("lock", &path, &error))
     }
 
     /// How much more disk a file will take. A damaged copy counts as present, as it is deleted first.
@@ -141,33 +141,6 @@ pub(crate) fn disk_error(action: &str, path: &Path, error: &io::Error) -> anyhow
     anyhow!("cannot {action} `{}`: {error}\nhint: {hint}, or set HF_HUB_CACHE to another folder", path.display())
 }
 
-pub(crate) fn open_for_update(path: &Path) -> io::Result<File> {
-    create_parent(path)?;
-    OpenOptions::new().read(true).write(true).create(true).truncate(false).open(path)
-}
-
 fn create_parent(path: &Path) -> io::Result<()> {
     path.parent().map_or(Ok(()), fs::create_dir_all)
-}
-
-#[cfg(unix)]
-fn symlink(target: &Path, link: &Path) -> io::Result<()> {
-    std::os::unix::fs::symlink(target, link)
-}
-
-#[cfg(not(unix))]
-fn symlink(_: &Path, _: &Path) -> io::Result<()> {
-    Err(io::ErrorKind::Unsupported.into())
-}
-
-/// A holder may delete the lock file as it lets go, and a lock on the deleted file excludes nobody.
-#[cfg(unix)]
-fn is_still_at(lock: &File, path: &Path) -> bool {
-    use std::os::unix::fs::MetadataExt;
-    matches!((lock.metadata(), fs::metadata(path)), (Ok(held), Ok(named)) if held.ino() == named.ino())
-}
-
-#[cfg(not(unix))]
-fn is_still_at(_: &File, _: &Path) -> bool {
-    true
 }

@@ -15,7 +15,7 @@ pub struct Token(String);
 
 impl Token {
     pub fn new(secret: &str) -> Result<Self> {
-        let secret = secret.trim();
+        let secret = secret.trim_start_matches('\u{feff}').trim();
         ensure!(
             !secret.is_empty() && secret.bytes().all(|byte| byte.is_ascii_graphic()),
             "the access token is not one word of printable ASCII\nhint: copy it again from the hub's settings page"
@@ -90,8 +90,12 @@ impl HubConfig {
 
         let mut config = Self::new(text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()), cache);
         config.offline = text("HF_HUB_OFFLINE")
+            .or_else(|| text("TRANSFORMERS_OFFLINE"))
             .is_some_and(|value| ["1", "on", "yes", "true"].iter().any(|yes| value.eq_ignore_ascii_case(yes)));
-        config.token = match text("HF_TOKEN").filter(|secret| !secret.is_empty()) {
+        config.token = match text("HF_TOKEN")
+            .or_else(|| text("HUGGING_FACE_HUB_TOKEN"))
+            .filter(|secret| !secret.is_empty())
+        {
             Some(secret) => Some(Token::new(&secret).context("HF_TOKEN cannot be used")?),
             None => path("HF_TOKEN_PATH").or_else(|| in_hf_home("token")).map_or(Ok(None), |path| read_token(&path))?,
         };
@@ -153,13 +157,15 @@ mod tests {
         let home = tempfile::tempdir().unwrap();
         let named = home.path().join("named");
         fs::write(&named, "hf_named\n").unwrap();
-        fs::write(home.path().join("token"), "hf_usual\r\n").unwrap();
+        fs::write(home.path().join("token"), "\u{feff}hf_usual\r\n").unwrap();
         let all = [
             ("HF_TOKEN", "hf_variable"),
+            ("HUGGING_FACE_HUB_TOKEN", "hf_older"),
             ("HF_TOKEN_PATH", named.to_str().unwrap()),
             ("HF_HOME", home.path().to_str().unwrap()),
         ];
-        for (first, expected) in [Some("hf_variable"), Some("hf_named"), Some("hf_usual"), None].iter().enumerate() {
+        let tokens = [Some("hf_variable"), Some("hf_older"), Some("hf_named"), Some("hf_usual"), None];
+        for (first, expected) in tokens.iter().enumerate() {
             let config = config(&all[first..]).unwrap();
             assert_eq!(config.token.as_ref().map(Token::secret), *expected);
             assert!(!format!("{config:?}").contains("hf_"));
@@ -179,6 +185,7 @@ mod tests {
         for (value, offline) in [("1", true), ("True", true), ("ON", true), ("0", false), ("", false)] {
             assert_eq!(config(&[("HF_HUB_OFFLINE", value)]).unwrap().offline, offline);
         }
+        assert!(config(&[("TRANSFORMERS_OFFLINE", "1")]).unwrap().offline);
         assert_eq!(config(&[("HF_HUB_DOWNLOAD_TIMEOUT", "7")]).unwrap().idle_timeout, Duration::from_secs(7));
         assert!(config(&[("HF_HUB_DOWNLOAD_TIMEOUT", "0")]).is_err());
     }

@@ -8,10 +8,11 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
+use qconv_format::lock::open_for_update;
 use reqwest::StatusCode;
 use reqwest::blocking::Response;
 
-use crate::cache::{RepoCache, disk_error, open_for_update};
+use crate::cache::{RepoCache, disk_error};
 use crate::file::{CHUNK_BYTES, Hasher};
 use crate::http::{Client, header, root_cause};
 use crate::retry::{Backoff, Failure, retry_notice};

@@ -1,9 +1,10 @@
 //! What the cache holds, and freeing it.
 
-use std::fs::{self, File, TryLockError};
+use std::fs;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
+use qconv_format::lock::is_locked;
 
 use crate::cache::{RepoCache, disk_error};
 use crate::{HubConfig, RepoId};
@@ -46,9 +47,7 @@ impl CachedRepo {
 
     /// Whether some process is downloading into it now.
     pub fn is_busy(&self) -> bool {
-        let is_held =
-            |path| File::open(path).is_ok_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock)));
-        entries(self.cache.locks()).any(is_held)
+        entries(self.cache.locks()).any(|path| is_locked(&path))
     }
 
     pub fn remove(&self) -> Result<()> {

@@ -27,5 +27,5 @@ pub use file::{Hash, HubFile};
 pub use inventory::CachedRepo;
 pub use progress::{NoProgress, Progress, Stage};
 pub use publish::{PublishOptions, Published, Publisher};
-pub use pull::{Snapshot, pull, pull_outline, pull_signed};
+pub use pull::{Snapshot, pull, pull_outline, pull_signed, pull_tensors};
 pub use repo::RepoId;

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::io::Read;
-use std::thread;
 
 use anyhow::{Context, Result, anyhow};
 use reqwest::Url;
@@ -11,7 +10,7 @@ use serde::de::DeserializeOwned;
 
 use crate::file::is_commit;
 use crate::http::{Client, root_cause};
-use crate::retry::{Backoff, Failure, retry_notice};
+use crate::retry::{Backoff, Failure};
 use crate::{Hash, HubFile, Progress};
 
 const MAX_PAGE_BYTES: u64 = 64 << 20;
@@ -122,31 +121,19 @@ impl Api<'_> {
 
     /// A JSON answer, and the address of the next page if there is one.
     fn page<T: DeserializeOwned>(&mut self, url: &Url) -> Result<(T, Option<Url>), Failure> {
-        let subject = format!("`{}`", self.client.repo);
-        self.backoff.reset();
-        loop {
-            let failure = match self.try_page(url, &subject) {
-                Err(Failure::Transient(failure)) => failure,
-                settled => return settled,
-            };
-            let Some(wait) = self.backoff.after(&failure) else { return Err(Failure::Transient(failure)) };
-            self.progress.warn(&retry_notice(&subject, &failure, wait));
-            thread::sleep(wait);
-        }
+        let (client, subject) = (self.client, format!("`{}`", self.client.repo));
+        self.backoff.run(&subject, self.progress, || Self::try_page(client, url, &subject))
     }
 
-    fn try_page<T: DeserializeOwned>(&self, url: &Url, subject: &str) -> Result<(T, Option<Url>), Failure> {
-        let response = self.client.get(url.clone(), 0, subject)?;
+    fn try_page<T: DeserializeOwned>(client: &Client, url: &Url, subject: &str) -> Result<(T, Option<Url>), Failure> {
+        let response = client.get(url.clone(), 0, subject)?;
         let links = response.headers().get_all("link").iter();
         let next = links.filter_map(|link| next_link(link.to_str().ok()?)).find_map(|to| response.url().join(to).ok());
         let mut body = Vec::new();
         response.take(MAX_PAGE_BYTES).read_to_end(&mut body).map_err(|error| Failure::transient(root_cause(&error)))?;
         // A proxy's or a captive portal's page means that the hub was not reached.
         let value = serde_json::from_slice(&body).map_err(|error| {
-            Failure::transient(format!(
-                "the answer is not a hub's JSON ({})",
-                self.client.printable(&error.to_string())
-            ))
+            Failure::transient(format!("the answer is not a hub's JSON ({})", client.printable(&error.to_string())))
         })?;
         Ok((value, next))
     }

@@ -8,7 +8,7 @@ use qconv_format::MANIFEST_FILE;
 
 use crate::artifact::INDEX_FILES;
 use crate::cache::{RepoCache, disk_error};
-use crate::pull::{Job, Snapshot};
+use crate::pull::{Job, Snapshot, Weights};
 use crate::select::{self, CONFIG, INDEX, SINGLE_WEIGHTS};
 use crate::{Hash, HubFile, Stage};
 
@@ -39,15 +39,13 @@ impl<'a> Cached<'a> {
 
     pub(crate) fn snapshot(self, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot> {
         if self.has(MANIFEST_FILE) {
-            let files = self.artifact_files()?;
-            self.verify_all(&files)?;
+            let files = self.verified(self.artifact_files()?)?;
             return Ok(Snapshot::new(self.folder, self.job.repo, self.commit, files));
         }
         let config = self.file(CONFIG)?;
         self.verify_all(slice::from_ref(&config))?;
         self.job.check_config_in(&self.folder, check_config)?;
-        let mut files = self.other_files()?;
-        self.verify_all(&files)?;
+        let mut files = self.verified(self.other_files()?)?;
         files.push(config);
         Ok(Snapshot::new(self.folder, self.job.repo, self.commit, files))
     }
@@ -91,6 +89,14 @@ impl<'a> Cached<'a> {
             )
         })?;
         Ok(HubFile { name: name.to_owned(), size, hash })
+    }
+
+    /// Without the weights, if the job is only for an outline.
+    fn verified(&self, mut files: Vec<HubFile>) -> Result<Vec<HubFile>> {
+        if let Weights::Unfetched = self.job.weights {
+            files.retain(|file| !file.name.ends_with(".safetensors"));
+        }
+        self.verify_all(&files).map(|()| files)
     }
 
     fn verify_all(&self, files: &[HubFile]) -> Result<()> {

@@ -12,7 +12,7 @@ use crate::cache::{RepoCache, free_bytes};
 use crate::download::Download;
 use crate::http::Client;
 use crate::listing::Listing;
-use crate::pull::{Job, Snapshot};
+use crate::pull::{Job, Snapshot, Weights};
 use crate::select::{self, CONFIG, INDEX, SINGLE_WEIGHTS};
 
 /// The config, the index and an artifact's manifest are read into memory whole.
@@ -62,7 +62,7 @@ impl Online<'_> {
         weights: Vec<HubFile>,
     ) -> Result<Snapshot> {
         let (repo, commit) = (self.job.repo, &self.listing.commit);
-        if !self.job.weights {
+        if let Weights::Unfetched = self.job.weights {
             self.fetch(&small)?;
             let files = [first, small].concat();
             let missing_bytes = self.missing_bytes(weights.iter());
@@ -74,7 +74,8 @@ impl Online<'_> {
         self.fetch(&weights)?;
 
         // The revision moves only now, so an interrupted update leaves the previous commit usable offline.
-        if let Err(error) = self.cache.set_commit_of(repo.revision(), commit) {
+        let may_move = matches!(self.job.weights, Weights::All) || self.cache.commit_of(repo.revision()).is_none();
+        if may_move && let Err(error) = self.cache.set_commit_of(repo.revision(), commit) {
             self.job.progress.warn(&format!("offline pulls will not find this commit of `{repo}`: {error}"));
         }
         Ok(Snapshot::new(folder, repo, commit.clone(), [first, small, weights].concat()))

@@ -59,10 +59,10 @@ pub fn pull(
     check_config: &dyn Fn(&[u8]) -> Result<()>,
     progress: &dyn Progress,
 ) -> Result<Snapshot> {
-    run(Job { config, repo, model_files, progress, weights: true, key: None }, check_config)
+    run(Job { config, repo, model_files, progress, weights: Weights::All, key: None }, check_config)
 }
 
-/// Like [`pull`], but while the hub can be reached it neither fetches nor checks the weights.
+/// Like [`pull`], but it neither fetches nor checks the weights.
 pub fn pull_outline(
     config: &HubConfig,
     repo: &RepoId,
@@ -70,7 +70,18 @@ pub fn pull_outline(
     check_config: &dyn Fn(&[u8]) -> Result<()>,
     progress: &dyn Progress,
 ) -> Result<Snapshot> {
-    run(Job { config, repo, model_files, progress, weights: false, key: None }, check_config)
+    run(Job { config, repo, model_files, progress, weights: Weights::Unfetched, key: None }, check_config)
+}
+
+/// Like [`pull`], but of a checkpoint in several shards it takes only those that hold a tensor that `is_wanted`.
+pub fn pull_tensors(
+    config: &HubConfig,
+    repo: &RepoId,
+    is_wanted: fn(&str) -> bool,
+    check_config: &dyn Fn(&[u8]) -> Result<()>,
+    progress: &dyn Progress,
+) -> Result<Snapshot> {
+    run(Job { config, repo, model_files: &[], progress, weights: Weights::Holding(is_wanted), key: None }, check_config)
 }
 
 /// Brings an artifact into the cache, unless its signature, which is fetched first, is missing or not by `key`.
@@ -78,7 +89,7 @@ pub fn pull_outline(
 /// The files have then passed the hub's hashes. It takes a `Verification` to hold them to the signed ones.
 pub fn pull_signed(config: &HubConfig, repo: &RepoId, key: &PublicKey, progress: &dyn Progress) -> Result<Snapshot> {
     let refuse = |_: &[u8]| bail!("it is a checkpoint, not a signed artifact\nhint: leave out --key");
-    run(Job { config, repo, model_files: &[], progress, weights: true, key: Some(key) }, &refuse)
+    run(Job { config, repo, model_files: &[], progress, weights: Weights::All, key: Some(key) }, &refuse)
 }
 
 fn run(job: Job, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot> {
@@ -111,13 +122,21 @@ fn run(job: Job, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot>
     }
 }
 
+#[derive(Clone, Copy)]
+pub(crate) enum Weights {
+    All,
+    Unfetched,
+    /// The shards with a tensor whose name passes.
+    Holding(fn(&str) -> bool),
+}
+
 /// What a pull from the hub and a pull from the cache have in common.
 pub(crate) struct Job<'a> {
     pub config: &'a HubConfig,
     pub repo: &'a RepoId,
     pub model_files: &'a [&'a str],
     pub progress: &'a dyn Progress,
-    pub weights: bool,
+    pub weights: Weights,
     pub key: Option<&'a PublicKey>,
 }
 
@@ -127,7 +146,12 @@ impl Job<'_> {
     }
 
     pub(crate) fn shards_in(&self, folder: &Path) -> Result<BTreeSet<String>> {
-        select::shards(&read(&folder.join(INDEX))?).with_context(|| format!("`{}` cannot be used", self.repo))
+        let is_wanted = |tensor: &str| match self.weights {
+            Weights::Holding(is_wanted) => is_wanted(tensor),
+            Weights::All | Weights::Unfetched => true,
+        };
+        select::shards(&read(&folder.join(INDEX))?, is_wanted)
+            .with_context(|| format!("`{}` cannot be used", self.repo))
     }
 
     /// Works on several files at once. The first failure is the result, and sets the flag that the others are given.

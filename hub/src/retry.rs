@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::HubConfig;
+use crate::{HubConfig, Progress};
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
 /// The hub counts requests in windows of this length.
@@ -48,6 +48,25 @@ impl Backoff {
 
     pub(crate) fn reset(&mut self) {
         self.failures = 0;
+    }
+
+    /// Tries again after each failure of the network or the server. A transient failure means that the tries ran out.
+    pub(crate) fn run<T>(
+        &mut self,
+        subject: &str,
+        progress: &dyn Progress,
+        mut attempt: impl FnMut() -> Result<T, Failure>,
+    ) -> Result<T, Failure> {
+        self.reset();
+        loop {
+            let failure = match attempt() {
+                Err(Failure::Transient(failure)) => failure,
+                settled => return settled,
+            };
+            let Some(wait) = self.after(&failure) else { return Err(Failure::Transient(failure)) };
+            progress.warn(&retry_notice(subject, &failure, wait));
+            std::thread::sleep(wait);
+        }
     }
 
     /// Counts a failure. Returns the wait before the next try, or `None` if that was the last.

@@ -20,8 +20,8 @@ pub(crate) fn optional_files<'a>(model_files: &[&'a str]) -> BTreeSet<&'a str> {
     all.filter(|name| ![CONFIG, INDEX, SINGLE_WEIGHTS].contains(name)).collect()
 }
 
-/// The files that an index names, each safe to join to a folder.
-pub(crate) fn shards(index: &[u8]) -> Result<BTreeSet<String>> {
+/// The files that an index names for the tensors that are wanted, each safe to join to a folder.
+pub(crate) fn shards(index: &[u8], is_wanted: impl Fn(&str) -> bool) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]
     struct Index {
         weight_map: BTreeMap<String, String>,
@@ -30,8 +30,9 @@ pub(crate) fn shards(index: &[u8]) -> Result<BTreeSet<String>> {
 
     let index: Index =
         serde_json::from_slice(index).map_err(|error| anyhow!("`{INDEX}` is invalid: {error}\n{HINT}"))?;
-    let shards: BTreeSet<String> = index.weight_map.into_values().collect();
-    ensure!(!shards.is_empty(), "`{INDEX}` names no tensors\n{HINT}");
+    ensure!(!index.weight_map.is_empty(), "`{INDEX}` names no tensors\n{HINT}");
+    let wanted = index.weight_map.into_iter().filter(|(tensor, _)| is_wanted(tensor));
+    let shards: BTreeSet<String> = wanted.map(|(_, shard)| shard).collect();
     for shard in &shards {
         let shown = shard.escape_debug();
         ensure!(is_contained(shard), "`{INDEX}` names `{shown}`, which is not a path inside the repository\n{HINT}");

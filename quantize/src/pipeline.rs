@@ -156,6 +156,8 @@ fn find(job: &Job, provenance: &Provenance) -> Result<Found> {
     if existing(job, provenance)?.is_none() {
         return Ok(Found::Nothing { force: job.force });
     }
+    // A run that was killed just after its artifact appeared may have left the user's files in the one it replaced.
+    let _ = qconv_format::discard_partial_folder(&job.destination);
     Ok(match verify_artifact(&job.destination, &|_, _| {}) {
         Ok(manifest) => Found::Finished(Box::new(Report { manifest, already_there: true })),
         Err(_) => {

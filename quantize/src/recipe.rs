@@ -88,7 +88,9 @@ impl FromStr for Effort {
     type Err = WrongCall;
 
     fn from_str(text: &str) -> Result<Self, WrongCall> {
-        let found = [Self::Fast, Self::Normal, Self::Max].into_iter().find(|effort| effort.to_string() == text);
+        let found = [Self::Fast, Self::Normal, Self::Max]
+            .into_iter()
+            .find(|effort| effort.to_string().eq_ignore_ascii_case(text));
         found.ok_or_else(|| WrongCall(format!("`{text}` is not an effort\nhint: use fast, normal or max")))
     }
 }

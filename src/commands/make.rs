@@ -89,7 +89,7 @@ fn job(
     recipe: Recipe,
 ) -> Result<(Source, Job)> {
     let source = open(settings::source(arguments.source.as_deref())?)?;
-    let donor = arguments.mtp_from.map(|donor| open(Location::parse(&donor)?)).transpose()?;
+    let donor = arguments.mtp_from.map(|donor| source.open_donor(Location::parse(&donor)?)).transpose()?;
     let mut tensors = source.tensors();
     if let Some(donor) = &donor {
         tensors = Arc::new(WithMtpFrom::new(tensors, donor.tensors())?);
@@ -105,9 +105,9 @@ fn job(
         let shown = destination.display();
         bail!(WrongCall(format!("`{shown}` is an input of this command\nhint: choose another output")));
     }
-    let mut provenance = source.provenance()?;
+    let mut provenance = source.provenance_for(&destination)?;
     if let Some(Provenance { repository, commit, source_files, .. }) =
-        donor.map(|donor| donor.provenance()).transpose()?
+        donor.map(|donor| donor.provenance_for(&destination)).transpose()?
     {
         let origin = json!({"repository": repository, "commit": commit, "source_files": source_files});
         provenance.recipe.insert(MTP_FROM.into(), origin);

@@ -3,6 +3,7 @@
 mod artifact;
 mod bench;
 mod chat;
+mod completions;
 mod disk;
 mod doctor;
 mod eval;
@@ -79,5 +80,6 @@ pub fn run(Arguments { mut command, device, threads, json }: Arguments) -> Resul
         Command::Plan(arguments) => plan::plan(common, arguments),
         Command::Doctor(arguments) => doctor::doctor(common, arguments),
         Command::Generate(arguments) => generate::generate(common, arguments),
+        Command::Completions { shell } => completions::completions(shell),
     }
 }

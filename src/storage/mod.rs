@@ -4,10 +4,11 @@ mod records;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs::{self, File, TryLockError};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
+use qconv_format::lock::is_locked;
 use qconv_format::{Artifact, EXPORT_FILE, discard_partial_folder, partial_path, remove_artifact};
 use qconv_hub::{CachedRepo, HubConfig};
 use serde::Serialize;
@@ -148,8 +149,4 @@ fn bytes_in(path: &Path) -> u64 {
         Ok(metadata) if metadata.is_file() => metadata.len(),
         _ => 0,
     }
-}
-
-fn is_locked(path: &Path) -> bool {
-    File::open(path).is_ok_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock)))
 }

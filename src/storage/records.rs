@@ -1,12 +1,11 @@
 //! What qconv leaves under its home so that its work can be found again after a kill.
 
-use std::ffi::OsString;
-use std::fs::{self, File, TryLockError};
-use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::fs::{self, File};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use qconv_format::hash_bytes;
+use qconv_format::lock::{open_for_update, try_lock};
 
 use super::entries;
 use crate::settings;
@@ -23,7 +22,7 @@ fn short_hash(bytes: &[u8]) -> String {
 pub fn record_output(path: &Path) {
     let write = || -> Result<()> {
         let path = std::path::absolute(path)?;
-        let (folder, path) = (settings::home()?.join(OUTPUTS_FOLDER), path.as_os_str().as_bytes());
+        let (folder, path) = (settings::home()?.join(OUTPUTS_FOLDER), path.as_os_str().as_encoded_bytes());
         fs::create_dir_all(&folder)?;
         Ok(fs::write(folder.join(short_hash(path)), path)?)
     };
@@ -31,10 +30,17 @@ pub fn record_output(path: &Path) {
     let _ = write();
 }
 
+fn decode_path(bytes: Vec<u8>) -> Option<PathBuf> {
+    #[cfg(unix)]
+    return Some(<std::ffi::OsString as std::os::unix::ffi::OsStringExt>::from_vec(bytes).into());
+    #[cfg(not(unix))]
+    return String::from_utf8(bytes).ok().map(PathBuf::from);
+}
+
 /// With links and `..` resolved, as the writers resolve them.
 pub(super) fn outputs() -> Vec<PathBuf> {
     let read = |record: PathBuf| {
-        let path = PathBuf::from(OsString::from_vec(fs::read(record).ok()?));
+        let path = decode_path(fs::read(record).ok()?)?;
         path.canonicalize().ok().or_else(|| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?)))
     };
     settings::home().map(|home| entries(&home.join(OUTPUTS_FOLDER)).filter_map(read).collect()).unwrap_or_default()
@@ -50,13 +56,13 @@ pub struct Scratch {
 impl Scratch {
     pub fn open(target: &str) -> Result<Self> {
         let identity = std::path::absolute(target).unwrap_or_default();
-        let root = settings::home()?.join(SCRATCH_FOLDER).join(short_hash(identity.as_os_str().as_bytes()));
+        let root = settings::home()?.join(SCRATCH_FOLDER).join(short_hash(identity.as_os_str().as_encoded_bytes()));
         let failed =
             |error| anyhow!("cannot write `{}`: {error}\nhint: set QCONV_HOME to another folder", root.display());
-        let lock = fs::create_dir_all(&root).and_then(|()| File::create(root.join("lock"))).map_err(failed)?;
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
-            bail!("another qconv is publishing to `{target}`\nhint: wait for it to finish");
-        }
+        let path = root.join("lock");
+        let lock = open_for_update(&path).and_then(|file| try_lock(file, &path)).map_err(failed)?;
+        let lock =
+            lock.with_context(|| format!("another qconv is publishing to `{target}`\nhint: wait for it to finish"))?;
         let files = root.join("files");
         if files.exists() {
             fs::remove_dir_all(&files).map_err(failed)?;

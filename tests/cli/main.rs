@@ -1,9 +1,12 @@
 //! The binary, as users run it.
 
+mod as_typed;
 mod bad_input;
 mod cards;
+mod crashes;
 mod defaults;
 mod disk;
+mod examples;
 mod exports;
 mod frozen;
 mod main_job;
@@ -93,13 +96,26 @@ impl User {
         if self.cards.is_none() {
             command.env("CUDA_VISIBLE_DEVICES", "");
         }
-        for name in
-            ["HF_TOKEN", "HF_TOKEN_PATH", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "QCONV_API_KEY"]
-        {
+        let secrets = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_TOKEN_PATH", "QCONV_API_KEY"];
+        let places = ["HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE"];
+        for name in secrets.into_iter().chain(places) {
             command.env_remove(name);
         }
         command.env("QCONV_HOME", self.path("home")).env("HF_HOME", self.path("cache")).envs(self.variables.clone());
         command
+    }
+
+    /// A script in qconv's environment, in which `$0` is qconv.
+    fn shell(&self, script: &str) -> Command {
+        let (mut shell, qconv) = (self.program("sh", "-c"), self.qconv(""));
+        shell.arg(script).arg(qconv.get_program());
+        for (name, value) in qconv.get_envs() {
+            match value {
+                Some(value) => shell.env(name, value),
+                None => shell.env_remove(name),
+            };
+        }
+        shell
     }
 
     #[track_caller]

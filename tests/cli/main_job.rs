@@ -128,6 +128,53 @@ fn a_model_without_a_head_can_borrow_one() {
 }
 
 #[test]
+fn only_the_shards_of_a_borrowed_head_are_fetched() {
+    let (hub, mut user) = (TestHub::start(), User::with_checkpoint());
+    user.variables = vec![("HF_ENDPOINT", hub.url().into())];
+    let mut files = crate::publish::contents(user.path("tiny"));
+    let weights = files.remove("model.safetensors").unwrap();
+    let tensors = safetensors::SafeTensors::deserialize(&weights).unwrap().tensors();
+    let shard = |name: &str| match name {
+        _ if name.starts_with("mtp.") || name.contains("layers.3.") => "head.safetensors",
+        _ => "trunk.safetensors",
+    };
+    for file in ["head.safetensors", "trunk.safetensors"] {
+        let inside = tensors.iter().filter(|(name, _)| shard(name) == file).cloned();
+        files.insert(file.into(), safetensors::serialize(inside, None).unwrap());
+    }
+    let places: Value = tensors.iter().map(|(name, _)| (name.as_str(), shard(name))).collect();
+    files.insert("model.safetensors.index.json".into(), json!({"weight_map": places}).to_string().into());
+    hub.add_repo("test/base", files);
+
+    let command = format!("quantize tiny --type q8_0 {QUICKLY} -o borrowed --mtp-from test/base");
+    user.run(&format!("{command} --dry-run"));
+    assert!(hub.requests("head.safetensors").is_empty());
+    user.run(&command);
+    user.run(&format!("quantize tiny --type q8_0 {QUICKLY} -o own"));
+    assert_eq!(user.json("inspect borrowed")["shards"], user.json("inspect own")["shards"]);
+    assert!(hub.requests("head.safetensors").len() == 1 && hub.requests("trunk.safetensors").is_empty());
+    user.variables = User::new().variables;
+    assert_eq!(user.json(&format!("{command} --dry-run"))["already_there"], true);
+    assert_eq!(user.json(&command)["already_there"], true);
+}
+
+/// That it overlooks damage shows that it hashed nothing.
+#[test]
+fn a_dry_run_reads_no_weights() {
+    let (hub, mut user) = (TestHub::start(), User::new());
+    hub.add_folder("test/tiny", in_tests("fixtures/tiny-dense"));
+    user.variables = vec![("HF_ENDPOINT", hub.url().into())];
+    let weights = format!("{}/model.safetensors", user.json("pull test/tiny")["path"].as_str().unwrap());
+    user.run("convert -o exact");
+    user.variables = User::new().variables;
+    for (source, file) in [("test/tiny", &*weights), ("exact", "exact/qconv-00001-of-00001.safetensors")] {
+        user.edit(file, |bytes| *bytes.last_mut().unwrap() ^= 1);
+        user.run(&format!("quantize {source} {QUICKLY} --dry-run"));
+        user.refused(&format!("quantize {source} {QUICKLY}"), 1, "damaged");
+    }
+}
+
+#[test]
 fn yarn_lengthens_the_context_of_a_checked_model() {
     let user = User::with_checkpoint();
     user.run("convert tiny");

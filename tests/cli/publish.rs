@@ -52,7 +52,7 @@ fn what_is_published_is_pulled_verified_served_and_reproduced() {
     let hub = TestHub::start();
     let user = online(&hub, User::with_checkpoint());
     fs::write(user.path("tiny/README.md"), "---\nlicense: apache-2.0\n---\n<script>").unwrap();
-    fs::write(user.path("tiny/LICENSE"), "The terms.").unwrap();
+    fs::write(user.path("tiny/LICENSE.txt"), "The terms.").unwrap();
     hub.add_folder("test/tiny", user.path("tiny"));
     user.run(&format!("quantize test/tiny -o made --type q4_k --set attn_(k|v)\\.=q8_0 {QUICKLY}"));
     user.run("keygen -o keys");
@@ -86,15 +86,7 @@ fn what_is_published_is_pulled_verified_served_and_reproduced() {
     );
     assert!([&kld, "| `q4_k` |", "| `q8_0` | 4 |", "| 4096 | "].iter().all(|part| card.contains(part)), "{card}");
     let command = card.lines().find_map(|line| line.strip_prefix("qconv quantize")).unwrap();
-    let mut shell = other.program("sh", "-c");
-    shell.arg(format!("'{}' quantize {command} -o again", env!("CARGO_BIN_EXE_qconv")));
-    for (name, value) in other.qconv("").get_envs() {
-        match value {
-            Some(value) => shell.env(name, value),
-            None => shell.env_remove(name),
-        };
-    }
-    finish(&mut shell, 0);
+    finish(&mut other.shell(&format!("\"$0\" quantize {command} -o again")), 0);
     assert!(contents(other.path("again")) == contents(user.path("made")));
 }
 
@@ -207,6 +199,7 @@ fn only_the_artifacts_own_files_leave_and_never_a_private_key() {
     user.refused("publish --to test/other", 1, "`LICENSE` holds a private key");
 }
 
+#[cfg(unix)]
 #[test]
 fn a_folder_is_updated_in_one_step_and_whole_copies_from_a_killed_run_are_used() {
     use std::os::unix::fs::MetadataExt;

@@ -1,7 +1,5 @@
 //! Checksums, keys and what `--key` refuses.
 
-use std::os::unix::fs::PermissionsExt;
-
 use qconv_test_hub::TestHub;
 
 use crate::publish::{SHARD, contents, online, publisher, reader};
@@ -130,7 +128,8 @@ fn a_pull_with_a_key_refuses_before_it_fetches_weights() {
 fn a_key_is_private_never_replaced_and_read_however_it_was_saved() {
     let user = signed();
     let keys = contents(user.path("keys"));
-    assert_eq!(user.path("keys/private.pem").metadata().unwrap().permissions().mode() & 0o077, 0);
+    #[cfg(unix)]
+    assert_eq!(std::os::unix::fs::MetadataExt::mode(&user.path("keys/private.pem").metadata().unwrap()) & 0o077, 0);
     fs::remove_file(user.path("keys/public.pem")).unwrap();
     assert_eq!(user.json("keygen -o keys")["already_there"], true);
     assert!(contents(user.path("keys")) == keys);

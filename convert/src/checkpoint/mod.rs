@@ -17,18 +17,22 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
-use qconv_format::{Architecture, ByteProgress, MODEL_FILES, TensorSource, TensorSpec, hash_reader};
+use qconv_format::{
+    Architecture, ByteProgress, MODEL_FILES, OTHER_LICENCE_FILES, Section, TensorSource, TensorSpec, hash_reader,
+};
 use qconv_kernels::DType;
 use rayon::prelude::*;
 
 use crate::config::{Config, ORIGINAL_HINT, refuse_lfs_pointer, without_bom};
 use inventory::Inventory;
 pub(crate) use inverse::Original;
+pub use names::is_mtp_tensor;
 use reader::TensorReader;
-pub(crate) use shards::map_file;
 use shards::{Shards, cannot_use, is_present, refuse_adapter};
+pub(crate) use shards::{map_file, map_ordinary_file};
 
 const CONFIG: &str = "config.json";
+const LICENCE: &str = "LICENSE";
 
 /// A checkpoint's memory-mapped shards. Rows that need no transform are borrowed from the map.
 pub struct Checkpoint {
@@ -43,17 +47,26 @@ pub struct Checkpoint {
 impl Checkpoint {
     /// Checks every name, shape and type. The values are checked as they are read.
     pub fn open(dir: impl AsRef<Path>) -> Result<Self> {
-        let dir = dir.as_ref();
+        Self::open_part(dir.as_ref(), false)
+    }
+
+    /// Opens the MTP head alone, for [`WithMtpFrom`](crate::WithMtpFrom). The shards without any of it may be absent.
+    pub fn open_mtp_head(dir: impl AsRef<Path>) -> Result<Self> {
+        Self::open_part(dir.as_ref(), true)
+    }
+
+    fn open_part(dir: &Path, only_head: bool) -> Result<Self> {
         require_checkpoint_folder(dir)?;
         let config = dir.join(CONFIG);
         let Config { mut architecture, fp8_block } =
             Config::parse(&map_file(&config)?).with_context(|| cannot_use(&config))?;
+        architecture.vision = architecture.vision.filter(|_| !only_head);
         let mut warnings = Vec::new();
-        let shards = Shards::open(dir, &mut warnings)?;
+        let shards = Shards::open(dir, |tensor| !only_head || is_mtp_tensor(tensor), &mut warnings)?;
         let readers = Inventory::new(shards.tensors, fp8_block)
-            .and_then(|inventory| bind(inventory, &mut architecture, &mut warnings))
+            .and_then(|inventory| bind(inventory, &mut architecture, only_head, &mut warnings))
             .with_context(|| cannot_use(dir))?;
-        let mut files = model_files(dir)?;
+        let mut files = if only_head { vec![config] } else { model_files(dir)? };
         files.extend(shards.files);
         Ok(Self { dir: dir.to_owned(), architecture, readers, files, warnings })
     }
@@ -105,11 +118,12 @@ fn require_checkpoint_folder(dir: &Path) -> Result<()> {
 fn bind(
     mut inventory: Inventory,
     architecture: &mut Architecture,
+    only_head: bool,
     warnings: &mut Vec<String>,
 ) -> Result<HashMap<String, TensorReader>> {
     inventory.settle(architecture, warnings)?;
     let mut readers = HashMap::new();
-    for spec in architecture.tensors() {
+    for spec in architecture.tensors().into_iter().filter(|spec| !only_head || spec.section == Section::Mtp) {
         let reader = inventory.reader(architecture, &spec)?;
         readers.insert(spec.name, reader);
     }
@@ -119,11 +133,17 @@ fn bind(
 
 /// Checked on opening, so that a tokenizer that never arrived is not found out after hours of work.
 fn model_files(dir: &Path) -> Result<Vec<PathBuf>> {
-    let paths: Vec<_> = MODEL_FILES.iter().map(|name| dir.join(name)).filter(|path| is_present(path)).collect();
+    let paths: Vec<_> = MODEL_FILES.iter().filter_map(|name| places(dir, name).find(|path| is_present(path))).collect();
     for path in &paths {
         refuse_lfs_pointer(&map_file(path)?).with_context(|| cannot_use(path))?;
     }
     Ok(paths)
+}
+
+/// Where one of the [`MODEL_FILES`] may be, the usual place first.
+fn places<'a>(dir: &'a Path, name: &'a str) -> impl Iterator<Item = PathBuf> {
+    let others = OTHER_LICENCE_FILES.into_iter().filter(move |_| name == LICENCE).map(|other| dir.join(other));
+    [dir.join(name)].into_iter().chain(others)
 }
 
 impl TensorSource for Checkpoint {
@@ -142,10 +162,7 @@ impl TensorSource for Checkpoint {
     }
 
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let path = self.dir.join(name);
-        if !MODEL_FILES.contains(&name) || !self.files.contains(&path) {
-            return Ok(None);
-        }
-        Ok(Some(without_bom(&map_file(&path)?).to_vec()))
+        let path = places(&self.dir, name).find(|path| MODEL_FILES.contains(&name) && self.files.contains(path));
+        path.map(|path| Ok(without_bom(&map_file(&path)?).to_vec())).transpose()
     }
 }

@@ -18,6 +18,11 @@ pub(super) fn short_name(mut name: &str) -> String {
         .replace("experts.down_proj.weight", "experts.down_proj")
 }
 
+/// Whether a checkpoint's tensor, under its full name, belongs to the MTP head.
+pub fn is_mtp_tensor(name: &str) -> bool {
+    short_name(name).starts_with(MTP_PREFIX)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ExpertLayout {
     Fused,

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
+use std::io;
 use std::ops::Range;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Arc;
@@ -44,7 +45,8 @@ pub(super) struct Shards {
 }
 
 impl Shards {
-    pub fn open(dir: &Path, warnings: &mut Vec<String>) -> Result<Self> {
+    /// Opens only the shards that the index lists for a tensor that `is_wanted`.
+    pub fn open(dir: &Path, is_wanted: impl Fn(&str) -> bool, warnings: &mut Vec<String>) -> Result<Self> {
         let index_path = dir.join(INDEX);
         let mut files = Vec::new();
         let listing = if is_present(&index_path) {
@@ -57,13 +59,15 @@ impl Shards {
             return Err(no_weights(dir));
         };
         let mut tensors = Vec::new();
-        for (file, listed) in &listing {
+        let is_needed = |listed: &[String]| listed.is_empty() || listed.iter().any(|tensor| is_wanted(tensor));
+        for (file, listed) in listing.iter().filter(|(_, listed)| is_needed(listed)) {
             let path = dir.join(file);
             let map = map_file(&path)?;
             let shard = Arc::new(Shard { path: path.clone(), map });
             tensors.extend(read_header(&shard, listed).with_context(|| cannot_use(&path))?);
             files.push(path);
         }
+        tensors.retain(|tensor| is_wanted(&tensor.name));
         let unused = |name: &String| name.ends_with(".safetensors") && !listing.contains_key(name);
         for name in file_names(dir).into_iter().filter(unused) {
             warnings.push(format!("`{name}` is ignored, because no {INDEX} lists it"));
@@ -84,19 +88,24 @@ pub(super) fn is_present(path: &Path) -> bool {
 /// Follows links, since a Hugging Face cache is made of them.
 pub(crate) fn map_file(path: &Path) -> Result<Mmap> {
     let shown = path.display();
-    match fs::metadata(path) {
-        Ok(metadata) => ensure!(metadata.is_file(), "{shown} is not a regular file\n{DOWNLOAD_HINT}"),
-        Err(_) if path.is_symlink() => bail!(
+    map_ordinary_file(path).map_err(|error| match error.kind() {
+        io::ErrorKind::InvalidInput => anyhow!("{shown} is not a regular file\n{DOWNLOAD_HINT}"),
+        _ if path.is_symlink() && !path.exists() => anyhow!(
             "{shown} is a link to a file that is missing\n\
              hint: download it again, or copy the folder with `cp -rL` so that links are followed"
         ),
-        Err(error) if error.kind() == std::io::ErrorKind::NotFound => bail!("{shown} is missing\n{DOWNLOAD_HINT}"),
-        Err(_) => {}
+        io::ErrorKind::NotFound => anyhow!("{shown} is missing\n{DOWNLOAD_HINT}"),
+        _ => anyhow!("cannot read {shown}: {error}\nhint: check the file's permissions"),
+    })
+}
+
+pub(crate) fn map_ordinary_file(path: &Path) -> io::Result<Mmap> {
+    if !path.metadata()?.is_file() {
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not an ordinary file"));
     }
     // SAFETY: the map is only read. As with any reader of mapped weights, the file must not be changed in place
     // while it is open; downloads and qconv's own outputs appear by rename.
-    let map = File::open(path).and_then(|file| unsafe { Mmap::map(&file) });
-    map.map_err(|error| anyhow!("cannot read {shown}: {error}\nhint: check the file's permissions"))
+    unsafe { Mmap::map(&File::open(path)?) }
 }
 
 /// The tensors that each shard should hold. Nothing else in the index is needed, so nothing else can be wrong.

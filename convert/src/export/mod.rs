@@ -11,6 +11,7 @@ use anyhow::{Result, anyhow};
 use qconv_format::{ByteProgress, Outcome, Role, Section, TensorSource, TensorSpec};
 use qconv_kernels::{DType, blocks};
 
+use crate::config::without_bom;
 use crate::gguf::{self, Metadata, TensorInfo, Value};
 pub(crate) use keys::language_model as language_model_keys;
 
@@ -144,7 +145,7 @@ fn main_type(source: &dyn TensorSource, specs: &[TensorSpec]) -> DType {
 /// Null where the model has no such file.
 pub(crate) fn json_file(source: &dyn TensorSource, name: &str) -> Result<serde_json::Value> {
     let Some(bytes) = source.file(name)? else { return Ok(serde_json::Value::Null) };
-    serde_json::from_slice(bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&bytes))
+    serde_json::from_slice(without_bom(&bytes))
         .map_err(|error| anyhow!("the model's `{name}` is not JSON: {error}\nhint: restore it from the model's source"))
 }
 

@@ -228,5 +228,5 @@ fn templates(source: &dyn TensorSource, config: &Json) -> Result<Vec<(&'static s
         None => [given.as_str().or(named("default")), named("tool_use")],
     };
     let keys = ["chat_template", "chat_template.tool_use"].into_iter().zip(templates);
-    Ok(keys.filter_map(|(key, text)| Some((key, text?.into()))).collect())
+    Ok(keys.filter_map(|(key, text)| Some((key, Value::String(text?.replace("\r\n", "\n"))))).collect())
 }

@@ -7,6 +7,9 @@ use qconv_kernels::DType;
 
 use super::{DEFAULT_ALIGNMENT, ForeignType, MAGIC, MAX_AXES, Metadata, VERSION, Value, kind, type_number};
 
+/// Of arrays in arrays.
+const MAX_DEPTH: usize = 8;
+
 #[derive(Debug)]
 pub struct Gguf<'a> {
     pub metadata: Metadata,
@@ -39,8 +42,9 @@ impl<'a> Gguf<'a> {
         let entries = cursor.repeat(tensor_count, Cursor::tensor_entry)?;
         let alignment = match gguf.get("general.alignment") {
             None => DEFAULT_ALIGNMENT,
-            Some(Value::U32(alignment)) if alignment.is_power_of_two() => *alignment as usize,
-            Some(_) => bail!("its alignment is not a power of two"),
+            // The specification asks for the one, and ggml for the other.
+            Some(&Value::U32(bytes @ 1..)) if bytes.is_multiple_of(8) || bytes.is_power_of_two() => bytes as usize,
+            Some(_) => bail!("its alignment is neither a multiple of 8 nor a power of two"),
         };
         let data = bytes.get((bytes.len() - cursor.0.len()).next_multiple_of(alignment)..).unwrap_or_default();
         for entry in entries {
@@ -53,6 +57,10 @@ impl<'a> Gguf<'a> {
             }
             ensure!(gguf.tensors.insert(name.clone(), tensor).is_none(), "it has the tensor {name:?} twice");
         }
+        // Tensors that share their bytes could make a small file decode to any size.
+        let own = gguf.tensors.values().filter_map(|tensor| Some(tensor.data?.1));
+        let all = own.chain(gguf.foreign.values().filter_map(|(_, bytes)| *bytes));
+        ensure!(all.map(<[u8]>::len).fold(0, usize::saturating_add) <= data.len(), "its tensors overlap");
         Ok(gguf)
     }
 
@@ -134,13 +142,23 @@ impl<'a> Cursor<'a> {
         (0..count).map(|_| read(self)).collect()
     }
 
-    fn skip(&mut self, kind: u32, count: usize) -> Result<()> {
+    /// Steps over `count` values that lie inside `depth` arrays.
+    fn skip(&mut self, kind: u32, count: usize, depth: usize) -> Result<()> {
         let width = match kind {
-            0 | 1 => 1,
+            0 | 1 | kind::BOOL => 1,
             2 | 3 => 2,
-            kind::U32 => 4,
+            kind::U32 | kind::I32 | kind::F32 => 4,
             10..=12 => 8,
-            _ => bail!("its type, {kind}, is unknown or a nested array"),
+            kind::STRING => return self.repeat(count, |cursor| cursor.string().map(drop)).map(drop),
+            kind::ARRAY if depth < MAX_DEPTH => {
+                let inner = |cursor: &mut Self| {
+                    let (kind, count) = (cursor.u32()?, cursor.size()?);
+                    cursor.skip(kind, count, depth + 1)
+                };
+                return self.repeat(count, inner).map(drop);
+            }
+            kind::ARRAY => bail!("its arrays nest more than {MAX_DEPTH} deep"),
+            _ => bail!("its type, {kind}, is unknown"),
         };
         self.take(count.saturating_mul(width)).map(drop)
     }
@@ -168,9 +186,9 @@ impl<'a> Cursor<'a> {
                 (kind::F32, count) => Value::F32s(self.repeat(count, Self::f32)?),
                 (kind::BOOL, count) => Value::Bools(self.repeat(count, Self::bool)?),
                 (kind::STRING, count) => Value::Strings(self.repeat(count, Self::string)?),
-                (other, count) => return self.skip(other, count).map(|()| None),
+                (other, count) => return self.skip(other, count, 1).map(|()| None),
             },
-            other => return self.skip(other, 1).map(|()| None),
+            other => return self.skip(other, 1, 0).map(|()| None),
         }))
     }
 

@@ -6,7 +6,6 @@
 use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io;
-use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
@@ -17,7 +16,7 @@ use super::release::{checksums_in, is_export};
 use super::shard::is_shard_name;
 use super::{CHECKSUMS_FILE, EXPORT_FILE, MANIFEST_FILE, SIGNATURE_FILE, verify_artifact};
 use crate::MODEL_FILES;
-use crate::output::{Outcome, is_same_file, lock_for, staging_paths, sync_folder, write_error};
+use crate::output::{Outcome, lock_for, staging_paths, sync_folder, write_error};
 
 /// Fails if no artifact can go to `destination`, even by force. Call it before a long job.
 pub fn check_destination(destination: impl AsRef<Path>) -> Result<()> {
@@ -32,6 +31,9 @@ pub fn remove_artifact(folder: &Path) -> io::Result<()> {
 
 /// Clears what a killed writer left beside `destination`. What it was about to replace is put back.
 pub fn discard_partial_folder(destination: &Path) -> Result<()> {
+    if !staging_paths(destination)?.1.exists() {
+        return Ok(());
+    }
     let staging = Staging::lock(destination)?;
     staging.recover(&|_| false).map_err(|error| write_error(destination, error))
 }
@@ -51,15 +53,23 @@ fn holds_output(destination: &Path, marker: &str) -> Result<bool> {
         names.iter().filter_map(|name| name.to_str()).any(is_shard_name) || destination.join(CHECKSUMS_FILE).is_file();
     let is_output = destination.join(marker).is_file() && has_more;
     ensure!(is_output || names.is_empty(), "`{shown}` is not empty and not {kind}, so it stays as it is\n{hint}");
-    let folder = fs::metadata(destination).map_err(unusable)?;
-    let is_mount_point = fs::metadata(destination.join("..")).is_ok_and(|parent| parent.dev() != folder.dev());
-    let is_current = fs::metadata(".").is_ok_and(|current| is_same_file(&current, &folder));
     ensure!(
-        !is_mount_point && !is_current,
+        !is_mount_point(destination) && !same_file::is_same_file(".", destination).unwrap_or(false),
         "`{shown}` is the current folder or a mount point, and {kind} arrives by renaming its folder\n\
          hint: name a new folder inside it"
     );
     Ok(is_output)
+}
+
+#[cfg(unix)]
+fn is_mount_point(folder: &Path) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    matches!((folder.metadata(), folder.join("..").metadata()), (Ok(own), Ok(parent)) if own.dev() != parent.dev())
+}
+
+#[cfg(not(unix))]
+fn is_mount_point(folder: &Path) -> bool {
+    folder.canonicalize().is_ok_and(|real| real.parent().is_none())
 }
 
 fn entry_names(folder: &Path) -> io::Result<Vec<OsString>> {
@@ -93,7 +103,6 @@ impl Staging {
 
     fn lock(destination: &Path) -> Result<Self> {
         let (real, work) = staging_paths(destination)?;
-        fs::create_dir_all(&work).map_err(|error| write_error(destination, error))?;
         let lock = lock_for(&real, &work.join("lock"))?;
         Ok(Self { destination: real, work, marker: MANIFEST_FILE, _lock: lock })
     }

@@ -4,13 +4,13 @@ use std::fs;
 use std::io::Read;
 use std::str::FromStr;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
 use super::CARD_FILE;
 use crate::cache::RepoCache;
 use crate::http::{Client, Refusal, root_cause};
 use crate::retry::{Backoff, Failure};
-use crate::{HubConfig, RepoId};
+use crate::{HubConfig, NoProgress, RepoId};
 
 const MAX_CARD_BYTES: u64 = 1 << 20;
 const OTHER: &str = "other";
@@ -82,21 +82,17 @@ fn fetch_card(config: &HubConfig, repo: &RepoId) -> Result<Vec<u8>> {
     ensure!(!config.offline, "HF_HUB_OFFLINE is set");
     // A publish to a folder can do without the answer, and should not wait long for it.
     let config = &HubConfig { attempts: config.attempts.min(3), ..config.clone() };
-    let (client, mut backoff) = (Client::new(config, repo)?, Backoff::new(config));
+    let (client, subject) = (Client::new(config, repo)?, format!("the card of `{repo}`"));
     let fetch = || {
-        let response = client.get(client.file_url(repo.revision(), CARD_FILE), 0, &format!("the card of `{repo}`"))?;
+        let response = client.get(client.file_url(repo.revision(), CARD_FILE), 0, &subject)?;
         let mut card = Vec::new();
         response.take(MAX_CARD_BYTES).read_to_end(&mut card).map_err(|error| Failure::transient(root_cause(&error)))?;
         Ok(card)
     };
-    loop {
-        match fetch() {
-            Ok(card) => return Ok(card),
-            Err(Failure::Final(error)) if Refusal::status_of(&error) == Some(404) => return Ok(Vec::new()),
-            Err(Failure::Final(error)) => return Err(error),
-            Err(Failure::Transient(failure)) => {
-                std::thread::sleep(backoff.after(&failure).ok_or_else(|| anyhow::anyhow!(failure.cause.clone()))?);
-            }
-        }
+    match Backoff::new(config).run(&subject, &NoProgress, fetch) {
+        Ok(card) => Ok(card),
+        Err(Failure::Final(error)) if Refusal::status_of(&error) == Some(404) => Ok(Vec::new()),
+        Err(Failure::Final(error)) => Err(error),
+        Err(Failure::Transient(failure)) => bail!(failure.cause),
     }
 }

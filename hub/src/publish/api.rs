@@ -1,7 +1,5 @@
 //! The hub's calls for writing to a repository.
 
-use std::thread;
-
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use qconv_format::ReleaseFile;
@@ -13,7 +11,7 @@ use super::read_range;
 use crate::file::is_commit;
 use crate::http::{Client, Refusal, root_cause};
 use crate::listing::{BROKEN_HUB_HINT, Listing};
-use crate::retry::{Backoff, Failure, retry_notice};
+use crate::retry::{Backoff, Failure};
 use crate::{HubConfig, Progress, RepoId};
 
 pub(super) const JSON: &str = "application/json";
@@ -33,18 +31,11 @@ pub(super) struct Api<'a> {
 
 impl Api<'_> {
     /// Tries again after each failure of the network or the server, for as long as the config allows.
-    pub fn persist<T>(&self, subject: &str, mut attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
-        let mut backoff = Backoff::new(self.config);
-        loop {
-            let failure = match attempt() {
-                Ok(value) => return Ok(value),
-                Err(Failure::Final(error)) => return Err(error),
-                Err(Failure::Transient(failure)) => failure,
-            };
-            let wait = backoff.after(&failure).ok_or_else(|| gave_up(subject, &failure.cause))?;
-            self.progress.warn(&retry_notice(subject, &failure, wait));
-            thread::sleep(wait);
-        }
+    pub fn persist<T>(&self, subject: &str, attempt: impl FnMut() -> Result<T, Failure>) -> Result<T> {
+        Backoff::new(self.config).run(subject, self.progress, attempt).map_err(|failure| match failure {
+            Failure::Final(error) => error,
+            Failure::Transient(failure) => gave_up(subject, &failure.cause),
+        })
     }
 
     /// A GET without a body, or a POST of a content type and its bytes. Gives null for an answer that is not JSON.

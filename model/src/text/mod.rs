@@ -2,12 +2,13 @@
 
 mod clock;
 mod escape;
+mod fuel;
 mod python;
 mod template;
 mod tokenizer;
 mod vocabulary;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, anyhow};
 use qconv_format::TensorSource;
 use serde_json::Value;
 
@@ -17,7 +18,9 @@ pub use tokenizer::Tokenizer;
 /// One of the model's JSON files, or null if it has none of that name.
 fn read_json(source: &dyn TensorSource, name: &str) -> Result<Value> {
     let Some(bytes) = source.file(name)? else { return Ok(Value::Null) };
-    serde_json::from_slice(&bytes).with_context(|| format!("the model's `{name}` is not valid JSON"))
+    serde_json::from_slice(&bytes).map_err(|error| {
+        anyhow!("the model's `{name}` is not valid JSON: {error}\nhint: correct it, and save it as UTF-8")
+    })
 }
 
 /// The text of a token that `tokenizer_config.json` names, such as `eos_token`: a string, or an object around one.

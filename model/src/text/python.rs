@@ -3,26 +3,30 @@
 use std::borrow::Cow;
 
 use minijinja::value::{Kwargs, ValueKind};
-use minijinja::{Error, ErrorKind, Value};
+use minijinja::{Error, ErrorKind, State, Value};
+
+use super::fuel;
 
 const MAX_INDENT: usize = 64;
-const MAX_DEPTH: usize = 256;
 
 /// `str.isspace`, which also counts the four ASCII separators.
 pub(super) fn is_space(c: char) -> bool {
     c.is_whitespace() || ('\x1c'..='\x1f').contains(&c)
 }
 
-pub(super) fn trim(value: &Value, characters: Option<Cow<'_, str>>) -> String {
-    let text = string(value);
-    match characters {
-        Some(characters) => text.trim_matches(|c| characters.contains(c)).into(),
-        None => text.trim_matches(is_space).into(),
-    }
+pub(super) fn trim(state: &State, value: &Value, characters: Option<Cow<'_, str>>) -> Result<String, Error> {
+    let text = string_filter(state, value)?;
+    let Some(characters) = characters else { return Ok(text.trim_matches(is_space).into()) };
+    fuel::charge_bytes(state, text.len().saturating_mul(characters.len()))?;
+    Ok(text.trim_matches(|c| characters.contains(c)).into())
+}
+
+pub(super) fn string_filter(state: &State, value: &Value) -> Result<String, Error> {
+    fuel::charge_value(state, value).map(|()| string(value))
 }
 
 /// `str(value)`.
-pub(super) fn string(value: &Value) -> String {
+fn string(value: &Value) -> String {
     match f64::try_from(value.clone()) {
         Ok(number) if value.is_number() && !value.is_integer() && number.is_finite() => float(number),
         _ => value.to_string(),
@@ -38,7 +42,8 @@ fn float(number: f64) -> String {
 }
 
 /// `json.dumps` as transformers calls it: keys in their order, and neither HTML nor non-ASCII text escaped.
-pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
+pub(super) fn tojson(state: &State, value: &Value, options: Kwargs) -> Result<String, Error> {
+    fuel::charge_value(state, value)?;
     let indent = options.get::<Option<usize>>("indent")?.map(|indent| indent.min(MAX_INDENT));
     let separators = options.get::<Option<Vec<String>>>("separators")?;
     let (comma, colon) = match separators.as_deref() {
@@ -48,12 +53,13 @@ pub(super) fn tojson(value: &Value, options: Kwargs) -> Result<String, Error> {
     let sort_keys = options.get::<Option<bool>>("sort_keys")?.unwrap_or(false);
     let ensure_ascii = options.get::<Option<bool>>("ensure_ascii")?.unwrap_or(false);
     options.assert_all_used()?;
-    let mut writer = JsonWriter { text: String::new(), indent, comma, colon, sort_keys, ensure_ascii };
+    let mut writer = JsonWriter { state, text: String::new(), indent, comma, colon, sort_keys, ensure_ascii };
     writer.value(value, 0)?;
     Ok(writer.text)
 }
 
-struct JsonWriter<'a> {
+struct JsonWriter<'a, 'template, 'environment> {
+    state: &'a State<'template, 'environment>,
     text: String,
     indent: Option<usize>,
     comma: &'a str,
@@ -62,14 +68,14 @@ struct JsonWriter<'a> {
     ensure_ascii: bool,
 }
 
-impl JsonWriter<'_> {
+impl JsonWriter<'_, '_, '_> {
     fn value(&mut self, value: &Value, depth: usize) -> Result<(), Error> {
         match value.kind() {
             ValueKind::None => self.text += "null",
             ValueKind::Bool => self.text += if value.is_true() { "true" } else { "false" },
             ValueKind::Number => self.text += &string(value),
             ValueKind::String => self.string(value.as_str().unwrap_or_default()),
-            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map if depth < MAX_DEPTH => self.items(value, depth)?,
+            ValueKind::Seq | ValueKind::Iterable | ValueKind::Map => self.items(value, depth)?,
             kind => return Err(Error::new(ErrorKind::InvalidOperation, format!("cannot write this {kind} as JSON"))),
         }
         Ok(())
@@ -83,6 +89,8 @@ impl JsonWriter<'_> {
         }
         self.text.push(if is_map { '{' } else { '[' });
         for (index, item) in items.iter().enumerate() {
+            let spacing = 2 * self.indent.unwrap_or(0) * (depth + 1);
+            fuel::charge_bytes(self.state, self.comma.len() + self.colon.len() + spacing)?;
             self.text += if index > 0 { self.comma } else { "" };
             self.new_line(depth + 1);
             if is_map {

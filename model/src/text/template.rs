@@ -1,6 +1,6 @@
 //! The model's Jinja chat template, rendered as transformers renders it.
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
@@ -8,10 +8,15 @@ use qconv_format::TensorSource;
 use serde_json::{Map, Value};
 
 use super::escape::Escaper;
-use super::{Tokenizer, clock, named_token, python, read_json};
+use super::{Tokenizer, clock, fuel, named_token, python, read_json};
 
 /// Bounds a render's time and memory. A unit is one instruction or 64 bytes; a short message takes about 100.
 const FUEL: u64 = 10_000_000;
+/// A prompt may be this many times as long as its conversation's JSON, and `OWN_BYTES` more. Tokenizing all that the
+/// fuel pays for would take minutes.
+const GROWTH: usize = 16;
+const OWN_BYTES: usize = 1 << 20;
+const CORRECTION_HINT: &str = "hint: put a corrected `chat_template.jinja` in the checkpoint's folder";
 const DEFAULT: &str = "default";
 /// Some models have a second template, for conversations with tools.
 const TOOL_USE: &str = "tool_use";
@@ -38,12 +43,11 @@ impl ChatTemplate {
         let config = read_json(source, "tokenizer_config.json")?;
         let mut environment = environment()?;
         for (name, text) in template_texts(source, &config)? {
-            environment.add_template_owned(name, without_generation_tags(&text)).map_err(|error| {
-                anyhow!(
-                    "the model's chat template is not valid Jinja: {error}\n\
-                     hint: put a corrected `chat_template.jinja` in the checkpoint's folder"
-                )
-            })?;
+            // Jinja reads any line end as `\n`, and the model has seen no other.
+            let text = without_generation_tags(&text).replace("\r\n", "\n").replace('\r', "\n");
+            environment
+                .add_template_owned(name, text)
+                .map_err(|error| anyhow!("the model's chat template is not valid Jinja: {error}\n{CORRECTION_HINT}"))?;
         }
         for name in TOKEN_VARIABLES {
             if let Some(text) = named_token(&config, name) {
@@ -72,10 +76,19 @@ impl ChatTemplate {
         variables.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
         let name = if has_tools && self.environment.get_template(TOOL_USE).is_ok() { TOOL_USE } else { DEFAULT };
         let template = self.environment.get_template(name)?;
-        template.render(Serde(&variables)).map_err(|error| {
+        let text = template.render(Serde(&variables)).map_err(|error| {
             let reason = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
-            anyhow!("the model's chat template refuses this conversation: {reason}")
-        })
+            match error.kind() {
+                ErrorKind::OutOfFuel => anyhow!("the model's chat template does not end: {reason}\n{CORRECTION_HINT}"),
+                _ => anyhow!("the model's chat template refuses this conversation: {reason}"),
+            }
+        })?;
+        ensure!(
+            text.len() <= OWN_BYTES || text.len() - OWN_BYTES <= GROWTH * serde_json::to_vec(&variables)?.len(),
+            "the model's chat template makes {} bytes of a far shorter conversation\n{CORRECTION_HINT}",
+            text.len()
+        );
+        Ok(text)
     }
 
     /// Renders and tokenizes. Only the template can write a special token: in the conversation, its name is text.
@@ -91,10 +104,10 @@ fn environment() -> Result<Environment<'static>> {
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    environment.set_unknown_method_callback(fuel::method);
     environment.add_filter("tojson", python::tojson);
     environment.add_filter("trim", python::trim);
-    environment.add_filter("string", python::string);
+    environment.add_filter("string", python::string_filter);
     environment.add_function("strftime_now", clock::strftime_now);
     environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
         Err(Error::new(ErrorKind::InvalidOperation, message))
@@ -105,7 +118,9 @@ fn environment() -> Result<Environment<'static>> {
 /// The templates by name: the `.jinja` file, else the config's string or list of named templates.
 fn template_texts(source: &dyn TensorSource, config: &Value) -> Result<Vec<(String, String)>> {
     if let Some(file) = source.file("chat_template.jinja")? {
-        let text = String::from_utf8(file).context("the model's `chat_template.jinja` is not UTF-8")?;
+        let text = String::from_utf8(file).ok().filter(|text| !text.contains('\0'));
+        let text =
+            text.ok_or_else(|| anyhow!("the model's `chat_template.jinja` is not UTF-8\nhint: save it as UTF-8"))?;
         return Ok(vec![(DEFAULT.into(), text)]);
     }
     let named = |entry: &Value| Some((entry["name"].as_str()?.into(), entry["template"].as_str()?.into()));

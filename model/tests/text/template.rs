@@ -70,6 +70,36 @@ fn a_template_that_never_ends_runs_out_of_fuel() {
     assert!(error.to_string().contains("fuel"), "{error}");
 }
 
+/// Each takes few instructions, and would take hours or all of the memory.
+#[test]
+fn work_inside_filters_and_methods_costs_fuel_too() {
+    let setup = "{% set ns = namespace(a=['x' * 99999], b=['x' * 99999]) %}{% set long = 'x' * 50000000 %}\
+                 {% for _ in range(60) %}{% set ns.a = [ns.a, ns.a] %}{% set ns.b = [ns.b, ns.b] %}{% endfor %}";
+    for step in [
+        "ns.a | tojson",
+        "ns.a | string",
+        "ns.a | trim",
+        "[ns.a].count(ns.b)",
+        "''.join([ns.a])",
+        "'{}'.format(ns.a)",
+        "range(99999) | tojson(separators=[long, ''])",
+        "long.find('y')",
+        "long.strip('y' * 999999 ~ 'x')",
+        "long | trim('y' * 999999 ~ 'x')",
+    ] {
+        let template = format!("{setup}{{% for _ in range(99999) %}}{{% set _ = {step} %}}{{% endfor %}}");
+        let error = render(&template, json!({})).unwrap_err().to_string();
+        assert!(error.contains("fuel") && error.contains("\nhint: "), "{step}: {error}");
+    }
+}
+
+#[test]
+fn a_prompt_is_in_proportion_to_its_conversation() {
+    let long = "x".repeat(2 << 20);
+    assert_eq!(render("{{ text }}", json!({"text": long})).unwrap(), long);
+    assert!(render("{{ text * 2097152 }}", json!({"text": "x"})).unwrap_err().to_string().contains("far shorter"));
+}
+
 #[test]
 fn the_template_comes_from_its_file_or_the_config() {
     let plain = Conversation::default();

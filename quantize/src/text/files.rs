@@ -1,5 +1,6 @@
 //! Reads text as people save it: plain or JSON Lines, UTF-8 or UTF-16, with any line ends.
 
+use std::ops::Range;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail};
@@ -7,6 +8,7 @@ use serde_json::{Map, Value};
 
 /// Plain text is cut into documents of about this many bytes, so that a part of a large file can be tokenized.
 const DOCUMENT_BYTES: usize = 8192;
+const BYTE_ORDER_MARK: char = '\u{feff}';
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Document {
@@ -18,12 +20,14 @@ pub(crate) enum Document {
     },
 }
 
-/// One file's documents.
+/// One file's documents. They are made as they are asked for, so a large file is in memory only once.
 pub(crate) struct TextFile {
     pub name: String,
-    pub documents: Vec<Document>,
     /// The decoded text, which identifies the file however it was saved.
     pub text: String,
+    /// Where each document is in the text.
+    places: Vec<Range<usize>>,
+    has_records: bool,
 }
 
 impl TextFile {
@@ -35,8 +39,22 @@ impl TextFile {
         if text.trim().is_empty() {
             bail!("`{name}` holds no text\nhint: give a file of plain text or JSON Lines");
         }
-        let documents = if is_json_lines(&name, &text) { json_lines(&name, &text)? } else { paragraphs(&text) };
-        Ok(Self { name, documents, text })
+        let records = json_array(&text).or_else(|| is_json_lines(&name, &text).then(|| lines(&text)));
+        let hint = r#"hint: make each line {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}"#;
+        for place in records.iter().flatten() {
+            let line = || 1 + text[..place.start].matches('\n').count();
+            record(&text[place.clone()]).map_err(|cause| anyhow!("`{name}`, line {}: {cause:#}\n{hint}", line()))?;
+        }
+        Ok(Self { has_records: records.is_some(), places: records.unwrap_or_else(|| paragraphs(&text)), name, text })
+    }
+
+    pub fn count(&self) -> usize {
+        self.places.len()
+    }
+
+    pub fn document(&self, index: usize) -> Document {
+        let text = &self.text[self.places[index].clone()];
+        if self.has_records { record(text).expect("every record was checked") } else { Document::Text(text.into()) }
     }
 }
 
@@ -45,22 +63,19 @@ pub fn read_text(path: &Path) -> Result<String> {
     let name = path.display();
     let bytes = std::fs::read(path)
         .map_err(|error| anyhow!("cannot read `{name}`: {error}\nhint: give the path of a text file"))?;
-    let text = decode(&bytes).map_err(|cause| anyhow!("`{name}` {cause}\nhint: save it as UTF-8 text"))?;
-    Ok(text.replace("\r\n", "\n").replace('\r', "\n"))
+    let text = decode(bytes).map_err(|cause| anyhow!("`{name}` {cause}\nhint: save it as UTF-8 text"))?;
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
 }
 
-fn decode(bytes: &[u8]) -> Result<String, String> {
-    let text = match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
+fn decode(bytes: Vec<u8>) -> Result<String, String> {
+    let mut text = match bytes[..] {
         // Without a byte order mark, UTF-16 shows in the zero half of its first character.
-        [1..=0xFF, 0, ..] => utf16(bytes, u16::from_le_bytes)?,
-        [0, 1..=0xFF, ..] => utf16(bytes, u16::from_be_bytes)?,
-        _ => match std::str::from_utf8(bytes) {
-            Ok(text) => text.trim_start_matches('\u{feff}').to_owned(),
-            Err(error) => return Err(format!("is neither UTF-8 nor UTF-16: see byte {}", error.valid_up_to())),
-        },
+        [0xFF, 0xFE, ..] | [1..=0xFF, 0, ..] => utf16(&bytes, u16::from_le_bytes)?,
+        [0xFE, 0xFF, ..] | [0, 1..=0xFF, ..] => utf16(&bytes, u16::from_be_bytes)?,
+        _ => String::from_utf8(bytes)
+            .map_err(|error| format!("is neither UTF-8 nor UTF-16: see byte {}", error.utf8_error().valid_up_to()))?,
     };
+    text.drain(..text.len() - text.trim_start_matches(BYTE_ORDER_MARK).len());
     if text.contains('\0') { Err("is not text: it holds NUL characters".into()) } else { Ok(text) }
 }
 
@@ -76,22 +91,39 @@ fn is_json_lines(name: &str, text: &str) -> bool {
     name.ends_with(".jsonl") || name.ends_with(".ndjson") || serde_json::from_str::<Map<_, _>>(first).is_ok()
 }
 
-fn json_lines(name: &str, text: &str) -> Result<Vec<Document>> {
-    let lines = text.lines().zip(1..).filter(|(line, _)| !line.trim().is_empty());
-    let hint = r#"hint: make each line {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}"#;
-    lines
-        .map(|(line, number)| record(line).map_err(|cause| anyhow!("`{name}`, line {number}: {cause:#}\n{hint}")))
-        .collect()
+/// Those that are not blank. Files that were joined with `cat` have a byte order mark where each began.
+fn lines(text: &str) -> Vec<Range<usize>> {
+    let lines = text.lines().map(|line| line.trim_start_matches(BYTE_ORDER_MARK).trim());
+    let start = |line: &str| line.as_ptr().addr() - text.as_ptr().addr();
+    lines.filter(|line| !line.is_empty()).map(|line| start(line)..start(line) + line.len()).collect()
+}
+
+/// The objects of a text that is one JSON array of them, as data sets are often saved.
+fn json_array(text: &str) -> Option<Vec<Range<usize>>> {
+    let (mut places, mut rest) = (Vec::new(), text.trim_start().strip_prefix('[')?);
+    loop {
+        rest = Some(rest.trim_start()).filter(|rest| rest.starts_with('{'))?;
+        let mut values = serde_json::Deserializer::from_str(rest).into_iter::<serde::de::IgnoredAny>();
+        values.next()?.ok()?;
+        let start = text.len() - rest.len();
+        places.push(start..start + values.byte_offset());
+        rest = rest[values.byte_offset()..].trim_start();
+        match rest.strip_prefix(',') {
+            Some(more) => rest = more,
+            None => return (rest.trim_end() == "]").then_some(places),
+        }
+    }
 }
 
 fn record(line: &str) -> Result<Document> {
     let mut record: Map<String, Value> = serde_json::from_str(line).context("not a JSON object")?;
     match (record.remove("messages"), record.remove("text")) {
         (Some(Value::Array(mut messages)), _) => {
-            if !messages.iter().all(|message| message["role"].is_string()) {
-                bail!("a message has no `role`");
+            for message in &mut messages {
+                message["role"] =
+                    message["role"].as_str().context("a message has no `role`")?.trim().to_lowercase().into();
+                parse_arguments(message);
             }
-            messages.iter_mut().for_each(parse_arguments);
             let tools = record.get("tools").and_then(Value::as_array).cloned().unwrap_or_default();
             Ok(Document::Chat { messages, tools })
         }
@@ -111,15 +143,15 @@ fn parse_arguments(message: &mut Value) {
     }
 }
 
-fn paragraphs(mut text: &str) -> Vec<Document> {
-    let mut documents = Vec::new();
-    while !text.is_empty() {
-        let (least, most) = (text.ceil_char_boundary(DOCUMENT_BYTES), text.ceil_char_boundary(2 * DOCUMENT_BYTES));
-        let (document, rest) = text.split_at(text[least..most].find('\n').map_or(most, |end| least + end + 1));
-        documents.push(Document::Text(document.to_owned()));
-        text = rest;
+fn paragraphs(text: &str) -> Vec<Range<usize>> {
+    let (mut places, mut start) = (Vec::new(), 0);
+    while start < text.len() {
+        let [least, most] = [1, 2].map(|times| text.ceil_char_boundary(start + times * DOCUMENT_BYTES));
+        let end = text[least..most].find('\n').map_or(most, |end| least + end + 1);
+        places.push(start..end);
+        start = end;
     }
-    documents
+    places
 }
 
 #[cfg(test)]
@@ -129,7 +161,8 @@ mod tests {
     fn read(name: &str, bytes: &[u8]) -> Result<Vec<Document>> {
         let folder = tempfile::tempdir()?;
         std::fs::write(folder.path().join(name), bytes)?;
-        Ok(TextFile::read(&folder.path().join(name))?.documents)
+        let file = TextFile::read(&folder.path().join(name))?;
+        Ok((0..file.count()).map(|index| file.document(index)).collect())
     }
 
     #[test]
@@ -146,6 +179,22 @@ mod tests {
                 }
             }
         }
+    }
+
+    #[test]
+    fn records_read_the_same_joined_in_an_array_or_with_other_capitals() {
+        let (text, chat) = (r#"{"text": "a"}"#, r#"{"messages": [{"role": "user", "content": "b"}]}"#);
+        let expected = read("a.jsonl", format!("{text}\n{chat}").as_bytes()).unwrap();
+        assert!(matches!(expected[..], [Document::Text(_), Document::Chat { .. }]));
+        for saved in [
+            format!("\n\u{feff}{text}\n \n\u{feff}{}\n", chat.replace("user", "User")),
+            format!("[{text},{chat}]"),
+            format!("[\n  {text},\n  {}\n]\n", chat.replace(", ", ",\n")),
+        ] {
+            assert_eq!(read("a.jsonl", saved.as_bytes()).unwrap(), expected, "{saved}");
+        }
+        let prose = format!("[{text}] is a list.");
+        assert_eq!(read("a.txt", prose.as_bytes()).unwrap(), [Document::Text(prose)]);
     }
 
     #[test]
@@ -170,12 +219,8 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for alphabet in [&['a', 'é', '海', '\n'][..], &['海', '🌊']] {
             let text: String = (0..30_000).map(|_| alphabet[random.usize(..alphabet.len())]).collect();
-            let documents = paragraphs(&text);
-            let parts = documents.iter().map(|document| match document {
-                Document::Text(part) => part.as_str(),
-                Document::Chat { .. } => unreachable!(),
-            });
-            assert!(documents.len() > 3 && parts.collect::<String>() == text);
+            let places = paragraphs(&text);
+            assert!(places.len() > 3 && places.into_iter().map(|place| &text[place]).collect::<String>() == text);
         }
     }
 

@@ -69,8 +69,8 @@ impl Encoder {
     /// The tokens of the chosen documents. A chat that the template refuses is joined plainly, and counted.
     fn encode(&self, file: &TextFile, chosen: impl Iterator<Item = usize>) -> Result<(Vec<u32>, usize)> {
         let (mut text, mut refused) = (String::new(), 0);
-        for document in chosen.map(|index| &file.documents[index]) {
-            text += &match (self.render(document), document) {
+        for document in chosen.map(|index| file.document(index)) {
+            text += &match (self.render(&document), &document) {
                 (Err(_), Document::Chat { messages, .. }) => {
                     refused += 1;
                     plain_chat(messages)
@@ -87,6 +87,24 @@ impl Encoder {
             );
         }
         Ok((tokens, refused))
+    }
+
+    /// At least `amount` tokens if the file has them, from the documents that `choose` picks of so many in all.
+    fn encode_enough<I: Iterator<Item = usize>>(
+        &self,
+        file: &TextFile,
+        amount: usize,
+        choose: impl Fn(usize, usize) -> I,
+    ) -> Result<(Vec<u32>, usize)> {
+        let count = file.count();
+        let mut wanted = amount.saturating_mul(BYTES_PER_TOKEN).saturating_mul(count).div_ceil(file.text.len()).max(16);
+        loop {
+            let (tokens, refused) = self.encode(file, choose(wanted.min(count), count))?;
+            if tokens.len() >= amount || wanted >= count {
+                return Ok((tokens, refused));
+            }
+            wanted *= 4;
+        }
     }
 
     /// Drops sequences too short to predict anything, and puts the start token in place of each one's first.
@@ -144,12 +162,7 @@ impl Corpus {
         let encoder = Encoder::new(source)?;
         let (mut texts, mut warnings, mut hash) = (Vec::new(), Vec::new(), Sha256::new());
         for file in &files {
-            let count = file.documents.len();
-            let wanted = amount.saturating_mul(BYTES_PER_TOKEN).saturating_mul(count).div_ceil(file.text.len());
-            let (mut tokens, mut refused) = encoder.encode(file, spread(wanted.max(16), count))?;
-            if tokens.len() < amount && wanted.max(16) < count {
-                (tokens, refused) = encoder.encode(file, 0..count)?;
-            }
+            let (tokens, refused) = encoder.encode_enough(file, amount, spread)?;
             if refused > 0 && !paths.is_empty() {
                 let name = &file.name;
                 warnings
@@ -191,7 +204,7 @@ impl ScoredText {
     pub fn held_out(source: &dyn TensorSource, chunks: Option<usize>) -> Result<Self> {
         let encoder = Encoder::new(source)?;
         let file = TextFile::parse("evaluation.jsonl".into(), HELD_OUT.into())?;
-        let (tokens, _) = encoder.encode(&file, 0..file.documents.len())?;
+        let (tokens, _) = encoder.encode(&file, 0..file.count())?;
         let length = (HELD_OUT_LEAD + CHUNK / 2).min(source.architecture().context_length.max(4));
         let count = chunks.unwrap_or(HELD_OUT_CHUNKS).min(tokens.len() / length);
         let sequences = encoder.finish(mix::pieces(&[tokens], count * length, length));
@@ -202,7 +215,9 @@ impl ScoredText {
     pub fn from_file(source: &dyn TensorSource, path: &Path, chunks: Option<usize>) -> Result<Self> {
         let encoder = Encoder::new(source)?;
         let file = TextFile::read(path)?;
-        let (mut tokens, _) = encoder.encode(&file, 0..file.documents.len())?;
+        // One chunk more, since the last word of a part may be cut.
+        let amount = chunks.map_or(usize::MAX, |chunks| chunks.saturating_add(1).saturating_mul(CHUNK));
+        let (mut tokens, _) = encoder.encode_enough(&file, amount, |wanted, _| 0..wanted)?;
         tokens.splice(..0, encoder.start);
         let length = CHUNK.min(source.architecture().context_length.max(4));
         if tokens.len() < length {

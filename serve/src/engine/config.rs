@@ -24,7 +24,7 @@ impl FromStr for Draft {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.parse() {
             Ok(depth) if depth <= MAX_DRAFTS => Ok(Self::Fixed(depth)),
-            _ if text == "auto" => Ok(Self::Auto),
+            _ if text.eq_ignore_ascii_case("auto") => Ok(Self::Auto),
             _ => Err(format!("expected `auto` or a number from 0 to {MAX_DRAFTS}")),
         }
     }

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::Common;
 use crate::arguments::Publish;
-use crate::location::Location;
+use crate::location::{Location, expand_home};
 use crate::output::{note, print, print_json, warn};
 use crate::published::{self, Need};
 use crate::storage::{self, Scratch};
@@ -26,10 +26,7 @@ enum Target {
 impl Target {
     /// Nothing goes to a hub if it could have meant a folder.
     fn parse(text: &str, config: &HubConfig) -> Result<Self> {
-        let path = match (Path::new(text).strip_prefix("~"), std::env::home_dir()) {
-            (Ok(rest), Some(home)) => home.join(rest),
-            _ => text.into(),
-        };
+        let path = expand_home(text);
         if path.exists() || path.is_absolute() || text.starts_with('.') || !text.contains('/') {
             return Ok(Self::Folder(path));
         }

@@ -89,6 +89,59 @@ fn a_mangled_header_gives_an_error_or_consistent_tensors() {
     }
 }
 
+fn sized(numbers: &[u64]) -> Vec<u8> {
+    numbers.iter().flat_map(|number| number.to_le_bytes()).collect()
+}
+
+/// A file of the given counts and header entries, padded to `length`.
+fn by_hand(tensors: u64, keys: u64, entries: &[&[u8]], length: usize) -> Vec<u8> {
+    let mut bytes = [b"GGUF\x03\0\0\0", &sized(&[tensors, keys])[..], &entries.concat()].concat();
+    bytes.resize(length, 0);
+    bytes
+}
+
+fn named(name: &str) -> Vec<u8> {
+    [&sized(&[name.len() as u64]), name.as_bytes()].concat()
+}
+
+/// An `f32` tensor of one axis.
+fn vector(name: &str, length: u64, offset: u64) -> Vec<u8> {
+    [&named(name)[..], &[1, 0, 0, 0], &sized(&[length]), &[0; 4], &sized(&[offset])].concat()
+}
+
+fn array(kind: u8, count: u64) -> Vec<u8> {
+    [&[kind, 0, 0, 0], &sized(&[count])[..]].concat()
+}
+
+const AN_ARRAY: &[u8] = &[9, 0, 0, 0];
+
+#[test]
+fn claims_that_the_file_cannot_back_are_refused() {
+    let huge = 1 << 62;
+    for (bytes, cause) in [
+        (by_hand(huge, 0, &[], 999), "too short"),
+        (by_hand(0, 1, &[&sized(&[huge])], 999), "truncated"),
+        (by_hand(0, 1, &[&named("k"), AN_ARRAY, &array(8, huge)], 999), "too short"),
+        (by_hand(0, 1, &[&named("k"), AN_ARRAY, &array(12, huge)], 999), "truncated"),
+        (by_hand(0, 1, &[&named("k"), AN_ARRAY, &array(9, 1).repeat(50)], 999), "nest"),
+        (by_hand(1, 0, &[&vector("a", huge, 0)], 999), "truncated"),
+        (by_hand(1, 0, &[&vector("a", 1, huge)], 999), "truncated"),
+        (by_hand(2, 0, &[&vector("a", 200, 0), &vector("b", 200, 0)], 999), "overlap"),
+    ] {
+        let message = format!("{:#}", Gguf::parse(&bytes).unwrap_err());
+        assert!(message.contains(cause), "{message}");
+    }
+}
+
+#[test]
+fn the_specifications_nested_arrays_and_alignments_are_read() {
+    let nested = [&named("k")[..], AN_ARRAY, &array(9, 2), &array(8, 1), &named("text"), &array(7, 1), &[1]].concat();
+    let alignment = [&named("general.alignment")[..], &[4, 0, 0, 0, 24, 0, 0, 0]].concat();
+    let header = by_hand(1, 2, &[&nested, &alignment, &vector("a", 1, 24)], 168 + 24);
+    let bytes = [&header[..], &[1, 2, 3, 4]].concat();
+    assert_eq!(Gguf::parse(&bytes).unwrap().tensors["a"].data, Some((DType::F32, &[1, 2, 3, 4][..])));
+}
+
 #[test]
 fn a_different_file_is_replaced_only_by_force() {
     let folder = tempfile::tempdir().unwrap();

@@ -68,3 +68,34 @@ fn other_files_are_refused_for_what_they_are() {
         refused(Imatrix::read(&path), cause);
     }
 }
+
+#[test]
+fn any_imatrix_is_read_back_and_a_mangled_one_is_refused_or_usable() {
+    let (folder, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
+    let (path, mut outcomes) = (folder.path().join("imatrix.gguf"), [0; 2]);
+    for _ in 0..20 {
+        let mut imatrix = Imatrix { chunk_count: random.u32(..), ..Imatrix::default() };
+        for layer in 0..random.usize(1..4) {
+            let (experts, columns) = (random.usize(1..4), random.usize(1..9));
+            let [sums, counts] = [experts * columns, experts].map(|count| (0..count).map(|_| random.f32()).collect());
+            imatrix.entries.insert(format!("blk.{layer}.weight"), ImatrixEntry { sums, counts });
+        }
+        imatrix.write(&path, true).unwrap();
+        assert_eq!(Imatrix::read(&path).unwrap(), imatrix);
+        let original = fs::read(&path).unwrap();
+        for _ in 0..100 {
+            let mut bytes = original.clone();
+            for _ in 0..random.usize(1..4) {
+                bytes[random.usize(..original.len())] = random.choice([0, 1, 2, 0x7f, 0x80, 0xff]).unwrap();
+            }
+            fs::write(&path, bytes).unwrap();
+            let read = Imatrix::read(&path);
+            outcomes[usize::from(read.is_ok())] += 1;
+            for entry in read.iter().flat_map(|imatrix| imatrix.entries.values()) {
+                assert!(entry.columns() > 0 && entry.sums.len() == entry.columns() * entry.counts.len());
+                assert!(entry.sums.iter().chain(&entry.counts).all(|value| (0.0..f32::INFINITY).contains(value)));
+            }
+        }
+    }
+    assert!(outcomes.iter().all(|&count| count > 200), "{outcomes:?}");
+}

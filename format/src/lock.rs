@@ -1,0 +1,35 @@
+//! Locks on files, which the system frees when their holder dies.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::Path;
+
+use same_file::Handle;
+
+/// Opens a file as it is, or creates it and its folder. Windows cannot lock one that is opened for appending.
+pub fn open_for_update(path: &Path) -> io::Result<File> {
+    path.parent().map_or(Ok(()), fs::create_dir_all)?;
+    File::options().read(true).write(true).create(true).truncate(false).open(path)
+}
+
+/// Locks `file`, which was opened at `path`, until the result is dropped. `None` while another process has it.
+pub fn try_lock(file: File, path: &Path) -> io::Result<Option<File>> {
+    match file.try_lock() {
+        // A holder may move or delete the file as it lets go, and a lock on that file excludes nobody.
+        Ok(()) => Ok(is_named(&file, path).then_some(file)),
+        Err(TryLockError::WouldBlock) => Ok(None),
+        // Some network file systems have no locks.
+        Err(TryLockError::Error(error)) if error.kind() == io::ErrorKind::Unsupported => Ok(Some(file)),
+        Err(TryLockError::Error(error)) => Err(error),
+    }
+}
+
+pub fn is_locked(path: &Path) -> bool {
+    File::open(path).is_ok_and(|file| matches!(file.try_lock_shared(), Err(TryLockError::WouldBlock)))
+}
+
+/// Whether `path` itself, and not what it links to, is still that file.
+pub(crate) fn is_named(file: &File, path: &Path) -> bool {
+    let handles = (file.try_clone().and_then(Handle::from_file), Handle::from_path(path));
+    !path.is_symlink() && matches!(handles, (Ok(held), Ok(named)) if held == named)
+}
