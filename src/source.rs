@@ -128,12 +128,12 @@ impl Source {
         let (folder, snapshot) = match &location {
             Location::Folder(folder) => (folder.clone(), None),
             Location::Repository { name, commit } => {
-                let snapshot = match is_for_planning {
-                    true => pull_outline(name, commit.as_deref())?,
-                    false => fetch(name, commit.as_deref(), |config, repo, progress| {
-                        qconv_hub::pull_tensors(config, repo, is_mtp_tensor, &check_config, progress)
-                    })?,
-                };
+                let snapshot = fetch(name, commit.as_deref(), |config, repo, progress| {
+                    match is_for_planning && !config.offline {
+                        true => qconv_hub::pull_outline(config, repo, &[], &check_config, progress),
+                        false => qconv_hub::pull_tensors(config, repo, is_mtp_tensor, &check_config, progress),
+                    }
+                })?;
                 (snapshot.folder.clone(), Some(snapshot))
             }
         };

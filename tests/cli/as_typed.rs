@@ -36,8 +36,8 @@ fn a_checkpoint_that_was_edited_on_windows_gives_the_same_prompts() {
 fn values_are_read_in_any_letter_case() {
     let user = User::with_checkpoint();
     let plan = |options: &str| user.json(&format!("plan tiny {options}"));
-    let options = "--gpu-memory 1gib,1g --kv-cache q8 --split tensor --draft auto";
-    assert_eq!(plan(&options.replace("q8", "Q8").replace("tensor", "Tensor").replace("auto", "AUTO")), plan(options));
+    let options = "--gpu-memory 1gib,1g --kv-cache q8 --split layer --draft auto";
+    assert_eq!(plan(&options.replace("q8", "Q8").replace("layer", "Layer").replace("auto", "AUTO")), plan(options));
     assert_ne!(plan(&options.replace("q8", "bf16")), plan(options));
     assert_eq!(
         user.json("quantize tiny --dry-run --type Q4_K --effort Fast --set attn_v=Q8_0"),

@@ -23,8 +23,11 @@ pub(super) fn json_call(text: &str, is_last: bool) -> JsonCall {
     };
     let arguments = match call.get("arguments").unwrap_or(&call["parameters"]) {
         Value::Null => "{}".to_owned(),
-        Value::String(json) => json.clone(),
-        arguments => arguments.to_string(),
+        Value::String(json) if json.trim().is_empty() => "{}".to_owned(),
+        Value::String(json) if serde_json::from_str(json).is_ok_and(|value: Value| value.is_object()) => json.clone(),
+        arguments @ Value::Object(_) => arguments.to_string(),
+        // No client could run the call, and one that sent it back would be refused.
+        _ => return JsonCall::Malformed,
     };
     let whole = |name: &str| JsonCall::Whole { name: name.to_owned(), arguments, length: values.byte_offset() };
     call["name"].as_str().map_or(JsonCall::Malformed, whole)

@@ -131,6 +131,8 @@ fn a_block_that_is_no_call_stays_text() {
         "Use  <tool_call> tags.",
         "<tool_call>\n{\"name\": oops}\n</tool_call>",
         "<tool_call>\n{\"arguments\": {}}\n</tool_call>",
+        "<tool_call>\n{\"name\": \"f\", \"arguments\": \"a city\"}\n</tool_call>",
+        "<tool_call>\n{\"name\": \"f\", \"arguments\": [1]}\n</tool_call>",
         "<tool_call>\n<function=f\nmore",
         "a\n<tool_call>\n<func",
     ] {
