@@ -28,6 +28,17 @@ fn version_1_opens_and_gives_its_recorded_answers() {
 }
 
 #[test]
+#[ignore = "needs QCONV_PYTHON"]
+fn a_reader_written_from_the_manual_gives_the_fingerprint() {
+    let user = User::with_checkpoint();
+    user.run("convert tiny -o exact");
+    for artifact in [in_tests("fixtures/format-1"), user.path("exact")] {
+        let mut python = user.program(setting("QCONV_PYTHON"), "");
+        print!("{}", finish(python.args([in_tests("peers/numpy_reader.py"), artifact]), 0)[0]);
+    }
+}
+
+#[test]
 fn version_1_gives_its_recorded_replies_with_and_without_drafts() {
     let user = User::new();
     user.copy(&in_tests("fixtures/format-1"), "old");
