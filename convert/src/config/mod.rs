@@ -32,7 +32,8 @@ pub(crate) struct Config {
 
 impl Config {
     pub fn parse(bytes: &[u8]) -> Result<Self> {
-        let object = parse_object(bytes)?;
+        let mut object = parse_object(bytes)?;
+        object.values_mut().for_each(tidy_names);
         let top = Fields::new(&object);
         let (family, has_experts) = family(&top)?;
         let text = top.object("text_config")?.unwrap_or_else(|| top.clone());
@@ -40,6 +41,16 @@ impl Config {
         let architecture = architecture(&top, &text, family, has_experts)?;
         architecture.validate().map_err(|error| anyhow!("{error}\n{RESTORE_HINT}"))?;
         Ok(Self { architecture, fp8_block })
+    }
+}
+
+/// Every string that is read is a name in lower case, which a hand may have typed otherwise.
+fn tidy_names(value: &mut Value) {
+    match value {
+        Value::String(name) => *name = name.trim().to_lowercase(),
+        Value::Array(items) => items.iter_mut().for_each(tidy_names),
+        Value::Object(fields) => fields.values_mut().for_each(tidy_names),
+        _ => {}
     }
 }
 

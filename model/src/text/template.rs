@@ -76,6 +76,7 @@ impl ChatTemplate {
         variables.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
         let name = if has_tools && self.environment.get_template(TOOL_USE).is_ok() { TOOL_USE } else { DEFAULT };
         let template = self.environment.get_template(name)?;
+        ensure!(!template.source().trim().is_empty(), "the model's chat template is empty\n{CORRECTION_HINT}");
         let text = template.render(Serde(&variables)).map_err(|error| {
             let reason = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
             match error.kind() {

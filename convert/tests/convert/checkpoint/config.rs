@@ -68,6 +68,12 @@ fn rotary_scaling_in_old_and_new_spelling() {
 }
 
 #[test]
+fn names_are_read_in_any_letter_case() {
+    let config = |kind, activation| json!({"rope_scaling": {"type": kind, "factor": 4}, "hidden_act": activation});
+    assert_eq!(parse("llama", config("YaRN", "SiLU ")).unwrap(), parse("llama", config("yarn", "silu")).unwrap());
+}
+
+#[test]
 fn a_sliding_window_is_fine_while_unused() {
     for changes in [
         json!({"use_sliding_window": false, "sliding_window": 64, "max_window_layers": 0}),
