@@ -9,6 +9,7 @@ mod disk;
 mod examples;
 mod exports;
 mod frozen;
+mod images;
 mod main_job;
 mod peers;
 mod publish;

@@ -16,7 +16,7 @@ pub use template::{ChatTemplate, Conversation};
 pub use tokenizer::Tokenizer;
 
 /// One of the model's JSON files, or null if it has none of that name.
-fn read_json(source: &dyn TensorSource, name: &str) -> Result<Value> {
+pub(crate) fn read_json(source: &dyn TensorSource, name: &str) -> Result<Value> {
     let Some(bytes) = source.file(name)? else { return Ok(Value::Null) };
     serde_json::from_slice(&bytes).map_err(|error| {
         anyhow!("the model's `{name}` is not valid JSON: {error}\nhint: correct it, and save it as UTF-8")
