@@ -94,7 +94,10 @@ pub fn items() -> Result<Vec<Item>> {
             items.push(Item::new(Kind::Model, &name, output.clone(), output));
         }
         let work = PathBuf::from(OsString::from_iter([output.as_os_str(), WORK_SUFFIX.as_ref()]));
-        let unfinished = [work].into_iter().chain(partial_path(output)).filter(|path| path.exists());
+        let tower =
+            output.with_file_name(OsString::from_iter(["mmproj-".as_ref(), output.file_name().unwrap_or_default()]));
+        let unfinished = [Some(work), partial_path(output), partial_path(&tower)];
+        let unfinished = unfinished.into_iter().flatten().filter(|path| path.exists());
         items.extend(unfinished.map(|path| Item::new(Kind::Unfinished, &name, path, output)));
     }
     for path in entries(&home.join(records::SCRATCH_FOLDER)) {

@@ -72,3 +72,14 @@ fn unfinished_work_is_found_wherever_it_is_and_freed_unless_it_is_running() {
     assert!(!user.path("slow.qconv-work").exists());
     user.run("verify home/models/swapped");
 }
+
+#[test]
+fn both_files_of_a_killed_export_are_freed() {
+    let user = User::with_checkpoint();
+    user.run("export tiny -o out.gguf");
+    for name in ["out.gguf", "mmproj-out.gguf"] {
+        fs::write(user.path(&format!(".{name}.qconv-partial")), "Half.").unwrap();
+    }
+    assert_eq!(user.json("rm --unfinished")["bytes"], 10);
+    assert!(user.path("mmproj-out.gguf").exists());
+}

@@ -79,6 +79,7 @@ fn models(service: &Service) -> (Value, Value) {
         "max_model_len": service.engine().context(),
         "type": "model",
         "display_name": name,
+        "max_input_tokens": service.engine().context(),
         // Anthropic's value for a release date that is not known.
         "created_at": "1970-01-01T00:00:00Z",
         "lifecycle": "active",

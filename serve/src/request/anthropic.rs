@@ -94,6 +94,14 @@ fn add_part(message: &mut Message, block: &Field) -> Result<()> {
             let (media_type, data) = (source.get("media_type").required_text()?, source.get("data").required_text()?);
             Part::image(block, format!("data:{media_type};base64,{data}"))
         }
+        ("search_result", _) => {
+            message.add_block(text(block.get("title"))?);
+            message.add_block(text(source)?);
+            return blocks(&block.get("content"))?.iter().try_for_each(|inner| add_part(message, inner));
+        }
+        ("document", Some("content")) => {
+            return blocks(&source.get("content"))?.iter().try_for_each(|inner| add_part(message, inner));
+        }
         // What only Anthropic's servers can read or have run.
         ("redacted_thinking" | "server_tool_use", _) => return Ok(()),
         _ if kind.ends_with("_tool_result") => return Ok(()),

@@ -82,9 +82,15 @@ impl Options {
             Dialect::Completion => (choices(request)?, completion::logprobs(request)?),
             Dialect::Responses | Dialect::Anthropic => (1, None),
         };
+        let max_tokens = match dialect {
+            _ if limit.is_unlimited() => None,
+            // That asks only to fill the prompt cache. The writer leaves the one token out.
+            Dialect::Anthropic if *limit.value == 0 => Some(1),
+            _ => limit.count(1..=usize::MAX)?.or(default_limit),
+        };
         Ok(Self {
             sampling: sampling::read(request, defaults, tokenizer)?,
-            max_tokens: if limit.is_unlimited() { None } else { limit.count(1..=usize::MAX)?.or(default_limit) },
+            max_tokens,
             choices,
             stop: stop.into_iter().map(str::to_owned).collect(),
             ignore_eos: request.get("ignore_eos").flag()?.unwrap_or(false),

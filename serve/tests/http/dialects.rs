@@ -1,8 +1,9 @@
 //! OpenAI's Responses and Anthropic's Messages. `peers` has them read by the official clients.
 
+use qconv_serve::engine::EngineConfig;
 use serde_json::{Value, json};
 
-use crate::server::SHARED;
+use crate::server::{SHARED, Server, config};
 use crate::{CAPITAL, MESSAGES, RESPONSES, ask, with};
 
 fn events(path: &str, request: &Value) -> Vec<Value> {
@@ -144,4 +145,27 @@ fn anthropics_errors_have_their_own_shape() {
         assert_eq!([&body["type"], &body["error"]["type"]], ["error", kind]);
         assert!(body["error"]["message"].as_str().unwrap().starts_with(opening), "{body}");
     }
+}
+
+#[test]
+fn a_message_can_end_before_it_begins_or_with_the_context() {
+    let server = Server::with(EngineConfig { context: Some(64), ..config() }, Default::default());
+    let warming = server.post(MESSAGES, &ask(CAPITAL, json!({"max_tokens": 0}))).json(200);
+    assert_eq!((&warming["content"], &warming["stop_reason"]), (&json!([]), &json!("max_tokens")));
+    assert_eq!(warming["usage"]["output_tokens"], 0);
+    let full = server.post(MESSAGES, &ask(CAPITAL, json!({"max_tokens": 99, "ignore_eos": true}))).json(200);
+    assert_eq!(full["stop_reason"], "model_context_window_exceeded");
+    assert!(full["usage"]["cache_read_input_tokens"].as_u64() > Some(0));
+}
+
+#[test]
+fn search_results_and_documents_are_read_as_their_text() {
+    let count = |content: Value| {
+        let request = json!({"messages": [{"role": "user", "content": content}]});
+        SHARED.post("/v1/messages/count_tokens", &request).json(200)
+    };
+    let content = json!([{"type": "text", "text": CAPITAL}]);
+    let result = json!({"type": "search_result", "title": "France", "source": "atlas", "content": content});
+    assert_eq!(count(json!([result])), count(format!("France\natlas\n{CAPITAL}").into()));
+    assert_eq!(count(json!([{"type": "document", "source": {"type": "content", "content": content}}])), count(content));
 }

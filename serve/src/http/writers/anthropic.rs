@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::blocks::{Blocks, Change, Kind};
 use super::{Header, Writer, typed};
 use crate::http::error::HttpError;
-use crate::request::Dialect;
+use crate::request::{Dialect, Field};
 use crate::{Delta, Finish, Generation, Update};
 
 /// Clients keep a thinking block only if it has a signature. Nothing checks it here.
@@ -15,11 +15,31 @@ const SIGNATURE: &str = "qconv";
 pub(super) struct Messages {
     header: Header,
     blocks: Blocks,
+    max_tokens: usize,
 }
 
 impl Messages {
-    pub fn new(header: Header) -> Self {
-        Self { header, blocks: Blocks::default() }
+    pub fn new(header: Header, request: &Field) -> Self {
+        let max_tokens = request.either("max_completion_tokens", "max_tokens").value.as_u64();
+        Self { header, blocks: Blocks::default(), max_tokens: max_tokens.map_or(usize::MAX, |count| count as usize) }
+    }
+
+    fn push(&mut self, delta: Delta) -> Vec<Change> {
+        if self.max_tokens > 0 {
+            return self.blocks.push(delta);
+        }
+        self.blocks.finish = Some(Finish::Length);
+        Vec::new()
+    }
+
+    fn usage(&self, generation: &Generation) -> Value {
+        let usage = generation.usage();
+        json!({
+            "input_tokens": usage.prompt.saturating_sub(usage.cached),
+            "cache_read_input_tokens": usage.cached,
+            "cache_creation_input_tokens": 0,
+            "output_tokens": usage.completion.min(self.max_tokens),
+        })
     }
 
     fn message(&self, content: Vec<Value>, generation: &Generation) -> Value {
@@ -32,13 +52,16 @@ impl Messages {
             "content": content,
             "stop_reason": reason,
             "stop_sequence": sequence,
-            "usage": usage(generation),
+            "usage": self.usage(generation),
         })
     }
 
     fn stop<'a>(&self, generation: &'a Generation) -> (Option<&'static str>, Option<&'a str>) {
         match (self.blocks.finish, generation.stop_string(0)) {
             (None, _) => (None, None),
+            (Some(Finish::Length), _) if generation.usage().completion < self.max_tokens => {
+                (Some("model_context_window_exceeded"), None)
+            }
             (Some(Finish::Length), _) => (Some("max_tokens"), None),
             (Some(Finish::ToolCalls), _) => (Some("tool_use"), None),
             (Some(Finish::Stop), None) => (Some("end_turn"), None),
@@ -84,19 +107,9 @@ fn block(kind: &Kind, text: Option<&str>) -> Value {
     }
 }
 
-fn usage(generation: &Generation) -> Value {
-    let usage = generation.usage();
-    json!({
-        "input_tokens": usage.prompt.saturating_sub(usage.cached),
-        "cache_read_input_tokens": usage.cached,
-        "cache_creation_input_tokens": 0,
-        "output_tokens": usage.completion,
-    })
-}
-
 impl Writer for Messages {
     fn whole(&mut self, replies: Vec<Delta>, generation: &Generation) -> Value {
-        replies.into_iter().for_each(|reply| drop(self.blocks.push(reply)));
+        replies.into_iter().for_each(|reply| drop(self.push(reply)));
         // `input` is an object, so a call that was cut off would look like one that can be run.
         let finished = self.blocks.all.iter().filter(|block| !block.is_unfinished());
         self.message(finished.map(|finished| block(&finished.kind, Some(&finished.text))).collect(), generation)
@@ -107,13 +120,13 @@ impl Writer for Messages {
     }
 
     fn update(&mut self, update: Update, _: &Generation) -> Vec<Event> {
-        self.blocks.push(update.delta).into_iter().flat_map(|change| self.events(change)).map(typed).collect()
+        self.push(update.delta).into_iter().flat_map(|change| self.events(change)).map(typed).collect()
     }
 
     fn closing(&mut self, generation: &Generation) -> Vec<Event> {
         let (reason, sequence) = self.stop(generation);
         let delta = json!({"stop_reason": reason, "stop_sequence": sequence});
-        let last = json!({"type": "message_delta", "delta": delta, "usage": usage(generation)});
+        let last = json!({"type": "message_delta", "delta": delta, "usage": self.usage(generation)});
         vec![typed(last), typed(json!({"type": "message_stop"}))]
     }
 

@@ -50,7 +50,7 @@ pub(super) fn writer(header: Header, dialect: Dialect, request: &Field) -> Resul
     Ok(match dialect {
         Dialect::Chat | Dialect::Completion => Box::new(completions::Completions::new(header, dialect, request)?),
         Dialect::Responses => Box::new(responses::Responses::new(header, request)?),
-        Dialect::Anthropic => Box::new(anthropic::Messages::new(header)),
+        Dialect::Anthropic => Box::new(anthropic::Messages::new(header, request)),
     })
 }
 
