@@ -2,6 +2,7 @@
 
 mod as_typed;
 mod bad_input;
+mod card_jobs;
 mod cards;
 mod crashes;
 mod defaults;

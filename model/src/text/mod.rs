@@ -1,6 +1,7 @@
 //! Text in and out: the model's tokenizer and its chat template.
 
 mod clock;
+mod deadline;
 mod escape;
 mod fuel;
 mod python;

@@ -1,5 +1,8 @@
 //! The model's Jinja chat template, rendered as transformers renders it.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use anyhow::{Result, anyhow, ensure};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
@@ -7,11 +10,14 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use qconv_format::TensorSource;
 use serde_json::{Map, Value};
 
+use super::deadline::Deadline;
 use super::escape::Escaper;
 use super::{Tokenizer, clock, fuel, named_token, python, read_json};
 
 /// Bounds a render's time and memory. A unit is one instruction or 64 bytes; a short message takes about 100.
 const FUEL: u64 = 10_000_000;
+/// Far more than all of the fuel takes.
+const PATIENCE: Duration = Duration::from_secs(60);
 /// A prompt may be this many times as long as its conversation's JSON, and `OWN_BYTES` more. Tokenizing all that the
 /// fuel pays for would take minutes.
 const GROWTH: usize = 16;
@@ -34,7 +40,8 @@ pub struct Conversation {
 }
 
 pub struct ChatTemplate {
-    environment: Environment<'static>,
+    environment: Arc<Environment<'static>>,
+    deadline: Deadline,
 }
 
 impl ChatTemplate {
@@ -54,12 +61,14 @@ impl ChatTemplate {
                 environment.add_global(name, text);
             }
         }
-        Ok(environment.get_template(DEFAULT).is_ok().then_some(Self { environment }))
+        let has_template = environment.get_template(DEFAULT).is_ok();
+        Ok(has_template.then(|| Self { environment: Arc::new(environment), deadline: Deadline::new(PATIENCE) }))
     }
 
     /// The template with its clock stopped, so that the same conversation always gives the same text.
     pub fn at_time(mut self, unix_seconds: u64) -> Self {
-        self.environment.add_function("strftime_now", move |format: &str| clock::strftime(format, unix_seconds));
+        Arc::make_mut(&mut self.environment)
+            .add_function("strftime_now", move |format: &str| clock::strftime(format, unix_seconds));
         self
     }
 
@@ -75,21 +84,8 @@ impl ChatTemplate {
         variables.insert("tools".into(), has_tools.then(|| conversation.tools.clone()).into());
         variables.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
         let name = if has_tools && self.environment.get_template(TOOL_USE).is_ok() { TOOL_USE } else { DEFAULT };
-        let template = self.environment.get_template(name)?;
-        ensure!(!template.source().trim().is_empty(), "the model's chat template is empty\n{CORRECTION_HINT}");
-        let text = template.render(Serde(&variables)).map_err(|error| {
-            let reason = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
-            match error.kind() {
-                ErrorKind::OutOfFuel => anyhow!("the model's chat template does not end: {reason}\n{CORRECTION_HINT}"),
-                _ => anyhow!("the model's chat template refuses this conversation: {reason}"),
-            }
-        })?;
-        ensure!(
-            text.len() <= OWN_BYTES || text.len() - OWN_BYTES <= GROWTH * serde_json::to_vec(&variables)?.len(),
-            "the model's chat template makes {} bytes of a far shorter conversation\n{CORRECTION_HINT}",
-            text.len()
-        );
-        Ok(text)
+        let environment = self.environment.clone();
+        self.deadline.run(move || render(&environment, name, &variables))
     }
 
     /// Renders and tokenizes. Only the template can write a special token: in the conversation, its name is text.
@@ -98,6 +94,24 @@ impl ChatTemplate {
         let text = self.render(&escaper.conversation(conversation))?;
         tokenizer.encode_marked(&text, Some(escaper.mark).filter(|&mark| text.contains(mark)))
     }
+}
+
+fn render(environment: &Environment, name: &str, variables: &Map<String, Value>) -> Result<String> {
+    let template = environment.get_template(name)?;
+    ensure!(!template.source().trim().is_empty(), "the model's chat template is empty\n{CORRECTION_HINT}");
+    let text = template.render(Serde(variables)).map_err(|error| {
+        let reason = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+        match error.kind() {
+            ErrorKind::OutOfFuel => anyhow!("the model's chat template does not end: {reason}\n{CORRECTION_HINT}"),
+            _ => anyhow!("the model's chat template refuses this conversation: {reason}"),
+        }
+    })?;
+    ensure!(
+        text.len() <= OWN_BYTES || text.len() - OWN_BYTES <= GROWTH * serde_json::to_vec(variables)?.len(),
+        "the model's chat template makes {} bytes of a far shorter conversation\n{CORRECTION_HINT}",
+        text.len()
+    );
+    Ok(text)
 }
 
 fn environment() -> Result<Environment<'static>> {

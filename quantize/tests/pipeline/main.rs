@@ -1,7 +1,9 @@
 //! Whole jobs on small models.
 
 mod budgets;
+mod cards;
 mod extremes;
+mod idle;
 mod imatrix;
 mod quality;
 mod resume;

@@ -1,0 +1,204 @@
+//! Jobs on several devices, and on emulated CUDA cards.
+
+use std::collections::BTreeSet;
+use std::fs;
+
+use qconv_convert::Outline;
+use qconv_format::{Artifact, Attention, DeltaNet, FeedForward};
+use qconv_kernels::{Device, Regularization, Search};
+use qconv_quantize::{CardBytes, EvaluationText, Quantization, evaluate};
+use qconv_test_cards::emulated;
+
+use crate::idle::{Flat, Idle};
+use crate::*;
+
+type Devices = Vec<Arc<dyn Device>>;
+
+fn devices(cards: Vec<impl Device + 'static>) -> Devices {
+    cards.into_iter().map(|card| Arc::new(card) as _).collect()
+}
+
+impl Trial {
+    fn checksums(&self) -> String {
+        fs::read_to_string(self.job.destination.join("SHA256SUMS")).unwrap()
+    }
+
+    fn run_on(&mut self, devices: &[Arc<dyn Device>]) -> String {
+        (self.job.device, self.job.destination) =
+            (devices[0].clone(), self.folder.path().join(devices.len().to_string()));
+        Quantization::new(&self.job, &devices[1..]).unwrap().run().unwrap();
+        self.checksums()
+    }
+}
+
+#[test]
+fn helpers_change_no_byte() {
+    let processors = devices(vec![Cpu::new(1), Cpu::new(1), Cpu::new(1)]);
+    for (target, effort) in [(Target::Bits(4.0), Effort::Fast), (Target::Type(DType::Q4_0), Effort::Normal)] {
+        let mut trial = Trial::new(everything(), target, effort);
+        assert_eq!(trial.run_on(&processors), trial.run_on(&processors[..1]));
+    }
+}
+
+/// Reserves what the estimate says, runs the job, and gives each card's peak as a share of that.
+fn run_within_estimate(trial: &mut Trial, cards: &[Arc<dyn Device>], devices: &[Arc<dyn Device>]) -> Vec<f64> {
+    let CardBytes { lead, helper } = CardBytes::to_quantize(&*trial.job.source, &trial.job.recipe).unwrap();
+    let cards = cards.iter().zip([lead, helper]);
+    cards.clone().for_each(|(card, bytes)| card.reserve(bytes).unwrap());
+    trial.run_on(devices);
+    let shares: Vec<f64> = cards.map(|(card, bytes)| card.memory().unwrap().peak as f64 / bytes as f64).collect();
+    println!("the peaks are {shares:.2?} of {:?} MiB", [lead >> 20, helper >> 20]);
+    assert!(shares.iter().all(|&share| share <= 1.0), "{shares:?}");
+    shares
+}
+
+/// Rows of 128 and of 256, so that both families of block types are chosen.
+fn narrow(architecture: Architecture) -> Source {
+    random(Architecture {
+        hidden_size: 128,
+        attention: Attention { heads: 2, kv_heads: 1, ..architecture.attention },
+        delta_net: Some(DeltaNet { key_heads: 1, value_heads: 2, head_size: 128, conv_kernel: 4 }),
+        ..architecture
+    })
+}
+
+/// Both artifacts are scored on the processor, and on more text than a job's own evaluation takes here.
+fn reaches_the_processors_kld(source: &Source, target: Target, cards: &[Arc<dyn Device>]) -> Trial {
+    let [on_cpu, mut on_card] = [(); 2].map(|()| Trial::new(source.clone(), target, Effort::Normal));
+    on_cpu.run();
+    run_within_estimate(&mut on_card, cards, cards);
+    let kld = |trial: &Trial, chunks| {
+        let (model, text) = (Artifact::open(&trial.job.destination).unwrap(), EvaluationText { file: None, chunks });
+        evaluate(&on_cpu.job.device, &model, &**source, &text, &on_cpu.job.progress).unwrap().kld
+    };
+    let (found, expected) = (kld(&on_card, None), kld(&on_cpu, None));
+    let recorded = Manifest::read(&on_card.job.destination).unwrap().quality.unwrap().kld;
+    println!("KLD {found:.5} on the card and {expected:.5} on the processor");
+    assert!((found / expected - 1.0).abs() < 0.1);
+    assert!((recorded / kld(&on_card, Some(1)) - 1.0).abs() < 0.02, "the card's own evaluation gives {recorded}");
+    on_card
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_dense_model_reaches_the_processors_kld_on_a_card() {
+    emulated("86:128").or_real(|cards| {
+        let (layers, feed_forward) = (vec![LayerKind::DeltaNet], FeedForward::Dense { width: 256 });
+        let source = narrow(Architecture { layers, feed_forward, tied_embeddings: true, ..tiny_moe() });
+        reaches_the_processors_kld(&source, Target::Bits(5.0), &devices(cards));
+    });
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_mixture_reaches_the_processors_kld_on_two_cards_with_the_bytes_of_one() {
+    emulated("70:128,70:128").or_real(|cards| {
+        let feed_forward = FeedForward::Experts { count: 4, active: 2, width: 64, shared_width: 64 };
+        let source = narrow(Architecture { layers: vec![LayerKind::Attention], feed_forward, mtp: None, ..tiny_moe() });
+        let cards = devices(cards);
+        let mut trial = reaches_the_processors_kld(&source, Target::Type(DType::Q4_0), &cards);
+        assert!(cards[1].memory().unwrap().peak > 2 * 4 * 128 * 128, "the second card holds statistics of its own");
+        assert_eq!(trial.checksums(), trial.run_on(&cards[..1]));
+    });
+}
+
+/// One layer stands for all, and a small vocabulary still fills the head's slabs. The dense model's peak comes from its
+/// Gram matrices, and the mixture's from measuring sensitivity.
+#[test]
+#[ignore = "needs NVRTC and QCONV_SHARED"]
+fn the_estimate_of_card_memory_holds_at_real_widths() {
+    for (name, layer, target) in [
+        ("Qwen3.6-27B", LayerKind::Attention, Target::Type(DType::Q4K)),
+        ("Qwen3.6-35B-A3B", LayerKind::DeltaNet, Target::Bits(6.0)),
+    ] {
+        emulated("86:8192,86:8192").with("EMULATED_EXECUTE", "0").run(|cards| {
+            let real = Outline::open(configs().join(name)).unwrap().architecture().clone();
+            let mut architecture =
+                Architecture { layers: vec![layer], vocab_size: 8192, mtp: None, vision: None, ..real };
+            // All 256 take a minute and a half on the host.
+            let experts = 32;
+            if let FeedForward::Experts { count, .. } = &mut architecture.feed_forward {
+                *count = experts;
+            }
+            let mut trial = Trial::new(Arc::new(Flat(Synthetic::new(architecture, 1))), target, Effort::Normal);
+            (trial.job.recipe.calibration_tokens, trial.job.recipe.sequence_length) = (Some(4096), Some(2048));
+            let cards = devices(cards);
+            let idle = devices(cards.iter().map(|card| Idle { card: card.clone(), experts }).collect());
+            let shares = run_within_estimate(&mut trial, &cards, &idle);
+            assert!(shares[0] > 2.0 / 3.0, "the estimate would refuse cards that are half as large again as needed");
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_card_that_runs_out_says_what_was_needed_and_what_was_free() {
+    emulated("86:3").run(|cards| {
+        let mut trial = Trial::new(everything(), Target::Type(DType::Q8_0), Effort::Normal);
+        trial.job.device = devices(cards).remove(0);
+        let error = trial.error();
+        assert!(error.contains("1 MiB more are needed for") && error.contains("0 MiB are free"), "{error}");
+    });
+}
+
+fn configs() -> PathBuf {
+    PathBuf::from(std::env::var_os("QCONV_SHARED").expect("set QCONV_SHARED")).join("reference/qwen35")
+}
+
+fn real_configs() -> Vec<Outline> {
+    let folders = configs().read_dir().unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_dir());
+    folders.map(|folder| Outline::open(folder).unwrap()).collect()
+}
+
+/// Whole matrices and the longest batch, which bound the slabs and batches that a job uses.
+#[test]
+#[ignore = "needs NVRTC and QCONV_SHARED"]
+fn every_solver_launch_of_every_real_config_is_within_the_drivers_limits() {
+    emulated("60:65536,120:65536").with("EMULATED_EXECUTE", "0").run(|cards| {
+        let specs = real_configs().into_iter().flat_map(|source| source.architecture().tensors());
+        let shapes = specs.filter(|spec| spec.role.is_quantizable()).map(|spec| spec.weight_shape());
+        let shapes: BTreeSet<_> = shapes.map(|shape| (shape.columns, shape.rows)).collect();
+        assert!(shapes.contains(&(17_408, 5120)) && shapes.contains(&(5120, 248_320)));
+        for card in devices(cards) {
+            shapes.iter().for_each(|&(columns, rows)| launch_everything(&*card, rows, columns));
+        }
+    });
+}
+
+fn launch_everything(card: &dyn Device, rows: usize, columns: usize) {
+    card.reserve(48 << 30).unwrap();
+    let (mut inputs, mut weights) = (card.zeros(32_768, columns), card.zeros(rows, columns));
+    let (mut gram, mut squares) = (card.zeros(columns, columns), card.zeros(1, columns));
+    card.scale_rows(&mut inputs, &[1.0; 32_768]);
+    card.add_column_squares(&mut squares, &inputs);
+    card.add_gram(&mut gram, &inputs);
+    card.add_cross(&mut gram, &inputs, &inputs);
+    card.row_rms(&card.product(&card.zeros(384, columns), &weights));
+    card.scale_columns(&mut weights, &vec![1.0; columns]);
+    let factor = card.factorize(&gram, &[DType::Q2K], Regularization::default()).unwrap();
+    let solved = card.solve(&weights, &factor);
+    card.add_scaled(&mut weights, 1.0, &solved);
+    card.round_with_feedback(&weights, DType::Q2K, &factor, Search::Thorough).unwrap();
+    card.round(&weights, DType::Q2K, Some(&squares), Search::Quick).unwrap();
+    card.sum_of_squares(&weights, Some(&card.diagonal(&gram))).unwrap();
+}
+
+#[test]
+#[ignore = "needs QCONV_SHARED"]
+fn the_35b_mixture_and_the_27b_are_quantized_in_8_gib() {
+    let mut checked = 0;
+    for source in real_configs() {
+        let weights: usize = source.architecture().tensors().iter().map(TensorSpec::elements).sum();
+        for effort in [Effort::Fast, Effort::Normal, Effort::Max] {
+            let bytes = CardBytes::to_quantize(&source, &Recipe { effort, ..Recipe::default() }).unwrap();
+            let [lead, helper] = [bytes.lead, bytes.helper].map(|bytes| bytes as f64 / f64::from(1 << 30));
+            println!("{:.1}B at {effort}: {lead:.2} GiB, and {helper:.2} GiB on a helper", weights as f64 / 1e9);
+            if (20..40).contains(&(weights / 1_000_000_000)) {
+                // The driver keeps half a GiB.
+                assert!(lead < 7.5 && helper < lead);
+                checked += 1;
+            }
+        }
+    }
+    assert!(checked >= 3 * 5);
+}
