@@ -74,6 +74,11 @@ pub enum Command {
     Doctor(Doctor),
     /// Make an unquantized artifact of random weights, at a real model's widths
     Generate(Generate),
+    /// Print a script that has a shell complete qconv's commands and flags
+    Completions {
+        #[arg(ignore_case = true)]
+        shell: clap_complete::Shell,
+    },
 }
 
 fn count(most: u64) -> RangedU64ValueParser<usize> {

@@ -15,10 +15,10 @@ use crate::units::parse_size;
 #[derive(Args)]
 pub struct Cards {
     /// How keys and values are stored
-    #[arg(long, default_value = "bf16", value_parser = kv_type())]
+    #[arg(long, default_value = "bf16", value_parser = kv_type(), ignore_case = true)]
     pub kv_cache: KvType,
     /// Whether each card gets whole layers, or a share of every layer
-    #[arg(long, default_value = "layer", value_parser = split())]
+    #[arg(long, default_value = "layer", value_parser = split(), ignore_case = true)]
     pub split: Split,
     /// The most to use of each card, such as 16GiB,12GiB [default: what is free]
     #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = parse_size)]
@@ -95,7 +95,7 @@ pub enum Shape {
 }
 
 fn kv_type() -> impl TypedValueParser<Value = KvType> {
-    PossibleValuesParser::new(["bf16", "q8", "f32"]).map(|name| match name.as_str() {
+    PossibleValuesParser::new(["bf16", "q8", "f32"]).map(|name| match name.to_lowercase().as_str() {
         "q8" => KvType::Q8,
         "f32" => KvType::F32,
         _ => KvType::Bf16,
@@ -104,5 +104,5 @@ fn kv_type() -> impl TypedValueParser<Value = KvType> {
 
 fn split() -> impl TypedValueParser<Value = Split> {
     PossibleValuesParser::new(["layer", "tensor"])
-        .map(|name| if name == "layer" { Split::Layer } else { Split::Tensor })
+        .map(|name| if name.eq_ignore_ascii_case("layer") { Split::Layer } else { Split::Tensor })
 }

@@ -134,7 +134,7 @@ pub struct Export {
     #[arg(short, long, value_name = "FILE|DIR")]
     pub output: PathBuf,
     /// What to write
-    #[arg(long, default_value = "gguf")]
+    #[arg(long, default_value = "gguf", ignore_case = true)]
     pub format: ExportFormat,
     /// Leave out the MTP head, which older readers reject
     #[arg(long)]

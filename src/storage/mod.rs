@@ -4,10 +4,11 @@ mod records;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::fs::{self, File, TryLockError};
+use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
+use qconv_format::lock::is_locked;
 use qconv_format::{Artifact, EXPORT_FILE, discard_partial_folder, partial_path, remove_artifact};
 use qconv_hub::{CachedRepo, HubConfig};
 use serde::Serialize;
@@ -93,7 +94,10 @@ pub fn items() -> Result<Vec<Item>> {
             items.push(Item::new(Kind::Model, &name, output.clone(), output));
         }
         let work = PathBuf::from(OsString::from_iter([output.as_os_str(), WORK_SUFFIX.as_ref()]));
-        let unfinished = [work].into_iter().chain(partial_path(output)).filter(|path| path.exists());
+        let tower =
+            output.with_file_name(OsString::from_iter(["mmproj-".as_ref(), output.file_name().unwrap_or_default()]));
+        let unfinished = [Some(work), partial_path(output), partial_path(&tower)];
+        let unfinished = unfinished.into_iter().flatten().filter(|path| path.exists());
         items.extend(unfinished.map(|path| Item::new(Kind::Unfinished, &name, path, output)));
     }
     for path in entries(&home.join(records::SCRATCH_FOLDER)) {
@@ -148,8 +152,4 @@ fn bytes_in(path: &Path) -> u64 {
         Ok(metadata) if metadata.is_file() => metadata.len(),
         _ => 0,
     }
-}
-
-fn is_locked(path: &Path) -> bool {
-    File::open(path).is_ok_and(|lock| matches!(lock.try_lock(), Err(TryLockError::WouldBlock)))
 }
