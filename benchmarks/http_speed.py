@@ -23,7 +23,9 @@ def main() -> None:
             starts.append(server.start_seconds)
         with serve(arguments.qconv, arguments.model, "--draft", 0) as server:
             times = server.token_times("Once upon a time", arguments.tokens + 1)
-        report = json.loads(subprocess.run([*bench, f"--decode={arguments.tokens}"], capture_output=True, check=True).stdout)
+        report = json.loads(
+            subprocess.run([*bench, f"--decode={arguments.tokens}"], capture_output=True, check=True).stdout
+        )
         ratios.append(arguments.tokens / (times[-1] - times[0]) / report["decode_tokens_per_s"])
     for name, values in [("seconds to start", starts), ("HTTP over bench", ratios)]:
         print(f"{name}: {statistics.median(values):.3f} ({min(values):.3f} to {max(values):.3f})")
