@@ -34,28 +34,38 @@ pub fn bytes(activity: &'static str) -> impl Fn(u64, u64) + Sync {
 #[derive(Default)]
 pub struct Downloads {
     all: MultiProgress,
-    files: Mutex<HashMap<String, (qconv_hub::Stage, ProgressBar)>>,
+    files: Mutex<HashMap<String, (&'static str, ProgressBar)>>,
+}
+
+impl Downloads {
+    /// Without a terminal, an activity that `is_logged` gets a line as it starts.
+    fn show(&self, file: &str, activity: &'static str, is_logged: bool, bytes: u64, size: u64) {
+        let Ok(mut files) = self.files.lock() else { return };
+        if files.get(file).is_none_or(|(shown, _)| *shown != activity) {
+            let message = printable(&format!("{activity} {file}"));
+            if is_logged && !stderr().is_terminal() {
+                note(format_args!("{message} ({})", units::size(size)));
+            }
+            files.insert(file.to_owned(), (activity, self.all.add(byte_bar(size)).with_message(message)));
+        }
+        files[file].1.set_position(bytes);
+    }
 }
 
 impl qconv_hub::Progress for Downloads {
     fn update(&self, file: &str, stage: qconv_hub::Stage, bytes: u64, size: u64) {
-        use qconv_hub::Stage::{Checking, Done, Downloading, Uploading, Waiting};
-        let Ok(mut files) = self.files.lock() else { return };
+        use qconv_hub::Stage::{Checking, Done, Downloading, Waiting};
         let activity = match stage {
             Checking => "checking",
             Waiting => "waiting for another download of",
             Downloading => "downloading",
-            Uploading => "sending",
-            Done => return drop(files.remove(file)),
+            Done => return drop(self.files.lock().map(|mut files| files.remove(file))),
         };
-        if files.get(file).is_none_or(|(shown, _)| *shown != stage) {
-            let message = printable(&format!("{activity} {file}"));
-            if stage != Checking && !stderr().is_terminal() {
-                note(format_args!("{message} ({})", units::size(size)));
-            }
-            files.insert(file.to_owned(), (stage, self.all.add(byte_bar(size)).with_message(message)));
-        }
-        files[file].1.set_position(bytes);
+        self.show(file, activity, stage != Checking, bytes, size);
+    }
+
+    fn sent(&self, file: &str, bytes: u64, size: u64) {
+        self.show(file, "sending", true, bytes, size);
     }
 
     fn warn(&self, message: &str) {

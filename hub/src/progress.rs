@@ -7,7 +7,6 @@ pub enum Stage {
     /// Another process is fetching the same file.
     Waiting,
     Downloading,
-    Uploading,
     /// Checked and in place.
     Done,
 }
@@ -16,6 +15,9 @@ pub enum Stage {
 pub trait Progress: Sync {
     /// `bytes` of the file's `size` have been through this stage. The count goes back when a file starts over.
     fn update(&self, file: &str, stage: Stage, bytes: u64, size: u64);
+
+    /// Like [`update`](Self::update), for a file that is being published.
+    fn sent(&self, _file: &str, _bytes: u64, _size: u64) {}
 
     /// Something went wrong and the work goes on.
     fn warn(&self, message: &str) {

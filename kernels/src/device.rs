@@ -19,6 +19,7 @@ pub const MAX_TENTATIVE: usize = 8;
 pub const ATTENTION_WORKSPACE: usize = 32 << 20;
 
 #[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
 pub enum DeviceError {
     #[error(
         "{device} has no room for {bytes} more bytes of {purpose}\nhint: use a smaller model, context or number of parallel requests"

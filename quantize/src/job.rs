@@ -53,14 +53,10 @@ pub struct Plan {
     /// Calibration tokens for each column of the widest matrix.
     pub tokens_per_column: f64,
     pub memory_bytes: u64,
-    /// What the job takes of a card, or would if it ran on one. See [`CardBytes::lead`](crate::CardBytes::lead).
-    pub card_bytes: u64,
     /// The artifact and the work folder at their largest.
     pub disk_bytes: u64,
     /// The time on one processor core.
     pub core_seconds: f64,
-    /// The time on the job's cards, if it runs on cards.
-    pub card_seconds: Option<f64>,
     /// Whether the destination already holds this job's artifact, though it may yet prove damaged.
     pub already_there: bool,
     /// What the job will warn of as it starts.
@@ -68,9 +64,28 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// About how long the job takes on a processor with this many threads.
+    pub fn time(&self, threads: usize) -> Duration {
+        Duration::from_secs_f64(self.core_seconds / threads.max(1) as f64)
+    }
+}
+
+/// A [`Plan`], and its estimates for cards.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct CardPlan {
+    #[serde(flatten)]
+    pub plan: Plan,
+    /// What the job takes of a card, or would if it ran on one. See [`CardBytes::lead`](crate::CardBytes::lead).
+    pub card_bytes: u64,
+    /// The time on the job's cards, if it runs on cards.
+    pub card_seconds: Option<f64>,
+}
+
+impl CardPlan {
     /// About how long the job takes on its cards, or else on a processor with this many threads.
     pub fn time(&self, threads: usize) -> Duration {
-        Duration::from_secs_f64(self.card_seconds.unwrap_or(self.core_seconds / threads.max(1) as f64))
+        self.card_seconds.map_or_else(|| self.plan.time(threads), Duration::from_secs_f64)
     }
 }
 

@@ -36,7 +36,7 @@ mod work;
 
 pub use evaluate::evaluate;
 pub use footprint::CardBytes;
-pub use job::{EvaluationText, Job, Plan, Report};
+pub use job::{CardPlan, EvaluationText, Job, Plan, Report};
 pub use layout::default_bits;
 pub use pipeline::{Quantization, calibrate, convert, quantize};
 pub use plan::plan;

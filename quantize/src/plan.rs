@@ -12,7 +12,7 @@ use crate::setup::{Setup, count, existing, widest};
 use crate::tape::MAX_BYTES_IN_MEMORY;
 use crate::tensors::{home, language_sections, matrices};
 use crate::text::ScoredText;
-use crate::{CardBytes, Effort, Job, Plan, Quantization};
+use crate::{CardBytes, CardPlan, Effort, Job, Plan, Quantization};
 
 /// What a device does in a second, all overheads included.
 struct Rates {
@@ -46,12 +46,12 @@ const BASE_MEMORY: usize = 400 << 20;
 
 /// Checks a job as [`quantize`](crate::quantize) would and says what it will make and need. Writes nothing.
 pub fn plan(job: &Job) -> Result<Plan> {
-    Quantization::new(job, &[])?.plan()
+    Ok(Quantization::new(job, &[])?.plan()?.plan)
 }
 
 impl Quantization<'_> {
     /// See [`plan`].
-    pub fn plan(&self) -> Result<Plan> {
+    pub fn plan(&self) -> Result<CardPlan> {
         let (Self { job, helpers, setup }, source) = (self, &*self.job.source);
         let already_there = existing(job, &setup.provenance)?.is_some();
         let (architecture, layout, effort) = (source.architecture(), &setup.layout, job.recipe.effort);
@@ -69,7 +69,7 @@ impl Quantization<'_> {
             let clock = Clock { architecture, setup, effort, evaluated, rates, devices };
             specs.iter().map(|spec| clock.seconds(spec)).sum()
         };
-        Ok(Plan {
+        let plan = Plan {
             language_bytes: layout.bytes,
             vision_bytes,
             bits_per_weight: layout.bits(layout.bytes),
@@ -77,13 +77,13 @@ impl Quantization<'_> {
             calibration_tokens: setup.calibration.tokens,
             tokens_per_column: setup.calibration.tokens_per_column,
             memory_bytes: memory as u64,
-            card_bytes: CardBytes::to_quantize(source, &job.recipe)?.lead as u64,
             disk_bytes: layout.bytes + (layout.bytes + vision_bytes).max(scratch as u64),
             core_seconds: time(CORE, 1),
-            card_seconds: job.is_on_card().then(|| time(CARD, 1 + helpers.len())),
             already_there,
             warnings: setup.warnings.clone(),
-        })
+        };
+        let card_bytes = CardBytes::to_quantize(source, &job.recipe)?.lead as u64;
+        Ok(CardPlan { plan, card_bytes, card_seconds: job.is_on_card().then(|| time(CARD, 1 + helpers.len())) })
     }
 }
 

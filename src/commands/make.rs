@@ -6,7 +6,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use qconv_convert::WithMtpFrom;
 use qconv_format::Provenance;
-use qconv_quantize::{CardBytes, Effort, Job, Plan, Quantization, Recipe, Report, Target, WrongCall};
+use qconv_quantize::{CardBytes, CardPlan, Effort, Job, Plan, Quantization, Recipe, Report, Target, WrongCall};
 use serde_json::json;
 
 use super::{Common, summary};
@@ -69,13 +69,14 @@ pub(super) fn quantize(common: &Common, arguments: Quantize) -> Result<()> {
     let names = workers.iter().map(|device| device.name()).collect::<Vec<_>>().join(" + ");
     job.device = workers[0].clone();
     let quantization = Quantization::new(&job, &workers[1..])?;
-    let plan = quantization.plan()?;
-    warn_of_shortages(&job, &plan);
+    let estimate = quantization.plan()?;
+    let plan = &estimate.plan;
+    warn_of_shortages(&job, plan);
     if dry_run {
-        return print_plan(common, &job, &plan, &names, source.missing_bytes());
+        return print_plan(common, &job, &estimate, &names, source.missing_bytes());
     }
     if !plan.already_there {
-        let (size, time) = (units::size(plan.language_bytes), units::time(plan.time(common.threads)));
+        let (size, time) = (units::size(plan.language_bytes), units::time(estimate.time(common.threads)));
         note(format_args!("quantizing to {size} on {names}, which takes about {time}"));
     }
     finish(common, &source, &job, quantization.run()?)
@@ -152,10 +153,11 @@ fn warn_of_shortages(job: &Job, plan: &Plan) {
     }
 }
 
-fn print_plan(common: &Common, job: &Job, plan: &Plan, devices: &str, download_bytes: u64) -> Result<()> {
+fn print_plan(common: &Common, job: &Job, estimate: &CardPlan, devices: &str, download_bytes: u64) -> Result<()> {
+    let plan = &estimate.plan;
     plan.warnings.iter().for_each(warn);
     if common.json {
-        let mut fields = serde_json::to_value(plan)?;
+        let mut fields = serde_json::to_value(estimate)?;
         fields["download_bytes"] = download_bytes.into();
         return print_json(&fields);
     }
@@ -167,14 +169,14 @@ fn print_plan(common: &Common, job: &Job, plan: &Plan, devices: &str, download_b
         .add("types", if types.is_empty() { "chosen by measured sensitivity" } else { &types })
         .add("calibration", summary::calibration_amount(plan.calibration_tokens, plan.tokens_per_column))
         .add("memory", format_args!("about {}", units::size(plan.memory_bytes)))
-        .add("card memory", format_args!("about {}", units::size(plan.card_bytes)))
+        .add("card memory", format_args!("about {}", units::size(estimate.card_bytes)))
         .add("disk", format_args!("about {}", units::size(plan.disk_bytes)));
     if download_bytes > 0 {
         table.add("download", units::size(download_bytes));
     }
     match plan.already_there {
         true => table.add("time", "none: the artifact is already there"),
-        false => table.add("time", format_args!("about {} on {devices}", units::time(plan.time(common.threads)))),
+        false => table.add("time", format_args!("about {} on {devices}", units::time(estimate.time(common.threads)))),
     }
     .print()
 }

@@ -66,7 +66,7 @@ impl Pages {
                 let work = 2 * launch.keys * self.shape.heads * self.shape.head_size;
                 work <= MOST_WORK && self.partial_bytes(launch) <= ATTENTION_WORKSPACE
             };
-            let joined = joined.filter(fits).inspect(|_| drop(launches.pop()));
+            let joined = joined.filter(fits).inspect(|_| _ = launches.pop());
             launches.push(joined.unwrap_or(alone));
         }
         launches

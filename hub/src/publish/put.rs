@@ -16,7 +16,6 @@ use reqwest::blocking::Body;
 use super::api::PATIENCE;
 use super::lfs::Upload;
 use super::open_range;
-use crate::Stage;
 use crate::http::{header, root_cause};
 use crate::retry::Failure;
 
@@ -56,7 +55,7 @@ impl Upload<'_> {
 
         let (mut seen, mut moved) = (0, Instant::now());
         let response = loop {
-            api.progress.update(&self.file.name, Stage::Uploading, range.start + seen, self.file.bytes);
+            api.progress.sent(&self.file.name, range.start + seen, self.file.bytes);
             match answered.recv_timeout(POLL) {
                 Ok(response) => {
                     break response.map_err(|error| Failure::transient(root_cause(&error.without_url())))?;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use qconv_format::{Artifact, ReleaseFile, release_files};
-use qconv_hub::{PublishOptions, Published, Publisher, Stage, Token};
+use qconv_hub::{PublishOptions, Published, Publisher, Token};
 use qconv_test_hub::{Access, Fault};
 
 use crate::support::*;
@@ -82,7 +82,7 @@ fn one_commit_follows_the_uploads_and_only_what_changed_is_sent_again() {
     let first = site.publish();
     let writes: Vec<_> = site.world.hub.requests("").into_iter().filter(|request| request.method != "GET").collect();
     assert!(writes.last().unwrap().path.ends_with("/commit/main") && site.count("/commit/") == 1);
-    assert!(site.world.progress.saw(SHARD, Stage::Uploading, 0));
+    assert!(site.world.progress.sent.lock().unwrap().iter().any(|file| file == SHARD));
 
     site.world.hub.clear_requests();
     assert_eq!(site.publish(), Published { commit: first.commit, changes: Default::default() });

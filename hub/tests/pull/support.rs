@@ -43,6 +43,7 @@ pub fn checkpoint(seed: u64) -> Files {
 
 #[derive(Default)]
 pub struct Recorder {
+    pub sent: Mutex<Vec<String>>,
     pub updates: Mutex<Vec<(String, Stage, u64)>>,
     warnings: Mutex<Vec<String>>,
 }
@@ -61,6 +62,11 @@ impl Progress for Recorder {
     fn update(&self, file: &str, stage: Stage, bytes: u64, size: u64) {
         assert!(stage == Stage::Checking || bytes <= size);
         self.updates.lock().unwrap().push((file.to_owned(), stage, bytes));
+    }
+
+    fn sent(&self, file: &str, bytes: u64, size: u64) {
+        assert!(bytes <= size);
+        self.sent.lock().unwrap().push(file.to_owned());
     }
 
     fn warn(&self, message: &str) {

@@ -1,5 +1,5 @@
-//! Every instruction set gives the same bits as plain arrays do. It needs no other crate, so it is quick to run on
-//! an emulated processor. The doctor's checks hold the kernels against the reference.
+//! Every instruction set gives the same bits as plain arrays with fused multiply-adds. It needs no other crate, so
+//! it is quick to run on an emulated processor. The doctor's checks hold the kernels against the reference.
 
 use fastrand::Rng;
 use half::f16;

@@ -88,7 +88,8 @@ impl<'a> Check<'a> {
             |moves: &Vec<f32>| moves[..=stage].iter().any(|&moved| moved.is_finite() && moved >= EXPLAINED_SHARE * off);
         while !self.nudges.iter().any(explains) {
             let seed = self.nudges.len() as u64;
-            if seed == MOST_NUDGES {
+            // Rounding repeats itself. A fault that comes and goes would look like a nudge's work.
+            if seed == MOST_NUDGES || seed == 0 && self.replay.run(None)?.residuals != self.trace.residuals {
                 return Ok(false);
             }
             self.nudges.push(self.distances_from(&self.replay.run(Some(seed))?.answers));

@@ -39,7 +39,9 @@ impl TextFile {
         if text.trim().is_empty() {
             bail!("`{name}` holds no text\nhint: give a file of plain text or JSON Lines");
         }
-        let records = json_array(&text).or_else(|| is_json_lines(&name, &text).then(|| lines(&text)));
+        // An array of other objects is plain text.
+        let array = json_array(&text).filter(|places| record(&text[places[0].clone()]).is_ok());
+        let records = array.or_else(|| is_json_lines(&name, &text).then(|| lines(&text)));
         let hint = r#"hint: make each line {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}"#;
         for place in records.iter().flatten() {
             let line = || 1 + text[..place.start].matches('\n').count();
@@ -195,6 +197,8 @@ mod tests {
         }
         let prose = format!("[{text}] is a list.");
         assert_eq!(read("a.txt", prose.as_bytes()).unwrap(), [Document::Text(prose)]);
+        let others = r#"[{"instruction": "Count.", "output": "1 2 3"}]"#;
+        assert_eq!(read("a.json", others.as_bytes()).unwrap(), [Document::Text(others.into())]);
     }
 
     #[test]

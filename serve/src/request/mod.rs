@@ -85,7 +85,7 @@ impl Options {
         let max_tokens = match dialect {
             _ if limit.is_unlimited() => None,
             // That asks only to fill the prompt cache. The writer leaves the one token out.
-            Dialect::Anthropic if *limit.value == 0 => Some(1),
+            Dialect::Anthropic if limit.value.as_f64() == Some(0.0) => Some(1),
             _ => limit.count(1..=usize::MAX)?.or(default_limit),
         };
         Ok(Self {

@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex};
 use fastrand::Rng;
 use qconv_format::Family;
 use qconv_kernels::KvType;
+use qconv_model::fingerprint;
 use qconv_serve::engine::{Draft, EngineConfig, Failure, Request};
 
 use crate::probe::Probe;
@@ -163,4 +164,19 @@ fn a_thousand_requests_with_cancellations_and_faults_lose_nothing() {
     assert!((600..780).contains(&survivors), "{survivors}");
     // The engine audits its reference counts whenever it is idle, and would be down by now.
     assert!(engine.is_healthy());
+}
+
+#[test]
+fn the_start_up_check_does_not_take_a_passing_fault_for_rounding() {
+    let (source, is_armed) = (miniature(Family::Qwen35, VOCABULARY), Arc::new(AtomicBool::new(false)));
+    let strikes = is_armed.clone();
+    let device = Probe::new(move |_, embeddings| {
+        if strikes.swap(false, Ordering::Relaxed) {
+            embeddings.iter_mut().for_each(|value| *value = -*value);
+        }
+    });
+    let (recorded, model) = (fingerprint::record(device.clone(), &source, drop).unwrap(), load_on(device, &source));
+    is_armed.store(true, Ordering::Relaxed);
+    assert!(fingerprint::check(&model, KvType::Bf16, &recorded).is_err());
+    fingerprint::check(&model, KvType::Bf16, &recorded).unwrap();
 }

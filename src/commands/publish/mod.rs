@@ -73,13 +73,9 @@ pub(super) fn publish(common: &Common, arguments: Publish) -> Result<()> {
         (Target::Folder(folder), _) if arguments.dry_run => (folder_changes(&files, folder, arguments.force)?, None),
         (Target::Folder(folder), _) => {
             storage::record_output(folder);
-            let show = |file: &ReleaseFile, done| {
-                bars.update(
-                    &file.name,
-                    if done < file.bytes { Stage::Uploading } else { Stage::Done },
-                    done,
-                    file.bytes,
-                );
+            let show = |file: &ReleaseFile, done| match done < file.bytes {
+                true => bars.sent(&file.name, done, file.bytes),
+                false => bars.update(&file.name, Stage::Done, done, file.bytes),
             };
             (publish_folder(&files, folder, arguments.force, &show)?, None)
         }

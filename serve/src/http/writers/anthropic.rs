@@ -20,7 +20,8 @@ pub(super) struct Messages {
 
 impl Messages {
     pub fn new(header: Header, request: &Field) -> Self {
-        let max_tokens = request.either("max_completion_tokens", "max_tokens").value.as_u64();
+        let max_tokens =
+            request.either("max_completion_tokens", "max_tokens").value.as_f64().filter(|&count| count >= 0.0);
         Self { header, blocks: Blocks::default(), max_tokens: max_tokens.map_or(usize::MAX, |count| count as usize) }
     }
 
