@@ -49,9 +49,9 @@ class Qconv:
         return {"prefill": report["prefill_tokens_per_s"], "decode": report["decode_tokens_per_s"]}
 
     def long(self, model: Path, _export: Path, context: int) -> Figures:
-        """The prompt and the reply together fill the context."""
+        """The prompt and the reply together fill the context. Like the peers' programs, it keeps no prompt cache."""
         prompt = random.Random(0).choices(range(2000), k=context - DECODE)
-        with serve(self.binary, model, "--context", context, *self.options) as server:
+        with serve(self.binary, model, "--context", context, "--prompt-cache", 0, *self.options) as server:
             times = server.token_times(prompt, DECODE, temperature=0)
             decode = (len(times) - 1) / (times[-1] - times[0])
             return long_figures(context, len(prompt) / times[0], decode, server.peak_mib())
