@@ -12,7 +12,7 @@ use std::ops::Range;
 
 use half::f16;
 
-use super::memory::Buffer;
+use super::memory::{Buffer, HUGE_PAGE};
 use super::pool::Pool;
 use super::simd::LANES;
 use super::tile::STEP_BYTES;
@@ -169,7 +169,7 @@ impl Panels {
         let per_expert = shape.rows.div_ceil(LANES);
         let mut memory = Buffer::new(shape.experts * per_expert * panel_bytes, "weights")?;
         // Tasks of a huge page each keep two threads from faulting on the same one.
-        let per_task = (1_usize << 21).min(memory.len().div_ceil(pool.threads())).div_ceil(panel_bytes);
+        let per_task = HUGE_PAGE.min(memory.len().div_ceil(pool.threads())).div_ceil(panel_bytes);
         pool.chunks_mut(&mut memory, per_task * panel_bytes, |task, panels| {
             for (index, panel) in (task * per_task..).zip(panels.chunks_exact_mut(panel_bytes)) {
                 let (expert, first) = (index / per_expert, index % per_expert * LANES);
