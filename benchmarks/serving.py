@@ -24,9 +24,14 @@ class Server:
             return [time.perf_counter() - began for line in reply if line.startswith(b"data: {")][:tokens]
 
     def peak_mib(self) -> float:
-        """The most resident memory so far, mapped files included. Linux only."""
-        lines = Path(f"/proc/{self.pid}/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM:")) / 1024
+        """The most resident memory so far, mapped files included, plus what its children do not share. Linux only."""
+        children = subprocess.run(["pgrep", "-P", str(self.pid)], capture_output=True, check=False).stdout.split()
+        return status_mib(self.pid, "VmHWM") + sum(status_mib(int(child), "RssAnon") for child in children)
+
+
+def status_mib(pid: int, field: str) -> float:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:")) / 1024
 
 
 @contextmanager

@@ -49,9 +49,11 @@ class Qconv:
         return {"prefill": report["prefill_tokens_per_s"], "decode": report["decode_tokens_per_s"]}
 
     def long(self, model: Path, _export: Path, context: int) -> Figures:
-        """The prompt and the reply together fill the context. Like the peers' programs, it keeps no prompt cache."""
+        """The prompt and the reply together fill the context. As in the peers' programs, there is no prompt cache and
+        no vision tower."""
         prompt = random.Random(0).choices(range(2000), k=context - DECODE)
-        with serve(self.binary, model, "--context", context, "--prompt-cache", 0, *self.options) as server:
+        options = ["--context", context, "--prompt-cache", 0, "--image-tokens", 0, *self.options]
+        with serve(self.binary, model, *options) as server:
             times = server.token_times(prompt, DECODE, temperature=0)
             decode = (len(times) - 1) / (times[-1] - times[0])
             return long_figures(context, len(prompt) / times[0], decode, server.peak_mib())
@@ -80,9 +82,9 @@ class Peer:
 def print_rows(model: Path, figures: dict[str, dict[str, list[float]]]) -> None:
     for measure, by_engine in figures.items():
         ours, *theirs = (statistics.median(runs) for runs in by_engine.values())
-        best = min(theirs) if measure == "peak MiB" else max(theirs)
         cells = " | ".join(f"{value:,.{0 if value >= 100 else 1}f}" for value in (ours, *theirs))
-        print(f"| {model.name} | {measure} | {cells} | {ours / best:.2f} |", flush=True)
+        ratios = ", ".join(f"{ours / peer:.2f}" for peer in theirs)
+        print(f"| {model.name} | {measure} | {cells} | {ratios} |", flush=True)
 
 
 def main() -> None:
@@ -99,7 +101,7 @@ def main() -> None:
     engines: list[Qconv | Peer] = [Qconv(arguments.qconv, arguments.threads)]
     engines += [Peer(peer, arguments.threads) for peer in arguments.peer]
     arguments.work.mkdir(parents=True, exist_ok=True)
-    print(f"| Model | Measure | {' | '.join(engine.name for engine in engines)} | Over the best peer |")
+    print(f"| Model | Measure | {' | '.join(engine.name for engine in engines)} | qconv over each |")
     print("|---" * (len(engines) + 3) + "|")
     for model in arguments.models:
         export = arguments.work / f"{model.name}.gguf"
