@@ -25,6 +25,12 @@ DEVICE float silu(float value) { return value * sigmoid(value); }
 DEVICE u32 lane_index() { return threadIdx.x % 32; }
 DEVICE u64 thread_index() { return (u64)blockIdx.x * blockDim.x + threadIdx.x; }
 
+// One load, from a multiple of 16 bytes.
+DEVICE void load_quad(const float* from, float* to) {
+    float4 quad = *(const float4*)from;
+    to[0] = quad.x, to[1] = quad.y, to[2] = quad.z, to[3] = quad.w;
+}
+
 DEVICE float from_f16(u32 bits) {
     float value;
     asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"((u16)bits));

@@ -88,8 +88,7 @@ constexpr int VECTOR_LANES = 8, ENTRIES = HEAD_SIZE / VECTOR_LANES;
 DEVICE void load_entries(const float* vector, float (&entries)[ENTRIES]) {
 #pragma unroll
     for (int at = 0; at < ENTRIES; at += 4) {
-        float4 four = *(const float4*)(vector + at * VECTOR_LANES + threadIdx.x % VECTOR_LANES * 4);
-        entries[at] = four.x, entries[at + 1] = four.y, entries[at + 2] = four.z, entries[at + 3] = four.w;
+        load_quad(vector + at * VECTOR_LANES + threadIdx.x % VECTOR_LANES * 4, entries + at);
     }
 }
 

@@ -100,11 +100,6 @@ template <int TILE> struct PlainSums {
             }
         }
     }
-
-    static DEVICE void load_quad(const float* from, float* to) {
-        float4 quad = *(const float4*)from;
-        to[0] = quad.x, to[1] = quad.y, to[2] = quad.z, to[3] = quad.w;
-    }
 };
 
 // A thread's sums on tensor cores. The warps divide the tile two by four.

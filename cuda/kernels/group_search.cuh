@@ -124,11 +124,6 @@ constexpr u32 NUMBER_MASK = 511;
 static_assert(MOST_CANDIDATES <= NUMBER_MASK, "the highest number is no candidate");
 DEVICE u32 key_of(float loss, u32 number) { return (__float_as_uint(loss) & ~NUMBER_MASK) | number; }
 
-DEVICE void load_quad(const float* from, float* to) {
-    float4 quad = *(const float4*)from;
-    to[0] = quad.x, to[1] = quad.y, to[2] = quad.z, to[3] = quad.w;
-}
-
 // A warp's shared memory for the search.
 struct __align__(16) GroupSpace {
     float weights[32], targets[32], costs[32];

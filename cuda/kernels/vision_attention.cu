@@ -29,11 +29,6 @@ constexpr u32 OWN_DIMS = (HEAD_SIZE + 7) / 8, DIMS_IN_FOURS = HEAD_SIZE / 32 * 4
 // As far as it can be, a lane's dimensions come in runs of four, which are one load each.
 DEVICE u32 own_dim(u32 lane, u32 at) { return at < DIMS_IN_FOURS ? at / 4 * 32 + lane * 4 + at % 4 : at * 8 + lane; }
 
-DEVICE void load_four(const float& first, float (&values)[4]) {
-    float4 four = *(const float4*)&first;
-    values[0] = four.x, values[1] = four.y, values[2] = four.z, values[3] = four.w;
-}
-
 struct AttendWhole {
     const float* qkv;
     float* output;
@@ -71,8 +66,8 @@ KERNEL(128) attend_whole(AttendWhole a) {
 #pragma unroll 4
         for (u32 dim = 0; dim < HEAD_SIZE; dim++) {
             float of_queries[4], of_keys[4];
-            load_four(queries[dim][query], of_queries);
-            load_four(keys[dim][4 * lane], of_keys);
+            load_quad(&queries[dim][query], of_queries);
+            load_quad(&keys[dim][4 * lane], of_keys);
 #pragma unroll
             for (int at = 0; at < 16; at++) {
                 scores[at / 4][at % 4] = fmaf(of_queries[at / 4], of_keys[at % 4], scores[at / 4][at % 4]);
@@ -108,7 +103,7 @@ KERNEL(128) attend_whole(AttendWhole a) {
 #pragma unroll 4
         for (u32 key = 0; key < TILE_KEYS; key++) {
             float of_queries[4];
-            load_four(weights[key][query], of_queries);
+            load_quad(&weights[key][query], of_queries);
 #pragma unroll
             for (int at = 0; at < OWN_DIMS; at++) {
                 float value = values[key][own_dim(lane, at)];

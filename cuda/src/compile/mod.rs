@@ -62,8 +62,11 @@ impl Compiler {
         let (nvrtc, target) = self.choose(capability)?;
         tracing::info!("compiling the kernels {program:?} for sm_{target}, once");
         let architecture = format!("-arch=sm_{target}");
+        let mut options = [&OPTIONS[..], &[&architecture]].concat();
+        // Where there is a driver, newer releases keep a cache of their own, whose hits come without the log.
+        options.extend((nvrtc.version >= (12, 9)).then_some("--no-cache"));
         let compiled = nvrtc
-            .compile(&program.source(), SOURCES, &[&OPTIONS[..], &[&architecture]].concat())
+            .compile(&program.source(), SOURCES, &options)
             .map_err(|log| CudaError::Compile { program: format!("{program:?}"), log })?;
         if let Err(error) = cache::write(&self.path(program, capability), &compiled) {
             tracing::warn!("cannot keep compiled kernels in `{}`: {error}", self.cache.display());

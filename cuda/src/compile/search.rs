@@ -10,6 +10,9 @@ pub(super) const VARIABLE: &str = "QCONV_NVRTC";
 const NAMES: [&str; 2] =
     if cfg!(windows) { ["nvrtc64_120_0.dll", "nvrtc64_130_0.dll"] } else { ["libnvrtc.so.12", "libnvrtc.so.13"] };
 
+/// Within a wheel, an environment or a toolkit. On Windows, version 13 lies one folder deeper than 12.
+const FOLDERS: [&str; 7] = ["lib", "lib64", "bin", "bin/x64", "bin/x86_64", "Library/bin", "Library/bin/x64"];
+
 /// Files that exist, and last the bare names, for the system's loader to look for.
 pub(super) fn candidates(own_packages: &Path) -> Vec<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
@@ -29,7 +32,7 @@ pub(super) fn candidates(own_packages: &Path) -> Vec<PathBuf> {
     let toolkits = ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable);
     let toolkits = toolkits.chain(entries(Path::new("/usr/local"), "cuda")).chain(["/opt/cuda".into()]);
     let roots = wheels.chain(prefixes.iter().cloned()).chain(toolkits);
-    let folders = roots.flat_map(|root| ["lib", "lib64", "bin", "bin/x64", "Library/bin"].map(|name| root.join(name)));
+    let folders = roots.flat_map(|root| FOLDERS.map(|name| root.join(name)));
     libraries_in(&folders.collect::<Vec<_>>()).into_iter().chain(NAMES.map(PathBuf::from)).collect()
 }
 

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use cudarc::driver::sys::CUresult;
 use qconv_kernels::{DeviceError, Memory};
 
-use super::driver::{Refusal, call};
+use super::api::{Refusal, call};
 use super::free_list::FreeList;
 use super::queue::Queue;
 use super::{Card, lock};
@@ -130,7 +130,7 @@ impl Card {
         let freed = self.free_retired(&mut lock(&self.queue)).and_then(|()| self.context.enter());
         match freed.and_then(|()| call!(cuMemAlloc_v2(&mut address, needed))) {
             Ok(()) => Ok(address),
-            Err(Refusal { code: CUresult::CUDA_ERROR_OUT_OF_MEMORY, .. }) => {
+            Err(refusal) if refusal.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) => {
                 let free = self.context.free_bytes().unwrap_or(0);
                 Err(DeviceError::Full { device: self.info.to_string(), needed, free, purpose })
             }

@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 
 use qconv_kernels::DeviceError;
 
+use super::api::{Refusal, call};
 use super::buffer::Heap;
 use super::command::Command;
 use super::context::Context;
-use super::driver::{Refusal, call};
 use super::link::Links;
 use super::modules::Modules;
 use super::queue::Queue;

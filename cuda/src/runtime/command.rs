@@ -6,7 +6,7 @@ use std::ptr;
 use cudarc::driver::sys::{self, CUstreamCaptureMode};
 
 use super::Arguments;
-use super::driver::{Refusal, call};
+use super::api::{Refusal, call};
 
 /// Addresses of type `usize` are in pinned memory, and those of type `u64` on the card.
 #[derive(Clone, PartialEq, Eq)]

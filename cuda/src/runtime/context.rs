@@ -4,7 +4,7 @@ use std::ptr;
 
 use cudarc::driver::sys::{self, CUevent_flags, CUstream_flags};
 
-use super::driver::{Refusal, call};
+use super::api::{Refusal, call};
 
 pub(super) struct Context {
     pub device: sys::CUdevice,

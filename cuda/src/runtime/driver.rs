@@ -5,40 +5,8 @@ use std::fmt;
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 
+use super::api::{LIBRARY, Refusal, call};
 use crate::CudaError;
-
-/// A call that the driver refused.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Refusal {
-    pub call: &'static str,
-    pub code: CUresult,
-}
-
-impl fmt::Display for Refusal {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} gives {:?}", self.call, self.code)
-    }
-}
-
-impl From<Refusal> for CudaError {
-    fn from(refusal: Refusal) -> Self {
-        Self::Driver(refusal.to_string())
-    }
-}
-
-/// Calls the driver, which [`driver_version`] must have found.
-macro_rules! call {
-    ($name:ident($($argument:expr),*)) => {{
-        // SAFETY: every use passes handles that the driver made and has not destroyed, and host pointers that are
-        // valid for as long as the driver uses them. A wrong address on the card is an error, not undefined behaviour.
-        let code = unsafe { cudarc::driver::sys::$name($($argument),*) };
-        match code {
-            cudarc::driver::sys::CUresult::CUDA_SUCCESS => Ok(()),
-            code => Err($crate::runtime::driver::Refusal { call: stringify!($name), code }),
-        }
-    }};
-}
-pub(super) use call;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct CardInfo {
@@ -59,8 +27,7 @@ impl fmt::Display for CardInfo {
 
 /// The newest CUDA that the driver runs.
 pub fn driver_version() -> Result<(u32, u32), CudaError> {
-    // SAFETY: this only tries to open the library. cudarc panics on any call if that fails.
-    if !unsafe { sys::is_culib_present() } {
+    if LIBRARY.is_none() {
         return Err(CudaError::NoDriver);
     }
     let mut version = 0;
@@ -72,15 +39,14 @@ pub fn driver_version() -> Result<(u32, u32), CudaError> {
 pub fn cards() -> Result<Vec<CardInfo>, CudaError> {
     match driver_version()? {
         (0, _) => return Err(CudaError::NoDriver),
-        // cudarc would panic on the first function that such a driver lacks.
         (major @ ..12, minor) => return Err(CudaError::OldDriver(format!("{major}.{minor}"))),
         _ => {}
     }
     let mut count = 0;
     match call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) {
         Ok(()) if count > 0 => (0..count).map(|index| Ok(describe(index)?)).collect(),
-        Ok(()) | Err(Refusal { code: CUresult::CUDA_ERROR_NO_DEVICE, .. }) => Err(CudaError::NoCards),
-        Err(refusal) => Err(refusal.into()),
+        Err(refusal) if !refusal.is(CUresult::CUDA_ERROR_NO_DEVICE) => Err(refusal.into()),
+        _ => Err(CudaError::NoCards),
     }
 }
 

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use cudarc::driver::sys::CUresult;
 use qconv_kernels::DeviceError;
 
+use super::api::{Refusal, call};
 use super::command::Command;
 use super::context::Pinned;
-use super::driver::{Refusal, call};
 use super::{Buffer, Card, lock};
 
 /// Larger copies go through the host in pieces.
@@ -111,7 +111,7 @@ fn allow_peers(from: &Card, to: &Card) -> Result<bool, Refusal> {
         }
         reader.enter()?;
         match call!(cuCtxEnablePeerAccess(owner.raw, 0)) {
-            Err(Refusal { code: CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, .. }) => {}
+            Err(refusal) if refusal.is(CUresult::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED) => {}
             result => result?,
         }
     }

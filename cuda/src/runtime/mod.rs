@@ -1,5 +1,6 @@
 //! A card's memory, its queue of commands, and the ways between cards.
 
+mod api;
 mod arguments;
 mod buffer;
 mod card;

@@ -5,10 +5,10 @@ use std::ffi::CString;
 use std::ptr;
 use std::sync::Arc;
 
-use cudarc::driver::sys;
+use cudarc::driver::sys::{self, CUresult};
 
+use super::api::{Refusal, call};
 use super::context::Context;
-use super::driver::{Refusal, call};
 use crate::{Compiled, Compiler, CudaError, Program};
 
 /// A program, and the name of one of its kernels.
@@ -33,8 +33,12 @@ impl Module {
     /// A card that the cubin is not for gets the PTX, which its driver assembles.
     fn load(Compiled { cubin, ptx, .. }: Compiled) -> Result<Self, Refusal> {
         let (mut handle, terminated) = (ptr::null_mut(), [ptx.as_bytes(), &[0]].concat());
-        call!(cuModuleLoadData(&mut handle, cubin.as_ptr().cast()))
-            .or_else(|_| call!(cuModuleLoadData(&mut handle, terminated.as_ptr().cast())))?;
+        match call!(cuModuleLoadData(&mut handle, cubin.as_ptr().cast())) {
+            Err(refusal) if other_code_may_load(refusal) => {
+                call!(cuModuleLoadData(&mut handle, terminated.as_ptr().cast()))?;
+            }
+            result => result?,
+        }
         Ok(Self { handle, ptx })
     }
 
@@ -45,6 +49,11 @@ impl Module {
         let argument_bytes = size.and_then(|(size, _)| size.parse().ok()).expect("a kernel takes one struct");
         Ok(Function { handle: handle.expose_provenance(), argument_bytes })
     }
+}
+
+/// On a full card another try would fail too, and its error, such as PTX that is too new, would hide the cause.
+fn other_code_may_load(refusal: Refusal) -> bool {
+    !refusal.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY)
 }
 
 impl Drop for Module {
@@ -73,8 +82,10 @@ impl Modules {
         if !self.modules.contains_key(&program) {
             // The cache may have been filled by an NVRTC that is too new for this driver.
             let module = match Module::load(self.compiler.get(program, self.capability)?) {
-                Ok(module) => module,
-                Err(_) => Module::load(self.compiler.compile(program, self.capability)?)?,
+                Err(refusal) if other_code_may_load(refusal) => {
+                    Module::load(self.compiler.compile(program, self.capability)?)?
+                }
+                result => result?,
             };
             self.modules.insert(program, module);
         }

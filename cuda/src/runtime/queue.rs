@@ -2,9 +2,9 @@
 
 use std::collections::VecDeque;
 
+use super::api::{Refusal, call};
 use super::command::{Command, Graph};
 use super::context::{Context, Pinned};
-use super::driver::{Refusal, call};
 
 const STAGING_BYTES: usize = 16 << 20;
 /// Larger copies go straight from and to ordinary memory.
@@ -83,8 +83,9 @@ impl Queue {
     pub(super) fn write(&mut self, context: &Context, to: u64, bytes: &[u8]) -> Result<(), Refusal> {
         if bytes.len() > MOST_STAGED {
             self.send(context)?;
-            // From ordinary memory, this returns once the driver has taken its own copy.
-            return call!(cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), context.stream));
+            call!(cuMemcpyHtoDAsync_v2(to, bytes.as_ptr().cast(), bytes.len(), context.stream))?;
+            // The driver does not promise to have read ordinary memory by now, and the caller may free it.
+            return self.finish(context);
         }
         let offset = self.stage(context, bytes.len())?;
         self.staging.write(offset, bytes);
@@ -98,7 +99,6 @@ impl Queue {
         if total > STAGING_BYTES / 2 {
             self.send(context)?;
             for (from, bytes) in parts {
-                // To ordinary memory, this returns once the copy is complete.
                 call!(cuMemcpyDtoHAsync_v2(bytes.as_mut_ptr().cast(), *from, bytes.len(), context.stream))?;
             }
             return self.finish(context);
