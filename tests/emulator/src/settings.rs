@@ -4,6 +4,8 @@ use std::{env, sync::LazyLock};
 
 use crate::card::Card;
 
+const USUAL_DRIVER: (u32, u32) = (12, 9);
+
 /// A defect of the hardware, for the product to notice.
 #[derive(PartialEq)]
 pub enum Defect {
@@ -18,6 +20,8 @@ pub enum Defect {
 #[derive(Default)]
 pub struct Settings {
     pub cards: Vec<Card>,
+    /// The major and minor version of CUDA.
+    pub driver: (u32, u32),
     pub peers: bool,
     pub execute: bool,
     pub defect: Option<Defect>,
@@ -27,7 +31,7 @@ pub struct Settings {
 pub static SETTINGS: LazyLock<Settings> = LazyLock::new(|| {
     Settings::read().unwrap_or_else(|problem| {
         crate::trace::explain(&problem);
-        Settings::default()
+        Settings { driver: USUAL_DRIVER, ..Settings::default() }
     })
 });
 
@@ -35,9 +39,14 @@ impl Settings {
     fn read() -> Result<Self, String> {
         let cards = |list: &str| list.split(',').map(Card::parse).collect();
         let switch = |value: &str| ["0", "1"].contains(&value).then_some(value == "1");
+        let version = |text: &str| {
+            let (major, minor) = text.split_once('.')?;
+            major.parse().ok().zip(minor.parse().ok())
+        };
         let defects = "link-zeros, sticky:N or miscompute:DEVICE:KERNEL_PREFIX";
         Ok(Self {
             cards: variable("EMULATED_GPUS", "a list such as 70:512,86:1024", cards)?.unwrap_or_default(),
+            driver: variable("EMULATED_DRIVER", "a version such as 13.0", version)?.unwrap_or(USUAL_DRIVER),
             peers: variable("EMULATED_PEERS", "0 or 1", switch)?.unwrap_or(false),
             execute: variable("EMULATED_EXECUTE", "0 or 1", switch)?.unwrap_or(true),
             defect: variable("EMULATED_FAULT", defects, Defect::parse)?,

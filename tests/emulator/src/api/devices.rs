@@ -37,7 +37,7 @@ export! {
     }
 
     fn cuDeviceGetAttribute(value: Out<i32>, attribute: u32, device: u32) {
-        let known = card(device as usize)?.attribute(attribute, device as usize);
+        let known = card(device as usize)?.attribute(attribute);
         value.set(known.ok_or_else(|| error!(NotSupported, "device attribute {attribute} is not emulated"))? as i32)
     }
 
@@ -59,10 +59,6 @@ export! {
         card(device as usize).map(drop)
     }
 
-    fn cuDevicePrimaryCtxSetFlags_v2(device: u32, _flags: u32) {
-        card(device as usize).map(drop)
-    }
-
     fn cuCtxSetCurrent(context: Handle) {
         CURRENT.set((context != 0).then(|| device_of(context)).transpose()?);
         Ok(())
@@ -70,10 +66,6 @@ export! {
 
     fn cuCtxGetCurrent(context: Out<Handle>) {
         context.set(CURRENT.get().map_or(0, context_of))
-    }
-
-    fn cuCtxGetDevice(device: Out<i32>) {
-        device.set(current_device()? as i32)
     }
 
     fn cuCtxSynchronize() {
@@ -107,16 +99,6 @@ export! {
     fn cuMemHostAlloc(address: Out<u64>, bytes: usize, _flags: u32) {
         current_device()?;
         address.set(lock().allocate_pinned(bytes)?)
-    }
-
-    fn cuMemAllocHost_v2(address: Out<u64>, bytes: usize) {
-        current_device()?;
-        address.set(lock().allocate_pinned(bytes)?)
-    }
-
-    fn cuMemHostGetDevicePointer_v2(on_device: Out<u64>, on_host: u64, _flags: u32) {
-        ensure!(lock().home(on_host) == Some(crate::driver::Home::Pinned), InvalidValue, "the memory is not pinned");
-        on_device.set(on_host)
     }
 
     fn cuMemFreeHost(address: u64) {

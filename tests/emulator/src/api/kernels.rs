@@ -9,15 +9,13 @@ use std::{
 use super::Out;
 use crate::{
     driver::{Function, Handle, LoadedModule, Work, card, current_device, lock, submit},
-    error::{Result, ensure, error},
+    error::{Result, ensure},
     machine::Launch,
     ptx::Module,
+    settings::SETTINGS,
 };
 
-const MAX_THREADS_PER_BLOCK: u32 = 0;
-const SHARED_SIZE_BYTES: u32 = 1;
 const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
-const PREFERRED_SHARED_MEMORY_CARVEOUT: u32 = 9;
 
 /// # Safety
 /// `text` is null or ends with a zero byte.
@@ -42,6 +40,9 @@ export! {
         })?;
         let (target, capability) = (module.target, card(device)?.capability);
         ensure!(target > 0, InvalidPtx, "the image is not PTX");
+        // PTX 8 came with CUDA 12, and 9 with 13.
+        let (version, newest) = (module.major_version, SETTINGS.driver.0.saturating_sub(4));
+        ensure!(version <= newest, UnsupportedPtxVersion, "PTX {version} is too new for this driver");
         ensure!(target <= capability, InvalidPtx, "PTX for sm_{target} cannot run on sm_{capability}");
         let loaded = LoadedModule { module: Arc::new(module), device, variables, functions: Default::default() };
         handle.set(lock().modules.insert(loaded))
@@ -65,21 +66,8 @@ export! {
     }
 
     fn cuFuncSetAttribute(handle: Handle, attribute: u32, value: u32) {
-        match attribute {
-            MAX_DYNAMIC_SHARED_SIZE_BYTES => function(handle)?.opt_in(value as usize),
-            PREFERRED_SHARED_MEMORY_CARVEOUT => function(handle).map(drop),
-            _ => Err(error!(InvalidValue, "function attribute {attribute} cannot be set")),
-        }
-    }
-
-    fn cuFuncGetAttribute(value: Out<i32>, attribute: u32, handle: Handle) {
-        let function = function(handle)?;
-        value.set(match attribute {
-            MAX_THREADS_PER_BLOCK => function.max_threads()? as i32,
-            SHARED_SIZE_BYTES => function.kernel()?.static_shared_bytes() as i32,
-            MAX_DYNAMIC_SHARED_SIZE_BYTES => function.dynamic_shared_limit()? as i32,
-            _ => return Err(error!(NotSupported, "function attribute {attribute} is not emulated")),
-        })
+        ensure!(attribute == MAX_DYNAMIC_SHARED_SIZE_BYTES, NotSupported, "function attribute {attribute} is not emulated");
+        function(handle)?.opt_in(value as usize)
     }
 
     fn cuLaunchKernel(

@@ -79,7 +79,8 @@ export! {
     }
 
     fn cuDriverGetVersion(version: Out<i32>) {
-        version.set(12_090)
+        let (major, minor) = SETTINGS.driver;
+        version.set((1000 * major + 10 * minor) as i32)
     }
 }
 

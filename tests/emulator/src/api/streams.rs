@@ -5,11 +5,10 @@ use std::sync::Arc;
 use super::Out;
 use crate::{
     driver::{CaptureMode, Driver, Event, Handle, Place, current_device, lock},
-    error::{Result, ensure, error},
+    error::{Result, ensure},
 };
 
 const STREAM_NON_BLOCKING: u32 = 1;
-const EVENT_DISABLE_TIMING: u32 = 2;
 
 fn with_stream<T>(handle: Handle, work: impl FnOnce(&mut Driver, usize) -> Result<T>) -> Result<T> {
     let mut driver = lock();
@@ -27,19 +26,15 @@ export! {
     }
 
     fn cuStreamSynchronize(stream: Handle) {
-        with_stream(stream, |driver, stream| driver.wait_for_stream(stream, Some("cuStreamSynchronize")))
-    }
-
-    fn cuStreamQuery(stream: Handle) {
-        with_stream(stream, |driver, stream| driver.wait_for_stream(stream, None))
+        with_stream(stream, |driver, stream| driver.wait_for_stream(stream, "cuStreamSynchronize"))
     }
 
     fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) {
         with_stream(stream, |driver, stream| driver.queue_wait(stream, event))
     }
 
-    fn cuEventCreate(event: Out<Handle>, flags: u32) {
-        let created = Event { device: current_device()?, is_timed: flags & EVENT_DISABLE_TIMING == 0, ..Event::default() };
+    fn cuEventCreate(event: Out<Handle>, _flags: u32) {
+        let created = Event { device: current_device()?, ..Event::default() };
         event.set(lock().events.insert(created))
     }
 
@@ -51,30 +46,10 @@ export! {
         with_stream(stream, |driver, stream| driver.record_event(event, stream))
     }
 
-    fn cuEventSynchronize(event: Handle) {
-        lock().wait_for_event(event, Some("cuEventSynchronize"))
-    }
-
-    fn cuEventQuery(event: Handle) {
-        lock().wait_for_event(event, None)
-    }
-
-    fn cuEventElapsedTime(milliseconds: Out<f32>, start: Handle, end: Handle) {
-        let time = |event| {
-            let Event { recorded_at, is_timed, .. } = *lock().events.get(event)?;
-            recorded_at.filter(|_| is_timed).ok_or_else(|| error!(InvalidHandle, "the event has no time"))
-        };
-        milliseconds.set(time(end)?.duration_since(time(start)?).as_secs_f32() * 1000.0)
-    }
-
     fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) {
         let modes = [CaptureMode::Global, CaptureMode::ThreadLocal, CaptureMode::Relaxed];
         ensure!((mode as usize) < modes.len(), InvalidValue, "unknown capture mode {mode}");
         with_stream(stream, |driver, stream| driver.begin_capture(stream, modes[mode as usize]))
-    }
-
-    fn cuStreamIsCapturing(stream: Handle, status: Out<u32>) {
-        with_stream(stream, |driver, stream| status.set(driver.is_capturing(stream) as u32))
     }
 
     fn cuStreamEndCapture(stream: Handle, graph: Out<Handle>) {

@@ -49,11 +49,7 @@ impl Function {
         self.kernel.get_or_init(decode).clone()
     }
 
-    pub fn max_threads(&self) -> Result<u32> {
-        Ok(self.kernel()?.max_threads.unwrap_or(MAX_THREADS).min(MAX_THREADS))
-    }
-
-    pub fn dynamic_shared_limit(&self) -> Result<usize> {
+    fn dynamic_shared_limit(&self) -> Result<usize> {
         Ok(match self.dynamic_shared_limit.load(Relaxed) {
             NOT_OPTED_IN => DEFAULT_SHARED_BYTES - self.kernel()?.static_shared_bytes(),
             limit => limit,
@@ -84,7 +80,8 @@ impl Function {
                 );
             }
         }
-        let (threads, limit) = (block.iter().product::<u32>(), self.max_threads()?);
+        let limit = self.kernel()?.max_threads.unwrap_or(MAX_THREADS).min(MAX_THREADS);
+        let threads: u32 = block.iter().product();
         ensure!(threads <= limit, InvalidValue, "{name} has {threads} threads in a block, and its limit is {limit}");
         let limit = self.dynamic_shared_limit()?;
         ensure!(

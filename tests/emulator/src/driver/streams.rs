@@ -3,7 +3,6 @@
 use std::{
     sync::{Arc, Mutex},
     thread::{self, ThreadId},
-    time::Instant,
 };
 
 use super::{CURRENT, Driver, Handle, Touch, Work, current_device, ordering::Clock};
@@ -22,6 +21,8 @@ pub struct Stream {
     /// Held while the stream's work runs, in case threads share it.
     pub(super) turn: Arc<Mutex<()>>,
     pub(super) capture: Option<Capture>,
+    /// The tick of its latest upload from pageable memory.
+    pub(super) pageable_upload: u64,
     /// Whether it and the default stream wait for each other.
     is_blocking: bool,
     is_destroyed: bool,
@@ -29,7 +30,15 @@ pub struct Stream {
 
 impl Stream {
     pub(super) fn new(device: usize, is_blocking: bool) -> Self {
-        Self { device, clock: Clock::default(), turn: Arc::default(), capture: None, is_blocking, is_destroyed: false }
+        Self {
+            device,
+            clock: Clock::default(),
+            turn: Arc::default(),
+            capture: None,
+            pageable_upload: 0,
+            is_blocking,
+            is_destroyed: false,
+        }
     }
 }
 
@@ -56,8 +65,7 @@ pub struct Graph {
 #[derive(Default)]
 pub struct Event {
     pub device: usize,
-    pub is_timed: bool,
-    pub recorded_at: Option<Instant>,
+    pub is_recorded: bool,
     pub clock: Clock,
     /// The stream that was being captured when the event was recorded in it.
     pub captured_in: Option<usize>,
@@ -108,6 +116,9 @@ impl Driver {
 
     /// Enters an operation that has just run, and checks its accesses against those of other streams.
     pub(super) fn commit(&mut self, stream: usize, touches: &[Touch]) -> Result {
+        // The driver may read pageable memory as late as pinned memory, and nothing here shows when it is freed.
+        let has_waited = self.streams[stream].pageable_upload <= self.host.of(stream);
+        ensure!(has_waited, LaunchFailed, "the host went on without waiting for an upload from pageable memory");
         let mut clock = self.horizon(stream);
         clock.advance(stream);
         for touch in touches {
@@ -117,8 +128,8 @@ impl Driver {
         Ok(())
     }
 
-    /// The host learns that the stream is idle. `call` names the function that blocked for it, if one did.
-    pub fn wait_for_stream(&mut self, stream: usize, call: Option<&str>) -> Result {
+    /// The host learns that the stream is idle. `call` names the function that blocked for it.
+    pub fn wait_for_stream(&mut self, stream: usize, call: &str) -> Result {
         self.invalidate_captures("waiting for a stream", |index, _, _| index == stream)?;
         self.learn(&self.horizon(stream), self.device_of(stream), call)
     }
@@ -127,20 +138,11 @@ impl Driver {
         let mut clock = Clock::default();
         self.streams.iter().filter(|stream| is_awaited(stream.device)).for_each(|stream| clock.join(&stream.clock));
         let first = (0..SETTINGS.cards.len()).find(|&device| is_awaited(device));
-        self.learn(&clock, CURRENT.get().filter(|&device| is_awaited(device)).or(first).unwrap_or(0), Some(call))
+        self.learn(&clock, CURRENT.get().filter(|&device| is_awaited(device)).or(first).unwrap_or(0), call)
     }
 
-    pub fn wait_for_event(&mut self, event: Handle, call: Option<&str>) -> Result {
-        let Event { device, ref clock, captured_in, .. } = *self.events.get(event)?;
-        ensure!(captured_in.is_none(), CaptureUnsupported, "the event was recorded in a graph capture");
-        let clock = clock.clone();
-        self.learn(&clock, device, call)
-    }
-
-    fn learn(&mut self, finished: &Clock, device: usize, call: Option<&str>) -> Result {
-        if let Some(call) = call {
-            trace::record("synchronize", device, format_args!("\"call\":\"{call}\""));
-        }
+    fn learn(&mut self, finished: &Clock, device: usize, call: &str) -> Result {
+        trace::record("synchronize", device, format_args!("\"call\":\"{call}\""));
         self.host.join(finished);
         self.complete_transfers()
     }
@@ -150,14 +152,14 @@ impl Driver {
             (self.device_of(stream), self.horizon(stream), self.is_capturing(stream).then_some(stream));
         let event = self.events.get(event)?;
         ensure!(event.device == device, InvalidHandle, "the event and the stream belong to different devices");
-        *event = Event { clock, captured_in, recorded_at: Some(Instant::now()), ..*event };
+        *event = Event { clock, captured_in, is_recorded: true, ..*event };
         Ok(())
     }
 
     pub fn queue_wait(&mut self, stream: usize, event: Handle) -> Result {
         let capturing = self.is_capturing(stream).then_some(stream);
         let event = self.events.get(event)?;
-        let is_allowed = event.recorded_at.is_none() || event.captured_in == capturing;
+        let is_allowed = !event.is_recorded || event.captured_in == capturing;
         ensure!(is_allowed, CaptureIsolation, "the wait for an event crosses the edge of a graph capture");
         self.streams[stream].clock.join(&event.clock);
         Ok(())

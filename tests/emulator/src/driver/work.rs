@@ -74,7 +74,10 @@ impl Place {
     pub fn upload(self, to: u64, from: &[u8]) -> Result {
         let to = lock().span(to, from.len(), true)?;
         to.allocation.write(to.range.start, from);
-        self.finish_copy("host_to_device", [to])
+        self.finish_copy("host_to_device", [to])?;
+        let stream = &mut lock().streams[self.stream];
+        stream.pageable_upload = stream.clock.of(self.stream);
+        Ok(())
     }
 
     /// Copies to pageable memory.

@@ -10,6 +10,8 @@ pub struct Module {
     text: String,
     /// The architecture that the PTX was generated for, as in `sm_86`.
     pub target: u32,
+    /// Of the PTX language.
+    pub major_version: u32,
     /// Each kernel's text, from after its opening parenthesis.
     entries: HashMap<String, Range<usize>>,
     /// Addresses of `.global` and `.const` variables.
@@ -48,6 +50,10 @@ impl Module {
         let line = line.trim_end_matches(';');
         let mut words = line.split_whitespace().skip_while(|word| [".visible", ".extern", ".weak"].contains(word));
         match words.next() {
+            Some(".version") => {
+                let major = words.next().and_then(|version| version.split('.').next());
+                self.major_version = major.and_then(|major| major.parse().ok()).ok_or_else(unreadable)?;
+            }
             Some(".target") => {
                 let digits = words.next().map(|target| target.trim_matches(|c: char| !c.is_ascii_digit()));
                 self.target = digits.and_then(|digits| digits.parse().ok()).ok_or_else(unreadable)?;

@@ -51,6 +51,9 @@ fn only_ptx_that_the_card_can_run_loads() {
     on("75:8").fails(CUDA_ERROR_NO_BINARY_FOR_GPU, &[], || load(b"\x7fELF\x02\x01\x01"));
     on("75:8")
         .fails(CUDA_ERROR_INVALID_PTX, &["sm_80 cannot run on sm_75"], || load(compile(INCREMENT, 80).as_bytes()));
+    let of_cuda_13 = b".version 9.0\n.target sm_75\n";
+    on("75:8").fails(CUDA_ERROR_UNSUPPORTED_PTX_VERSION, &["PTX 9 is too new"], || load(of_cuda_13));
+    on("75:8").with("EMULATED_DRIVER", "13.0").passes(|| load(of_cuda_13));
 }
 
 #[test]

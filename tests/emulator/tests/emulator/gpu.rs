@@ -76,7 +76,7 @@ impl Gpu {
     pub fn upload<T: Pod>(&self, values: &[T]) -> Result<u64> {
         let address = self.allocate(size_of_val(values))?;
         cu!(cuMemcpyHtoDAsync_v2(address, values.as_ptr().cast(), size_of_val(values), self.stream))?;
-        Ok(address)
+        self.synchronize().map(|()| address)
     }
 
     pub fn download<T: Pod>(&self, address: u64, count: usize) -> Result<Vec<T>> {

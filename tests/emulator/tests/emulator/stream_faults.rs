@@ -13,7 +13,6 @@ fn another_devices_memory_needs_peer_access() {
     let increment_remotely = |enables: bool| -> Result {
         let first = Gpu::open(0)?;
         let x = first.upload(&[1f32])?;
-        first.synchronize()?;
         let second = Gpu::open(1)?;
         if enables {
             cu!(cuCtxEnablePeerAccess(first.context, 0))?;
@@ -61,6 +60,22 @@ fn the_host_must_wait_for_pinned_copies() {
         pinned.set(2.0);
         gpu.synchronize()
     });
+}
+
+#[test]
+#[ignore = "needs QCONV_NVRTC"]
+fn the_host_must_wait_for_a_pageable_upload() {
+    let upload_and_clear = |waits: bool| -> Result {
+        let (gpu, value) = (Gpu::open(0)?, [1f32]);
+        let x = gpu.allocate(4)?;
+        cu!(cuMemcpyHtoDAsync_v2(x, value.as_ptr().cast(), 4, gpu.stream))?;
+        if waits {
+            gpu.synchronize()?;
+        }
+        cu!(cuMemsetD8Async(x, 0, 4, gpu.stream))
+    };
+    on("86:8").passes(|| upload_and_clear(true));
+    on("86:8").fails(CUDA_ERROR_LAUNCH_FAILED, &["an upload from pageable memory"], || upload_and_clear(false));
 }
 
 #[test]
