@@ -216,6 +216,7 @@ impl Drop for Worker {
         let mut contents = self.mailbox.lock();
         contents.closed = true;
         contents.arrivals.clear();
+        (contents.stats.running, contents.stats.waiting) = (0, 0);
     }
 }
 

@@ -22,13 +22,14 @@ use axum::serve::ListenerExt;
 use tokio::sync::{oneshot, watch};
 
 use crate::Service;
+use crate::engine::Stats;
 
 /// How many prompts are rendered and tokenized at once, which bounds the memory that takes.
 const PREPARING_THREADS: usize = 4;
-/// How long clients get to read the end of their replies after the grace period.
+/// How long clients get to read the end of their replies once the engine has given them up.
 const FLUSH_TIME: Duration = Duration::from_secs(1);
-/// How often the server looks whether the engine has lost a device.
-const FAILURE_POLL: Duration = Duration::from_millis(250);
+/// How often the server looks whether the engine has lost a device, or has ended its last reply.
+const ENGINE_POLL: Duration = Duration::from_millis(250);
 
 #[derive(Clone)]
 pub struct ServerOptions {
@@ -169,14 +170,26 @@ async fn run(service: Arc<Service>, listener: TcpListener, server: Server, shutd
         () = tokio::time::sleep(grace) => {}
         () = shutdown.requested(2) => service.engine().close(Duration::ZERO),
     }
-    Ok(tokio::time::timeout(FLUSH_TIME, server).await.unwrap_or(Ok(()))?)
+    tokio::select! {
+        result = server => Ok(result?),
+        () = last_replies_of(&service) => Ok(()),
+    }
+}
+
+/// The engine fails its replies only between steps, and a step can take longer than the time to flush them.
+async fn last_replies_of(service: &Service) {
+    let has_work = |stats: Stats| stats.running + stats.waiting > 0;
+    while has_work(service.engine().stats()) {
+        tokio::time::sleep(ENGINE_POLL).await;
+    }
+    tokio::time::sleep(FLUSH_TIME).await;
 }
 
 async fn failure_of(service: &Service) -> String {
     loop {
         match service.engine().failure() {
             Some(failure) => return failure,
-            None => tokio::time::sleep(FAILURE_POLL).await,
+            None => tokio::time::sleep(ENGINE_POLL).await,
         }
     }
 }
