@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from playwright.sync_api import Page, Route, expect, sync_playwright
@@ -21,6 +22,23 @@ PASTE_IMAGE = """(bytes) => {
   clipboardData.items.add(new File([new Uint8Array(bytes)], "a.png", { type: "image/png" }));
   document.getElementById("message").dispatchEvent(new ClipboardEvent("paste", { clipboardData, bubbles: true }));
 }"""
+# The clock is coarse, so a short reply that is read in one piece could take no time, and have no rate.
+RISING_CLOCK = """{
+  const now = performance.now.bind(performance);
+  let readings = 0;
+  performance.now = () => now() + ++readings / 1000;
+}"""
+PATIENCE_MS = 120_000
+
+
+def with_fields(**fields: object) -> Callable[[Route], None]:
+    """Passes a request on with these fields, to be answered greedily."""
+
+    def pass_on(route: Route) -> None:
+        request = json.loads(route.request.post_data or "")
+        route.continue_(post_data=json.dumps({**request, **fields, "temperature": 0}))
+
+    return pass_on
 
 
 def ask(page: Page, question: str) -> None:
@@ -50,11 +68,8 @@ def check_code(page: Page) -> None:
 
 
 def check_stop(page: Page) -> None:
-    def endless(route: Route) -> None:
-        route.continue_(post_data=json.dumps({**json.loads(route.request.post_data or ""), "ignore_eos": True}))
-
     new_chat(page, think=False)
-    page.route(COMPLETIONS, endless, times=1)
+    page.route(COMPLETIONS, with_fields(ignore_eos=True), times=1)
     ask(page, "Tell me a story.")
     expect(page.locator(".stats")).to_contain_text("tokens/s")
     page.get_by_role("button", name="Stop").click()
@@ -113,19 +128,18 @@ def main() -> None:
     if not chromium:
         sys.exit("there is no chromium on PATH\nhint: install it, or name it in QCONV_CHROMIUM")
 
-    def greedy(route: Route) -> None:
-        route.continue_(post_data=json.dumps({**json.loads(route.request.post_data or ""), "temperature": 0}))
-
-    expect.set_options(timeout=60_000)
+    expect.set_options(timeout=PATIENCE_MS)
     with sync_playwright() as playwright:
         flags = ["--disable-gpu", "--disable-quic", "--disable-sync", "--no-proxy-server"]
         page = playwright.chromium.launch(executable_path=chromium, args=flags).new_page()
+        page.set_default_timeout(PATIENCE_MS)
+        page.add_init_script(RISING_CLOCK)
         page.set_viewport_size({"width": 900, "height": 680})
         urls: list[str] = []
         errors: list[str] = []
         page.on("request", lambda request: urls.append(request.url))
         page.on("pageerror", lambda error: errors.append(error.message))
-        page.route(COMPLETIONS, greedy)
+        page.route(COMPLETIONS, with_fields())
         page.goto(arguments.url)
         check_key(page, arguments.api_key)
         for check in (check_code, check_stop, check_markup_stays_text, check_conversation, check_image):

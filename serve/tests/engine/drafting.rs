@@ -121,6 +121,8 @@ fn sampling_with_drafts_has_the_models_distribution() {
 fn auto_all_but_stops_drafting_when_the_head_is_never_right() {
     let model = load(&miniature(Family::Qwen35, 4096));
     let request = greedy(&[1, 2, 3], 600);
+    // Step times decide where drafts are tried. The bound holds for any times, as long as no try can succeed.
+    assert_eq!(run(&start(&model, config(Draft::Fixed(1))), &request).usage.accepted, 0);
     let outcome = run(&start(&model, config(Draft::Auto)), &request);
     assert_eq!(outcome.content(), run(&plain_engine(&model), &request).content());
     assert!((1..40).contains(&outcome.usage.rejected), "{:?}", outcome.usage);

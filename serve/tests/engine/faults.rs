@@ -1,6 +1,5 @@
 //! One request's fault stays its own.
 
-use std::collections::VecDeque;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 
@@ -8,9 +7,9 @@ use fastrand::Rng;
 use qconv_format::Family;
 use qconv_kernels::KvType;
 use qconv_model::fingerprint;
-use qconv_serve::engine::{Draft, EngineConfig, Failure, Request};
+use qconv_serve::engine::{Draft, EngineConfig, Failure, Request, Stats};
 
-use crate::probe::Probe;
+use crate::probe::{Probe, Turnstile};
 use crate::support::*;
 
 const VOCABULARY: usize = 34;
@@ -116,7 +115,7 @@ fn a_thousand_requests_with_cancellations_and_faults_lose_nothing() {
     // Besides the planted tokens, NaNs strike at random: in prompts, replies, drafts and the head.
     let (striking, luck) = (Arc::new(AtomicBool::new(true)), Mutex::new(Rng::with_seed(2)));
     let is_striking = striking.clone();
-    let probe = Probe::new(move |tokens, embeddings| {
+    let (turnstile, probe) = Turnstile::before(move |tokens, embeddings| {
         spoil(tokens, embeddings);
         let mut luck = luck.lock().unwrap();
         if is_striking.load(Ordering::Relaxed) && luck.usize(..60) == 0 {
@@ -131,19 +130,27 @@ fn a_thousand_requests_with_cancellations_and_faults_lose_nothing() {
         prompt_cache_memory,
         ..config(Draft::Fixed(2))
     };
-    let engine = start(&model, guarded(EngineConfig { prefill_chunk: 24, ..limits }));
+    // In this order, a failure drops the turnstile first.
+    let (engine, turnstile) = (start(&model, guarded(EngineConfig { prefill_chunk: 24, ..limits })), turnstile);
 
-    let (mut rng, mut open, mut ended) = (Rng::with_seed(1), VecDeque::new(), Vec::new());
-    for number in 1..=1000 {
+    // Requests come and go only while the engine is held, so that every run has the same batches and the same strikes.
+    let (mut rng, mut open) = (Rng::with_seed(1), Vec::new());
+    let is_crowded = |stats: Stats| stats.running + stats.waiting > 10;
+    for number in 0..1000 {
         let request = random_request(&mut rng);
-        open.push_back((engine.submit(request.clone()).unwrap(), request));
-        if rng.usize(..5) == 0 {
-            open.remove(rng.usize(..open.len()));
+        open.push((engine.submit(request.clone()).unwrap(), request));
+        if number == 0 {
+            turnstile.held();
         }
-        while open.len() > if number < 1000 { 10 } else { 0 } {
-            ended.extend(open.pop_front().map(|(reply, request)| (read(reply), request)));
+        if rng.usize(..5) == 0 {
+            open.remove(rng.usize(open.len().saturating_sub(11)..open.len()));
+        }
+        while is_crowded(engine.stats()) {
+            turnstile.next();
         }
     }
+    drop(turnstile);
+    let ended: Vec<_> = open.into_iter().map(|(reply, request)| (read(reply), request)).collect();
     let stats = settle(&engine);
     assert!(stats.preemptions > 0 && stats.slots.cached > 0, "{stats:?}");
     assert!(

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::mpsc::{self, Receiver, Sender};
 use std::sync::{Arc, Mutex};
 
+use qconv_kernels::vision::VisionOps;
 use qconv_kernels::*;
 
 /// Sees the tokens of each pass, the MTP head's too, and may spoil their embeddings or panic.
@@ -40,12 +41,18 @@ pub struct Turnstile {
 
 impl Turnstile {
     pub fn new() -> (Self, Arc<Probe>) {
+        Self::before(|_, _| ())
+    }
+
+    /// The hook gets each pass that has been let through.
+    pub fn before(hook: impl Fn(&[u32], &mut [f32]) + Send + Sync + 'static) -> (Self, Arc<Probe>) {
         let ((announce, arrivals), (permits, permitted)) = (mpsc::channel(), mpsc::channel());
         let permitted = Mutex::new(permitted);
-        let probe = Probe::new(move |tokens, _| {
+        let probe = Probe::new(move |tokens, embeddings| {
             if announce.send(tokens.to_vec()).is_ok() {
                 let _ = permitted.lock().unwrap().recv();
             }
+            hook(tokens, embeddings);
         });
         (Self { arrivals, permits }, probe)
     }
@@ -101,6 +108,7 @@ impl Device for Probe {
 
     pass_on! {
         fn name() -> String;
+        fn vision() -> Option<&dyn VisionOps>;
         fn upload(rows: usize, columns: usize, values: Vec<f32>) -> Matrix;
         fn download(matrix: &Matrix) -> Result<Vec<f32>, DeviceError>;
         fn load(shape: WeightShape, dtype: DType, precision: Precision, bytes: &[u8]) -> Result<Weights, DeviceError>;

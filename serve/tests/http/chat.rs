@@ -1,6 +1,7 @@
+use qconv_serve::ServerOptions;
 use serde_json::{Value, json};
 
-use crate::server::SHARED;
+use crate::server::{SHARED, Server, config};
 use crate::{CAPITAL, CHAT, ask, with};
 
 fn without_thinking(question: &str, extra: Value) -> Value {
@@ -93,11 +94,12 @@ fn a_typed_special_token_is_text() {
 
 #[test]
 fn the_next_turn_starts_from_the_assistant_header() {
+    let server = Server::with(config(), ServerOptions::default());
     let mut request = ask("My name is Ada.", json!({}));
-    let first = SHARED.post(CHAT, &request).json(200);
+    let first = server.post(CHAT, &request).json(200);
     let messages = request["messages"].as_array_mut().unwrap();
     messages.extend([first["choices"][0]["message"].clone(), json!({"role": "user", "content": "What is my name?"})]);
-    let second = SHARED.post(CHAT, &request).json(200);
+    let second = server.post(CHAT, &request).json(200);
     assert_eq!(second["choices"][0]["message"]["content"], "Your name is Ada.");
     // All of the first prompt but `<think>` and its line break.
     assert_eq!(

@@ -122,7 +122,8 @@ fn a_message_has_a_call_only_if_it_is_whole() {
 fn each_dialect_has_its_own_field_for_a_schema() {
     let format = json!({"type": "json_schema", "name": "it", "schema": city()});
     let message = SHARED.post(MESSAGES, &ask("Hello!", json!({"output_config": {"format": format}}))).json(200);
-    let request = json!({"input": "Hello!", "text": {"format": format}, "reasoning": {"effort": "none"}});
+    let request =
+        json!({"input": "Hello!", "text": {"format": format}, "reasoning": {"effort": "none"}, "temperature": 0});
     for item in [&message, &SHARED.post(RESPONSES, &request).json(200)["output"][0]] {
         assert_eq!(
             serde_json::from_str::<Value>(item["content"][0]["text"].as_str().unwrap()).unwrap(),

@@ -14,10 +14,10 @@ use qconv_kernels::Cpu;
 use qconv_model::vision::Picture;
 use qconv_model::{LoadOptions, Model};
 use qconv_serve::engine::{Draft, EngineConfig};
-use qconv_serve::{ImageHosts, ServerOptions, Service};
+use qconv_serve::{ImageHosts, ServerOptions};
 use serde_json::{Value, json};
 
-use crate::server::{SHARED, Server, config, fixture, service};
+use crate::server::{SHARED, Server, config, fixture, service, service_on};
 use crate::{CAPITAL, CHAT, MESSAGES, RESPONSES, ask, with};
 
 const QUESTION: &str = "What is in this picture?";
@@ -66,11 +66,7 @@ fn assert_refused(server: &Server, urls: &[String], cause: &str) {
 /// 0 is without the tower.
 fn capped(image_tokens: usize, config: EngineConfig) -> Server {
     let source = Checkpoint::open(fixture()).unwrap();
-    let mut model = Model::load(Arc::new(Cpu::new(1)), &source, LoadOptions::default()).unwrap();
-    if image_tokens > 0 {
-        model.load_tower(&source, image_tokens).unwrap();
-    }
-    Server::start(Service::new("tiny", Arc::new(model), &source, config).unwrap(), ServerOptions::default())
+    Server::start(service_on(Arc::new(Cpu::new(1)), &source, image_tokens, config), ServerOptions::default())
 }
 
 #[test]
@@ -119,8 +115,17 @@ fn batching_drafting_preempting_and_the_cache_change_no_reply() {
     let page_bytes = 2 * 2 * 2 * 16 * 256 * 2;
     let tight = EngineConfig { prefill_chunk: 7, context: Some(112), kv_memory: Some(10 * page_bytes), ..config() };
     for (config, preempts) in [(config(), false), (tight, true)] {
-        let server = capped(12, config);
-        let sockets = requests.each_ref().map(|request| server.begin(CHAT, request));
+        // The others join in order while the first is held, so every run has the same steps.
+        let (server, turnstile) = Server::held(12, config, ServerOptions::default());
+        let sockets: [_; 6] = std::array::from_fn(|index| {
+            let socket = server.begin(CHAT, &requests[index]);
+            if index == 0 {
+                turnstile.held();
+            }
+            server.wait_for(|stats| stats.running + stats.waiting == index + 1);
+            socket
+        });
+        drop(turnstile);
         assert_eq!(sockets.map(|socket| crate::client::Response::read(socket).json(200)["choices"].take()), alone);
         assert_eq!(server.service.engine().stats().preemptions > 0, preempts);
         let again = server.post(CHAT, &requests[4]).json(200);

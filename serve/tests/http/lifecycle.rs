@@ -50,9 +50,12 @@ fn a_full_queue_answers_429_until_there_is_room() {
 
 #[test]
 fn shutdown_lets_a_running_reply_finish() {
-    let mut server = with_grace(PATIENCE);
+    let options = ServerOptions { shutdown_grace: PATIENCE, ..ServerOptions::default() };
+    let (mut server, turnstile) = Server::held(0, config(), options);
     let running = server.post(CHAT, &ask("Hello!", json!({"stream": true, "ignore_eos": true, "max_tokens": 200})));
     server.shutdown.request();
+    server.wait_for(|_| !server.service.engine().is_healthy());
+    drop(turnstile);
     assert_eq!(running.assembled()["choices"][0]["finish_reason"], "length");
     server.join().unwrap();
 }

@@ -10,6 +10,9 @@ mod errors;
 mod images;
 mod lifecycle;
 mod peers;
+#[expect(dead_code, reason = "these tests only hold the engine")]
+#[path = "../engine/probe.rs"]
+mod probe;
 mod reference;
 mod server;
 mod utilities;

@@ -62,7 +62,7 @@ fn schemathesis_finds_no_server_error_and_no_undocumented_response() {
     let output = Command::new(program)
         .args(["run", &format!("{}/openapi.json", url(&server)), "--checks", checks, "--phases", "fuzzing"])
         .args(["--max-examples", "15", "--seed", "1", "--suppress-health-check", "all", "--request-timeout", "60"])
-        .env("NO_PROXY", "127.0.0.1")
+        .envs([("NO_PROXY", "127.0.0.1"), ("PYTHONHASHSEED", "0")])
         .current_dir(&scratch)
         .output()
         .unwrap();

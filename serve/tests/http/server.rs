@@ -8,13 +8,14 @@ use std::time::{Duration, Instant};
 
 use qconv_convert::Checkpoint;
 use qconv_format::TensorSource;
-use qconv_kernels::Cpu;
+use qconv_kernels::{Cpu, Device};
 use qconv_model::{LoadOptions, Model, vision};
 use qconv_serve::engine::{Draft, EngineConfig, Stats};
 use qconv_serve::{ServerOptions, Service, Shutdown};
 use serde_json::{Value, json};
 
 use crate::client::{PATIENCE, Response, send};
+use crate::probe::Turnstile;
 use crate::with;
 
 pub fn fixture() -> PathBuf {
@@ -26,9 +27,20 @@ pub fn config() -> EngineConfig {
 }
 
 pub fn service(source: &dyn TensorSource, config: EngineConfig) -> Service {
-    let mut model = Model::load(Arc::new(Cpu::new(1)), source, LoadOptions::default()).unwrap();
-    if source.architecture().vision.is_some() {
-        model.load_tower(source, vision::DEFAULT_TOKENS).unwrap();
+    let image_tokens = if source.architecture().vision.is_some() { vision::DEFAULT_TOKENS } else { 0 };
+    service_on(Arc::new(Cpu::new(1)), source, image_tokens, config)
+}
+
+/// With 0 `image_tokens` it has no tower.
+pub fn service_on(
+    device: Arc<dyn Device>,
+    source: &dyn TensorSource,
+    image_tokens: usize,
+    config: EngineConfig,
+) -> Service {
+    let mut model = Model::load(device, source, LoadOptions::default()).unwrap();
+    if image_tokens > 0 {
+        model.load_tower(source, image_tokens).unwrap();
     }
     Service::new("tiny", Arc::new(model), source, config).unwrap()
 }
@@ -60,6 +72,12 @@ impl Server {
     /// Serves the fixture.
     pub fn with(config: EngineConfig, options: ServerOptions) -> Self {
         Self::start(service(&Checkpoint::open(fixture()).unwrap(), config), options)
+    }
+
+    /// Serves the fixture with an engine that stays in its first pass until the turnstile is dropped.
+    pub fn held(image_tokens: usize, config: EngineConfig, options: ServerOptions) -> (Self, Turnstile) {
+        let ((turnstile, probe), source) = (Turnstile::new(), Checkpoint::open(fixture()).unwrap());
+        (Self::start(service_on(probe, &source, image_tokens, config), options), turnstile)
     }
 
     pub fn get(&self, path: &str) -> Response {

@@ -3,31 +3,20 @@ use std::sync::Arc;
 use qconv_cuda::Cuda;
 use qconv_format::TensorSource;
 use qconv_kernels::{Cpu, DType, KvType};
-use qconv_model::plan::{Card, Needs, Plan, Sizes, Split, plan};
+use qconv_model::plan::{Needs, Plan, Split};
 use qconv_serve::engine::{Draft, EngineConfig, FinishReason, Request};
 use qconv_test_cards::{emulated, events};
 
 use super::hollow::Hollow;
+use super::reserved;
 use crate::placement::*;
 use crate::support::*;
 
 /// Plans, loads, and then serves a full batch and a request that fills the context, with the most drafts.
 fn serve_at_capacity(cards: Vec<Cuda>, source: &dyn TensorSource, needs: &Needs) -> (Plan, Vec<usize>) {
-    let mut devices: Devices = cards.into_iter().map(|card| Arc::new(card) as _).collect();
-    let cards: Vec<_> =
-        devices.iter().map(|card| Card { name: card.name(), memory: card.memory().unwrap().free }).collect();
-    let plan = plan(source.architecture(), Sizes::Stored(source), &cards, needs).unwrap();
-    devices.iter().zip(&plan.devices).for_each(|(card, planned)| card.reserve(planned.total()).unwrap());
+    let (mut devices, plan, config) = reserved(cards, source, needs, Draft::Fixed(8));
     devices.push(Arc::new(Cpu::new(1)));
     let model = load_placed(&devices, &plan.placement, source);
-    let config = EngineConfig {
-        context: Some(plan.context),
-        parallel: plan.parallel,
-        prefill_chunk: model.room().unwrap().prefill_rows,
-        kv_type: needs.kv_type,
-        draft: Draft::Fixed(8),
-        ..EngineConfig::default()
-    };
     let (engine, filling) =
         (start(&model, config), Request { max_tokens: None, ..greedy(&vec![1; plan.context - 12], 0) });
     let requests = (1..plan.parallel).map(|index| greedy(&[index as u32; 3], 12)).chain([filling]);

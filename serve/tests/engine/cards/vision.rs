@@ -6,15 +6,15 @@ use qconv_convert::Checkpoint;
 use qconv_cuda::Cuda;
 use qconv_format::TensorSource;
 use qconv_kernels::{DType, KvType};
-use qconv_model::plan::{Card, Needs, Plan, Sizes, plan};
+use qconv_model::plan::{Needs, Plan};
 use qconv_model::{LoadOptions, Model};
-use qconv_serve::engine::{Draft, EngineConfig, Usage};
+use qconv_serve::engine::{Draft, Usage};
 use qconv_serve::{Delta, Service};
 use qconv_test_cards::{emulated, events};
 use serde_json::{Value, json};
 
 use super::hollow::Hollow;
-use crate::placement::Devices;
+use super::reserved;
 use crate::support::{expected, real, shared};
 
 #[test]
@@ -31,21 +31,10 @@ fn serve(
     needs: &Needs,
     requests: &[Value],
 ) -> (Plan, Vec<(Delta, Usage)>) {
-    let devices: Devices = cards.into_iter().map(|card| Arc::new(card) as _).collect();
-    let cards = devices.iter().map(|card| Card { name: card.name(), memory: card.memory().unwrap().free });
-    let plan = plan(source.architecture(), Sizes::Stored(source), &cards.collect::<Vec<_>>(), needs).unwrap();
-    devices.iter().zip(&plan.devices).for_each(|(card, planned)| card.reserve(planned.total()).unwrap());
+    let (devices, plan, config) = reserved(cards, source, needs, Draft::Fixed(3));
     let before = events().len();
     let mut model = Model::load_placed(devices.clone(), &plan.placement, source, LoadOptions::default()).unwrap();
     model.load_tower(source, needs.image_tokens).unwrap();
-    let config = EngineConfig {
-        context: Some(plan.context),
-        parallel: plan.parallel,
-        prefill_chunk: model.room().unwrap().prefill_rows,
-        kv_type: needs.kv_type,
-        draft: Draft::Fixed(3),
-        ..EngineConfig::default()
-    };
     let service = Service::new("any", Arc::new(model), texts, config).unwrap();
     let generations: Vec<_> = requests.iter().map(|request| service.chat(request).unwrap()).collect();
     let replies = generations.into_iter().map(|mut generation| {
