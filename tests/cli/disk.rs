@@ -1,10 +1,8 @@
 //! `list` and `rm`.
 
-use std::process::Stdio;
+use qconv_test_hub::TestHub;
 
-use qconv_test_hub::{Fault, TestHub};
-
-use crate::publish::{contents, online, wait_until};
+use crate::publish::{contents, online};
 use crate::*;
 
 /// Each item's kind, and the last part of its name.
@@ -45,17 +43,30 @@ fn models_and_downloads_are_shown_and_freed_and_nothing_else_is() {
     user.refused("serve --port 0", 2, "no MODEL");
 }
 
+#[cfg(unix)]
 #[test]
 fn unfinished_work_is_found_wherever_it_is_and_freed_unless_it_is_running() {
+    use std::io::{BufRead, BufReader};
+    use std::process::Stdio;
+
+    use qconv_test_hub::Fault;
+
+    use crate::publish::wait_until;
+
     let hub = TestHub::start();
     let user = online(&hub, User::with_checkpoint());
     hub.add_folder("test/tiny", user.path("tiny"));
     hub.inject("model.safetensors", Fault::Stall { after: 100_000 }, 1);
-    let start = |arguments| user.qconv(arguments).stderr(Stdio::null()).spawn().unwrap();
-    let jobs = [start("pull test/tiny"), start("quantize tiny -o slow --effort max")];
+    let start = |arguments| user.qconv(arguments).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().unwrap();
+    let mut jobs = [start("pull test/tiny"), start("quantize tiny -o slow --effort max")];
+    // Both have their locks before anything looks at them, and neither can end: one is stopped, the other stalled.
+    let mut log = BufReader::new(jobs[1].stderr.as_mut().unwrap()).lines();
+    assert!(log.any(|line| line.unwrap().contains("measuring importance")));
+    finish(user.program("sh", "-c").arg(format!("kill -STOP {}", jobs[1].id())), 0);
+    wait_until(|| !hub.requests("model.safetensors").is_empty());
     let is_running = |item: &Value| item["in_use"] == true && item["bytes"] != 0 || item["name"] != "test/tiny";
     wait_until(|| listed(&user).len() == 3 && user.json("list")["items"].as_array().unwrap().iter().all(is_running));
-    wait_until(|| user.json("list")["items"][1]["in_use"] == true);
+    assert_eq!(user.json("list")["items"][1]["in_use"], true);
     user.refused("rm test/tiny", 1, "in use");
     user.refused("rm slow", 1, "in use");
     assert_eq!(user.json("rm --unfinished")["bytes"], 0);

@@ -6,6 +6,7 @@ use qconv_format::Artifact;
 use qconv_kernels::{Cpu, DType, Device, KvType, PAGE_TOKENS, Precision, blocks};
 use qconv_model::{CacheSize, LoadOptions, Model, Segment};
 
+use crate::peers::{check_against_llama_perplexity, llama, record_base};
 use crate::publish::contents;
 use crate::*;
 
@@ -66,27 +67,16 @@ fn a_gguf_file_measures_as_the_artifact_it_was_exported_from() {
 fn llama_quantizes_files_measure_as_in_llama_perplexity() {
     let user = User::with_checkpoint();
     user.copy(&setting("QCONV_SHARED").join("text"), "text");
-    let llama = |program: &str, arguments: &str| {
-        finish(&mut user.program(setting("QCONV_LLAMA_CPP").join(program), arguments), 0).concat()
-    };
+    let llama = |program: &str, arguments: &str| llama(&user, program, arguments);
     user.run("export tiny -o base.gguf --no-mtp");
-    let options = "-c 512 -b 512 -t 1 --kl-divergence-base base.kld";
-    llama("llama-perplexity", &format!("-m base.gguf -f text/evaluation.txt --chunks 2 {options}"));
+    record_base(&user, 2);
     let eval = |file: &str| user.json(&format!("eval {file} --base tiny --text text/evaluation.txt --chunks 2"));
     for recipe in ["Q4_1 1", "Q3_K_M 1"] {
         llama(
             "llama-quantize",
             &format!("--tensor-type ffn_up=q5_1 --tensor-type attn_k=f16 base.gguf other.gguf {recipe}"),
         );
-        // On a busy machine it sometimes exits before its summary is printed.
-        let mut runs = (0..5).map(|_| llama("llama-perplexity", &format!("-m other.gguf --kl-divergence {options}")));
-        let (ours, theirs) = (eval("other.gguf"), runs.find(|printed| printed.contains("Maximum KLD")).unwrap());
-        for (field, label, limit) in [("kld", "Mean    KLD", 0.1), ("perplexity", "Mean PPL(Q)", 0.02)] {
-            let line = theirs.split(label).nth(1).unwrap().split(':').nth(1).unwrap();
-            let figure: f64 = line.split_whitespace().next().unwrap().parse().unwrap();
-            println!("{recipe} {field}: {} here, {figure} there", ours[field]);
-            assert!((ours[field].as_f64().unwrap() / figure - 1.0).abs() < limit);
-        }
+        check_against_llama_perplexity(&user, "other.gguf", &eval("other.gguf"));
     }
     llama("llama-gguf-split", "--split-max-tensors 30 other.gguf part");
     assert_eq!(eval("part-00001-of-00002.gguf"), eval("other.gguf"));

@@ -18,6 +18,7 @@ mod publish_peers;
 mod recipes;
 mod server;
 mod signatures;
+mod templates;
 
 use std::ffi::OsStr;
 use std::fs;

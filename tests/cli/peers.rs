@@ -17,8 +17,28 @@ fn python(user: &User, script: &str) -> Command {
     command
 }
 
-fn llama(user: &User, program: &str, arguments: &str) -> String {
+pub fn llama(user: &User, program: &str, arguments: &str) -> String {
     finish(&mut user.program(setting("QCONV_LLAMA_CPP").join(program), arguments), 0).concat()
+}
+
+const PERPLEXITY: &str = "-c 512 -b 512 -t 1 --kl-divergence-base base.kld";
+
+/// Has llama.cpp record `base.gguf`'s logits for [`check_against_llama_perplexity`].
+pub fn record_base(user: &User, chunks: usize) {
+    llama(user, "llama-perplexity", &format!("-m base.gguf -f text/evaluation.txt --chunks {chunks} {PERPLEXITY}"));
+}
+
+pub fn check_against_llama_perplexity(user: &User, file: &str, ours: &Value) {
+    // It does not wait for the thread that prints its summary, so on a busy machine that can be missing.
+    let mut runs =
+        (0..100).map(|_| llama(user, "llama-perplexity", &format!("-m {file} --kl-divergence {PERPLEXITY}")));
+    let theirs = runs.find(|printed| printed.contains("Maximum KLD")).unwrap();
+    for (field, label, limit) in [("kld", "Mean    KLD", 0.1), ("perplexity", "Mean PPL(Q)", 0.02)] {
+        let line = theirs.split(label).nth(1).unwrap().split(':').nth(1).unwrap();
+        let figure: f64 = line.split_whitespace().next().unwrap().parse().unwrap();
+        println!("{field}: {} here, {figure} there", ours[field]);
+        assert!((ours[field].as_f64().unwrap() / figure - 1.0).abs() < limit);
+    }
 }
 
 #[test]
@@ -84,15 +104,8 @@ fn eval_agrees_with_llama_perplexity() {
         user.run("quantize tiny --bits 3.5 --calibration-tokens 4096 --eval-chunks 1");
         user.run("export -o small.gguf");
         let ours = user.json("eval --text text/evaluation.txt --chunks 4");
-        let options = "-c 512 -b 512 -t 1 --kl-divergence-base base.kld";
-        llama(&user, "llama-perplexity", &format!("-m base.gguf -f text/evaluation.txt --chunks 4 {options}"));
-        let theirs = llama(&user, "llama-perplexity", &format!("-m small.gguf --kl-divergence {options}"));
-        for (field, label, limit) in [("kld", "Mean    KLD", 0.1), ("perplexity", "Mean PPL(Q)", 0.02)] {
-            let line = theirs.split(label).nth(1).unwrap().split(':').nth(1).unwrap();
-            let figure: f64 = line.split_whitespace().next().unwrap().parse().unwrap();
-            println!("{field}: {} here, {figure} there", ours[field]);
-            assert!((ours[field].as_f64().unwrap() / figure - 1.0).abs() < limit);
-        }
+        record_base(&user, 4);
+        check_against_llama_perplexity(&user, "small.gguf", &ours);
     }
 }
 

@@ -22,7 +22,9 @@ pub fn publisher() -> User {
 
 pub fn online(hub: &TestHub, mut user: User) -> User {
     hub.add_token("hf_writer", Access::Write);
-    user.variables = vec![("HF_ENDPOINT", hub.url().into()), ("HF_TOKEN", "hf_writer".into())];
+    // A transfer that the hub holds up lasts until the test ends it.
+    let patience = ("HF_HUB_DOWNLOAD_TIMEOUT", "3600".into());
+    user.variables = vec![("HF_ENDPOINT", hub.url().into()), patience, ("HF_TOKEN", "hf_writer".into())];
     user
 }
 

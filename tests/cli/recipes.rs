@@ -25,6 +25,17 @@ fn a_recipe_gives_what_its_flags_give_and_flags_overrule_it() {
 }
 
 #[test]
+fn an_at_sign_in_a_folders_path_is_no_revision() {
+    let user = User::new();
+    for name in ["me@one", "me@two"] {
+        user.copy(&in_tests("fixtures/tiny-dense"), name);
+    }
+    fs::write(user.path("qconv.toml"), "source = 'me@one'\ntype = 'q8_0'").unwrap();
+    let takes_the_type = |name| user.json(&format!("quantize {name} --dry-run {QUICKLY}"))["types"]["q8_0"].is_u64();
+    assert_eq!(["me@one", "me@two"].map(takes_the_type), [true, false]);
+}
+
+#[test]
 fn a_mistake_in_a_recipe_is_named_and_a_misspelt_key_gets_a_suggestion() {
     let user = User::with_checkpoint();
     for (line, cause) in [

@@ -39,15 +39,24 @@ class Client:
             raise SystemExit(f"{route} answered {error.code}: {error.read().decode(errors='replace')}") from error
 
 
-def free_port() -> int:
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return int(probe.getsockname()[1])
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A port that a server can listen on, and that the system gives to nobody else meanwhile."""
+    with socket.socket() as holder:
+        for option in (socket.SO_REUSEADDR, socket.SO_REUSEPORT):
+            holder.setsockopt(socket.SOL_SOCKET, option, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
 
 
 @contextmanager
 def serve(llama_cpp: Path, model: Path, options: list[str]) -> Iterator[Client]:
-    port = free_port()
+    with reserved_port() as port, serve_on(port, llama_cpp, model, options) as client:
+        yield client
+
+
+@contextmanager
+def serve_on(port: int, llama_cpp: Path, model: Path, options: list[str]) -> Iterator[Client]:
     command = [str(llama_cpp / "llama-server"), "--model", str(model), "--host", "127.0.0.1", "--port", str(port)]
     # One thread is the fastest for a tiny model on a busy machine.
     command += ["--threads", "1", "--parallel", "1", "--ctx-size", "2048", "--no-warmup", "--offline", *options]

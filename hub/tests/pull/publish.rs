@@ -1,6 +1,5 @@
 use std::collections::BTreeMap;
 use std::fs;
-use std::time::Duration;
 
 use anyhow::Result;
 use qconv_format::{Artifact, ReleaseFile, release_files};
@@ -149,12 +148,15 @@ fn a_failed_publish_leaves_the_branch_and_the_next_goes_on() {
 
 #[test]
 fn a_silent_storage_and_an_expired_address_are_tried_again() {
-    let mut site = Site::new();
-    site.world.config.idle_timeout = Duration::from_millis(300);
-    site.world.hub.inject(&site.address("small.gguf"), Fault::Ignore, 1);
-    site.world.hub.inject(&site.address(SHARD), Fault::Status(403), 1);
-    site.publish();
-    assert_mentions(&site.world.progress.take_warnings(), &["went silent", "expired"]);
+    let (mut silent, expired) = (Site::new(), Site::new());
+    silent.world.be_impatient();
+    for (site, fault, file, warning) in
+        [(silent, Fault::Ignore, "small.gguf", "went silent"), (expired, Fault::Status(403), SHARD, "expired")]
+    {
+        site.world.hub.inject(&site.address(file), fault, 1);
+        site.publish();
+        assert_mentions(&site.world.progress.take_warnings(), &[warning]);
+    }
 }
 
 #[test]
@@ -223,7 +225,7 @@ fn a_published_artifact_is_pulled_through_cuts_stalls_redirects_pages_and_ignore
     for ignore_range in [false, true] {
         let mut site = Site::new();
         let commit = site.publish().commit;
-        site.world.config.idle_timeout = Duration::from_millis(300);
+        site.world.be_impatient();
         let hub = &site.world.hub;
         hub.clear_requests();
         hub.set_page_size(2);

@@ -93,6 +93,11 @@ impl World {
         Self { hub, config, files, commit, progress: Recorder::default(), home }
     }
 
+    /// Gives up on a silent connection soon. A slow machine then looks silent too, so there are tries to spare.
+    pub fn be_impatient(&mut self) {
+        (self.config.idle_timeout, self.config.attempts) = (Duration::from_millis(300), 16);
+    }
+
     pub fn pull_repo(&self, repo: &str) -> Result<Snapshot> {
         pull(&self.config, &repo.parse()?, &MODEL_FILES, &|_| Ok(()), &self.progress)
     }

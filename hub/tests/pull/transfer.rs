@@ -1,5 +1,4 @@
 use std::process::{Command, Stdio};
-use std::time::Duration;
 use std::{env, fs, thread};
 
 use qconv_hub::{HubConfig, NoProgress, Stage, pull};
@@ -47,10 +46,11 @@ fn a_file_that_never_gets_further_is_given_up() {
 #[test]
 fn a_silent_connection_is_dropped_and_resumed() {
     let mut world = World::new();
-    world.config.idle_timeout = Duration::from_millis(700);
-    world.hub.inject(FIRST, Fault::Stall { after: 1234 }, 1);
+    world.be_impatient();
+    // What is left after one stall is too short for another.
+    world.hub.inject(FIRST, Fault::Stall { after: 23_456 }, ALWAYS);
     world.pull();
-    assert_eq!(world.range_starts(FIRST).last(), Some(&1234));
+    assert_eq!(world.range_starts(FIRST).last(), Some(&23_456));
     assert_mentions(&world.progress.take_warnings(), &[FIRST, "timed out"]);
 }
 
