@@ -79,6 +79,8 @@ pub enum Command {
         #[arg(ignore_case = true)]
         shell: clap_complete::Shell,
     },
+    #[command(hide = true)]
+    TemplateWorker,
 }
 
 fn count(most: u64) -> RangedU64ValueParser<usize> {

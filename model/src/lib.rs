@@ -20,4 +20,4 @@ pub use cache::{Cache, CacheSize};
 pub use layer::Layer;
 pub use model::{LoadOptions, Model};
 pub use placement::{Placement, Room, Share};
-pub use text::{ChatTemplate, Conversation, Tokenizer};
+pub use text::{ChatTemplate, Conversation, Tokenizer, isolate_templates, run_template_worker};

@@ -12,8 +12,8 @@ use qconv_serve::engine::{EngineConfig, Usage};
 use qconv_serve::{Delta, ErrorKind, Finish, Generation, Service};
 use serde_json::{Value, json};
 
-use super::Common;
 use super::load::{self, Load};
+use super::{Common, template_worker};
 use crate::arguments::Run;
 use crate::output::{note, note_piece, print};
 
@@ -38,6 +38,7 @@ pub(super) fn run(common: &Common, arguments: Run) -> Result<()> {
         "seed": arguments.seed,
         "reasoning_effort": arguments.no_think.then_some("none"),
     });
+    template_worker::isolate_templates();
     let service = load::service(common, &arguments.decoding, &arguments.length, load, EngineConfig::default())?;
     let mut chat = Chat { service, request, images, json: common.json };
     if !chat.images.is_empty() && !chat.service.takes_images() {

@@ -17,6 +17,7 @@ mod publish;
 mod pull;
 mod serve;
 mod summary;
+mod template_worker;
 mod workers;
 
 use std::sync::Arc;
@@ -44,7 +45,9 @@ impl Common {
 pub fn run(Arguments { mut command, device, threads, json }: Arguments) -> Result<()> {
     let device = device.parse().map_err(WrongCall)?;
     let threads = threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from));
-    rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
+    if !matches!(command, Command::TemplateWorker) {
+        rayon::ThreadPoolBuilder::new().num_threads(threads).build_global()?;
+    }
     let common = &Common { device, threads, json };
     prepare::prepare(&mut command)?;
     match command {
@@ -67,5 +70,6 @@ pub fn run(Arguments { mut command, device, threads, json }: Arguments) -> Resul
         Command::Doctor(arguments) => doctor::doctor(common, arguments),
         Command::Generate(arguments) => generate::generate(common, arguments),
         Command::Completions { shell } => completions::completions(shell),
+        Command::TemplateWorker => qconv_model::run_template_worker(),
     }
 }

@@ -9,8 +9,8 @@ use qconv_serve::engine::EngineConfig;
 use qconv_serve::{ImageHosts, Server, ServerOptions};
 use serde_json::json;
 
-use super::Common;
 use super::load::{self, Load};
+use super::{Common, template_worker};
 use crate::arguments::Serve;
 use crate::output::{note, print, warn};
 
@@ -43,6 +43,7 @@ pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
         prefill_chunk: arguments.prefill_chunk,
         image_tokens: arguments.images.image_tokens,
     };
+    template_worker::isolate_templates();
     let service = load::service(common, &decoding, &length, load, config)?.fetch_images_from(image_hosts);
     let (url, name, context) = (format!("http://{address}/v1"), service.name(), service.engine().context());
     print(&match common.json {

@@ -19,8 +19,8 @@ const MONTHS: [&str; 12] = [
 /// From the weekday of 1 January 1970.
 const WEEKDAYS: [&str; 7] = ["Thursday", "Friday", "Saturday", "Sunday", "Monday", "Tuesday", "Wednesday"];
 
-pub(super) fn strftime_now(format: &str) -> String {
-    strftime(format, SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs()))
+pub(super) fn now() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs())
 }
 
 /// Directives that are not known stay as they are, as in glibc.

@@ -7,9 +7,11 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 
+/// Far more than all of the fuel takes.
+pub(super) const PATIENCE: Duration = Duration::from_secs(60);
 /// The engine recurses as deeply as a template's values nest.
-const STACK_BYTES: usize = 64 << 20;
-const HINT: &str = "hint: use /v1/completions, or correct the template and start again";
+pub(super) const STACK_BYTES: usize = 64 << 20;
+pub(super) const HINT: &str = "hint: use /v1/completions, or correct the template and start again";
 
 pub(super) struct Deadline {
     patience: Duration,

@@ -4,17 +4,22 @@ mod clock;
 mod deadline;
 mod escape;
 mod fuel;
+mod isolation;
+mod jinja;
 mod python;
 mod template;
 mod tokenizer;
 mod vocabulary;
+mod worker;
 
 use anyhow::{Result, anyhow};
 use qconv_format::TensorSource;
 use serde_json::Value;
 
+pub use isolation::isolate_templates;
 pub use template::{ChatTemplate, Conversation};
 pub use tokenizer::Tokenizer;
+pub use worker::run_template_worker;
 
 /// One of the model's JSON files, or null if it has none of that name.
 pub(crate) fn read_json(source: &dyn TensorSource, name: &str) -> Result<Value> {

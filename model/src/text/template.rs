@@ -1,31 +1,18 @@
 //! The model's Jinja chat template, rendered as transformers renders it.
 
 use std::sync::Arc;
-use std::time::Duration;
 
-use anyhow::{Result, anyhow, ensure};
-use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
-use minijinja::{AutoEscape, Environment, Error, ErrorKind};
+use anyhow::{Result, anyhow};
+use minijinja::Environment;
 use qconv_format::TensorSource;
 use serde_json::{Map, Value};
 
-use super::deadline::Deadline;
+use super::deadline::{Deadline, PATIENCE};
 use super::escape::Escaper;
-use super::{Tokenizer, clock, fuel, named_token, python, read_json};
+use super::isolation::Isolated;
+use super::jinja::{self, DEFAULT, Program};
+use super::{Tokenizer, named_token, read_json};
 
-/// Bounds a render's time and memory. A unit is one instruction or 64 bytes; a short message takes about 100.
-const FUEL: u64 = 10_000_000;
-/// Far more than all of the fuel takes.
-const PATIENCE: Duration = Duration::from_secs(60);
-/// A prompt may be this many times as long as its conversation's JSON, and `OWN_BYTES` more. Tokenizing all that the
-/// fuel pays for would take minutes.
-const GROWTH: usize = 16;
-const OWN_BYTES: usize = 1 << 20;
-const CORRECTION_HINT: &str = "hint: put a corrected `chat_template.jinja` in the checkpoint's folder";
-const DEFAULT: &str = "default";
-/// Some models have a second template, for conversations with tools.
-const TOOL_USE: &str = "tool_use";
 const TOKEN_VARIABLES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
 
 /// What a template is given. Tool call arguments are objects here, not JSON strings.
@@ -40,41 +27,49 @@ pub struct Conversation {
 }
 
 pub struct ChatTemplate {
-    environment: Arc<Environment<'static>>,
-    deadline: Deadline,
+    program: Program,
+    renderer: Renderer,
+}
+
+enum Renderer {
+    Here(Arc<Environment<'static>>, Deadline),
+    Isolated(Isolated),
 }
 
 impl ChatTemplate {
-    /// `None` for a model that has no template.
+    /// `None` for a model that has no template. It runs in this process, unless
+    /// [`isolate_templates`](crate::isolate_templates) came first.
     pub fn from_source(source: &dyn TensorSource) -> Result<Option<Self>> {
         let config = read_json(source, "tokenizer_config.json")?;
-        let mut environment = environment()?;
+        let mut program = Program::default();
         for (name, text) in template_texts(source, &config)? {
             // Jinja reads any line end as `\n`, and the model has seen no other.
-            let text = without_generation_tags(&text).replace("\r\n", "\n").replace('\r', "\n");
-            environment
-                .add_template_owned(name, text)
-                .map_err(|error| anyhow!("the model's chat template is not valid Jinja: {error}\n{CORRECTION_HINT}"))?;
+            program.templates.push((name, without_generation_tags(&text).replace("\r\n", "\n").replace('\r', "\n")));
         }
         for name in TOKEN_VARIABLES {
-            if let Some(text) = named_token(&config, name) {
-                environment.add_global(name, text);
-            }
+            program.globals.extend(named_token(&config, name).map(|text| (name.into(), text.into())));
         }
-        let has_template = environment.get_template(DEFAULT).is_ok();
-        Ok(has_template.then(|| Self { environment: Arc::new(environment), deadline: Deadline::new(PATIENCE) }))
+        let renderer = match Isolated::start(&program)? {
+            Some(isolated) => Renderer::Isolated(isolated),
+            None => Renderer::Here(Arc::new(program.compile()?), Deadline::new(PATIENCE)),
+        };
+        let has_template = program.templates.iter().any(|(name, _)| name == DEFAULT);
+        Ok(has_template.then_some(Self { program, renderer }))
     }
 
     /// The template with its clock stopped, so that the same conversation always gives the same text.
     pub fn at_time(mut self, unix_seconds: u64) -> Self {
-        Arc::make_mut(&mut self.environment)
-            .add_function("strftime_now", move |format: &str| clock::strftime(format, unix_seconds));
+        self.program.unix_seconds = Some(unix_seconds);
+        match &mut self.renderer {
+            Renderer::Here(environment, _) => self.program.set_clock(Arc::make_mut(environment)),
+            Renderer::Isolated(isolated) => isolated.forget_program(),
+        }
         self
     }
 
     /// Whether the template's source has this text, which tells how it writes such things as tool calls.
     pub fn mentions(&self, text: &str) -> bool {
-        self.environment.templates().any(|(_, template)| template.source().contains(text))
+        self.program.templates.iter().any(|(_, source)| source.contains(text))
     }
 
     pub fn render(&self, conversation: &Conversation) -> Result<String> {
@@ -83,9 +78,13 @@ impl ChatTemplate {
         variables.insert("messages".into(), conversation.messages.clone().into());
         variables.insert("tools".into(), has_tools.then(|| conversation.tools.clone()).into());
         variables.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
-        let name = if has_tools && self.environment.get_template(TOOL_USE).is_ok() { TOOL_USE } else { DEFAULT };
-        let environment = self.environment.clone();
-        self.deadline.run(move || render(&environment, name, &variables))
+        match &self.renderer {
+            Renderer::Here(environment, deadline) => {
+                let environment = environment.clone();
+                deadline.run(move || jinja::render(&environment, &variables))
+            }
+            Renderer::Isolated(isolated) => isolated.render(&self.program, &variables),
+        }
     }
 
     /// Renders and tokenizes. Only the template can write a special token: in the conversation, its name is text.
@@ -94,40 +93,6 @@ impl ChatTemplate {
         let text = self.render(&escaper.conversation(conversation))?;
         tokenizer.encode_marked(&text, Some(escaper.mark).filter(|&mark| text.contains(mark)))
     }
-}
-
-fn render(environment: &Environment, name: &str, variables: &Map<String, Value>) -> Result<String> {
-    let template = environment.get_template(name)?;
-    ensure!(!template.source().trim().is_empty(), "the model's chat template is empty\n{CORRECTION_HINT}");
-    let text = template.render(Serde(variables)).map_err(|error| {
-        let reason = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
-        match error.kind() {
-            ErrorKind::OutOfFuel => anyhow!("the model's chat template does not end: {reason}\n{CORRECTION_HINT}"),
-            _ => anyhow!("the model's chat template refuses this conversation: {reason}"),
-        }
-    })?;
-    ensure!(
-        text.len() <= OWN_BYTES || text.len() - OWN_BYTES <= GROWTH * serde_json::to_vec(variables)?.len(),
-        "the model's chat template makes {} bytes of a far shorter conversation\n{CORRECTION_HINT}",
-        text.len()
-    );
-    Ok(text)
-}
-
-fn environment() -> Result<Environment<'static>> {
-    let mut environment = Environment::new();
-    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
-    environment.set_auto_escape_callback(|_| AutoEscape::None);
-    environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(fuel::method);
-    environment.add_filter("tojson", python::tojson);
-    environment.add_filter("trim", python::trim);
-    environment.add_filter("string", python::string_filter);
-    environment.add_function("strftime_now", clock::strftime_now);
-    environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
-        Err(Error::new(ErrorKind::InvalidOperation, message))
-    });
-    Ok(environment)
 }
 
 /// The templates by name: the `.jinja` file, else the config's string or list of named templates.

@@ -23,7 +23,8 @@ const HEADER_TOKENS: usize = 8;
 
 /// A running model. Requests are OpenAI's JSON objects, as `docs/api.md` describes them.
 ///
-/// Starting a request renders and tokenizes its prompt and reads its images, so async code should do it on a blocking thread.
+/// Starting a request renders and tokenizes its prompt and reads its images, so async code should do it on a
+/// blocking thread.
 pub struct Service {
     name: String,
     engine: Engine,

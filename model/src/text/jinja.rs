@@ -1,0 +1,91 @@
+//! The template engine, set up as transformers sets up Jinja.
+
+use anyhow::{Result, anyhow, ensure};
+use minijinja::syntax::SyntaxConfig;
+use minijinja::value::Serde;
+use minijinja::{AutoEscape, Environment, Error, ErrorKind};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::{clock, fuel, python};
+
+/// Bounds a render's time and memory. A unit is one instruction or 64 bytes; a short message takes about 100.
+const FUEL: u64 = 10_000_000;
+/// A prompt may be this many times as long as its conversation's JSON, and `OWN_BYTES` more. Tokenizing all that the
+/// fuel pays for would take minutes.
+const GROWTH: usize = 16;
+const OWN_BYTES: usize = 1 << 20;
+const CORRECTION_HINT: &str = "hint: put a corrected `chat_template.jinja` in the checkpoint's folder";
+pub(super) const DEFAULT: &str = "default";
+/// Some models have a second template, for conversations with tools.
+const TOOL_USE: &str = "tool_use";
+
+pub(super) type Variables = Map<String, Value>;
+
+/// All that decides a render, besides its variables.
+#[derive(Default, Serialize, Deserialize)]
+pub(super) struct Program {
+    /// Names and sources.
+    pub templates: Vec<(String, String)>,
+    /// Names and values.
+    pub globals: Vec<(String, String)>,
+    /// The time, if the clock is stopped.
+    pub unix_seconds: Option<u64>,
+}
+
+impl Program {
+    pub fn compile(&self) -> Result<Environment<'static>> {
+        let mut environment = environment()?;
+        for (name, text) in self.templates.clone() {
+            environment
+                .add_template_owned(name, text)
+                .map_err(|error| anyhow!("the model's chat template is not valid Jinja: {error}\n{CORRECTION_HINT}"))?;
+        }
+        for (name, text) in self.globals.clone() {
+            environment.add_global(name, text);
+        }
+        self.set_clock(&mut environment);
+        Ok(environment)
+    }
+
+    pub fn set_clock(&self, environment: &mut Environment<'static>) {
+        let stopped = self.unix_seconds;
+        let strftime = move |format: &str| clock::strftime(format, stopped.unwrap_or_else(clock::now));
+        environment.add_function("strftime_now", strftime);
+    }
+}
+
+pub(super) fn render(environment: &Environment, variables: &Variables) -> Result<String> {
+    let has_tools = variables.get("tools").is_some_and(Value::is_array);
+    let name = if has_tools && environment.get_template(TOOL_USE).is_ok() { TOOL_USE } else { DEFAULT };
+    let template = environment.get_template(name)?;
+    ensure!(!template.source().trim().is_empty(), "the model's chat template is empty\n{CORRECTION_HINT}");
+    let text = template.render(Serde(variables)).map_err(|error| {
+        let reason = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+        match error.kind() {
+            ErrorKind::OutOfFuel => anyhow!("the model's chat template does not end: {reason}\n{CORRECTION_HINT}"),
+            _ => anyhow!("the model's chat template refuses this conversation: {reason}"),
+        }
+    })?;
+    ensure!(
+        text.len() <= OWN_BYTES || text.len() - OWN_BYTES <= GROWTH * serde_json::to_vec(variables)?.len(),
+        "the model's chat template makes {} bytes of a far shorter conversation\n{CORRECTION_HINT}",
+        text.len()
+    );
+    Ok(text)
+}
+
+fn environment() -> Result<Environment<'static>> {
+    let mut environment = Environment::new();
+    environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
+    environment.set_auto_escape_callback(|_| AutoEscape::None);
+    environment.set_fuel(Some(FUEL));
+    environment.set_unknown_method_callback(fuel::method);
+    environment.add_filter("tojson", python::tojson);
+    environment.add_filter("trim", python::trim);
+    environment.add_filter("string", python::string_filter);
+    environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
+        Err(Error::new(ErrorKind::InvalidOperation, message))
+    });
+    Ok(environment)
+}

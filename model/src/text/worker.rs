@@ -1,0 +1,81 @@
+//! The process in which an isolated template runs.
+//!
+//! It reads lines of JSON: a [`Program`], and then the variables of each render. It gives an [`Answer`] to each line, or
+//! ends with an exit code that names the limit which the template broke.
+
+use std::io::{Write, stdin, stdout};
+use std::sync::mpsc::{self, RecvTimeoutError};
+use std::time::{Duration, Instant};
+use std::{fs, process, thread};
+
+use anyhow::{Result, anyhow};
+
+use super::deadline::{PATIENCE, STACK_BYTES};
+use super::jinja::{self, Program, Variables};
+
+/// Above all that the fuel pays for.
+pub(super) const MAX_MEMORY_MIB: u64 = 1024;
+pub(super) const OUT_OF_MEMORY: i32 = 10;
+pub(super) const OUT_OF_TIME: i32 = 11;
+/// A thread fills some tens of megabytes in this time.
+const POLL: Duration = Duration::from_millis(10);
+
+/// A render's text, or the message of its error.
+pub(super) type Answer = Result<String, String>;
+
+/// All that the program given to [`isolate_templates`](crate::isolate_templates) has to do. It takes over standard input
+/// and output, returns when the input ends, and may end the process.
+pub fn run_template_worker() -> Result<()> {
+    // Where memory runs out before the limit, Linux then kills this process and not the far larger server.
+    let _ = fs::write("/proc/self/oom_score_adj", "1000");
+    let mut lines = stdin().lines();
+    let Some(first) = lines.next() else { return Ok(()) };
+    let program: Program = serde_json::from_str(&first?)?;
+    let environment = match watch(|| program.compile()) {
+        Ok(environment) => environment,
+        Err(error) => return answer(Err(error)),
+    };
+    answer(Ok(String::new()))?;
+    for line in lines {
+        let variables = serde_json::from_str::<Variables>(&line?)
+            .map_err(|_| anyhow!("the conversation nests too deeply\nhint: flatten its tools and their arguments"));
+        answer(variables.and_then(|variables| watch(|| jinja::render(&environment, &variables))))?;
+    }
+    Ok(())
+}
+
+fn answer(result: Result<String>) -> Result<()> {
+    let answer: Answer = result.map_err(|error| format!("{error:#}"));
+    let mut output = stdout().lock();
+    output.write_all(serde_json::to_string(&answer)?.as_bytes())?;
+    output.write_all(b"\n")?;
+    Ok(output.flush()?)
+}
+
+/// A thread cannot be stopped, so one that breaks a limit takes the process with it.
+fn watch<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+    let ((sender, receiver), start) = (mpsc::channel(), Instant::now());
+    thread::scope(|scope| {
+        thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, move || drop(sender.send(work())))?;
+        loop {
+            let done = receiver.recv_timeout(POLL);
+            // Also after a short render, since values that hold themselves are never freed.
+            if memory_kib().is_some_and(|used| used > MAX_MEMORY_MIB << 10) {
+                process::exit(OUT_OF_MEMORY);
+            }
+            match done {
+                Ok(result) => return result,
+                Err(RecvTimeoutError::Timeout) if start.elapsed() < PATIENCE => {}
+                Err(RecvTimeoutError::Timeout) => process::exit(OUT_OF_TIME),
+                Err(RecvTimeoutError::Disconnected) => process::exit(1),
+            }
+        }
+    })
+}
+
+/// `None` except on Linux.
+fn memory_kib() -> Option<u64> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let figure = |label| status.split_once(label)?.1.split_whitespace().next()?.parse::<u64>().ok();
+    Some(figure("VmRSS:")? + figure("VmSwap:").unwrap_or(0))
+}

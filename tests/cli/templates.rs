@@ -1,0 +1,54 @@
+//! Chat templates that get round their fuel.
+
+use serde_json::json;
+
+use crate::server::Server;
+use crate::*;
+
+#[test]
+fn a_template_that_exhausts_the_memory_or_the_stack_fails_only_its_request() {
+    let nested =
+        "{% set ns = namespace(a=[]) %}{% for _ in range(20000) %}{% set ns.a = OPEN ns.a CLOSE %}{% endfor %}";
+    let nested = nested.replace("OPEN", &"[".repeat(50)).replace("CLOSE", &"]".repeat(50)) + "{{ ns.a }}";
+    let mut faults = vec![
+        (nested.as_str(), "crashed its engine"),
+        ("{% set ns = namespace() %}{% set ns.a = ns %}{{ ns ~ '' }}", "crashed its engine"),
+        ("{% set ns = namespace(a='x') %}{% for _ in range(99) %}{% set ns.a = ns.a ~ ns.a %}{% endfor %}", "fuel"),
+        ("{{ raise_exception('No.') }}", "refuses this conversation: No."),
+    ];
+    if cfg!(target_os = "linux") {
+        faults.push(("{{ '{:>3000000000}'.format('x') }}", "1024 MiB of memory"));
+    }
+    let user = User::with_checkpoint();
+    let branch = |(index, (source, _))| format!("{{%- if fault == {index} %}}{source}{{% endif -%}}");
+    let branches: String = faults.iter().copied().enumerate().map(branch).collect();
+    user.edit("tiny/chat_template.jinja", |bytes| drop(bytes.splice(..0, branches.bytes())));
+
+    let server = Server::start(&user, "tiny");
+    let ask = |fault: Value| {
+        let messages = json!([{"role": "user", "content": "What is the capital of France?"}]);
+        let options = json!({"fault": fault, "enable_thinking": false});
+        let request =
+            json!({"messages": messages, "temperature": 0, "max_tokens": 32, "chat_template_kwargs": options});
+        let response = server.send("chat/completions", &request);
+        (response.status().as_u16(), response.json::<Value>().unwrap())
+    };
+    let answer = || ask(Value::Null).1["choices"][0]["message"]["content"].as_str().unwrap().to_owned();
+    let expected = answer();
+    assert!(expected.contains("Paris"), "{expected}");
+    for (index, (_, cause)) in faults.iter().enumerate() {
+        let (status, body) = ask(index.into());
+        assert!(status == 400 && body["error"]["message"].as_str().unwrap().contains(cause), "{index}: {body}");
+        assert_eq!(answer(), expected);
+    }
+}
+
+#[test]
+fn a_template_that_cannot_be_compiled_is_refused_at_the_start() {
+    let user = User::with_checkpoint();
+    let endless_chain = format!("{{{{ a{} }}}}", ".a".repeat(2_000_000));
+    for (source, cause) in [("{% if %}", "not valid Jinja"), (&endless_chain, "crashed its engine")] {
+        fs::write(user.path("tiny/chat_template.jinja"), source).unwrap();
+        user.refused("run tiny --prompt hello", 1, cause);
+    }
+}
