@@ -14,7 +14,7 @@ pub mod synthetic;
 pub use checkpoint::{Checkpoint, is_mtp_tensor};
 pub use compressed::export_compressed_tensors;
 pub use config::parse_config;
-pub use export::{ExportOptions, ExportedFile, export_gguf};
+pub use export::{ExportOptions, ExportedFile, export_gguf, mmproj_path};
 pub use gguf_model::GgufModel;
 pub use imatrix::{Imatrix, ImatrixEntry};
 pub use mtp_from::WithMtpFrom;

@@ -27,7 +27,8 @@ impl Outline {
         let hint = "hint: give a folder that holds a config.json";
         let config =
             std::fs::read(&path).map_err(|error| anyhow!("cannot read `{}`: {error}\n{hint}", path.display()))?;
-        Ok(Self { architecture: parse_config(&config)?, folder, types: HashMap::new() })
+        let architecture = parse_config(&config).with_context(|| format!("cannot use {}", path.display()))?;
+        Ok(Self { architecture, folder, types: HashMap::new() })
     }
 
     /// Reads an artifact's manifest, or else does as [`open`](Self::open).
@@ -63,7 +64,7 @@ impl TensorSource for Outline {
         match MODEL_FILES.contains(&name).then(|| std::fs::read(self.folder.join(name))) {
             Some(Ok(bytes)) => Ok(Some(without_bom(&bytes).to_vec())),
             Some(Err(error)) if error.kind() != ErrorKind::NotFound => {
-                Err(error).context(format!("cannot read `{name}`"))
+                bail!("cannot read `{name}`: {error}\nhint: check its permissions")
             }
             _ => Ok(None),
         }

@@ -14,7 +14,7 @@ pub use architecture::*;
 pub use artifact::*;
 pub use fingerprint::{Fingerprint, LayerSummary, TopLogits};
 pub use manifest::{Calibration, FORMAT_VERSION, FileEntry, Manifest, Provenance, Quality, TensorEntry};
-pub use output::{Outcome, StagedFile, partial_path};
+pub use output::{Outcome, PARTIAL_SUFFIX, StagedFile, partial_path};
 pub use signing::{PrivateKey, PublicKey, check_signature};
 pub use source::{MODEL_FILES, OTHER_LICENCE_FILES, TensorSource};
 pub use tensors::{Role, Section, TensorSpec};

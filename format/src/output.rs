@@ -9,6 +9,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::lock::{is_named, open_for_update, try_lock};
 
+/// Ends the hidden name that an output has until it is whole.
+pub const PARTIAL_SUFFIX: &str = ".qconv-partial";
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outcome {
     Written,
@@ -94,7 +97,7 @@ pub(crate) fn staging_paths(destination: &Path) -> Result<(PathBuf, PathBuf)> {
     let name = real
         .file_name()
         .with_context(|| format!("`{}` does not end in a name\nhint: give the output a name", destination.display()))?;
-    let partial = real.with_file_name(OsString::from_iter([".".as_ref(), name, ".qconv-partial".as_ref()]));
+    let partial = real.with_file_name(OsString::from_iter([".".as_ref(), name, PARTIAL_SUFFIX.as_ref()]));
     Ok((real, partial))
 }
 

@@ -14,6 +14,7 @@ use qconv_kernels::{DType, blocks};
 use crate::config::without_bom;
 use crate::gguf::{self, Metadata, TensorInfo, Value};
 pub(crate) use keys::language_model as language_model_keys;
+pub(crate) use tokenizer::{LLAMA3_WORDS, QWEN2_WORDS, QWEN35_WORDS};
 
 #[derive(Clone)]
 pub struct ExportOptions<'a> {
@@ -64,6 +65,11 @@ pub fn export_gguf(
     Ok(files)
 }
 
+/// Where the vision tower of the model at `path` goes.
+pub fn mmproj_path(path: &Path) -> PathBuf {
+    path.with_file_name(OsString::from_iter(["mmproj-".as_ref(), path.file_name().unwrap_or_default()]))
+}
+
 fn plan(source: &dyn TensorSource, path: &Path, options: &ExportOptions) -> Result<Vec<FilePlan>> {
     let mut architecture = source.architecture().clone();
     architecture.mtp = architecture.mtp.filter(|_| options.mtp);
@@ -81,7 +87,7 @@ fn plan(source: &dyn TensorSource, path: &Path, options: &ExportOptions) -> Resu
             processor => processor,
         };
         plans.push(FilePlan {
-            path: path.with_file_name(OsString::from_iter(["mmproj-".as_ref(), path.file_name().unwrap_or_default()])),
+            path: mmproj_path(path),
             metadata: [keys::vision_tower(&vision, architecture.hidden_size, &processor)?, general(&vision_specs)]
                 .concat(),
             rope_factors: None,

@@ -3,6 +3,8 @@
 use qconv_format::Family;
 use serde_json::{Map, Value, json};
 
+use crate::export::{LLAMA3_WORDS, QWEN2_WORDS, QWEN35_WORDS};
+
 const SPECIAL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 
 const TEMPLATE: &str = r#"{%- for tool in tools or [] -%}
@@ -61,12 +63,10 @@ fn tokenizer(family: Family) -> Value {
 }
 
 /// The family's own way to split words, so that a GGUF export can name it.
-fn split_pattern(family: Family) -> String {
-    let (word, letters, number) = match family {
-        Family::Qwen35 => (r"[\p{L}\p{M}]", r"\p{L}\p{M}", r"\p{N}"),
-        Family::Qwen3 | Family::Qwen2 => (r"\p{L}", r"\p{L}", r"\p{N}"),
-        Family::Llama => (r"\p{L}", r"\p{L}", r"\p{N}{1,3}"),
-    };
-    let (endings, spaces) = ("(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"\s*[\r\n]+|\s+(?!\S)|\s+");
-    format!(r"{endings}|[^\r\n\p{{L}}\p{{N}}]?{word}+|{number}| ?[^\s{letters}\p{{N}}]+[\r\n]*|{spaces}")
+fn split_pattern(family: Family) -> &'static str {
+    match family {
+        Family::Qwen35 => QWEN35_WORDS,
+        Family::Qwen3 | Family::Qwen2 => QWEN2_WORDS,
+        Family::Llama => LLAMA3_WORDS,
+    }
 }

@@ -9,7 +9,8 @@ use rayon::prelude::*;
 
 use super::checks::read_small;
 use super::checksums::{has_hash, hash_bytes};
-use super::staging::{Staging, check_destination, owned_names};
+use super::ownership::owned_names;
+use super::staging::{Staging, check_destination};
 use super::{Artifact, MANIFEST_FILE, ReleaseFile};
 use crate::output::write_error;
 use crate::signing::unsigned_entries;

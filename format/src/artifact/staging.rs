@@ -11,22 +11,14 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, ensure};
 
 use super::checks::read_small;
-use super::checksums::{has_hash, hash_bytes};
-use super::release::{checksums_in, is_export};
+use super::ownership::{entry_names, owned_names, remove_files};
 use super::shard::is_shard_name;
-use super::{CHECKSUMS_FILE, EXPORT_FILE, MANIFEST_FILE, SIGNATURE_FILE, verify_artifact};
-use crate::MODEL_FILES;
+use super::{CHECKSUMS_FILE, EXPORT_FILE, MANIFEST_FILE, verify_artifact};
 use crate::output::{Outcome, lock_for, staging_paths, sync_folder, write_error};
 
 /// Fails if no artifact can go to `destination`, even by force. Call it before a long job.
 pub fn check_destination(destination: impl AsRef<Path>) -> Result<()> {
     holds_output(destination.as_ref(), MANIFEST_FILE).map(drop)
-}
-
-/// Deletes the files that qconv wrote into an artifact's folder, and the folder unless that leaves some.
-pub fn remove_artifact(folder: &Path) -> io::Result<()> {
-    remove_files(folder, owned_names(folder, &|_| true)?)?;
-    if entry_names(folder)?.is_empty() { fs::remove_dir(folder) } else { Ok(()) }
 }
 
 /// Clears what a killed writer left beside `destination`. What it was about to replace is put back.
@@ -70,12 +62,6 @@ fn is_mount_point(folder: &Path) -> bool {
 #[cfg(not(unix))]
 fn is_mount_point(folder: &Path) -> bool {
     folder.canonicalize().is_ok_and(|real| real.parent().is_none())
-}
-
-fn entry_names(folder: &Path) -> io::Result<Vec<OsString>> {
-    let mut names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
-    names.sort();
-    Ok(names)
 }
 
 pub struct Staging {
@@ -189,33 +175,6 @@ impl Drop for Staging {
         let _ = fs::remove_file(self.work.join("lock"));
         let _ = fs::remove_dir(&self.work);
     }
-}
-
-/// The files in `folder` that qconv wrote, among the `candidates`. A text that was edited since is the user's.
-pub(super) fn owned_names(folder: &Path, candidates: &dyn Fn(&str) -> bool) -> io::Result<Vec<String>> {
-    // Searched as text, so that a damaged or newer manifest serves too.
-    let manifest = read_small(&folder.join(MANIFEST_FILE)).unwrap_or_default();
-    let (manifest, listed) = (String::from_utf8_lossy(&manifest), checksums_in(folder));
-    let is_ours = |name: &String| {
-        let path = folder.join(name);
-        let is_in_manifest = || read_small(&path).is_ok_and(|bytes| manifest.contains(&hash_bytes(&bytes)));
-        // Anyone can add lines to the list, so it vouches only for the kinds of file that qconv adds.
-        let is_companion = name == "README.md" || is_export(name) || listed.contains_key(EXPORT_FILE);
-        let is_weights = is_export(name) || name.ends_with(".safetensors");
-        path.is_file()
-            && ([MANIFEST_FILE, CHECKSUMS_FILE, SIGNATURE_FILE].contains(&name.as_str())
-                || is_shard_name(name)
-                || MODEL_FILES.contains(&name.as_str()) && is_in_manifest()
-                || is_companion && listed.get(name).is_some_and(|hash| is_weights || has_hash(&path, hash)))
-    };
-    let names = entry_names(folder)?.into_iter().filter_map(|name| name.into_string().ok());
-    Ok(names.filter(|name| candidates(name)).filter(is_ours).collect())
-}
-
-/// The two lists go last, since after a kill they tell the next writer which files are ours.
-fn remove_files(folder: &Path, mut names: Vec<String>) -> io::Result<()> {
-    names.sort_by_key(|name| [CHECKSUMS_FILE, MANIFEST_FILE].iter().position(|last| last == name));
-    names.iter().try_for_each(|name| fs::remove_file(folder.join(name)))
 }
 
 fn free_path(folder: &Path, mut name: OsString) -> PathBuf {

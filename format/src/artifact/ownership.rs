@@ -1,0 +1,51 @@
+//! Tells the files that qconv wrote into an output's folder from the user's.
+
+use std::ffi::OsString;
+use std::path::Path;
+use std::{fs, io};
+
+use super::checks::read_small;
+use super::checksums::{has_hash, hash_bytes};
+use super::release::{checksums_in, is_export};
+use super::shard::is_shard_name;
+use super::{CHECKSUMS_FILE, EXPORT_FILE, MANIFEST_FILE, SIGNATURE_FILE};
+use crate::MODEL_FILES;
+
+/// Deletes the files that qconv wrote into an artifact's folder, and the folder unless that leaves some.
+pub fn remove_artifact(folder: &Path) -> io::Result<()> {
+    remove_files(folder, owned_names(folder, &|_| true)?)?;
+    if entry_names(folder)?.is_empty() { fs::remove_dir(folder) } else { Ok(()) }
+}
+
+/// The files in `folder` that qconv wrote, among the `candidates`. A text that was edited since is the user's.
+pub(super) fn owned_names(folder: &Path, candidates: &dyn Fn(&str) -> bool) -> io::Result<Vec<String>> {
+    // Searched as text, so that a damaged or newer manifest serves too.
+    let manifest = read_small(&folder.join(MANIFEST_FILE)).unwrap_or_default();
+    let (manifest, listed) = (String::from_utf8_lossy(&manifest), checksums_in(folder));
+    let is_ours = |name: &String| {
+        let path = folder.join(name);
+        let is_in_manifest = || read_small(&path).is_ok_and(|bytes| manifest.contains(&hash_bytes(&bytes)));
+        // Anyone can add lines to the list, so it vouches only for the kinds of file that qconv adds.
+        let is_companion = name == "README.md" || is_export(name) || listed.contains_key(EXPORT_FILE);
+        let is_weights = is_export(name) || name.ends_with(".safetensors");
+        path.is_file()
+            && ([MANIFEST_FILE, CHECKSUMS_FILE, SIGNATURE_FILE].contains(&name.as_str())
+                || is_shard_name(name)
+                || MODEL_FILES.contains(&name.as_str()) && is_in_manifest()
+                || is_companion && listed.get(name).is_some_and(|hash| is_weights || has_hash(&path, hash)))
+    };
+    let names = entry_names(folder)?.into_iter().filter_map(|name| name.into_string().ok());
+    Ok(names.filter(|name| candidates(name)).filter(is_ours).collect())
+}
+
+/// The two lists go last, since after a kill they tell the next writer which files are ours.
+pub(super) fn remove_files(folder: &Path, mut names: Vec<String>) -> io::Result<()> {
+    names.sort_by_key(|name| [CHECKSUMS_FILE, MANIFEST_FILE].iter().position(|last| last == name));
+    names.iter().try_for_each(|name| fs::remove_file(folder.join(name)))
+}
+
+pub(super) fn entry_names(folder: &Path) -> io::Result<Vec<OsString>> {
+    let mut names = fs::read_dir(folder)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+    names.sort();
+    Ok(names)
+}
