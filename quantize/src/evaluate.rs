@@ -9,11 +9,12 @@ use qconv_kernels::Device;
 
 use crate::batches::Batches;
 use crate::logits::{Comparison, Predictor, compare, mean};
+use crate::setup::check_chunks;
 use crate::stages::{Place, Stages};
 use crate::tape::{MAX_BYTES_IN_MEMORY, Tape};
 use crate::tensors::language_sections;
 use crate::text::{ScoredText, same_tokens};
-use crate::{EvaluationText, Event, Progress, Stage, WrongCall};
+use crate::{EvaluationText, Event, Progress, Stage};
 
 /// Measures how far `model`'s predictions are from `base`'s, such as those of the checkpoint it was made from.
 pub fn evaluate(
@@ -23,9 +24,7 @@ pub fn evaluate(
     text: &EvaluationText,
     progress: &Progress,
 ) -> Result<Quality> {
-    if text.chunks == Some(0) {
-        return Err(WrongCall("0 chunks leave nothing to score\nhint: ask for at least one".into()).into());
-    }
+    check_chunks(text.chunks)?;
     let sizes = [model, base].map(|source| source.architecture().vocab_size);
     let hint = "hint: give the model's own source as the base";
     ensure!(sizes[0] == sizes[1], "the model has {} tokens and the base has {}\n{hint}", sizes[0], sizes[1]);

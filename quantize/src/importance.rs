@@ -5,16 +5,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use anyhow::{Result, ensure};
 use qconv_convert::{Imatrix, ImatrixEntry};
 use qconv_format::{Architecture, Role, Section, TensorSpec};
-use qconv_kernels::{Device, Matrix, Routes};
 use serde::{Deserialize, Serialize};
 
-use crate::Stage;
-use crate::batches::Batches;
-use crate::inputs::Input;
 use crate::run::Run;
-use crate::stages::{Stages, Trace};
-use crate::tape::Tape;
-use crate::tensors::{all_finite, matrices, pick_rows, section_name};
+use crate::tensors::{matrices, section_name};
 
 /// An expert with fewer tokens counts as rare.
 pub(crate) const RARE_TOKENS: usize = 256;
@@ -25,17 +19,17 @@ const TIED_DAMPING: f32 = 0.1;
 
 /// What one section's matrices saw.
 #[derive(Default, Serialize, Deserialize)]
-pub(crate) struct Importance(BTreeMap<String, Seen>);
+pub(crate) struct Importance(pub BTreeMap<String, Seen>);
 
 #[derive(Serialize, Deserialize)]
-struct Seen {
+pub(crate) struct Seen {
     /// Of squares, a run of columns per expert.
-    sums: Vec<f32>,
+    pub sums: Vec<f32>,
     /// Of tokens, per expert.
-    counts: Vec<f32>,
+    pub counts: Vec<f32>,
 }
 
-fn record_name(section: Section) -> String {
+pub(crate) fn record_name(section: Section) -> String {
     format!("importance of {}", section_name(section))
 }
 
@@ -123,103 +117,4 @@ impl Importance {
     pub fn tokens(&self, spec: &TensorSpec, expert: usize) -> usize {
         self.0.get(&spec.name).map_or(0, |seen| seen.counts[expert] as usize)
     }
-}
-
-/// Sums of squares on the device, for each input of a section: a vector and a count per expert.
-struct Tally<'a> {
-    device: &'a dyn Device,
-    inputs: BTreeMap<Input, Vec<(Matrix, usize)>>,
-}
-
-impl Tally<'_> {
-    fn add(&mut self, kind: Input, expert: usize, input: &Matrix) {
-        let experts = self.inputs.entry(kind).or_default();
-        while experts.len() <= expert {
-            experts.push((self.device.zeros(1, input.columns()), 0));
-        }
-        self.device.add_column_squares(&mut experts[expert].0, input);
-        experts[expert].1 += input.rows();
-    }
-
-    fn add_trace(&mut self, trace: &Trace) -> Result<()> {
-        self.add(Input::Mixer, 0, &trace.mixer_input);
-        self.add(Input::Mixed, 0, &trace.mixed);
-        self.add(Input::Ffn, 0, &trace.ffn_input);
-        self.add(Input::Hidden, 0, &trace.hidden);
-        let Some((routing, inner)) = &trace.experts else { return Ok(()) };
-        let routes = self.device.routes(routing)?;
-        for (expert, visits) in visits(&routes) {
-            let tokens = visits.iter().map(|visit| visit / routes.active);
-            self.add(Input::Routed, expert, &pick_rows(self.device, &trace.ffn_input, tokens));
-            self.add(Input::ExpertHidden, expert, &pick_rows(self.device, inner, visits));
-        }
-        Ok(())
-    }
-
-    fn finish(self, specs: Vec<TensorSpec>) -> Result<Importance> {
-        let mut importance = Importance::default();
-        for spec in specs {
-            let Some(experts) = Input::of(spec.role).and_then(|input| self.inputs.get(&input)) else { continue };
-            let mut seen = Seen { sums: Vec::new(), counts: Vec::new() };
-            for (sums, count) in experts {
-                seen.sums.extend(self.device.download(sums)?);
-                seen.counts.push(*count as f32);
-            }
-            seen.counts.resize(spec.weight_shape().experts, 0.0);
-            seen.sums.resize(seen.counts.len() * spec.columns(), 0.0);
-            ensure!(all_finite(&seen.sums), "the input of `{}` overflows\nhint: check the source model", spec.name);
-            importance.0.insert(spec.name, seen);
-        }
-        Ok(importance)
-    }
-}
-
-/// For each expert that was chosen, the indices in `routes` where it was.
-pub(crate) fn visits(routes: &Routes) -> BTreeMap<usize, Vec<usize>> {
-    let mut visits: BTreeMap<usize, Vec<usize>> = BTreeMap::new();
-    routes
-        .experts
-        .iter()
-        .enumerate()
-        .for_each(|(visit, &expert)| visits.entry(expert as usize).or_default().push(visit));
-    visits
-}
-
-/// Runs the source on `sequences` and saves every section's importance in the work folder.
-pub(crate) fn measure(run: &Run, sequences: &[Vec<u32>]) -> Result<()> {
-    let batches = Batches::new(run.device, sequences, run.work.folder());
-    let is_finished = |section| run.work.sealed(&record_name(section)).is_some();
-    run.sweep(Stage::Importance, "", is_finished, |section, tapes| {
-        let mut tally = Tally { device: &**run.device, inputs: BTreeMap::new() };
-        observe(run, &batches, section, tapes, &mut tally)?;
-        run.work.save(&record_name(section), &tally.finish(matrices(run.architecture(), section))?)
-    })
-}
-
-fn observe(run: &Run, batches: &Batches, section: Section, tapes: &mut Vec<Tape>, tally: &mut Tally) -> Result<()> {
-    match section {
-        Section::Embedding => tapes.push(batches.embed(run.source)?),
-        Section::Output => {
-            batches.normalize(run.source, &mut tapes[0])?;
-            for batch in batches.of(section) {
-                tally.add(Input::Final, 0, &batch.read(&tapes[0])?);
-            }
-        }
-        _ => {
-            let stages = Stages::load(run.device, run.source, section)?;
-            if section == Section::Mtp {
-                let joined = batches.join_for_mtp(&stages, run.source, &tapes[0])?;
-                for batch in batches.of(section) {
-                    tally.add(Input::Joined, 0, &batch.read(&joined)?);
-                }
-                tapes[0] = batches.project(&stages, &joined)?;
-            }
-            for batch in batches.of(section) {
-                let trace = stages.trace(batch.read(&tapes[0])?, &batch)?;
-                stages.keep(&trace, &batch, &mut tapes[0])?;
-                tally.add_trace(&trace)?;
-            }
-        }
-    }
-    Ok(())
 }

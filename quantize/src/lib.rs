@@ -29,9 +29,11 @@ mod setup;
 mod stages;
 mod stored;
 mod sweep;
+mod tally;
 mod tape;
 mod tensors;
 mod text;
+mod trial;
 mod work;
 
 pub use evaluate::evaluate;
@@ -43,3 +45,4 @@ pub use plan::plan;
 pub use progress::{Event, Progress, Stage};
 pub use recipe::{Effort, Recipe, SetRule, Target, WrongCall};
 pub use text::{built_in_calibration_sha256, read_text};
+pub use work::WORK_SUFFIX;

@@ -13,7 +13,7 @@ use qconv_kernels::Device;
 use qconv_model::fingerprint;
 
 use crate::crew::Crew;
-use crate::importance::{self, Importance};
+use crate::importance::Importance;
 use crate::inputs::Input;
 use crate::layout::Types;
 use crate::run::Run;
@@ -22,7 +22,7 @@ use crate::stored::Stored;
 use crate::tensors::language_sections;
 use crate::text::ScoredText;
 use crate::work::Work;
-use crate::{Effort, EvaluationText, Event, Job, Recipe, Report, Stage, evaluate, rounding, sensitivity};
+use crate::{Effort, EvaluationText, Event, Job, Recipe, Report, Stage, evaluate, rounding, sensitivity, tally};
 
 /// Makes an artifact that holds the source's tensors as they are. Of the recipe, only `evaluation_chunks` counts.
 pub fn convert(job: &Job) -> Result<Report> {
@@ -162,7 +162,7 @@ fn start<'a>(job: &'a Job, helpers: &'a [Arc<dyn Device>], setup: &'a Setup, wor
     let (device, source, progress) = (&job.device, &*job.source, &job.progress);
     let crew = Crew::new(&**device, helpers)?;
     let run = Run { device, crew, source, work, progress, effort, imatrix, measures_importance: text.is_some() };
-    text.map_or(Ok(()), |text| importance::measure(&run, text))?;
+    text.map_or(Ok(()), |text| tally::measure(&run, text))?;
     Ok(run)
 }
 

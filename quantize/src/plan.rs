@@ -6,6 +6,7 @@ use anyhow::Result;
 use qconv_format::{Architecture, FeedForward, Role, Section, TensorSpec};
 use qconv_kernels::DType;
 
+use crate::batches::BATCH_TOKENS;
 use crate::inputs::Input;
 use crate::sensitivity::probe_tokens;
 use crate::setup::{Setup, count, existing, widest};
@@ -114,7 +115,8 @@ fn space(architecture: &Architecture, setup: &Setup, effort: Effort) -> (usize, 
         sizes.iter().sum::<usize>() + sizes.iter().max().unwrap_or(&0)
     };
     let weights = (0..architecture.layers.len()).map(layer).max().unwrap_or(0);
-    let batch = 4 * setup.sequences.iter().map(Vec::len).max().unwrap_or(0).max(1024) * (3 * widest + 6 * hidden);
+    let batch =
+        4 * setup.sequences.iter().map(Vec::len).max().unwrap_or(0).max(BATCH_TOKENS) * (3 * widest + 6 * hidden);
     let snapshots = 3 * streams * 4 * tokens * hidden;
     (BASE_MEMORY + weights + statistics + batch + held.iter().sum::<usize>(), snapshots + spilled.iter().sum::<usize>())
 }

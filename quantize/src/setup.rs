@@ -3,10 +3,9 @@
 use anyhow::{Result, anyhow, bail};
 use qconv_convert::Imatrix;
 use qconv_format::{
-    Architecture, Artifact, Calibration, FeedForward, Manifest, Provenance, TensorSource, check_destination,
+    Architecture, Artifact, Calibration, FeedForward, Manifest, Provenance, TensorSource, check_destination, hash_bytes,
 };
 use serde_json::json;
-use sha2::{Digest, Sha256};
 
 use crate::importance::{check_imatrix, stray_entries};
 use crate::layout::Layout;
@@ -141,9 +140,13 @@ fn check_numbers(recipe: &Recipe) -> Result<(), WrongCall> {
         (.., Some(length)) if !(2..=MAX_SEQUENCE_LENGTH).contains(&length) => wrong(format!(
             "calibration sequences cannot be {length} tokens long\nhint: use from 2 to {MAX_SEQUENCE_LENGTH}"
         )),
-        _ if recipe.evaluation_chunks == Some(0) => {
-            wrong("0 chunks leave nothing to score\nhint: ask for at least one".into())
-        }
+        _ => check_chunks(recipe.evaluation_chunks),
+    }
+}
+
+pub(crate) fn check_chunks(chunks: Option<usize>) -> Result<(), WrongCall> {
+    match chunks {
+        Some(0) => Err(WrongCall("0 chunks leave nothing to score\nhint: ask for at least one".into())),
         _ => Ok(()),
     }
 }
@@ -155,7 +158,7 @@ fn read_imatrix(recipe: &Recipe, architecture: &Architecture) -> Result<Option<(
     check_imatrix(&imatrix, architecture).map_err(|error| {
         anyhow!("`{}` is for another model: {error}\nhint: make one with `qconv calibrate`", path.display())
     })?;
-    Ok(Some((imatrix, hex::encode(Sha256::digest(std::fs::read(path)?)))))
+    Ok(Some((imatrix, hash_bytes(&std::fs::read(path)?))))
 }
 
 pub(crate) fn widest(architecture: &Architecture) -> usize {

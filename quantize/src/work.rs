@@ -3,15 +3,18 @@
 //! Every file ends in the SHA-256 of the rest, so one that was torn or damaged counts as never written.
 
 use std::ffi::OsString;
-use std::fs::{self, File, TryLockError};
+use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, bail};
+use qconv_format::lock::{open_for_update, try_lock};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
 
+/// The folder of a job's unfinished work has the name of its destination, and then this.
+pub const WORK_SUFFIX: &str = ".qconv-work";
 const SEAL_BYTES: u64 = 32;
 
 pub(crate) struct Work {
@@ -30,12 +33,13 @@ impl Work {
     /// Opens the folder of the job that `identity` describes.
     pub fn open(destination: &Path, identity: &impl Serialize) -> Result<Self> {
         let root = Self::root(destination)?;
-        let folder = root.join(Self::name(identity)?);
-        fs::create_dir_all(&folder).map_err(|error| disk_error(&root, error))?;
-        let lock = File::create(root.join("lock")).map_err(|error| disk_error(&root, error))?;
-        if let Err(TryLockError::WouldBlock) = lock.try_lock() {
+        let (folder, path) = (root.join(Self::name(identity)?), root.join("lock"));
+        let failed = |error| disk_error(&root, error);
+        // Before anything else is made: the holder would take a refused job's folder for unfinished work.
+        let Some(lock) = open_for_update(&path).and_then(|file| try_lock(file, &path)).map_err(failed)? else {
             bail!("another qconv is making `{}`\nhint: wait for it, or choose another output", destination.display());
-        }
+        };
+        fs::create_dir_all(&folder).map_err(failed)?;
         Ok(Self { root, folder, _lock: lock })
     }
 
@@ -49,7 +53,7 @@ impl Work {
         let name = path.file_name().with_context(|| {
             format!("`{}` does not end in a name\nhint: choose another output", destination.display())
         })?;
-        Ok(path.with_file_name(OsString::from_iter([name, ".qconv-work".as_ref()])))
+        Ok(path.with_file_name(OsString::from_iter([name, WORK_SUFFIX.as_ref()])))
     }
 
     /// Clears away what a run left that was killed just after its artifact appeared.
@@ -147,5 +151,21 @@ impl Unsealed {
 
     pub fn seal(mut self) -> Result<()> {
         self.file.write_all(&self.hash.finalize()).map_err(|error| disk_error(&self.path, error))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_job_that_is_refused_leaves_nothing_behind() {
+        let folder = tempfile::tempdir().unwrap();
+        let destination = folder.path().join("out");
+        let work = Work::open(&destination, &"one recipe").unwrap();
+        let error = Work::open(&destination, &"another").err().unwrap();
+        assert!(error.to_string().contains("another qconv is making"), "{error}");
+        assert_eq!(work.remove().unwrap(), None);
+        assert_eq!(folder.path().read_dir().unwrap().count(), 0);
     }
 }

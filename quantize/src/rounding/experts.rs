@@ -11,9 +11,10 @@ use qconv_kernels::{Device, Matrix, Routes, Routing};
 
 use super::statistics::{Aim, Statistics};
 use super::{Rounder, Streams, statistics_for};
-use crate::importance::{RARE_TOKENS, visits};
+use crate::importance::RARE_TOKENS;
 use crate::inputs::Input;
 use crate::stages::{Place, Stages};
+use crate::tally::visits;
 use crate::tape::Tape;
 
 pub(crate) const VISITS_AT_ONCE: usize = 2048;
