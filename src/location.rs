@@ -25,6 +25,11 @@ pub fn expand_home(path: impl AsRef<Path>) -> PathBuf {
     }
 }
 
+/// Whether `text` is spelled as no repository is.
+pub fn is_only_a_path(text: &str) -> bool {
+    expand_home(text).is_absolute() || text.starts_with('.') || !text.contains('/')
+}
+
 impl Location {
     /// A folder that exists wins over a repository of the same name.
     pub fn parse(text: &str) -> Result<Self> {
@@ -32,12 +37,20 @@ impl Location {
         if path.exists() {
             return Self::folder(&path);
         }
-        if path.is_absolute() || text.starts_with('.') || !text.contains('/') {
+        if is_only_a_path(text) {
             let hint = "hint: give a folder that exists, or a hub repository as `owner/name`";
             bail!(WrongCall(format!("there is no folder `{text}`\n{hint}")));
         }
         let wrong = |error| WrongCall(format!("there is no such folder, and {error:#}"));
         Ok(Self::Repository { name: HubConfig::from_env()?.parse_repo(text).map_err(wrong)?.to_string(), commit: None })
+    }
+
+    /// A folder's whole path, or a repository's `owner/name`.
+    pub fn without_revision(&self) -> String {
+        match self {
+            Self::Folder(_) => self.to_string(),
+            Self::Repository { name, .. } => name.split_once('@').map_or(name.as_str(), |(name, _)| name).to_owned(),
+        }
     }
 
     pub fn folder(path: &Path) -> Result<Self> {

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail};
 use qconv_format::{Artifact, MODEL_FILES, Manifest, PublicKey, RESTORE_HINT, Scope, Verification};
-use qconv_hub::{HubConfig, RepoId, Snapshot};
+use qconv_hub::{HubConfig, Snapshot};
 use qconv_quantize::WrongCall;
 
 use crate::arguments::Trust;
@@ -69,7 +69,7 @@ pub fn folder(location: &mut Location, need: Need, key: Option<&PublicKey>) -> R
         Location::Repository { name, commit } => (name, commit),
     };
     let config = HubConfig::from_env()?;
-    let repo = pinned(&config, name, commit.as_deref())?;
+    let repo = source::pinned(&config, name, commit.as_deref())?;
     let (found, folder) = match qconv_hub::cached_artifact(&config, &repo) {
         Some(cached) => cached,
         None if qconv_hub::has_cached_checkpoint(&config, &repo) => bail!(not_an_artifact(name)),
@@ -83,9 +83,4 @@ pub fn folder(location: &mut Location, need: Need, key: Option<&PublicKey>) -> R
     };
     *commit = Some(found);
     Ok(folder)
-}
-
-pub fn pinned(config: &HubConfig, name: &str, commit: Option<&str>) -> Result<RepoId> {
-    let repo = config.parse_repo(name)?;
-    commit.map_or(Ok(repo.clone()), |commit| format!("{}@{commit}", repo.full_name()).parse())
 }

@@ -130,7 +130,7 @@ impl Recipe {
     /// The options belong to the file's own source, so a command that names another gets none.
     pub fn for_source(given: Option<&str>) -> Result<Self> {
         let recipe = Self::read()?;
-        let place = |text: &str| Some(Location::parse(text.trim()).ok()?.to_string().split('@').next()?.to_owned());
+        let place = |text: &str| Some(Location::parse(text.trim()).ok()?.without_revision());
         let is_other = given.zip(recipe.source.as_deref()).is_some_and(|(given, own)| place(given) != place(own));
         Ok(if is_other { Self::default() } else { recipe })
     }

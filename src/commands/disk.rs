@@ -65,7 +65,7 @@ fn is_named(item: &Item, name: &str) -> bool {
 fn forget(item: &Item) {
     let is_other = |location: &Location| match location {
         Location::Folder(folder) => !folder.starts_with(&item.path),
-        Location::Repository { name, .. } => name.split('@').next() != Some(&item.name),
+        Location::Repository { .. } => location.without_revision() != item.name,
     };
     let Previous { source, model } = Previous::read();
     Previous { source: source.filter(is_other), model: model.filter(is_other) }.save();

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use qconv_cuda::{Cuda, CudaError, LinkReport};
+use qconv_cuda::{Compiler, Cuda, CudaError, LinkReport};
 use qconv_doctor::{Check, Speed, Unit, Verdict, checks, speeds};
 use qconv_kernels::Device;
 use serde::Serialize;
@@ -42,7 +42,8 @@ struct Examined {
 pub(super) fn doctor(common: &Common, arguments: Doctor) -> Result<()> {
     let driver = qconv_cuda::driver_version().ok().map(|(major, minor)| format!("{major}.{minor}"));
     let mut findings = Findings { version: env!("CARGO_PKG_VERSION"), driver, ..Findings::default() };
-    let (compiler, cards) = (devices::compiler()?, open_cards(&common.device, &mut findings)?);
+    let compiler = devices::compiler()?;
+    let cards = open_cards(&common.device, &compiler, &mut findings);
     match devices::connect(&cards) {
         Ok(links) => findings.links = links.iter().map(describe_link).collect(),
         Err(error) => findings.problems.push(error.to_string()),
@@ -74,7 +75,7 @@ pub(super) fn doctor(common: &Common, arguments: Doctor) -> Result<()> {
 }
 
 /// A machine without cards has no problem, unless one was asked for.
-fn open_cards(choice: &Choice, findings: &mut Findings) -> Result<Vec<Arc<Cuda>>> {
+fn open_cards(choice: &Choice, compiler: &Arc<Compiler>, findings: &mut Findings) -> Vec<Arc<Cuda>> {
     let found = qconv_cuda::cards();
     findings.cards = found.iter().flatten().map(ToString::to_string).collect();
     let indices = match (choice, found) {
@@ -86,13 +87,12 @@ fn open_cards(choice: &Choice, findings: &mut Findings) -> Result<Vec<Arc<Cuda>>
         (Choice::Cuda(Some(indices)), _) => indices.clone(),
         (_, Ok(cards)) => (0..cards.len()).collect(),
     };
-    let compiler = devices::compiler()?;
     let open = |index| {
         Cuda::open(index, compiler.clone())
             .map_err(|error| findings.problems.push(format!("cuda:{index}: {error}")))
             .ok()
     };
-    Ok(indices.into_iter().filter_map(open).map(Arc::new).collect())
+    indices.into_iter().filter_map(open).map(Arc::new).collect()
 }
 
 fn describe_link(LinkReport { from, to, is_direct, is_faulty }: &LinkReport) -> String {

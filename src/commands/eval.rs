@@ -4,6 +4,7 @@ use std::path::Path;
 
 use anyhow::{Result, bail};
 use qconv_convert::GgufModel;
+use qconv_format::{Quality, TensorSource};
 use qconv_quantize::{CardBytes, EvaluationText, WrongCall, evaluate};
 
 use super::{Common, summary};
@@ -28,10 +29,7 @@ pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
         None => own_source(&model)?,
     };
     let base = base.as_ref().unwrap_or(&model);
-    let device = common.worker(CardBytes::to_evaluate(&*model.tensors(), &*base.tensors()))?;
-    note(format_args!("comparing with {} on {}", base.location, device.name()));
-    let text = EvaluationText { file: arguments.text, chunks: arguments.chunks };
-    let quality = evaluate(&device, &*model.tensors(), &*base.tensors(), &text, &progress::job())?;
+    let quality = compare(common, &*model.tensors(), base, &arguments)?;
     model.remember();
     if common.json {
         return print_json(&quality);
@@ -50,10 +48,7 @@ fn eval_gguf(common: &Common, path: &Path, arguments: Eval) -> Result<()> {
     GgufModel::check(path)?;
     let base = Source::open(base)?;
     let model = GgufModel::open(path, base.tensors())?;
-    let device = common.worker(CardBytes::to_evaluate(&model, &*base.tensors()))?;
-    note(format_args!("comparing with {} on {}", base.location, device.name()));
-    let text = EvaluationText { file: arguments.text, chunks: arguments.chunks };
-    let quality = evaluate(&device, &model, &*base.tensors(), &text, &progress::job())?;
+    let quality = compare(common, &model, &base, &arguments)?;
     let (bytes, weights) = model.size();
     let bits = 8.0 * bytes as f64 / weights as f64;
     if common.json {
@@ -65,6 +60,13 @@ fn eval_gguf(common: &Common, path: &Path, arguments: Eval) -> Result<()> {
     summary::add_sizes(&mut table, bytes, bits, 0);
     summary::add_quality(&mut table, &quality);
     table.print()
+}
+
+fn compare(common: &Common, model: &dyn TensorSource, base: &Source, arguments: &Eval) -> Result<Quality> {
+    let device = common.worker(CardBytes::to_evaluate(model, &*base.tensors()))?;
+    note(format_args!("comparing with {} on {}", base.location, device.name()));
+    let text = EvaluationText { file: arguments.text.clone(), chunks: arguments.chunks };
+    evaluate(&device, model, &*base.tensors(), &text, &progress::job())
 }
 
 /// What an artifact was made from. A checkpoint is its own base.

@@ -48,6 +48,9 @@ pub(super) fn calibrate(common: &Common, Calibrate { source, text, output, force
 pub(super) fn quantize(common: &Common, arguments: Quantize) -> Result<()> {
     let Quantize { artifact, bits, size, dtype, fit, set, text, imatrix, effort, eval_chunks, dry_run, serving } =
         arguments;
+    if !fit && (serving.context.is_some() || !serving.cards.gpu_memory.is_empty()) {
+        bail!(WrongCall("--gpu-memory and --context describe the server that --fit is for\nhint: add --fit".into()));
+    }
     let (target, mut label) = match (bits, size, dtype) {
         (Some(bits), ..) => (Target::Bits(bits), format!("{bits}bit")),
         (_, Some(bytes), _) => (Target::Size(bytes), units::size(bytes).replace(' ', "")),
@@ -62,8 +65,6 @@ pub(super) fn quantize(common: &Common, arguments: Quantize) -> Result<()> {
         job(common, artifact, if dry_run { Source::open_outline } else { Source::open }, &label, recipe)?;
     if fit {
         job.recipe.target = Target::Bits(super::plan::fitting_bits(common, &serving, job.source.architecture())?);
-    } else if serving.context.is_some() || !serving.cards.gpu_memory.is_empty() {
-        bail!(WrongCall("--gpu-memory and --context describe the server that --fit is for\nhint: add --fit".into()));
     }
     let workers = common.workers(CardBytes::to_quantize(&*job.source, &job.recipe)?, dry_run)?;
     let names = workers.iter().map(|device| device.name()).collect::<Vec<_>>().join(" + ");

@@ -21,6 +21,7 @@ pub(super) fn prepare(command: &mut Command) -> Result<()> {
         }
         Command::Convert(arguments) => arguments.output.as_ref(),
         Command::Export(arguments) => Some(&arguments.output),
+        Command::Generate(arguments) => Some(&arguments.output),
         _ => None,
     };
     output.into_iter().for_each(|output| storage::record_output(output));

@@ -8,16 +8,15 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
+use qconv_convert::{mmproj_path, parse_config};
 use qconv_format::lock::is_locked;
-use qconv_format::{Artifact, EXPORT_FILE, discard_partial_folder, partial_path, remove_artifact};
+use qconv_format::{Artifact, EXPORT_FILE, PARTIAL_SUFFIX, discard_partial_folder, partial_path, remove_artifact};
 use qconv_hub::{CachedRepo, HubConfig};
+use qconv_quantize::WORK_SUFFIX;
 use serde::Serialize;
 
 use crate::settings;
 pub use records::{Scratch, record_output};
-
-const WORK_SUFFIX: &str = ".qconv-work";
-const PARTIAL_SUFFIX: &str = ".qconv-partial";
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
@@ -94,9 +93,7 @@ pub fn items() -> Result<Vec<Item>> {
             items.push(Item::new(Kind::Model, &name, output.clone(), output));
         }
         let work = PathBuf::from(OsString::from_iter([output.as_os_str(), WORK_SUFFIX.as_ref()]));
-        let tower =
-            output.with_file_name(OsString::from_iter(["mmproj-".as_ref(), output.file_name().unwrap_or_default()]));
-        let unfinished = [Some(work), partial_path(output), partial_path(&tower)];
+        let unfinished = [Some(work), partial_path(output), partial_path(&mmproj_path(output))];
         let unfinished = unfinished.into_iter().flatten().filter(|path| path.exists());
         items.extend(unfinished.map(|path| Item::new(Kind::Unfinished, &name, path, output)));
     }
@@ -112,7 +109,7 @@ pub fn items() -> Result<Vec<Item>> {
 fn downloads() -> Result<Vec<Item>> {
     let is_ours = |snapshot: &PathBuf| {
         Artifact::is_artifact(snapshot)
-            || fs::read(snapshot.join("config.json")).is_ok_and(|config| qconv_convert::parse_config(&config).is_ok())
+            || fs::read(snapshot.join("config.json")).is_ok_and(|config| parse_config(&config).is_ok())
     };
     let mut items = Vec::new();
     for repo in CachedRepo::all(&HubConfig::from_env()?).into_iter().filter(|repo| repo.snapshots().iter().any(is_ours))

@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::Common;
 use crate::arguments::Publish;
-use crate::location::{Location, expand_home};
+use crate::location::{Location, expand_home, is_only_a_path};
 use crate::output::{note, print, print_json, warn};
 use crate::published::{self, Need};
 use crate::storage::{self, Scratch};
@@ -27,7 +27,7 @@ impl Target {
     /// Nothing goes to a hub if it could have meant a folder.
     fn parse(text: &str, config: &HubConfig) -> Result<Self> {
         let path = expand_home(text);
-        if path.exists() || path.is_absolute() || text.starts_with('.') || !text.contains('/') {
+        if path.exists() || is_only_a_path(text) {
             return Ok(Self::Folder(path));
         }
         let has_parent = text.split('/').next().is_some_and(|first| Path::new(first).is_dir());

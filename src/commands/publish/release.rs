@@ -11,7 +11,7 @@ use qconv_quantize::built_in_calibration_sha256;
 use crate::arguments::Publish;
 use crate::output::warn;
 use crate::progress;
-use crate::published::pinned;
+use crate::source::pinned;
 
 pub(super) fn assemble(
     artifact: &Artifact,

@@ -1,17 +1,21 @@
 //! Opens a [`Location`], pulling it first if need be.
 
-use std::path::{Path, PathBuf};
+mod fetch;
+
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use qconv_convert::{Checkpoint, Outline, is_mtp_tensor, parse_config};
-use qconv_format::{Artifact, MODEL_FILES, Manifest, OTHER_LICENCE_FILES, Provenance, PublicKey, TensorSource};
-use qconv_hub::{HubConfig, Progress, RepoId, Snapshot};
+use qconv_convert::{Checkpoint, Outline};
+use qconv_format::{Artifact, CHECKSUMS_FILE, MANIFEST_FILE, Manifest, Provenance, PublicKey, TensorSource};
+use qconv_hub::Snapshot;
 
 use crate::location::Location;
 use crate::output::warn;
 use crate::settings::{self, Previous};
 use crate::{progress, published};
+use fetch::pull_mtp_head;
+pub use fetch::{pinned, pull, pull_outline};
 
 /// A model whose files have passed every hash that there is for them, unless it is only for planning.
 pub struct Source {
@@ -25,44 +29,6 @@ enum Contents {
     Artifact(Arc<Artifact>),
     Checkpoint(Arc<Checkpoint>, Option<Snapshot>),
     Outline(Arc<Outline>, Snapshot),
-}
-
-fn check_config(config: &[u8]) -> Result<()> {
-    parse_config(config).map(drop)
-}
-
-fn small_files() -> Vec<&'static str> {
-    [&MODEL_FILES[..], &OTHER_LICENCE_FILES].concat()
-}
-
-/// A commit that is already in the cache needs no hub.
-fn fetch(
-    name: &str,
-    commit: Option<&str>,
-    pull: impl Fn(&HubConfig, &RepoId, &dyn Progress) -> Result<Snapshot>,
-) -> Result<Snapshot> {
-    let config = HubConfig::from_env()?;
-    let (repo, progress) = (published::pinned(&config, name, commit)?, progress::Downloads::default());
-    if commit.is_some()
-        && let Ok(snapshot) = pull(&HubConfig { offline: true, ..config.clone() }, &repo, &progress)
-    {
-        return Ok(snapshot);
-    }
-    pull(&config, &repo, &progress)
-}
-
-pub fn pull(name: &str, commit: Option<&str>, key: Option<&PublicKey>) -> Result<Snapshot> {
-    fetch(name, commit, |config, repo, progress| match key {
-        Some(key) => qconv_hub::pull_signed(config, repo, key, progress),
-        None => qconv_hub::pull(config, repo, &small_files(), &check_config, progress),
-    })
-}
-
-/// Fetches only the small files that say what the model is.
-pub fn pull_outline(name: &str, commit: Option<&str>) -> Result<Snapshot> {
-    fetch(name, commit, |config, repo, progress| {
-        qconv_hub::pull_outline(config, repo, &small_files(), &check_config, progress)
-    })
 }
 
 fn open_checkpoint(folder: &Path) -> Result<Arc<Checkpoint>> {
@@ -129,12 +95,7 @@ impl Source {
         let (folder, snapshot) = match &location {
             Location::Folder(folder) => (folder.clone(), None),
             Location::Repository { name, commit } => {
-                let snapshot = fetch(name, commit.as_deref(), |config, repo, progress| {
-                    match is_for_planning && !config.offline {
-                        true => qconv_hub::pull_outline(config, repo, &[], &check_config, progress),
-                        false => qconv_hub::pull_tensors(config, repo, is_mtp_tensor, &check_config, progress),
-                    }
-                })?;
+                let snapshot = pull_mtp_head(name, commit.as_deref(), is_for_planning)?;
                 (snapshot.folder.clone(), Some(snapshot))
             }
         };
@@ -187,10 +148,7 @@ impl Source {
 
     /// The repository that it is in or came from, or else the folder's own name.
     pub fn name(&self) -> String {
-        if let Location::Repository { name, .. } = &self.location {
-            return name.split('@').next().unwrap_or(name).to_owned();
-        }
-        let path = PathBuf::from(self.location.to_string());
+        let Location::Folder(path) = &self.location else { return self.location.without_revision() };
         self.repository().unwrap_or_else(|| path.file_name().unwrap_or("model".as_ref()).to_string_lossy().into())
     }
 
@@ -231,6 +189,6 @@ pub const MTP_FROM: &str = "mtp_from";
 
 /// An artifact that lost its manifest should be reported as that, not as a strange checkpoint.
 fn is_artifact_or_remains(folder: &Path) -> bool {
-    let lists_manifest = |sums: String| sums.lines().any(|line| line.ends_with("  qconv.json"));
-    Artifact::is_artifact(folder) || std::fs::read_to_string(folder.join("SHA256SUMS")).is_ok_and(lists_manifest)
+    let lists_manifest = |sums: String| sums.lines().any(|line| line.ends_with(&format!("  {MANIFEST_FILE}")));
+    Artifact::is_artifact(folder) || std::fs::read_to_string(folder.join(CHECKSUMS_FILE)).is_ok_and(lists_manifest)
 }
