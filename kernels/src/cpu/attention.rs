@@ -60,7 +60,7 @@ impl Cpu {
             }
         }
 
-        let mut output = Matrix::host_zeros(rows, shape.heads * size);
+        let mut output = self.zero_rows(rows, shape.heads * size);
         let batch = Batch { inputs, cache, queries: &queries, output: Disjoint::new(output.host_mut()) };
         let mut tasks = self.plan_attention(shape, spans);
         self.pool.chunks_mut(&mut tasks, 1, |_, task| {
@@ -84,8 +84,7 @@ impl Cpu {
         let (source, heads) = if queries { (inputs.query, shape.heads) } else { (inputs.key, shape.kv_heads) };
         let norm = inputs.norms.map(|(query, key)| if queries { query.host() } else { key.host() });
         let factor = if queries { 1.0 / (size as f32).sqrt() } else { 1.0 };
-        let mut prepared = Matrix::host_zeros(source.rows(), heads * size);
-        self.each_row(&mut prepared, |row, prepared| {
+        self.build_rows(source.rows(), heads * size, |row, prepared| {
             let (cosines, sines) = inputs.rotary.host_row(row).split_at(inputs.rotary.columns() / 2);
             for (head, source) in
                 prepared.chunks_exact_mut(size).zip(source.host_row(row).chunks(source.columns() / heads))
@@ -97,8 +96,7 @@ impl Cpu {
                 rotate(head, cosines, sines, inputs.adjacent_pairs);
                 head.iter_mut().for_each(|value| *value *= factor);
             }
-        });
-        prepared
+        })
     }
 
     fn plan_attention<'a>(&self, shape: AttentionShape, spans: &[Span<'a>]) -> Vec<Task<'a>> {

@@ -23,6 +23,8 @@ const PREFETCH_BYTES: usize = 4096;
 const STAGED_UNITS: usize = 16;
 const STAGED_ROWS: usize = 128;
 pub(super) const STAGED_PANELS: usize = 8;
+/// Where registers allow, a tile takes this many panels, because loading the inputs is slower than multiplying by them.
+const ROOMY_PANELS: usize = 2;
 
 thread_local! {
     static SUMS: RefCell<Vec<Line>> = RefCell::default();
@@ -50,15 +52,19 @@ impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
     fn run(&self) {
         let (rows, panels) = (self.output.task.rows.len(), self.output.task.panels.len());
         if rows > DIRECT_ROWS || !S::VECTORIZED {
-            return (0..rows).step_by(STAGED_ROWS).for_each(|first| self.staged(first..rows.min(first + STAGED_ROWS)));
+            let stretches = (0..rows).step_by(STAGED_ROWS).map(|first| first..rows.min(first + STAGED_ROWS));
+            return stretches
+                .for_each(|rows| if S::ROOMY { self.staged::<ROOMY_PANELS>(rows) } else { self.staged::<1>(rows) });
         }
         // A second tile of rows finds a single panel still in the cache.
         let together = if rows > 4 { 1 } else { panels };
         for panels in (0..panels).step_by(together).map(|first| first..first + together) {
             for row in (0..rows).step_by(4) {
                 match rows - row {
-                    1 => self.direct::<1, 4>(row, panels.clone()),
-                    2 => self.direct::<2, 4>(row, panels.clone()),
+                    1 if S::SEVERAL_STREAMS => self.direct::<1, 4>(row, panels.clone()),
+                    2 if S::SEVERAL_STREAMS => self.direct::<2, 4>(row, panels.clone()),
+                    1 => self.direct::<1, 1>(row, panels.clone()),
+                    2 => self.direct::<2, 1>(row, panels.clone()),
                     3 => self.direct::<3, 1>(row, panels.clone()),
                     _ => self.direct::<4, 1>(row, panels.clone()),
                 }
@@ -87,10 +93,7 @@ impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
         );
     }
 
-    /// `row` and `panels` are counted from the task's first.
-    ///
-    /// Memory gives a core about a third more when it reads several `STREAMS` side by side. That pays where
-    /// arithmetic is not the limit.
+    /// Reads `STREAMS` panels side by side. `row` and `panels` are counted from the task's first.
     fn direct<const ROWS: usize, const STREAMS: usize>(&self, row: usize, panels: Range<usize>) {
         let (simd, task, rows) = (self.simd, self.output.task, self.inputs::<ROWS>(row, 0..self.units()));
         let (all, panel_bytes) = (task.weights.panels(task.expert, task.panels.clone()), task.weights.panel_bytes);
@@ -99,7 +102,7 @@ impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
             #[inline(always)]
             || {
                 for first in panels.start..panels.start + run {
-                    let mut sums = [[Line::default(); ROWS]; STREAMS];
+                    let mut sums = [[[Line::default()]; ROWS]; STREAMS];
                     let sums = &mut sums[..if STREAMS == 1 { 1 } else { (panels.end - first).div_ceil(run) }];
                     for block in 0..blocks {
                         for index in 0..Self::IN_BLOCK {
@@ -113,12 +116,12 @@ impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
                                 for offset in (0..Self::UNIT_BYTES).step_by(STEP_BYTES) {
                                     simd.prefetch(ahead.wrapping_add(offset));
                                 }
-                                accumulate(simd, Self::FORM, &Packed::<TYPE> { block, index }, inputs, sums);
+                                accumulate(simd, Self::FORM, &[Packed::<TYPE> { block, index }], inputs, sums);
                             }
                         }
                     }
                     for (stream, sums) in sums.iter().enumerate() {
-                        for (row, sum) in (row..).zip(sums) {
+                        for (row, [sum]) in (row..).zip(sums) {
                             self.write(row, first + stream * run, sum);
                         }
                     }
@@ -127,20 +130,26 @@ impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
         );
     }
 
-    fn staged(&self, rows: Range<usize>) {
-        let (task, mut sums, mut staged) = (self.output.task, SUMS.take(), STAGED.take());
-        sums.clear();
-        sums.resize(task.panels.len() * rows.len(), Line::default());
-        staged.resize(STAGED_UNITS, Staged::zeroed());
+    /// Takes the task's panels in bundles of `PANELS`. The last is filled up with whatever was staged before.
+    fn staged<const PANELS: usize>(&self, rows: Range<usize>) {
+        let (task, mut all_sums, mut all_staged) = (self.output.task, SUMS.take(), STAGED.take());
+        all_sums.clear();
+        all_sums.resize(task.panels.len().next_multiple_of(PANELS) * rows.len(), Line::default());
+        all_staged.resize(STAGED_UNITS * PANELS, Staged::zeroed());
+        let (sums, staged) = (all_sums.as_chunks_mut::<PANELS>().0, all_staged.as_chunks_mut::<PANELS>().0);
         let (panels, panel_bytes) = (task.weights.panels(task.expert, task.panels.clone()), task.weights.panel_bytes);
         let bytes_before = |unit: usize| unit / Self::IN_BLOCK * Self::BLOCK_BYTES;
         for first in (0..self.units()).step_by(STAGED_UNITS) {
             let units = first..self.units().min(first + STAGED_UNITS);
             let (staged, bytes) = (&mut staged[..units.len()], bytes_before(units.start)..bytes_before(units.end));
-            for (index, sums) in sums.chunks_exact_mut(rows.len()).enumerate() {
-                self.stage(&panels[index * panel_bytes..][bytes.clone()], staged);
-                let next = match (index + 1 < task.panels.len(), units.end < self.units()) {
-                    (true, _) => (index + 1) * panel_bytes + bytes.start,
+            for (index, (bundle, sums)) in
+                panels.chunks(PANELS * panel_bytes).zip(sums.chunks_exact_mut(rows.len())).enumerate()
+            {
+                for (place, panel) in bundle.chunks_exact(panel_bytes).enumerate() {
+                    self.stage(&panel[bytes.clone()], staged, place);
+                }
+                let next = match ((index + 1) * PANELS < task.panels.len(), units.end < self.units()) {
+                    (true, _) => (index + 1) * PANELS * panel_bytes + bytes.start,
                     (false, true) => bytes.end,
                     (false, false) => panels.len(),
                 };
@@ -150,10 +159,9 @@ impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
                 while done < rows.len() {
                     let (row, sums) = (rows.start + done, &mut sums[done..]);
                     done += match sums.len() {
-                        8.. if S::ROOMY => self.tile::<8>(staged, row, first, sums, ahead),
-                        4.. if S::VECTORIZED => self.tile::<4>(staged, row, first, sums, ahead),
-                        2.. if S::VECTORIZED => self.tile::<2>(staged, row, first, sums, ahead),
-                        _ => self.tile::<1>(staged, row, first, sums, ahead),
+                        4.. if S::VECTORIZED => self.tile::<4, PANELS>(staged, row, first, sums, ahead),
+                        2.. if S::VECTORIZED => self.tile::<2, PANELS>(staged, row, first, sums, ahead),
+                        _ => self.tile::<1, PANELS>(staged, row, first, sums, ahead),
                     };
                 }
             }
@@ -163,16 +171,17 @@ impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
             || {
                 for (offset, row) in rows.clone().enumerate() {
                     for panel in 0..task.panels.len() {
-                        self.write(row, panel, &sums[panel * rows.len() + offset]);
+                        self.write(row, panel, &sums[panel / PANELS * rows.len() + offset][panel % PANELS]);
                     }
                 }
             },
         );
-        SUMS.set(sums);
-        STAGED.set(staged);
+        SUMS.set(all_sums);
+        STAGED.set(all_staged);
     }
 
-    fn stage(&self, blocks: &[u8], staged: &mut [Staged]) {
+    /// Unpacks some blocks of the panel that has this `place` in its bundle.
+    fn stage<const PANELS: usize>(&self, blocks: &[u8], staged: &mut [[Staged; PANELS]], place: usize) {
         self.simd.enter(
             #[inline(always)]
             || {
@@ -180,7 +189,7 @@ impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
                     blocks.chunks_exact(Self::BLOCK_BYTES).zip(staged.chunks_exact_mut(Self::IN_BLOCK))
                 {
                     for (index, staged) in staged.iter_mut().enumerate() {
-                        staged.fill(self.simd, Self::FORM, &Packed::<TYPE> { block, index });
+                        staged[place].fill(self.simd, Self::FORM, &Packed::<TYPE> { block, index });
                     }
                 }
             },
@@ -195,28 +204,30 @@ impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
     /// Continues the first `ROWS` of `sums` over the staged units, the first of which is `first`.
     ///
     /// On the way it fetches some of the weights `ahead`, so that memory works while the processor does.
-    fn tile<const ROWS: usize>(
+    fn tile<const ROWS: usize, const PANELS: usize>(
         &self,
-        staged: &[Staged],
+        staged: &[[Staged; PANELS]],
         row: usize,
         first: usize,
-        sums: &mut [Line],
+        sums: &mut [[Line; PANELS]],
         ahead: &mut Range<*const u8>,
     ) -> usize {
         let (simd, rows) = (self.simd, self.inputs::<ROWS>(row, first..first + staged.len()));
         let sums = sums.first_chunk_mut().expect("a tile is chosen to fit");
-        let (next, fetching) = (ahead.start, !ahead.is_empty());
+        let (next, fetching, panel_bytes) = (ahead.start, !ahead.is_empty(), self.output.task.weights.panel_bytes);
         ahead.start = next.wrapping_add(Self::lines_ahead(ROWS) * staged.len() * STEP_BYTES);
         simd.enter(
             #[inline(always)]
             move || {
                 let lines = const { Self::lines_ahead(ROWS) };
-                for (index, unit) in staged.iter().enumerate() {
+                for (index, units) in staged.iter().enumerate() {
                     for line in 0..if fetching { lines } else { 0 } {
-                        simd.prefetch(next.wrapping_add((index * lines + line) * STEP_BYTES));
+                        for panel in 0..PANELS {
+                            simd.prefetch(next.wrapping_add(panel * panel_bytes + (index * lines + line) * STEP_BYTES));
+                        }
                     }
                     // SAFETY: each row was cut to as many units as are staged.
-                    accumulate(simd, Self::FORM, unit, unsafe { units_at(&rows, index) }, sums);
+                    accumulate(simd, Self::FORM, units, unsafe { units_at(&rows, index) }, sums);
                 }
             },
         );

@@ -76,61 +76,67 @@ pub(super) trait Unit {
     fn scales<S: Simd>(&self, simd: S, group: usize) -> (S::F, S::F);
 }
 
-/// Adds the unit's products with each of `inputs` to `sums`.
+/// Adds to `sums[row][panel]` the product of that row's inputs with that panel's unit.
 #[inline(always)]
-pub(super) fn accumulate<S: Simd, const ROWS: usize>(
+pub(super) fn accumulate<S: Simd, const ROWS: usize, const PANELS: usize>(
     simd: S,
     form: Form,
-    unit: &impl Unit,
+    units: &[impl Unit; PANELS],
     inputs: [&Rounded; ROWS],
-    sums: &mut [Line; ROWS],
+    sums: &mut [[Line; PANELS]; ROWS],
 ) {
     if form.groups == 1 {
-        accumulate_group::<S, ROWS, 0, QUADS>(simd, form, unit, inputs, sums);
+        accumulate_group::<S, ROWS, PANELS, 0, QUADS>(simd, form, units, inputs, sums);
     } else {
-        accumulate_group::<S, ROWS, 0, { QUADS / 2 }>(simd, form, unit, inputs, sums);
-        accumulate_group::<S, ROWS, 1, { QUADS / 2 }>(simd, form, unit, inputs, sums);
+        accumulate_group::<S, ROWS, PANELS, 0, { QUADS / 2 }>(simd, form, units, inputs, sums);
+        accumulate_group::<S, ROWS, PANELS, 1, { QUADS / 2 }>(simd, form, units, inputs, sums);
     }
 }
 
 #[inline(always)]
-fn accumulate_group<S: Simd, const ROWS: usize, const GROUP: usize, const LEN: usize>(
+fn accumulate_group<S: Simd, const ROWS: usize, const PANELS: usize, const GROUP: usize, const LEN: usize>(
     simd: S,
     form: Form,
-    unit: &impl Unit,
+    units: &[impl Unit; PANELS],
     inputs: [&Rounded; ROWS],
-    sums: &mut [Line; ROWS],
+    sums: &mut [[Line; PANELS]; ROWS],
 ) {
-    let (mut partials, which_sum) = ([simd.splat_int(0); ROWS], if LEN == QUADS { 2 } else { GROUP });
+    let (mut partials, which_sum) = ([[simd.splat_int(0); ROWS]; PANELS], if LEN == QUADS { 2 } else { GROUP });
     if form.offset > 0 {
-        for (partial, input) in partials.iter_mut().zip(inputs) {
-            *partial = simd.dot_start(input.sums[which_sum], form.offset.ilog2());
+        for partials in &mut partials {
+            for (partial, input) in partials.iter_mut().zip(inputs) {
+                *partial = simd.dot_start(input.sums[which_sum], form.offset.ilog2());
+            }
         }
     }
-    unrolled!(quad < LEN => step(simd, form, unit, inputs, GROUP * LEN + quad, &mut partials));
-    let (scale, min) = unit.scales(simd, GROUP);
-    for row in 0..ROWS {
-        let (dot, input) = (simd.to_float(simd.dot_end(partials[row], form.wide)), inputs[row]);
-        let mut sum = simd.mul_add(dot, simd.mul(scale, simd.splat(input.scale)), simd.load(&sums[row].0));
-        if form.has_mins {
-            sum = simd.mul_add(min, simd.splat(input.scaled_sums[which_sum]), sum);
+    unrolled!(quad < LEN => step(simd, form, units, inputs, GROUP * LEN + quad, &mut partials));
+    for panel in 0..PANELS {
+        let (scale, min) = units[panel].scales(simd, GROUP);
+        for row in 0..ROWS {
+            let (dot, input) = (simd.to_float(simd.dot_end(partials[panel][row], form.wide)), inputs[row]);
+            let mut sum = simd.mul_add(dot, simd.mul(scale, simd.splat(input.scale)), simd.load(&sums[row][panel].0));
+            if form.has_mins {
+                sum = simd.mul_add(min, simd.splat(input.scaled_sums[which_sum]), sum);
+            }
+            sums[row][panel].0 = simd.unload(sum);
         }
-        sums[row].0 = simd.unload(sum);
     }
 }
 
 #[inline(always)]
-fn step<S: Simd, const ROWS: usize>(
+fn step<S: Simd, const ROWS: usize, const PANELS: usize>(
     simd: S,
     form: Form,
-    unit: &impl Unit,
+    units: &[impl Unit; PANELS],
     inputs: [&Rounded; ROWS],
     quad: usize,
-    partials: &mut [S::I; ROWS],
+    partials: &mut [[S::I; ROWS]; PANELS],
 ) {
-    let codes = unit.codes(simd, quad);
-    for row in 0..ROWS {
-        partials[row] = simd.dot_step(partials[row], codes, inputs[row].quads[quad], form.wide);
+    for panel in 0..PANELS {
+        let (codes, partials) = (units[panel].codes(simd, quad), &mut partials[panel]);
+        for row in 0..ROWS {
+            partials[row] = simd.dot_step(partials[row], codes, inputs[row].quads[quad], form.wide);
+        }
     }
 }
 

@@ -117,7 +117,7 @@ impl Cpu {
             dispatch!(self.isa, |simd| prepare(simd, shape, inputs, row, &taps, prepared));
         });
 
-        let mut output = Matrix::host_zeros(rows, shape.value_heads * shape.head_size);
+        let mut output = self.zero_rows(rows, shape.value_heads * shape.head_size);
         let batch = Batch { shape, inputs, prepared: prepared.host(), output: Disjoint::new(output.host_mut()) };
         let first_rows = spans.iter().scan(0, |next, span| Some(std::mem::replace(next, *next + span.rows)));
         let mut slots: Vec<_> = cache.slots.iter_mut().map(Some).collect();

@@ -39,12 +39,18 @@ impl Cpu {
     pub fn arithmetic_limits(&self) -> [f64; 2] {
         let threads = self.pool.threads();
         let rate = |terms: usize, run: &(dyn Fn() + Sync)| {
-            (2 * terms * threads) as f64 / least_seconds(|| self.pool.run(threads, |_| run()))
+            (2 * STEPS * terms * threads) as f64 / least_seconds(|| self.pool.run(threads, |_| run()))
         };
-        [
-            rate(STEPS * 6 * LANES, &|| dispatch!(self.isa, |simd| multiply_floats(simd))),
-            rate(STEPS * 4 * 4 * LANES, &|| dispatch!(self.isa, |simd| multiply_bytes(simd))),
-        ]
+        // It takes enough sums to hide the latency, and few enough to stay in registers. Processors differ in both.
+        let floats = [
+            rate(6 * LANES, &|| dispatch!(self.isa, |simd| multiply_floats::<_, 6>(simd))),
+            rate(12 * LANES, &|| dispatch!(self.isa, |simd| multiply_floats::<_, 12>(simd))),
+        ];
+        let bytes = [
+            rate(4 * 4 * LANES, &|| dispatch!(self.isa, |simd| multiply_bytes::<_, 4>(simd))),
+            rate(12 * 4 * LANES, &|| dispatch!(self.isa, |simd| multiply_bytes::<_, 12>(simd))),
+        ];
+        [floats, bytes].map(|[few, many]| few.max(many))
     }
 }
 
@@ -64,8 +70,8 @@ fn read<S: Simd>(simd: S, bytes: &[u8], streams: usize) {
 }
 
 #[inline(always)]
-fn multiply_floats<S: Simd>(simd: S) {
-    let (factor, mut sums) = (black_box(simd.splat(0.5)), black_box([simd.splat(1.0); 6]));
+fn multiply_floats<S: Simd, const SUMS: usize>(simd: S) {
+    let (factor, mut sums) = (black_box(simd.splat(0.5)), black_box([simd.splat(1.0); SUMS]));
     for _ in 0..STEPS {
         for sum in &mut sums {
             *sum = simd.mul_add(*sum, factor, factor);
@@ -75,9 +81,9 @@ fn multiply_floats<S: Simd>(simd: S) {
 }
 
 #[inline(always)]
-fn multiply_bytes<S: Simd>(simd: S) {
-    let (codes, inputs) = black_box((simd.splat_int(1), [[1; 4]; 64]));
-    let mut sums = [simd.splat_int(0); 4];
+fn multiply_bytes<S: Simd, const SUMS: usize>(simd: S) {
+    let (codes, inputs) = black_box((simd.splat_int(1), [[1; SUMS]; 64]));
+    let mut sums = [simd.splat_int(0); SUMS];
     for step in 0..STEPS {
         for (sum, &quad) in sums.iter_mut().zip(&inputs[step % inputs.len()]) {
             *sum = simd.dot_step(*sum, codes, quad, false);

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use bytemuck::Zeroable;
-
 use super::Cpu;
 use super::block_product::{self, DIRECT_ROWS};
 use super::block_unit::{self, Rounded};
@@ -66,7 +64,7 @@ impl Cpu {
                 self.split(task, weights.count() * experts.len(), &mut tasks);
             }
         }
-        let mut outputs: Vec<_> = weights.iter().map(|weights| Matrix::host_zeros(rows, weights.shape.rows)).collect();
+        let mut outputs: Vec<_> = weights.iter().map(|weights| self.zero_rows(rows, weights.shape.rows)).collect();
         self.run_tasks(input, &tasks, &mut outputs);
         outputs
     }
@@ -84,7 +82,7 @@ impl Cpu {
             );
             output_panel += run.len();
         }
-        let mut output = [Matrix::host_zeros(input.rows(), groups.len() * LANES)];
+        let mut output = [self.zero_rows(input.rows(), groups.len() * LANES)];
         self.run_tasks(input, &tasks, &mut output);
         let [output] = output;
         output
@@ -132,15 +130,13 @@ impl Cpu {
     fn round_inputs(&self, input: &Matrix) -> Vec<Rounded> {
         const UNITS_PER_TASK: usize = 512;
         let values = input.host();
-        let mut rounded = vec![Rounded::zeroed(); values.len() / UNIT];
-        self.pool.chunks_mut(&mut rounded, UNITS_PER_TASK, |task, rounded| {
+        self.pool.build(values.len() / UNIT, UNITS_PER_TASK, |task, rounded| {
             dispatch!(self.isa, |simd| block_unit::round_inputs(
                 simd,
                 &values[task * UNITS_PER_TASK * UNIT..],
                 rounded
             ));
-        });
-        rounded
+        })
     }
 }
 

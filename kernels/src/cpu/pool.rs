@@ -3,11 +3,14 @@
 use std::any::Any;
 use std::cell::Cell;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+
+use bytemuck::Pod;
 
 /// Longer than the gaps within a decoding step, and short enough that an idle server uses no CPU.
 const SPIN: Duration = Duration::from_micros(300);
@@ -115,6 +118,24 @@ impl Pool {
             // SAFETY: each index is claimed once, and chunks do not overlap.
             work(index, unsafe { items.slice(start, chunk_len.min(len - start)) });
         });
+    }
+
+    /// [`chunks_mut`](Self::chunks_mut) on `len` new items. Each task zeroes its own, so no thread waits for that.
+    pub(crate) fn build<T: Pod + Send>(
+        &self,
+        len: usize,
+        chunk_len: usize,
+        work: impl Fn(usize, &mut [T]) + Sync,
+    ) -> Vec<T> {
+        let mut items = Vec::with_capacity(len);
+        self.chunks_mut(&mut items.spare_capacity_mut()[..len], chunk_len, |index, chunk| {
+            chunk.fill(MaybeUninit::zeroed());
+            // SAFETY: zeros are a valid `Pod`.
+            work(index, unsafe { chunk.assume_init_mut() });
+        });
+        // SAFETY: the chunks cover `len` items, and every task has ended without a panic.
+        unsafe { items.set_len(len) };
+        items
     }
 }
 

@@ -29,19 +29,29 @@ pub(super) fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + (-x).exp())
 }
 
+/// The values in a task of whole rows, and the task that does `work` on each of them.
+fn by_rows(columns: usize, work: impl Fn(usize, &mut [f32]) + Sync) -> (usize, impl Fn(usize, &mut [f32]) + Sync) {
+    let columns = columns.max(1);
+    let rows_per_task = TASK_VALUES.div_ceil(columns);
+    (rows_per_task * columns, move |task: usize, rows: &mut [f32]| {
+        (task * rows_per_task..).zip(rows.chunks_exact_mut(columns)).for_each(|(row, values)| work(row, values));
+    })
+}
+
 impl Cpu {
     pub(super) fn each_row(&self, matrix: &mut Matrix, work: impl Fn(usize, &mut [f32]) + Sync) {
-        let columns = matrix.columns().max(1);
-        let rows_per_task = TASK_VALUES.div_ceil(columns);
-        self.pool.chunks_mut(matrix.host_mut(), rows_per_task * columns, |task, rows| {
-            (task * rows_per_task..).zip(rows.chunks_exact_mut(columns)).for_each(|(row, values)| work(row, values));
-        });
+        let (task_len, work) = by_rows(matrix.columns(), work);
+        self.pool.chunks_mut(matrix.host_mut(), task_len, work);
     }
 
     pub(super) fn build_rows(&self, rows: usize, columns: usize, work: impl Fn(usize, &mut [f32]) + Sync) -> Matrix {
-        let mut matrix = Matrix::host_zeros(rows, columns);
-        self.each_row(&mut matrix, work);
-        matrix
+        let (task_len, work) = by_rows(columns, work);
+        Matrix::on_host(rows, columns, self.pool.build(rows * columns, task_len, work))
+    }
+
+    /// For outputs whose tasks do not go by rows.
+    pub(super) fn zero_rows(&self, rows: usize, columns: usize) -> Matrix {
+        Matrix::on_host(rows, columns, self.pool.build(rows * columns, 8 * TASK_VALUES, |_, _| {}))
     }
 
     pub(super) fn combine_experts(&self, experts: &Matrix, routes: &Routes, shared: &Matrix, gate: &Matrix) -> Matrix {

@@ -29,6 +29,7 @@ impl Simd for Avx512 {
     type I = __m512i;
 
     const ROOMY: bool = true;
+    const SEVERAL_STREAMS: bool = false;
     const SIGNED_WIDE_CODES: bool = false;
 
     #[inline(always)]

@@ -130,6 +130,9 @@ pub(crate) trait Simd: Copy + Send + Sync {
     const VECTORIZED: bool = true;
     /// Whether 32 whole vectors fit in registers.
     const ROOMY: bool;
+    /// Whether few rows should read several panels side by side. Memory then gives Zen 3 a third more, and Zen 5 a
+    /// fifth less.
+    const SEVERAL_STREAMS: bool = true;
     /// Whether [`dot_step`](Self::dot_step) takes wide codes as signed bytes.
     const SIGNED_WIDE_CODES: bool;
 
