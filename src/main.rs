@@ -1,5 +1,6 @@
 //! The command line: arguments, progress and messages. The work is done by the workspace's crates.
 
+mod allocator;
 mod arguments;
 mod commands;
 mod devices;
@@ -20,10 +21,6 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use qconv_quantize::WrongCall;
-
-/// Every operation makes and drops matrices of megabytes, which the system allocator would map and fault in afresh.
-#[global_allocator]
-static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
 fn main() -> ExitCode {
     let arguments = arguments::Arguments::parse();

@@ -19,7 +19,7 @@ use crate::arguments::{Cards, ContextLength, Decoding};
 use crate::devices::{self, Choice};
 use crate::output::{note, note_piece, warn};
 use crate::source::Source;
-use crate::{machine, settings, units};
+use crate::{allocator, machine, settings, units};
 
 /// The settings whose defaults differ between commands, or between the CPU and cards.
 #[derive(Default)]
@@ -169,5 +169,7 @@ pub(super) fn service(
         config.context = config.context.or(config.kv_memory.is_none().then_some(plan.context));
     }
     scaling.map_or(Ok(()), |scaling| model.scale_rope(scaling))?;
-    Service::new(source.name(), Arc::new(model), &*tensors, config)
+    let service = Service::new(source.name(), Arc::new(model), &*tensors, config)?;
+    allocator::give_back_freed_memory();
+    Ok(service)
 }
