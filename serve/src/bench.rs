@@ -16,8 +16,9 @@ pub const STREAMS: usize = 8;
 const DRAFTS: usize = 3;
 /// The prompt before a decoding measurement, unless the options give one.
 const LEAD_IN: usize = 16;
-/// The two ratios cost several times a plain reply, so they are measured on this many steps at most.
-const RATIO_STEPS: usize = 32;
+/// A machine's speed drifts, so each ratio is a median over short rounds that time a plain reply too.
+const RATIO_STEPS: usize = 16;
+const MOST_ROUNDS: usize = 5;
 
 #[derive(Clone, Debug)]
 pub struct BenchOptions {
@@ -109,6 +110,13 @@ pub fn run(model: Arc<Model>, options: BenchOptions) -> Result<BenchReport> {
     let plain = bench.decode(Draft::Fixed(0), 1, decode)?.rate();
     let drafted = bench.decode(draft, 1, decode)?;
     let Usage { accepted, rejected, .. } = drafted.usage;
+    let (mut step_costs, mut speedups) = (Vec::new(), Vec::new());
+    for _ in 0..(decode / steps).min(MOST_ROUNDS) {
+        let drafted_seconds = bench.draft_step_seconds(steps)?;
+        let alone = bench.decode(Draft::Fixed(0), 1, steps)?.rate();
+        step_costs.push(drafted_seconds * alone);
+        speedups.push(bench.decode(Draft::Fixed(0), STREAMS, steps)?.rate() / alone);
+    }
     Ok(BenchReport {
         prefill_tokens: prefill,
         decode_tokens: decode,
@@ -117,9 +125,14 @@ pub fn run(model: Arc<Model>, options: BenchOptions) -> Result<BenchReport> {
         draft: draft.to_string(),
         draft_decode_tokens_per_s: drafted.rate(),
         draft_acceptance: (accepted + rejected > 0).then(|| accepted as f64 / (accepted + rejected) as f64),
-        draft_step_cost: bench.draft_step_seconds(steps)? * plain,
-        eight_stream_speedup: bench.decode(Draft::Fixed(0), STREAMS, steps)?.rate() / plain,
+        draft_step_cost: median(step_costs),
+        eight_stream_speedup: median(speedups),
     })
+}
+
+fn median(mut values: Vec<f64>) -> f64 {
+    values.sort_by(f64::total_cmp);
+    values[(values.len() - 1) / 2].midpoint(values[values.len() / 2])
 }
 
 /// The counts at the reply's next token, or `None` at its end.
