@@ -19,7 +19,7 @@ pub(crate) fn spread(count: usize, total: usize) -> impl Iterator<Item = usize> 
 }
 
 /// Up to `amount` tokens in pieces of `length`. The texts take turns until they run out, and each one's pieces are
-/// spread over the whole of it.
+/// spread over the whole of it. So is the first half of them, which is all that sensitivity is probed on.
 pub(super) fn pieces(texts: &[Vec<u32>], amount: usize, length: usize) -> Vec<Vec<u32>> {
     let mut shares = vec![0; texts.len()];
     let mut turns = Vec::new();
@@ -36,10 +36,20 @@ pub(super) fn pieces(texts: &[Vec<u32>], amount: usize, length: usize) -> Vec<Ve
     }
     let cut = |(index, before, tokens): (usize, usize, usize)| {
         let (unused, count) = (texts[index].len() - shares[index], shares[index].div_ceil(length));
-        let start = before + unused * (before / length) / count;
+        let place = evens_first(before / length, shares[index] / length);
+        let start = place * length + unused * place / count;
         texts[index][start..start + tokens].to_vec()
     };
     turns.into_iter().map(cut).collect()
+}
+
+/// Reorders `0..count`, and leaves later turns where they are.
+fn evens_first(turn: usize, count: usize) -> usize {
+    match turn.checked_sub(count.div_ceil(2)) {
+        None => 2 * turn,
+        Some(odd) if turn < count => 2 * odd + 1,
+        Some(_) => turn,
+    }
 }
 
 /// Cuts the long sequences of `amount` tokens off the ends of the texts, each from the one that is then the longest.
@@ -81,6 +91,12 @@ mod tests {
         let share = |text| tokens.iter().filter(|&&token| token >> 20 == text).count();
         assert_eq!([share(0), share(1), share(2)], [2048, 2048, 512]);
         assert!(tokens.iter().any(|token| (70_000..100_000).contains(token)));
+    }
+
+    #[test]
+    fn the_first_half_of_the_pieces_reaches_every_quarter_of_a_text() {
+        let all = pieces(&texts(&[16_000]), 1024, 128);
+        assert_eq!(all[..4].iter().map(|piece| piece[0] / 4000).collect::<Vec<_>>(), [0, 1, 2, 3]);
     }
 
     #[test]
