@@ -36,6 +36,9 @@ fn main() -> Result<(), Box<dyn Error>> {
     };
     let mut gram = cpu.upload(columns, columns, vec![0.0; columns * columns]);
     report("gram", TOKENS, timed(|| cpu.add_gram(&mut gram, &inputs)).1);
+    if let Some(twin) = cpu.for_calibration() {
+        report("in 16 bits", TOKENS, timed(|| twin.add_gram(&mut gram, &inputs)).1);
+    }
     let (factor, seconds) = timed(|| cpu.factorize(&gram, &dtypes, Regularization::default()));
     let factor = factor?;
     report("factorize", columns / 3, seconds);

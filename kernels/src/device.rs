@@ -1,6 +1,7 @@
 //! The operations of a forward pass.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use crate::sampling::Sampling;
 use crate::vision::VisionOps;
@@ -183,6 +184,12 @@ pub struct Routes {
 pub trait Device: Solver {
     /// What to call the device in messages, such as `cpu (avx2, 8 threads)`.
     fn name(&self) -> String;
+
+    /// A faster twin for gathering statistics, if there is one. Its float products may keep only about twelve bits, and
+    /// a row's result may depend on how many rows there are.
+    fn for_calibration(&self) -> Option<Arc<dyn Device>> {
+        None
+    }
 
     fn upload(&self, rows: usize, columns: usize, values: Vec<f32>) -> Matrix;
 

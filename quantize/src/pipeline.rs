@@ -57,7 +57,8 @@ pub fn calibrate(job: &Job) -> Result<Imatrix> {
         _ => setup.warnings.iter().for_each(|warning| warn(job, warning.clone())),
     }
     let work = Work::open(&job.destination, &identity)?;
-    let run = start(job, &[], &setup, &work)?;
+    let devices = calibrating_devices(job, &[]);
+    let run = start(job, &devices, &setup, &work)?;
 
     let mut entries = BTreeMap::new();
     for section in language_sections(run.architecture()) {
@@ -110,7 +111,8 @@ impl<'a> Quantization<'a> {
         let held_out = ScoredText::held_out(source, job.recipe.evaluation_chunks)?;
         let work = Work::open(&job.destination, &identity)?;
 
-        let run = start(job, helpers, setup, &work)?;
+        let devices = calibrating_devices(job, helpers);
+        let run = start(job, &devices, setup, &work)?;
         let types = work.remember("types", || match setup.layout.open.is_empty() {
             true => Ok(setup.layout.settled.clone()),
             false => sensitivity::choose_types(&run, &setup.layout, &setup.survey),
@@ -155,12 +157,18 @@ fn record_fingerprint(job: &Job, model: &dyn TensorSource) -> Result<Fingerprint
     fingerprint::record(job.device.clone(), model, |done| (job.progress)(Event::Advanced { stage, done, total }))
 }
 
+/// The job's device and then its helpers, each as its faster twin. Evaluation and the fingerprint keep the exact one.
+fn calibrating_devices(job: &Job, helpers: &[Arc<dyn Device>]) -> Vec<Arc<dyn Device>> {
+    let devices = [&job.device].into_iter().chain(helpers);
+    devices.map(|device| device.for_calibration().unwrap_or_else(|| device.clone())).collect()
+}
+
 /// Measures importance, which every later stage builds on.
-fn start<'a>(job: &'a Job, helpers: &'a [Arc<dyn Device>], setup: &'a Setup, work: &'a Work) -> Result<Run<'a>> {
+fn start<'a>(job: &'a Job, devices: &'a [Arc<dyn Device>], setup: &'a Setup, work: &'a Work) -> Result<Run<'a>> {
     let (effort, imatrix) = (job.recipe.effort, setup.imatrix.as_ref());
     let text = setup.importance_text(effort);
-    let (device, source, progress) = (&job.device, &*job.source, &job.progress);
-    let crew = Crew::new(&**device, helpers)?;
+    let (device, source, progress) = (&devices[0], &*job.source, &job.progress);
+    let crew = Crew::new(&**device, &devices[1..])?;
     let run = Run { device, crew, source, work, progress, effort, imatrix, measures_importance: text.is_some() };
     text.map_or(Ok(()), |text| tally::measure(&run, text))?;
     Ok(run)

@@ -1,5 +1,7 @@
 //! [`Device`] for the CPU. Operations that only move a few values are the reference's.
 
+use std::sync::Arc;
+
 use super::Cpu;
 use super::delta_net::Slots;
 use super::kv_pages::KvPages;
@@ -15,6 +17,11 @@ impl Device for Cpu {
     fn name(&self) -> String {
         let threads = self.pool.threads();
         format!("cpu ({}, {threads} thread{})", self.isa.name(), if threads == 1 { "" } else { "s" })
+    }
+
+    fn for_calibration(&self) -> Option<Arc<dyn Device>> {
+        let twin = Self { isa: self.isa, pool: Arc::clone(&self.pool), in_fixed_point: true };
+        self.isa.has_fast_pairs().then(|| Arc::new(twin) as _)
     }
 
     fn vision(&self) -> Option<&dyn VisionOps> {

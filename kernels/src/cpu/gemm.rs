@@ -18,11 +18,11 @@ const DEPTH: usize = 128;
 /// Part of a row-major matrix, or its transpose.
 #[derive(Clone, Copy)]
 pub(crate) struct View<'a> {
-    values: &'a [f32],
-    rows: usize,
-    columns: usize,
-    stride: usize,
-    transposed: bool,
+    pub(super) values: &'a [f32],
+    pub(super) rows: usize,
+    pub(super) columns: usize,
+    pub(super) stride: usize,
+    pub(super) transposed: bool,
 }
 
 impl<'a> View<'a> {
@@ -45,10 +45,10 @@ impl<'a> View<'a> {
 
 /// Part of a row-major matrix, to be written.
 pub(crate) struct ViewMut<'a> {
-    values: &'a mut [f32],
-    rows: usize,
-    columns: usize,
-    stride: usize,
+    pub(super) values: &'a mut [f32],
+    pub(super) rows: usize,
+    pub(super) columns: usize,
+    pub(super) stride: usize,
 }
 
 impl<'a> ViewMut<'a> {

@@ -5,10 +5,12 @@ use std::ops::Range;
 use super::Cpu;
 use super::block_product::{self, DIRECT_ROWS};
 use super::block_unit::{self, Rounded};
+use super::fixed_product::Operand;
 use super::float_product::{self, MANY_ROWS, STAGED_PANELS};
 use super::panels::{Panels, UNIT};
 use super::pool::Disjoint;
 use super::simd::{LANES, dispatch};
+use super::solver::{view, view_mut};
 use super::tile::TILE_PANELS;
 use crate::{DType, Matrix, Routes, Weights};
 
@@ -34,7 +36,19 @@ pub(super) struct Task<'a> {
 impl Cpu {
     pub(super) fn dense_linear(&self, input: &Matrix, weights: &[&Weights]) -> Vec<Matrix> {
         let rows: Vec<RowPair> = (0..input.rows()).map(|row| (row, row)).collect();
-        self.linear_by_expert(input, weights, &[(0, &rows)], input.rows())
+        let directly = |weights: &[&Weights]| self.linear_by_expert(input, weights, &[(0, &rows)], input.rows());
+        let is_float = |weights: &Weights| !weights.data.get::<Panels>().dtype.is_quantized();
+        let rounded = weights.iter().copied().any(is_float).then(|| self.round_left(view(input)));
+        let Some(rounded) = rounded.flatten() else { return directly(weights) };
+        let outputs = weights.iter().flat_map(|&weights| {
+            if !is_float(weights) {
+                return directly(&[weights]);
+            }
+            let mut output = self.zero_rows(input.rows(), weights.shape.rows);
+            self.add_fixed_product(view_mut(&mut output), &rounded, Operand::Weights(weights.data.get()), false);
+            vec![output]
+        });
+        outputs.collect()
     }
 
     pub(super) fn routed_linear(&self, input: &Matrix, routes: &Routes, weights: &[&Weights]) -> Vec<Matrix> {

@@ -5,6 +5,7 @@ mod block_product;
 mod block_unit;
 mod delta_net;
 mod device;
+mod fixed_product;
 mod float_product;
 pub(crate) mod gemm;
 mod kv_pages;
@@ -21,23 +22,31 @@ mod tests;
 mod tile;
 mod vision;
 
+use std::sync::Arc;
+
 use pool::Pool;
 use simd::Isa;
 
 pub struct Cpu {
     isa: Isa,
-    pool: Pool,
+    pool: Arc<Pool>,
+    /// Whether large float products are those of [`fixed_product`].
+    in_fixed_point: bool,
 }
 
 impl Cpu {
     /// Uses the fastest instruction set that the processor has.
     pub fn new(threads: usize) -> Self {
-        Self { isa: Isa::available()[0], pool: Pool::new(threads) }
+        Self::on(Isa::available()[0], threads)
+    }
+
+    fn on(isa: Isa, threads: usize) -> Self {
+        Self { isa, pool: Arc::new(Pool::new(threads)), in_fixed_point: false }
     }
 
     /// A device for each instruction set that the processor has, fastest first.
     pub fn every_variant(threads: usize) -> Vec<Self> {
-        Isa::available().into_iter().map(|isa| Self { isa, pool: Pool::new(threads) }).collect()
+        Isa::available().into_iter().map(|isa| Self::on(isa, threads)).collect()
     }
 
     /// `avx512`, `avx2`, `neon` or `portable`.

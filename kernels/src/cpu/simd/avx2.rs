@@ -121,6 +121,10 @@ impl Simd for Avx2 {
             both!(settled(sum))
         }
         fn dot_end(partial: Ints, wide: bool) -> Ints { if wide { partial } else { add_halves(partial) } }
+        fn dot_pairs(sums: Ints, pairs: Ints, pair: i32) -> Ints {
+            let sums = both!(_mm256_add_epi32(sums, both!(_mm256_madd_epi16(pairs, [_mm256_set1_epi32(pair); 2]))));
+            both!(settled(sums))
+        }
     }
 }
 

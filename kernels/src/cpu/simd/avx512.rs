@@ -76,5 +76,8 @@ impl Simd for Avx512 {
         fn dot_step(partial: __m512i, codes: __m512i, quad: i32, _wide: bool) -> __m512i {
             _mm512_dpbusd_epi32(partial, codes, _mm512_set1_epi32(quad))
         }
+        fn dot_pairs(sums: __m512i, pairs: __m512i, pair: i32) -> __m512i {
+            _mm512_dpwssd_epi32(sums, pairs, _mm512_set1_epi32(pair))
+        }
     }
 }

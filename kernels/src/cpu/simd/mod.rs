@@ -47,6 +47,11 @@ impl Isa {
         found.into_iter().flatten().collect()
     }
 
+    /// Whether [`Simd::dot_pairs`] beats multiplying floats.
+    pub(crate) fn has_fast_pairs(self) -> bool {
+        cfg!(target_arch = "x86_64") && !matches!(self, Self::Portable(_))
+    }
+
     pub(crate) fn name(self) -> &'static str {
         match self {
             #[cfg(target_arch = "x86_64")]
@@ -196,6 +201,17 @@ pub(crate) trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn dot_end(self, partial: Self::I, _wide: bool) -> Self::I {
         partial
+    }
+
+    /// Adds to each lane its two `i16` times the two of `pair`.
+    #[inline(always)]
+    fn dot_pairs(self, sums: Self::I, pairs: Self::I, pair: i32) -> Self::I {
+        let [mut sums, pairs]: [[i32; LANES]; 2] =
+            [sums, pairs].map(|vector| bytemuck::cast(self.unload(self.with_bits(vector))));
+        for (sum, lane) in sums.iter_mut().zip(pairs) {
+            *sum = sum.wrapping_add((lane << 16 >> 16) * (pair << 16 >> 16)).wrapping_add((lane >> 16) * (pair >> 16));
+        }
+        self.load_bytes(bytemuck::cast_ref(&sums))
     }
 
     /// Asks for the cache line at `address`, which need not be valid.

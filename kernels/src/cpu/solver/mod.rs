@@ -23,11 +23,11 @@ const MAX_SLAB_ROWS: usize = 16 * LANES;
 /// Values in one task of an operation that only streams through memory.
 const STREAM_VALUES: usize = 1 << 16;
 
-fn view(matrix: &Matrix) -> View<'_> {
+pub(super) fn view(matrix: &Matrix) -> View<'_> {
     View::new(matrix.host(), matrix.rows(), matrix.columns())
 }
 
-fn view_mut(matrix: &mut Matrix) -> ViewMut<'_> {
+pub(super) fn view_mut(matrix: &mut Matrix) -> ViewMut<'_> {
     let (rows, columns) = (matrix.rows(), matrix.columns());
     ViewMut::new(matrix.host_mut(), rows, columns)
 }
@@ -79,7 +79,8 @@ impl Cpu {
             let width = sums.len() / span.len();
             let shares = View::new(feedback, columns, columns).block(span.clone(), 0..span.start);
             let errors = View::new(errors, span.start, width);
-            self.gemm(ViewMut::new(sums, span.len(), width), shares, errors, Update::Set);
+            sums.fill(0.0);
+            self.add_product(ViewMut::new(sums, span.len(), width), shares, errors, false);
         };
         self.pool.chunks_mut(bytes, rows * rounding.row_bytes(), |task, bytes| {
             dispatch!(self.isa, |simd| rounding.round_slab(simd, task * rows, bytes, &carry));
@@ -103,16 +104,16 @@ impl Solver for Cpu {
     }
 
     fn add_gram(&self, gram: &mut Matrix, input: &Matrix) {
-        self.gemm_lower(view_mut(gram), view(input).t(), view(input), Update::Add);
+        self.add_product(view_mut(gram), view(input).t(), view(input), true);
     }
 
     fn add_cross(&self, sum: &mut Matrix, left: &Matrix, right: &Matrix) {
-        self.gemm(view_mut(sum), view(left).t(), view(right), Update::Add);
+        self.add_product(view_mut(sum), view(left).t(), view(right), false);
     }
 
     fn product(&self, input: &Matrix, weights: &Matrix) -> Matrix {
         let mut output = Matrix::host_zeros(input.rows(), weights.rows());
-        self.gemm(view_mut(&mut output), view(input), view(weights).t(), Update::Set);
+        self.add_product(view_mut(&mut output), view(input), view(weights).t(), false);
         output
     }
 

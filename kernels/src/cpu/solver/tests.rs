@@ -163,8 +163,8 @@ fn feedback_beats_plain_rounding_on_inputs_it_has_not_seen() {
 fn threads_and_slabs_do_not_change_the_bytes() {
     let random = &mut Rng::with_seed(6);
     let ([gram, _], weights) = (correlated_grams(&Cpu::new(1), random, 768), noise(random, 50, 768));
-    let run = |threads, slab_rows: usize| {
-        let (cpu, mut results) = (Cpu::new(threads), Vec::new());
+    let run = |threads, slab_rows: usize, in_fixed_point| {
+        let (cpu, mut results) = (Cpu { in_fixed_point, ..Cpu::new(threads) }, Vec::new());
         let factor = cpu.factorize(&gram, &DType::ALL, Regularization::default()).unwrap();
         for dtype in DType::ALL {
             let [mut plain, mut fed] = [Vec::new(), Vec::new()];
@@ -179,8 +179,10 @@ fn threads_and_slabs_do_not_change_the_bytes() {
         }
         (results, cpu.quadratic_form(&weights, &gram).unwrap(), cpu.sum_of_squares(&weights, None).unwrap())
     };
-    let expected = run(1, 50);
-    assert!(run(2, 50) == expected && run(3, 23) == expected);
+    for in_fixed_point in [false, true] {
+        let expected = run(1, 50, in_fixed_point);
+        assert!(run(2, 50, in_fixed_point) == expected && run(3, 23, in_fixed_point) == expected);
+    }
 }
 
 /// Rows 0 and 1 are zero or too small for any type; row 2 is ordinary, and the others are extreme.
