@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::panels::{BlockLayout, QUADS, UNIT, byte_mask};
-use super::simd::{LANES, Simd, unrolled};
+use super::simd::{LANES, ROUNDER, Simd, unrolled};
 use super::tile::{Line, STEP_BYTES};
 use crate::DType;
 use crate::blocks::{IQ4_LEVELS, Levels};
@@ -21,8 +21,6 @@ pub(super) struct Rounded {
 
 #[inline(always)]
 pub(super) fn round_inputs<S: Simd>(_simd: S, values: &[f32], rounded: &mut [Rounded]) {
-    // Adding this rounds to a whole number and leaves it in the lowest bits.
-    const ROUNDER: f32 = 12_582_912.0;
     for (values, rounded) in values.as_chunks::<UNIT>().0.iter().zip(rounded) {
         // As integers, magnitudes order with NaN on top, so a NaN reaches the scale and is not lost.
         let largest = f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())));

@@ -9,7 +9,7 @@ use super::Cpu;
 use super::gemm::{Update, View, ViewMut};
 use super::panels::Panels;
 use super::pool::Disjoint;
-use super::simd::{LANES, Portable, Simd, dispatch, unrolled};
+use super::simd::{LANES, Portable, ROUNDER, Simd, dispatch, unrolled};
 use super::tile::{self, Line, STEP_BYTES, TILE_PANELS};
 use crate::DType;
 
@@ -82,8 +82,6 @@ struct Run {
 impl Run {
     #[inline(always)]
     fn round<S: Simd>(&mut self, simd: S, operand: Operand, panel: usize, run: usize) {
-        /// Adding this leaves the nearest whole number in the lowest bits.
-        const ROUNDER: f32 = 12_582_912.0;
         let mut lines = [Line::default(); RUN];
         operand.read(simd, panel, run * RUN, &mut lines[..RUN.min(operand.shape().1 - run * RUN)]);
         // The floor keeps the inverse finite.

@@ -8,6 +8,7 @@ use super::Cpu;
 use super::pool::Disjoint;
 use super::simd::{Isa, LANES, Simd, dispatch};
 use super::tile::{self, Line, TILE_ROWS, Tiled};
+use crate::Matrix;
 
 /// One task's share of the result, sized for the second-level cache.
 const BLOCK_ROWS: usize = 40 * TILE_ROWS;
@@ -62,6 +63,15 @@ impl<'a> ViewMut<'a> {
         let values = self.values.get_mut(rows.start * self.stride + columns.start..).unwrap_or_default();
         Self { values, rows: rows.len(), columns: columns.len(), stride: self.stride }
     }
+}
+
+pub(super) fn view(matrix: &Matrix) -> View<'_> {
+    View::new(matrix.host(), matrix.rows(), matrix.columns())
+}
+
+pub(super) fn view_mut(matrix: &mut Matrix) -> ViewMut<'_> {
+    let (rows, columns) = (matrix.rows(), matrix.columns());
+    ViewMut::new(matrix.host_mut(), rows, columns)
 }
 
 /// What a product does to the matrix that receives it.

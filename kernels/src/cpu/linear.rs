@@ -7,10 +7,10 @@ use super::block_product::{self, DIRECT_ROWS};
 use super::block_unit::{self, Rounded};
 use super::fixed_product::Operand;
 use super::float_product::{self, MANY_ROWS, STAGED_PANELS};
+use super::gemm::{view, view_mut};
 use super::panels::{Panels, UNIT};
 use super::pool::Disjoint;
 use super::simd::{LANES, dispatch};
-use super::solver::{view, view_mut};
 use super::tile::TILE_PANELS;
 use crate::{DType, Matrix, Routes, Weights};
 

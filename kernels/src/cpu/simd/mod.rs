@@ -19,6 +19,8 @@ pub(crate) use portable::Portable;
 pub(crate) use {avx2::Avx2, avx512::Avx512};
 
 pub(crate) const LANES: usize = 16;
+/// Adding this to anything below 2²² rounds it to a whole number, which is left in the lowest bits.
+pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug)]
@@ -276,12 +278,12 @@ pub(crate) trait Simd: Copy + Send + Sync {
     #[inline(always)]
     fn exp(self, x: Self::F) -> Self::F {
         // Adding this rounds to a whole number and leaves it, with the exponent's bias, in the lowest bits.
-        const ROUNDER: f32 = 12_582_912.0 + 127.0;
+        const BIASED_ROUNDER: f32 = ROUNDER + 127.0;
         const LN2_HIGH: f32 = 355.0 / 512.0;
         const LN2_LOW: f32 = (std::f64::consts::LN_2 - LN2_HIGH as f64) as f32;
         let x = self.min(self.splat(88.0), self.max(self.splat(-88.0), x));
-        let rounded = self.mul_add(x, self.splat(std::f32::consts::LOG2_E), self.splat(ROUNDER));
-        let doublings = self.sub(rounded, self.splat(ROUNDER));
+        let rounded = self.mul_add(x, self.splat(std::f32::consts::LOG2_E), self.splat(BIASED_ROUNDER));
+        let doublings = self.sub(rounded, self.splat(BIASED_ROUNDER));
         let rest = self.mul_add(doublings, self.splat(-LN2_HIGH), x);
         let rest = self.mul_add(doublings, self.splat(-LN2_LOW), rest);
         let mut series = self.splat(1.0 / 5040.0);

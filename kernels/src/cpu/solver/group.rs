@@ -3,9 +3,9 @@
 //! The error of a group varies by some 16% between candidates that look equally good, so much of a type's quality is
 //! in trying many. All are scored without feedback, which is cheap, and the best few again with it.
 
-use super::lanes::{Lanes, ROUNDER};
+use super::lanes::Lanes;
 use crate::blocks::{IQ4_LEVELS, Levels};
-use crate::cpu::simd::{LANES, Simd};
+use crate::cpu::simd::{LANES, ROUNDER, Simd};
 use crate::solving::{BATCH, MAX_FINALISTS, Plan, SHIFT_STRIDE};
 
 pub(super) const MAX_GROUP_LEN: usize = 32;

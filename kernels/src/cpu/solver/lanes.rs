@@ -2,10 +2,8 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use crate::cpu::simd::{LANES, Simd};
+use crate::cpu::simd::{LANES, ROUNDER, Simd};
 
-/// Adding this to anything below 2²² rounds it to a whole number, which is left in the lowest bits.
-pub(super) const ROUNDER: f32 = 12_582_912.0;
 const F16_MAX: f32 = 65_504.0;
 const F16_TINIEST: f32 = 1.0 / 16_777_216.0;
 const F16_MIN_NORMAL: f32 = 1.0 / 16_384.0;

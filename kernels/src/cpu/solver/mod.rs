@@ -13,7 +13,7 @@ pub(crate) use rounding::{Objective, Rounding};
 pub(crate) use triangle::Triangle;
 
 use super::Cpu;
-use super::gemm::{Update, View, ViewMut};
+use super::gemm::{Update, View, ViewMut, view, view_mut};
 use super::simd::{LANES, dispatch};
 use crate::blocks::decode_into;
 use crate::{DType, DeviceError, Factor, Matrix, Regularization, Search, Solver, SolverError};
@@ -22,15 +22,6 @@ use crate::{DType, DeviceError, Factor, Matrix, Regularization, Search, Solver, 
 const MAX_SLAB_ROWS: usize = 16 * LANES;
 /// Values in one task of an operation that only streams through memory.
 const STREAM_VALUES: usize = 1 << 16;
-
-pub(super) fn view(matrix: &Matrix) -> View<'_> {
-    View::new(matrix.host(), matrix.rows(), matrix.columns())
-}
-
-pub(super) fn view_mut(matrix: &mut Matrix) -> ViewMut<'_> {
-    let (rows, columns) = (matrix.rows(), matrix.columns());
-    ViewMut::new(matrix.host_mut(), rows, columns)
-}
 
 /// The sum of `a * b * c` in `f64`, in several chains so that it vectorizes.
 fn sum_of_products(a: &[f32], b: &[f32], c: &[f32]) -> f64 {
