@@ -15,6 +15,16 @@ pub enum Defect {
     Sticky(u64),
     /// Matching kernels negate the `f32` values that they store in global memory.
     Miscompute { device: usize, kernel_prefix: String },
+    /// The same on any device, but only inside a graph.
+    GraphMiscompute { kernel_prefix: String },
+    /// Matching kernels fail with a sticky error.
+    Crash { kernel_prefix: String },
+    /// Matching kernels never return.
+    Hang { kernel_prefix: String },
+    /// There is never memory to instantiate a graph.
+    Capture,
+    /// There is no memory for the valid module with this number, counted from 1.
+    ModuleMemory(u64),
 }
 
 #[derive(Default)]
@@ -43,7 +53,8 @@ impl Settings {
             let (major, minor) = text.split_once('.')?;
             major.parse().ok().zip(minor.parse().ok())
         };
-        let defects = "link-zeros, sticky:N or miscompute:DEVICE:KERNEL_PREFIX";
+        let defects = "link-zeros, capture, sticky:N, module-memory:N, crash:KERNEL_PREFIX, hang:KERNEL_PREFIX, \
+                       miscompute:DEVICE:KERNEL_PREFIX or graph-miscompute:KERNEL_PREFIX";
         Ok(Self {
             cards: variable("EMULATED_GPUS", "a list such as 70:512,86:1024", cards)?.unwrap_or_default(),
             driver: variable("EMULATED_DRIVER", "a version such as 13.0", version)?.unwrap_or(USUAL_DRIVER),
@@ -53,17 +64,26 @@ impl Settings {
         })
     }
 
-    pub fn miscomputes(&self, on: usize, kernel: &str) -> bool {
-        matches!(&self.defect, Some(Defect::Miscompute { device, kernel_prefix })
-            if *device == on && kernel.starts_with(kernel_prefix))
+    pub fn miscomputes(&self, on: usize, kernel: &str, in_graph: bool) -> bool {
+        match &self.defect {
+            Some(Defect::Miscompute { device, kernel_prefix }) => *device == on && kernel.starts_with(kernel_prefix),
+            Some(Defect::GraphMiscompute { kernel_prefix }) => in_graph && kernel.starts_with(kernel_prefix),
+            _ => false,
+        }
     }
 }
 
 impl Defect {
     fn parse(text: &str) -> Option<Self> {
+        let ordinal = |number: &str| number.parse().ok().filter(|&number| number > 0);
         match text.split(':').collect::<Vec<_>>()[..] {
             ["link-zeros"] => Some(Self::LinkZeros),
-            ["sticky", number] => number.parse().ok().filter(|&number| number > 0).map(Self::Sticky),
+            ["capture"] => Some(Self::Capture),
+            ["sticky", number] => ordinal(number).map(Self::Sticky),
+            ["module-memory", number] => ordinal(number).map(Self::ModuleMemory),
+            ["crash", prefix] => Some(Self::Crash { kernel_prefix: prefix.into() }),
+            ["hang", prefix] => Some(Self::Hang { kernel_prefix: prefix.into() }),
+            ["graph-miscompute", prefix] => Some(Self::GraphMiscompute { kernel_prefix: prefix.into() }),
             ["miscompute", device, prefix] => {
                 Some(Self::Miscompute { device: device.parse().ok()?, kernel_prefix: prefix.into() })
             }

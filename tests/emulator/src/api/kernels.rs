@@ -3,19 +3,25 @@
 use std::{
     ffi::{CStr, c_char},
     slice,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
 };
 
 use super::Out;
 use crate::{
     driver::{Function, Handle, LoadedModule, Work, card, current_device, lock, submit},
-    error::{Result, ensure},
+    error::{Result, ensure, error},
     machine::Launch,
     ptx::Module,
-    settings::SETTINGS,
+    settings::{Defect, SETTINGS},
 };
 
 const MAX_DYNAMIC_SHARED_SIZE_BYTES: u32 = 8;
+
+/// How many loads have been given a module that the card can run.
+static VALID_LOADS: AtomicU64 = AtomicU64::new(0);
 
 /// # Safety
 /// `text` is null or ends with a zero byte.
@@ -44,6 +50,11 @@ export! {
         let (version, newest) = (module.major_version, SETTINGS.driver.0.saturating_sub(4));
         ensure!(version <= newest, UnsupportedPtxVersion, "PTX {version} is too new for this driver");
         ensure!(target <= capability, InvalidPtx, "PTX for sm_{target} cannot run on sm_{capability}");
+        let number = VALID_LOADS.fetch_add(1, Relaxed) + 1;
+        if SETTINGS.defect == Some(Defect::ModuleMemory(number)) {
+            variables.into_iter().for_each(|address| lock().forget(address));
+            return Err(error!(OutOfMemory, "there is no memory for module number {number}, as EMULATED_FAULT asks"));
+        }
         let loaded = LoadedModule { module: Arc::new(module), device, variables, functions: Default::default() };
         handle.set(lock().modules.insert(loaded))
     }

@@ -6,6 +6,7 @@ use super::Out;
 use crate::{
     driver::{CaptureMode, Driver, Event, Handle, Place, current_device, lock},
     error::{Result, ensure},
+    settings::{Defect, SETTINGS},
 };
 
 const STREAM_NON_BLOCKING: u32 = 1;
@@ -59,6 +60,8 @@ export! {
 
     fn cuGraphInstantiateWithFlags(executable: Out<Handle>, graph: Handle, _flags: u64) {
         let graph = lock().graphs.get(graph)?.clone();
+        let has_memory = SETTINGS.defect != Some(Defect::Capture);
+        ensure!(has_memory, OutOfMemory, "there is no memory for the graph, as EMULATED_FAULT asks");
         executable.set(lock().executable_graphs.insert(graph))
     }
 

@@ -1,13 +1,16 @@
 //! What a stream can be given to do.
 
-use std::sync::{
-    PoisonError,
-    atomic::{AtomicU64, Ordering::Relaxed},
+use std::{
+    sync::{
+        PoisonError,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    thread,
 };
 
 use super::{Graph, Home, Touch, lock};
 use crate::{
-    error::{Result, ensure},
+    error::{Result, ensure, error},
     machine::{Footprint, Launch},
     settings::{Defect, SETTINGS},
     trace,
@@ -101,11 +104,10 @@ impl Place {
     }
 
     fn launch(self, launch: &Launch) -> Result {
-        static LAUNCHED: AtomicU64 = AtomicU64::new(0);
-        let (name, number) = (&launch.kernel.name, LAUNCHED.fetch_add(1, Relaxed) + 1);
-        let is_sound = SETTINGS.defect != Some(Defect::Sticky(number));
-        ensure!(is_sound, IllegalAddress, "kernel number {number} ({name}) fails, as EMULATED_FAULT asks");
-        let footprint = if SETTINGS.execute { launch.run()? } else { Footprint::default() };
+        let name = &launch.kernel.name;
+        fail_if_asked(name)?;
+        let miscomputes = SETTINGS.miscomputes(launch.device, name, self.in_graph);
+        let footprint = if SETTINGS.execute { launch.run(miscomputes)? } else { Footprint::default() };
         let Footprint { touches, bytes_loaded, largest_allocation: (size, sector_bytes) } = footprint;
         let (Self { stream, in_graph, .. }, Launch { grid, block, .. }) = (self, launch);
         let fields = format_args!(
@@ -144,5 +146,23 @@ impl Place {
             touches.into_iter().for_each(|touch| driver.start_transfer(touch, stream));
         }
         Ok(())
+    }
+}
+
+/// Counts a kernel that is about to run, and crashes or hangs in its place if `EMULATED_FAULT` picks it.
+fn fail_if_asked(name: &str) -> Result {
+    static LAUNCHED: AtomicU64 = AtomicU64::new(0);
+    let number = LAUNCHED.fetch_add(1, Relaxed) + 1;
+    let crash = || Err(error!(IllegalAddress, "kernel number {number} ({name}) fails, as EMULATED_FAULT asks"));
+    match &SETTINGS.defect {
+        Some(Defect::Sticky(chosen)) if *chosen == number => crash(),
+        Some(Defect::Crash { kernel_prefix }) if name.starts_with(kernel_prefix) => crash(),
+        Some(Defect::Hang { kernel_prefix }) if name.starts_with(kernel_prefix) => {
+            trace::explain(&format!("kernel number {number} ({name}) hangs, as EMULATED_FAULT asks"));
+            loop {
+                thread::park();
+            }
+        }
+        _ => Ok(()),
     }
 }

@@ -6,7 +6,6 @@ use super::{Launch, SharedArray, shared::Shared};
 use crate::{
     driver::{self, Allocation, Touch},
     error::{Result, ensure, error},
-    settings::SETTINGS,
     trace,
 };
 
@@ -107,7 +106,7 @@ pub struct Memory<'a> {
 }
 
 impl<'a> Memory<'a> {
-    pub fn new(launch: &'a Launch, threads: usize) -> Self {
+    pub fn new(launch: &'a Launch, threads: usize, miscomputes: bool) -> Self {
         let kernel = &launch.kernel;
         let mut end = 0usize;
         let place = |array: &SharedArray| {
@@ -128,7 +127,7 @@ impl<'a> Memory<'a> {
             sites: vec![Site::UNUSED; 2 * kernel.sites],
             words: [[0; 32]; 8],
             is_traced: trace::is_on(),
-            miscomputes: SETTINGS.miscomputes(launch.device, &kernel.name),
+            miscomputes,
         }
     }
 

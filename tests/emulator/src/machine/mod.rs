@@ -34,9 +34,10 @@ pub fn has_avx2() -> bool {
 }
 
 impl Launch {
-    pub fn run(&self) -> Result<Footprint> {
+    /// `miscomputes` negates the `f32` values that the kernel stores in global memory.
+    pub fn run(&self, miscomputes: bool) -> Result<Footprint> {
         let threads: u32 = self.block.iter().product();
-        let mut memory = Memory::new(self, threads as usize);
+        let mut memory = Memory::new(self, threads as usize, miscomputes);
         let mut warps: Vec<Warp> = (0..threads).step_by(32).map(|first| self.new_warp(first, threads)).collect();
         let [width, height, depth] = self.grid;
         // The last block runs first, to expose a kernel that counts on their order.

@@ -1,10 +1,18 @@
 //! The launch limits, and the defects that the environment can ask for.
 
-use cudarc::driver::sys::{CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CUresult::*};
+use std::{
+    sync::mpsc::{self, RecvTimeoutError},
+    thread,
+    time::Duration,
+};
+
+use cudarc::driver::sys::{
+    CUfunction, CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, CUresult::*,
+};
 
 use crate::{
     case::on,
-    gpu::{Gpu, INCREMENT, Result, cu, function},
+    gpu::{Gpu, INCREMENT, Result, cu, function, out},
 };
 
 /// It has 1 KiB of static shared memory, and would fault if it ran.
@@ -18,6 +26,19 @@ fn launch_bounded(grid: [u32; 3], block: [u32; 3], shared: u32, opts_in: bool) -
         cu!(cuFuncSetAttribute(kernel, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, shared as i32))?;
     }
     gpu.launch(kernel, grid, block, shared, &[0])
+}
+
+fn increment_named(gpu: &Gpu, name: &str) -> Result<CUfunction> {
+    function(gpu.module(&INCREMENT.replace("k(", &format!("{name}(")))?, name)
+}
+
+/// A closure that runs the kernel on `x`, directly or through a graph that is captured now.
+fn prepare(gpu: &Gpu, kernel: CUfunction, x: u64, in_graph: bool) -> Result<impl Fn() -> Result> {
+    let graph = in_graph.then(|| gpu.capture(|| gpu.run(kernel, 1, &[x]))).transpose()?;
+    Ok(move || match graph {
+        Some(graph) => cu!(cuGraphLaunch(graph, gpu.stream)),
+        None => gpu.run(kernel, 1, &[x]),
+    })
 }
 
 #[test]
@@ -92,11 +113,98 @@ fn a_bad_card_negates_the_chosen_kernels() {
     on("86:8,120:8").with("EMULATED_FAULT", "miscompute:1:norm").passes(|| {
         for (device, name, expected) in [(0, "norm_rows", 2.0), (1, "norm_rows", -2.0), (1, "add", 2.0)] {
             let gpu = Gpu::open(device)?;
-            let kernel = function(gpu.module(&INCREMENT.replace("k(", &format!("{name}(")))?, name)?;
+            let kernel = increment_named(&gpu, name)?;
             let x = gpu.upload(&[1f32])?;
             gpu.run(kernel, 1, &[x])?;
             assert_eq!(gpu.download::<f32>(x, 1)?, [expected]);
         }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs QCONV_NVRTC"]
+fn a_bad_graph_negates_the_chosen_kernels() {
+    on("86:8,70:8").with("EMULATED_FAULT", "graph-miscompute:norm").passes(|| {
+        for device in 0..2 {
+            let gpu = Gpu::open(device)?;
+            for (name, in_graph, expected) in [("norm_rows", true, -2.0), ("norm_rows", false, 2.0), ("add", true, 2.0)]
+            {
+                let x = gpu.upload(&[1f32])?;
+                prepare(&gpu, increment_named(&gpu, name)?, x, in_graph)?()?;
+                assert_eq!(gpu.download::<f32>(x, 1)?, [expected]);
+            }
+        }
+        Ok(())
+    });
+}
+
+#[test]
+#[ignore = "needs QCONV_NVRTC"]
+fn the_chosen_kernel_crashes_when_it_runs() {
+    for in_graph in [false, true] {
+        on("86:8").with("EMULATED_FAULT", "crash:norm").fails(
+            CUDA_ERROR_ILLEGAL_ADDRESS,
+            &["(norm_rows) fails"],
+            || {
+                let gpu = Gpu::open(0)?;
+                let x = gpu.upload(&[1f32])?;
+                let [sound, crashing] = ["add_norm", "norm_rows"]
+                    .map(|name| prepare(&gpu, increment_named(&gpu, name).unwrap(), x, in_graph).unwrap());
+                assert_eq!([sound().is_ok(), crashing().is_ok()], [true, false]);
+                gpu.allocate(4).map(drop)
+            },
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs QCONV_NVRTC"]
+fn the_chosen_kernel_hangs_when_it_runs() {
+    for in_graph in [false, true] {
+        on("86:8").with("EMULATED_FAULT", "hang:norm").passes(|| {
+            let (finished, finishes) = mpsc::channel();
+            thread::spawn(move || -> Result {
+                let gpu = Gpu::open(0)?;
+                let x = gpu.upload(&[1f32])?;
+                let sound = prepare(&gpu, increment_named(&gpu, "add_norm")?, x, in_graph)?;
+                let hanging = prepare(&gpu, increment_named(&gpu, "norm_rows")?, x, in_graph)?;
+                finished.send(sound()).unwrap();
+                finished.send(hanging()).unwrap();
+                Ok(())
+            });
+            finishes.recv().unwrap()?;
+            assert_eq!(finishes.recv_timeout(Duration::from_millis(500)), Err(RecvTimeoutError::Timeout));
+            let gpu = Gpu::open(0)?;
+            gpu.run(gpu.kernel(INCREMENT)?, 1, &[gpu.upload(&[1f32])?])
+        });
+    }
+}
+
+#[test]
+#[ignore = "needs QCONV_NVRTC"]
+fn kernels_still_run_when_no_graph_can_be_made() {
+    on("86:8").with("EMULATED_FAULT", "capture").passes(|| {
+        let gpu = Gpu::open(0)?;
+        let kernel = gpu.kernel(INCREMENT)?;
+        let x = gpu.upload(&[1f32])?;
+        for _ in 0..2 {
+            assert_eq!(gpu.capture(|| gpu.run(kernel, 1, &[x])).unwrap_err().0, CUDA_ERROR_OUT_OF_MEMORY);
+        }
+        gpu.run(kernel, 1, &[x])?;
+        gpu.download::<f32>(x, 1).map(|values| assert_eq!(values, [2.0]))
+    });
+}
+
+#[test]
+#[ignore = "needs QCONV_NVRTC"]
+fn the_chosen_module_finds_no_memory_once() {
+    on("86:8").with("EMULATED_FAULT", "module-memory:2").passes(|| {
+        let gpu = Gpu::open(0)?;
+        let cubin = out(|module| cu!(cuModuleLoadData(module, c"\x7fELF".as_ptr().cast())));
+        assert_eq!(cubin.unwrap_err().0, CUDA_ERROR_NO_BINARY_FOR_GPU);
+        let errors = [(); 4].map(|()| gpu.module(INCREMENT).err().map(|error| error.0));
+        assert_eq!(errors, [None, Some(CUDA_ERROR_OUT_OF_MEMORY), None, None]);
         Ok(())
     });
 }
