@@ -7,7 +7,7 @@ use super::{
     access::space,
     mnemonic::Mnemonic,
     operands::Operands,
-    rounding::{Exact, Rounding, half_to_f32},
+    rounding::{Exact, Rounding, flush, half_to_f32},
     scalar::{accepted_outcomes, outcome},
     vectorized,
 };
@@ -85,6 +85,11 @@ pub fn decode(mnemonic: &Mnemonic, operands: &mut Operands) -> Option<Compute> {
             let shift = if mnemonic.has("to") { base.wrapping_neg() } else { base };
             lanewise!(operands, |a: u64| a.wrapping_add(shift))
         }
+        // Part of `expf`. A subnormal operand gives 1 whether it is flushed or not.
+        ("ex2", 32) if mnemonic.has("ftz") => {
+            lanewise!(operands, |a: f32| flush(a.exp2().to_bits() as u64, Type::F32) as u32)
+        }
+        _ if mnemonic.has("ftz") => None,
         ("setp", _) => compare(accepted_outcomes(mnemonic)?, first, operands),
         ("cvt", _) => convert(mnemonic, first, last, operands),
         _ if mnemonic.has("sat") || mnemonic.has("NaN") => None,
@@ -134,8 +139,7 @@ fn compare(accepted: u32, of: Type, operands: &mut Operands) -> Option<Compute> 
 fn convert(mnemonic: &Mnemonic, to: Type, from: Type, operands: &mut Operands) -> Option<Compute> {
     use Kind::{Float, Signed, Unsigned};
     let (extend, fit) = (extender(from), extender(to));
-    let mode = mnemonic.modifiers.iter().copied().filter(|&modifier| modifier != "ftz").collect::<Vec<_>>();
-    match ((to.kind, to.bits), (from.kind, from.bits), &mode[..]) {
+    match ((to.kind, to.bits), (from.kind, from.bits), &mnemonic.modifiers[..]) {
         ((Signed | Unsigned, ..=32), (Signed | Unsigned, ..=32), []) => lanewise!(operands, |a: u32| fit(extend(a))),
         ((Signed | Unsigned, ..=32), (Signed | Unsigned, 64), []) => lanewise!(operands, |a: u64| fit(a as u32)),
         ((Signed | Unsigned, 64), (Signed | Unsigned, _), []) => {

@@ -1,11 +1,17 @@
-//! Floating-point arithmetic and conversions, for one lane. `.approx` is computed exactly and `.ftz` is ignored.
+//! Floating-point arithmetic and conversions, for one lane. `.approx` is computed exactly.
 
 use super::{
     Scalar,
     mnemonic::Mnemonic,
-    rounding::{Exact, Rounding, widen},
+    rounding::{Exact, Rounding, flush, widen},
 };
 use crate::ptx::Type;
+
+/// Flushes a value of `format` if the instruction has `.ftz`, which in a conversion covers only `f32`.
+pub fn flusher(mnemonic: &Mnemonic, format: Type) -> impl Fn(u64) -> u64 + Copy + use<> {
+    let flushes = mnemonic.has("ftz") && (mnemonic.name != "cvt" || format == Type::F32);
+    move |bits| if flushes { flush(bits, format) } else { bits }
+}
 
 pub fn arithmetic(mnemonic: &Mnemonic, format: Type) -> Option<Scalar> {
     let (rounding, saturates) = (Rounding::of(mnemonic), mnemonic.has("sat"));
@@ -34,9 +40,10 @@ pub fn arithmetic(mnemonic: &Mnemonic, format: Type) -> Option<Scalar> {
         "max" => |a, b, _| a.max(b).into(),
         _ => return None,
     };
+    let flush = flusher(mnemonic, format);
     let element = move |[a, b, c, _]: [u64; 4]| {
-        let result = compute(widen(a, format), widen(b, format), widen(c, format));
-        saturate(result, saturates).round(format, rounding)
+        let read = |bits| widen(flush(bits), format);
+        flush(saturate(compute(read(a), read(b), read(c)), saturates).round(format, rounding))
     };
     Some(match format.paired {
         true => Box::new(move |operands| element(operands) | element(operands.map(|bits| bits >> 16)) << 16),
@@ -60,7 +67,7 @@ fn saturate(value: Exact, saturates: bool) -> Exact {
 pub fn convert(mnemonic: &Mnemonic, to: Type, from: Type) -> Scalar {
     let (rounding, saturates) = (Rounding::of(mnemonic), mnemonic.has("sat"));
     let to_integer = mnemonic.modifiers.iter().any(|modifier| modifier.ends_with('i'));
-    let element = move |bits: u64| match (from.is_float(), to.is_float()) {
+    let converted = move |bits: u64| match (from.is_float(), to.is_float()) {
         (false, false) if saturates => to.saturate(from.integer(bits)),
         (false, false) => to.extend(from.extend(bits)),
         (false, true) => saturate(Exact::integer(from.integer(bits)), saturates).round(to, rounding),
@@ -70,6 +77,8 @@ pub fn convert(mnemonic: &Mnemonic, to: Type, from: Type) -> Scalar {
             saturate(if to_integer { rounding.to_integer(value) } else { value }.into(), saturates).round(to, rounding)
         }
     };
+    let [flush_source, flush_result] = [from, to].map(|format| flusher(mnemonic, format));
+    let element = move |bits| flush_result(converted(flush_source(bits)));
     match to.paired {
         true => Box::new(move |[high, low, ..]| element(high) << 16 | element(low)),
         false => Box::new(move |[bits, ..]| element(bits)),

@@ -108,6 +108,18 @@ fn narrow(value: f64, to: Type, rounding: Rounding) -> u64 {
     (sign | magnitude) << (to.bits as i64 - 1 - exponent_bits - fraction_bits)
 }
 
+/// What `.ftz` does to a value: a subnormal one becomes a zero of the same sign.
+#[inline(always)]
+pub fn flush(bits: u64, format: Type) -> u64 {
+    let exponent = match (format.kind, format.bits) {
+        (Kind::BrainFloat, _) => 0x7F80,
+        (_, 16) => 0x7C00,
+        (_, 32) => 0x7F80_0000,
+        _ => 0x7FF << 52,
+    };
+    if bits & exponent == 0 { bits & 1 << (format.bits - 1) } else { bits }
+}
+
 pub fn widen(bits: u64, from: Type) -> f64 {
     match (from.kind, from.bits) {
         (Kind::BrainFloat, _) => f32::from_bits((bits as u32) << 16) as f64,

@@ -73,7 +73,9 @@ fn compare(mnemonic: &Mnemonic, of: Type, when_true: u64) -> Option<Scalar> {
         _ if mnemonic.has("xor") => |a, b| a ^ b,
         _ => |a, _| a,
     };
+    let flush = float::flusher(mnemonic, of);
     Some(Box::new(move |[a, b, other, _]| {
+        let [a, b] = [a, b].map(flush);
         let found =
             if of.is_float() { outcome(widen(a, of), widen(b, of)) } else { outcome(of.integer(a), of.integer(b)) };
         if join(found & accepted != 0, other & 1 == 1) { when_true } else { 0 }

@@ -20,6 +20,8 @@ const PRELUDE: &str = r#"
     #define R(x) "r"(x)
     #define H(x) "h"(x)
     #define F(x) "f"(x)
+    #define TINY 0x1p-130f
+    __device__ u32 bits(f32 x) { return isnan(x) ? 1 : __float_as_uint(x); }
 "#;
 
 trait Number: bytemuck::Pod + std::fmt::Debug + PartialEq {

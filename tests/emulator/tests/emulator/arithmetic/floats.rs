@@ -104,6 +104,51 @@ fn conversions_and_rounding_modes_agree_with_rust() {
     ]);
 }
 
+fn flushed(value: f32) -> f32 {
+    if value.is_subnormal() { 0f32.copysign(value) } else { value }
+}
+
+/// Tells the two zeros apart, but not one NaN from another.
+fn bits(value: f32) -> u32 {
+    if value.is_nan() { 1 } else { value.to_bits() }
+}
+
+#[test]
+#[ignore = "needs QCONV_NVRTC"]
+fn ftz_flushes_subnormal_operands_and_results() {
+    // About half of the scaled values are subnormal.
+    const TINY: f32 = f32::MIN_POSITIVE / 16.0;
+    check(&[
+        exact::<f32, u32>(r#"bits(PTX(f32, "f", "mul.rn.ftz.f32 %0, %1, %2;", F(a), F(0x1p-100f)))"#, |a, _, _| {
+            bits(flushed(flushed(a) * 2f32.powi(-100)))
+        }),
+        exact::<f32, u32>(r#"bits(PTX(f32, "f", "div.rn.ftz.f32 %0, %1, %2;", F(a * TINY), F(b)))"#, |a, b, _| {
+            bits(flushed(flushed(a * TINY) / flushed(b)))
+        }),
+        exact::<f32, u32>(r#"bits(PTX(f32, "f", "cvt.rpi.ftz.f32.f32 %0, %1;", F(a * TINY)))"#, |a, _, _| {
+            bits(flushed(a * TINY).ceil())
+        }),
+        exact::<f32, f64>(r#"PTX(f64, "d", "cvt.ftz.f64.f32 %0, %1;", F(a * TINY))"#, |a, _, _| {
+            flushed(a * TINY) as f64
+        }),
+        exact::<f64, u32>(r#"bits(PTX(f32, "f", "cvt.rn.ftz.f32.f64 %0, %1;", "d"(a * TINY)))"#, |a, _, _| {
+            bits(flushed((a * TINY as f64) as f32))
+        }),
+        // Subnormal halves survive a conversion's `.ftz`.
+        exact::<f32, u16>(r#"PTX(u16, "h", "cvt.rn.ftz.f16.f32 %0, %1;", F(a))"#, |a, _, _| to_f16(a)),
+        exact::<f32, u32>(
+            r#"PTX(u32, "r", "{ .reg .pred p; setp.gt.ftz.f32 p, %1, %2; selp.u32 %0, 1, 0, p; }", F(a * TINY), F(0.f))"#,
+            |a, _, _| (flushed(a * TINY) > 0.0) as u32,
+        ),
+        near::<u8, f32>(r#"PTX(f32, "f", "ex2.approx.ftz.f32 %0, %1;", F(-0.5f - a))"#, 1, |a, _, _| {
+            flushed((-0.5 - a as f32).exp2())
+        }),
+        near::<u8, f32>(r#"PTX(f32, "f", "ex2.approx.f32 %0, %1;", F(-0.5f - a))"#, 1, |a, _, _| {
+            (-0.5 - a as f32).exp2()
+        }),
+    ]);
+}
+
 fn to_f16(value: f32) -> u16 {
     if value.is_nan() { 0x7FFF } else { f16::from_f32(value).to_bits() }
 }
