@@ -177,8 +177,13 @@ fn float(mnemonic: &Mnemonic, format: Type, operands: &mut Operands) -> Option<C
         ("mul", Type::F32, _) => lanewise!(operands, |a: f32, b: f32| a * b),
         ("div", Type::F32, _) => lanewise!(operands, |a: f32, b: f32| a / b),
         ("fma", Type::F32, _) => lanewise!(operands, |a: f32, b: f32, c: f32| a.mul_add(b, c)),
-        ("min", Type::F32, _) => lanewise!(operands, |a: f32, b: f32| a.min(b)),
-        ("max", Type::F32, _) => lanewise!(operands, |a: f32, b: f32| a.max(b)),
+        // Equal operands differ at most in the sign of zero, and -0 is the lower.
+        ("min", Type::F32, _) => {
+            lanewise!(operands, |a: f32, b: f32| if a == b { a.to_bits() | b.to_bits() } else { a.min(b).to_bits() })
+        }
+        ("max", Type::F32, _) => {
+            lanewise!(operands, |a: f32, b: f32| if a == b { a.to_bits() & b.to_bits() } else { a.max(b).to_bits() })
+        }
         ("copysign", Type::F32, _) => lanewise!(operands, |a: f32, b: f32| b.copysign(a)),
         ("neg", Type::F32, _) => lanewise!(operands, |a: f32| -a),
         ("abs", Type::F32, _) => lanewise!(operands, |a: f32| a.abs()),

@@ -34,10 +34,10 @@ pub fn arithmetic(mnemonic: &Mnemonic, format: Type) -> Option<Scalar> {
         "neg" => |a, _, _| (-a).into(),
         "abs" => |a, _, _| a.abs().into(),
         "copysign" => |a, b, _| b.copysign(a).into(),
-        "min" if mnemonic.has("NaN") => |a, b, _| if a.is_nan() || a < b { a } else { b }.into(),
-        "max" if mnemonic.has("NaN") => |a, b, _| if a.is_nan() || a > b { a } else { b }.into(),
-        "min" => |a, b, _| a.min(b).into(),
-        "max" => |a, b, _| a.max(b).into(),
+        "min" if mnemonic.has("NaN") => |a, b, _| if a.is_nan() || is_below(a, b) { a } else { b }.into(),
+        "max" if mnemonic.has("NaN") => |a, b, _| if a.is_nan() || is_below(b, a) { a } else { b }.into(),
+        "min" => |a, b, _| if b.is_nan() || is_below(a, b) { a } else { b }.into(),
+        "max" => |a, b, _| if b.is_nan() || is_below(b, a) { a } else { b }.into(),
         _ => return None,
     };
     let flush = flusher(mnemonic, format);
@@ -49,6 +49,11 @@ pub fn arithmetic(mnemonic: &Mnemonic, format: Type) -> Option<Scalar> {
         true => Box::new(move |operands| element(operands) | element(operands.map(|bits| bits >> 16)) << 16),
         false => Box::new(element),
     })
+}
+
+/// The order of `min` and `max`, in which -0 is below +0.
+fn is_below(a: f64, b: f64) -> bool {
+    a < b || a == b && a.is_sign_negative()
 }
 
 fn quotient(a: f64, b: f64) -> Exact {
@@ -71,6 +76,10 @@ pub fn convert(mnemonic: &Mnemonic, to: Type, from: Type) -> Scalar {
         (false, false) if saturates => to.saturate(from.integer(bits)),
         (false, false) => to.extend(from.extend(bits)),
         (false, true) => saturate(Exact::integer(from.integer(bits)), saturates).round(to, rounding),
+        // A NaN gives 0 only when both types are narrower than 64 bits.
+        (true, false) if widen(bits, from).is_nan() && (from.bits == 64 || to.bits == 64) => {
+            to.extend(1 << (to.bits - 1))
+        }
         (true, false) => to.saturate(rounding.to_integer(widen(bits, from)) as i128),
         (true, true) => {
             let value = widen(bits, from);

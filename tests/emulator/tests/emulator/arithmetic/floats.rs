@@ -67,7 +67,12 @@ fn conversions_and_rounding_modes_agree_with_rust() {
         exact::<f32, i32>("__float2int_rz(a)", |a, _, _| a as i32),
         exact::<f32, i32>("__float2int_rd(a)", |a, _, _| a.floor() as i32),
         exact::<f32, u32>("__float2uint_ru(a)", |a, _, _| a.ceil() as u32),
-        exact::<f64, i64>("isnan(a) ? 0 : __double2ll_rn(a)", |a, _, _| a.round_ties_even() as i64),
+        exact::<f64, i64>(
+            "__double2ll_rn(a)",
+            |a, _, _| if a.is_nan() { i64::MIN } else { a.round_ties_even() as i64 },
+        ),
+        exact::<f64, i32>("__double2int_rz(a)", |a, _, _| if a.is_nan() { i32::MIN } else { a as i32 }),
+        exact::<f32, u64>("__float2ull_rn(a)", |a, _, _| if a.is_nan() { 1 << 63 } else { a.round_ties_even() as u64 }),
         exact::<f32, i32>(r#"PTX(i32, "r", "cvt.rni.sat.s8.f32 %0, %1;", F(a))"#, |a, _, _| {
             a.round_ties_even() as i8 as i32
         }),
@@ -146,6 +151,17 @@ fn ftz_flushes_subnormal_operands_and_results() {
         near::<u8, f32>(r#"PTX(f32, "f", "ex2.approx.f32 %0, %1;", F(-0.5f - a))"#, 1, |a, _, _| {
             (-0.5 - a as f32).exp2()
         }),
+    ]);
+}
+
+#[test]
+#[ignore = "needs QCONV_NVRTC"]
+fn min_and_max_put_negative_zero_below_zero() {
+    check(&[
+        exact::<i32, u8>("signbit(fminf(a * 0.f, b * 0.f)) != 0", |a, b, _| (a < 0 || b < 0) as u8),
+        exact::<i32, u8>("signbit(fmaxf(a * 0.f, b * 0.f)) != 0", |a, b, _| (a < 0 && b < 0) as u8),
+        exact::<i32, u8>("signbit(fmin(a * 0., b * 0.)) != 0", |a, b, _| (a < 0 || b < 0) as u8),
+        exact::<i32, u8>("signbit(fmax(a * 0., b * 0.)) != 0", |a, b, _| (a < 0 && b < 0) as u8),
     ]);
 }
 
