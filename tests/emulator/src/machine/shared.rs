@@ -11,11 +11,11 @@ const WINDOW_BITS: u32 = 20;
 const LANE: u32 = 31;
 const SEVERAL_WARPS: u32 = 1 << 10;
 const SEVERAL_LANES: u32 = 1 << 11;
+/// Marks a write that races with plain accesses and not with atomics.
+const ATOMIC: u32 = 1 << 12;
 const TICK: u32 = 1 << 13;
-const WHO: u32 = TICK - 1;
+const WHO: u32 = ATOMIC - 1;
 const WARP: u32 = WHO & !LANE & !SEVERAL_LANES;
-/// All atomic accesses count as one thread's, so they race with plain accesses and not with each other.
-pub const ATOMIC_THREAD: u32 = 1 << 12;
 
 #[derive(Clone, Copy)]
 pub struct SharedArray {
@@ -180,27 +180,57 @@ impl Shared {
         None
     }
 
+    /// Records an atomic's read and write of `bytes` bytes at `offset` in the array that begins at `start`.
+    pub fn record_atomic(&mut self, start: usize, offset: usize, bytes: usize, thread: u32, warp: Accessor) -> Result {
+        let order = self.order(warp);
+        for byte in (offset..offset + bytes).step_by(1 << self.cell_bits) {
+            let cell = (start + byte) >> self.cell_bits;
+            let write = self.writes[cell];
+            if write & ATOMIC == 0 && order.is_unordered(write, thread) {
+                return Err(race(byte, write, "wrote"));
+            } else if write < self.block_start {
+                return Err(uninitialised(byte));
+            } else if order.is_unordered(self.reads[cell], thread) {
+                return Err(race(byte, self.reads[cell], "read"));
+            }
+            let kind = match write {
+                _ if write < order.block => ATOMIC,
+                // The plain write must still race with other threads' atomics.
+                _ if write & ATOMIC == 0 => 0,
+                _ if write & WHO == thread => ATOMIC,
+                _ => ATOMIC | SEVERAL_WARPS,
+            };
+            self.writes[cell] = self.now | kind | thread;
+        }
+        Ok(())
+    }
+
     /// Says why `record` refused an access at `offset` in the array that begins at `start`.
     #[cold]
     pub fn explain(&self, start: usize, offset: usize, is_write: bool, thread: u32, warp: Accessor) -> Error {
-        let name = |stamp: u32| match stamp & WHO {
-            ATOMIC_THREAD => "an atomic".into(),
-            thread @ ..SEVERAL_WARPS => format!("thread {thread}"),
-            _ => "several threads".into(),
-        };
         let fault_at = |byte: usize| {
             let cell = (start + byte) >> self.cell_bits;
-            let race = |stamp, verb| {
-                let other = name(stamp);
-                error!(LaunchFailed, "shared-memory race at byte {byte}: {other} {verb} it with no barrier since")
-            };
             match (self.writes[cell], self.reads[cell]) {
-                (write, _) if self.order(warp).is_unordered(write, thread) => Some(race(write, "wrote")),
-                (_, read) if is_write => self.order(warp).is_unordered(read, thread).then(|| race(read, "read")),
-                (write, _) => (write < self.block_start)
-                    .then(|| error!(LaunchFailed, "read of uninitialised shared memory at byte {byte}")),
+                (write, _) if self.order(warp).is_unordered(write, thread) => Some(race(byte, write, "wrote")),
+                (_, read) if is_write => self.order(warp).is_unordered(read, thread).then(|| race(byte, read, "read")),
+                (write, _) => (write < self.block_start).then(|| uninitialised(byte)),
             }
         };
         (offset..self.bytes.len() - start).find_map(fault_at).expect("`record` found a fault")
     }
+}
+
+#[cold]
+fn race(byte: usize, stamp: u32, verb: &str) -> Error {
+    let other = match stamp & WHO {
+        _ if stamp & ATOMIC != 0 => "an atomic".into(),
+        thread @ ..SEVERAL_WARPS => format!("thread {thread}"),
+        _ => "several threads".into(),
+    };
+    error!(LaunchFailed, "shared-memory race at byte {byte}: {other} {verb} it with no barrier since")
+}
+
+#[cold]
+fn uninitialised(byte: usize) -> Error {
+    error!(LaunchFailed, "read of uninitialised shared memory at byte {byte}")
 }

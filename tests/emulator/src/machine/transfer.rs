@@ -3,7 +3,7 @@
 use super::{
     Mask, Space, each_lane, lanes,
     memory::{Backing, Memory, Site},
-    shared::{ATOMIC_THREAD, Accessor},
+    shared::Accessor,
     warp::Warp,
 };
 use crate::{
@@ -130,10 +130,15 @@ impl Memory<'_> {
                 (data, 0)
             }
             Backing::Shared { start } => {
-                let thread =
-                    |lane: usize| if request.is_atomic { ATOMIC_THREAD } else { warp.first_thread + lane as u32 };
+                let thread = |lane: usize| warp.first_thread + lane as u32;
                 let accesses = each_lane(group).map(|lane| (start + offsets[lane], thread(lane)));
-                if let Some(refused) = self.shared.record::<BYTES, WRITE>(accesses, warp) {
+                if request.is_atomic {
+                    // Its read is recorded for its write too.
+                    for lane in each_lane(group).filter(|_| !WRITE) {
+                        let recorded = self.shared.record_atomic(start, offsets[lane], BYTES, thread(lane), warp);
+                        recorded.map_err(|error| request.blame(lane, error))?;
+                    }
+                } else if let Some(refused) = self.shared.record::<BYTES, WRITE>(accesses, warp) {
                     let lane = each_lane(group).nth(refused).unwrap_or(0);
                     return Err(
                         request.blame(lane, self.shared.explain(start, offsets[lane], WRITE, thread(lane), warp))

@@ -65,10 +65,28 @@ fn shared_memory_races_are_caught() {
 
 #[test]
 #[ignore = "needs QCONV_NVRTC"]
+fn an_atomic_races_only_with_other_threads() {
+    let race = |body, phrase| planted("86:8", body, CUDA_ERROR_LAUNCH_FAILED, &["shared-memory race at byte", phrase]);
+    race("s[t] = t; atomicAdd(s + (t ^ BUG), 1); x[t] = s[t];", "thread 1 wrote it");
+    race(
+        "s[t] = t; __syncthreads(); atomicAdd(s + t, 1); atomicAdd(s + t, 2); x[t] = s[t ^ BUG];",
+        "an atomic wrote it",
+    );
+    // A thread's own atomic hides neither its plain write nor another thread's atomic.
+    race("s[t] = t; atomicAdd(s + t, 1); if (t == 1) atomicAdd(s + 1 - BUG, 1);", "thread 0 wrote it");
+    race(
+        "s[t] = t; __syncthreads(); if (t == 63 || BUG) atomicAdd(s, 1); if (t == 63) x[t] = s[0];",
+        "an atomic wrote it",
+    );
+}
+
+#[test]
+#[ignore = "needs QCONV_NVRTC"]
 fn uninitialised_memory_is_caught() {
     let unset = |body, phrase| planted("86:8", body, CUDA_ERROR_LAUNCH_FAILED, &[phrase]);
     unset("x[t] = y[t % (60 + BUG)];", "uninitialised global memory at byte 240");
     unset("if (t != 5 || !BUG) s[t] = t; __syncthreads(); x[t] = s[t ^ 1];", "uninitialised shared memory at byte 20");
+    unset("if (t != 3 || !BUG) s[t] = t; x[t] = atomicAdd(s + t, 1);", "uninitialised shared memory at byte 12");
     // The block that runs first leaves nothing to the other.
     unset("if (blockIdx.x || !BUG) s[t] = t; __syncthreads(); x[t] = s[t ^ 1];", "uninitialised shared memory");
     on("86:8").fails(CUDA_ERROR_LAUNCH_FAILED, &["uninitialised global memory at byte 7"], || {
