@@ -142,7 +142,7 @@ fn ftz_flushes_subnormal_operands_and_results() {
         // Subnormal halves survive a conversion's `.ftz`.
         exact::<f32, u16>(r#"PTX(u16, "h", "cvt.rn.ftz.f16.f32 %0, %1;", F(a))"#, |a, _, _| to_f16(a)),
         exact::<f32, u32>(
-            r#"PTX(u32, "r", "{ .reg .pred p; setp.gt.ftz.f32 p, %1, %2; selp.u32 %0, 1, 0, p; }", F(a * TINY), F(0.f))"#,
+            r#"PTX(u32, "r", "{.reg .pred p; setp.gt.ftz.f32 p, %1, %2; selp.u32 %0, 1, 0, p;}", F(a * TINY), F(0.f))"#,
             |a, _, _| (flushed(a * TINY) > 0.0) as u32,
         ),
         near::<u8, f32>(r#"PTX(f32, "f", "ex2.approx.ftz.f32 %0, %1;", F(-0.5f - a))"#, 1, |a, _, _| {
