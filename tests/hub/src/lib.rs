@@ -32,6 +32,10 @@ pub enum Fault {
     Body(String),
     /// The whole file, as a 206 whatever range was asked for.
     WrongRange,
+    /// The range that was asked for, with status 200, and with only those headers that are set here.
+    SliceAs200 { content_range: bool, content_length: bool },
+    /// The range that was asked for, under this `Content-Range`.
+    ContentRange(String),
     /// 302 to this location.
     Redirect(String),
     /// The storage keeps half of an upload, and reports success.
@@ -80,7 +84,13 @@ struct State {
     accounts: HashMap<String, Access>,
     private: HashSet<String>,
     storage: writes::Storage,
+    expired_tokens: HashSet<String>,
     gated: bool,
+    /// The routes that take only the name of a branch or tag.
+    hidden_commits: Vec<&'static str>,
+    omit_commit_header: bool,
+    /// Part of a path, and the repository and commit whose `main` a request for it moves.
+    pending_move: Option<(String, String, String)>,
     page_size: Option<usize>,
     ignore_range: bool,
     redirect_files: bool,
@@ -131,7 +141,7 @@ impl TestHub {
         Self { shared, running: Some((stop, thread)) }
     }
 
-    /// The value for `HF_ENDPOINT`.
+    /// The value for `HF_ENDPOINT`. As `HTTP_PROXY`, it makes the hub answer for any host.
     pub fn url(&self) -> &str {
         &self.shared.url
     }
@@ -153,6 +163,28 @@ impl TestHub {
     /// Points a branch or tag at a commit.
     pub fn set_revision(&self, repo: &str, revision: &str, commit: &str) {
         self.shared.state().repos.set_revision(repo, revision, commit);
+    }
+
+    /// Points `main` at a commit just before the next request whose path contains `path_part` is answered.
+    pub fn move_main_at(&self, path_part: &str, repo: &str, commit: &str) {
+        self.shared.state().pending_move = Some((path_part.to_owned(), repo.to_owned(), commit.to_owned()));
+    }
+
+    /// These routes, of `revision`, `tree` and `resolve`, answer 404 to a commit, as a mirror that keeps only branches.
+    pub fn hide_commits(&self, routes: &[&'static str]) {
+        self.shared.state().hidden_commits = routes.to_vec();
+    }
+
+    /// Files come without `X-Repo-Commit`.
+    pub fn omit_commit_header(&self) {
+        self.shared.state().omit_commit_header = true;
+    }
+
+    /// Every request with this token gets 401, even for a public repository.
+    pub fn expire_token(&self, token: &str) {
+        let mut state = self.shared.state();
+        state.accounts.remove(token);
+        state.expired_tokens.insert(token.to_owned());
     }
 
     /// Every request without this token gets 401.

@@ -45,7 +45,7 @@ pub(crate) fn router(shared: Arc<Shared>, to_storage: bool) -> Router {
         let header = |name| request.headers.get(name).and_then(|value| value.to_str().ok());
         let mut request = Request {
             method: request.method.to_string(),
-            path: request.uri.to_string(),
+            path: request.uri.path_and_query().map(ToString::to_string).unwrap_or_default(),
             range_start: header("range")
                 .and_then(|range| range.strip_prefix("bytes=")?.split('-').next()?.parse().ok()),
             token: header("authorization").map(|value| value.trim_start_matches("Bearer ").to_owned()),
@@ -69,6 +69,9 @@ pub(crate) fn router(shared: Arc<Shared>, to_storage: bool) -> Router {
 fn respond(shared: &Shared, mut request: Request, write_fault: Option<Fault>) -> Response {
     let mut state = shared.state();
     state.requests.push(request.clone());
+    if let Some((_, repo, commit)) = state.pending_move.take_if(|(part, ..)| request.path.contains(&*part)) {
+        state.repos.set_revision(&repo, "main", &commit);
+    }
     let (mut answer, fault) = match write_fault {
         // These take the place of the write. The others spoil it or its answer.
         Some(Fault::Status(_) | Fault::RateLimit { .. } | Fault::Redirect(_)) => (Answer::new(200, ""), write_fault),
@@ -96,6 +99,15 @@ fn respond(shared: &Shared, mut request: Request, write_fault: Option<Fault>) ->
             request.range_start = Some(0);
             answer = route(shared, &state, &request);
         }
+        Some(Fault::SliceAs200 { content_range, .. }) if answer.status == 206 => {
+            answer.status = 200;
+            answer.headers.retain(|(name, _)| *content_range || *name != "content-range");
+        }
+        Some(Fault::ContentRange(range)) if answer.status == 206 => {
+            answer.headers.retain(|(name, _)| *name != "content-range");
+            answer = answer.with("content-range", range);
+        }
+        Some(Fault::SliceAs200 { .. } | Fault::ContentRange(_)) => {}
         Some(Fault::Corrupt) => {
             let mut bytes = answer.body.to_vec();
             if let Some(byte) = bytes.get_mut(answer.body.len() / 2) {
@@ -105,7 +117,10 @@ fn respond(shared: &Shared, mut request: Request, write_fault: Option<Fault>) ->
         }
         Some(Fault::Cut { .. } | Fault::Stall { .. } | Fault::StoreShort | Fault::Ignore) | None => {}
     }
-    let head = Response::builder().status(answer.status).header("content-length", answer.body.len());
+    let mut head = Response::builder().status(answer.status);
+    if !matches!(fault, Some(Fault::SliceAs200 { content_length: false, .. })) {
+        head = head.header("content-length", answer.body.len());
+    }
     let head = answer.headers.into_iter().fold(head, |head, (name, value)| head.header(name, value));
     head.body(deliver(shared, answer.body, fault)).expect("valid headers")
 }
@@ -120,6 +135,7 @@ fn deliver(shared: &Shared, mut body: Bytes, fault: Option<Fault>) -> Body {
     let (after, cut) = match fault {
         Some(Fault::Cut { after }) => (after, true),
         Some(Fault::Stall { after }) => (after, false),
+        Some(Fault::SliceAs200 { .. }) => return Body::from_stream(stream::iter([io::Result::Ok(body)])),
         _ => return body.into(),
     };
     let first = body.split_to(after.min(body.len()));
@@ -137,6 +153,9 @@ fn deliver(shared: &Shared, mut body: Bytes, fault: Option<Fault>) -> Body {
 }
 
 fn route(shared: &Shared, state: &State, request: &Request) -> Answer {
+    if request.token.as_ref().is_some_and(|token| state.expired_tokens.contains(token)) {
+        return Answer::new(401, "").with("x-error-message", "this token has expired");
+    }
     if !request.to_storage && state.token.is_some() && request.token != state.token {
         return Answer::new(401, "Invalid credentials");
     }
@@ -154,6 +173,9 @@ fn route(shared: &Shared, state: &State, request: &Request) -> Answer {
         Ok(commit) => commit,
         Err(code) => return Answer::error(404, code),
     };
+    if revision == commit.id && state.hidden_commits.contains(&kind) {
+        return Answer::new(404, "not in this mirror");
+    }
     match kind {
         "revision" => {
             let siblings: Vec<Value> = commit.files.keys().map(|name| json!({"rfilename": name})).collect();
@@ -162,6 +184,8 @@ fn route(shared: &Shared, state: &State, request: &Request) -> Answer {
             )
         }
         "tree" => tree(state, commit, &format!("{}{path}", shared.url), query),
+        // The storage knows nothing of commits.
+        "resolve" if state.omit_commit_header || request.to_storage => resolve(shared, state, commit, &file, request),
         "resolve" => resolve(shared, state, commit, &file, request).with("x-repo-commit", &commit.id),
         _ => Answer::new(404, "no such route"),
     }
