@@ -9,17 +9,19 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use qconv_format::lock::open_for_update;
-use reqwest::StatusCode;
 use reqwest::blocking::Response;
 
 use crate::cache::{RepoCache, disk_error};
 use crate::file::{CHUNK_BYTES, Hasher};
 use crate::http::{Client, header, root_cause};
+use crate::range::Range;
 use crate::retry::{Backoff, Failure, retry_notice};
 use crate::{HubConfig, HubFile, Progress, Stage};
 
 /// Whole downloads of one file that may fail its hash. The first may only have resumed from damaged bytes.
 const MAX_DAMAGED_DOWNLOADS: u32 = 3;
+/// Resumptions in a row that may be answered with something other than the file, before all of it is asked for.
+const MAX_STRAY_ANSWERS: u32 = 2;
 const POLL: Duration = Duration::from_millis(50);
 
 pub(crate) struct Download<'a> {
@@ -165,13 +167,16 @@ impl Download<'_> {
     fn transfer(&self, partial: &mut Partial, subject: &str) -> Result<(), Failure> {
         let url = self.client.file_url(self.commit, &self.file.name);
         self.report(Stage::Downloading, partial.length);
-        let mut response = self.client.get(url, partial.length, subject)?;
+        let offset = if partial.stray_answers < MAX_STRAY_ANSWERS { partial.length } else { 0 };
+        let mut response = self.client.get(url, offset, subject)?;
         self.align(partial, &response)?;
+        let may_be_a_slice = offset > 0 && header(&response, "content-range").is_none();
         let mut buffer = vec![0; CHUNK_BYTES];
         while partial.length < self.file.size {
             self.ensure_wanted()?;
             let wanted = (self.file.size - partial.length).min(CHUNK_BYTES as u64) as usize;
             match response.read(&mut buffer[..wanted]).map_err(|error| Failure::transient(root_cause(&error)))? {
+                0 if may_be_a_slice => return Err(partial.reject_range()),
                 0 => return Err(Failure::transient("the transfer ended early")),
                 count => partial.append(&buffer[..count])?,
             }
@@ -183,20 +188,22 @@ impl Download<'_> {
     /// Makes the partial file end where the response begins.
     fn align(&self, partial: &mut Partial, response: &Response) -> Result<(), Failure> {
         let size = self.file.size;
-        if response.status() == StatusCode::OK {
+        match Range::of(response) {
+            // The rest of the file, with nothing to say so.
+            Range { start: Some(0), total } if partial.length > 0 && total == Some(size - partial.length) => {
+                return Err(partial.reject_range());
+            }
             // An error page sent as a success must not cost what has already arrived.
-            if let Some(offered) = response.content_length().filter(|&offered| offered != size) {
+            Range { start: Some(0), total: Some(offered) } if offered != size => {
+                partial.stray_answers += 1;
                 return Err(Failure::transient(format!("the server offers {offered} bytes, and the hub lists {size}")));
             }
-            return Ok(partial.restart()?);
+            Range { start: Some(0), .. } => partial.restart()?,
+            Range { start, total } if start == Some(partial.length) && total.is_none_or(|total| total == size) => {}
+            _ => return Err(partial.reject_range()),
         }
-        let range = header(response, "content-range").and_then(|range| range.strip_prefix("bytes ")?.split_once('-'));
-        let start = range.and_then(|(start, _)| start.parse().ok());
-        if response.status() == StatusCode::PARTIAL_CONTENT && start == Some(partial.length) {
-            return Ok(());
-        }
-        partial.restart()?;
-        Err(Failure::transient("the server did not send the range asked for"))
+        partial.stray_answers = 0;
+        Ok(())
     }
 }
 
@@ -207,6 +214,8 @@ struct Partial<'a> {
     file: File,
     length: u64,
     hasher: Hasher,
+    /// Answers in a row that held something other than the file.
+    stray_answers: u32,
 }
 
 impl<'a> Partial<'a> {
@@ -214,7 +223,7 @@ impl<'a> Partial<'a> {
         let mut file = open_for_update(&path).map_err(|error| disk_error("create", &path, &error))?;
         let mut hasher = of.hasher();
         let length = hasher.read_all(&mut file, on_progress).map_err(|error| disk_error("read", &path, &error))?;
-        let mut partial = Self { of, path, file, length, hasher };
+        let mut partial = Self { of, path, file, length, hasher, stray_answers: 0 };
         if length > of.size {
             partial.restart()?;
         }
@@ -229,6 +238,12 @@ impl<'a> Partial<'a> {
         (self.length, self.hasher) = (0, self.of.hasher());
         let outcome = self.file.set_len(0).and_then(|()| self.file.rewind());
         self.written(outcome)
+    }
+
+    /// Starts over, since the same request would get the same answer.
+    fn reject_range(&mut self) -> Failure {
+        let cause = "the server did not send the range asked for, so the file starts over";
+        self.restart().map_or_else(Failure::Final, |()| Failure::transient(cause))
     }
 
     fn append(&mut self, bytes: &[u8]) -> Result<()> {

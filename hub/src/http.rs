@@ -87,7 +87,7 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Asks for the bytes from `offset` on. The answer is a success, or 416 to an offset.
+    /// Asks for the bytes from `offset` on. The answer is a success, or the server's refusal of an offset.
     pub(crate) fn get(&self, url: Url, offset: u64, subject: &str) -> Result<Response, Failure> {
         let ranged = |request: RequestBuilder| request.header(RANGE, format!("bytes={offset}-"));
         self.send(Method::GET, url, subject, &|request| if offset > 0 { ranged(request) } else { request })
@@ -128,7 +128,7 @@ impl<'a> Client<'a> {
             }
             let response = request.send().map_err(broken)?;
             let status = response.status();
-            if status.is_success() || (has(RANGE) && status == StatusCode::RANGE_NOT_SATISFIABLE) {
+            if status.is_success() || (has(RANGE) && matches!(status.as_u16(), 400 | 416 | 501)) {
                 return Ok(response);
             }
             match header(&response, LOCATION.as_str()).and_then(|location| url.join(location).ok()) {

@@ -15,6 +15,7 @@ mod parallel;
 mod progress;
 mod publish;
 mod pull;
+mod range;
 mod repo;
 mod retry;
 mod select;

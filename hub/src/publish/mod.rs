@@ -10,11 +10,13 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use qconv_format::{CHECKSUMS_FILE, Changes, MANIFEST_FILE, ReleaseFile, SIGNATURE_FILE, listed_names};
+use reqwest::StatusCode;
 
 use crate::file::is_commit;
-use crate::http::{Client, header, root_cause};
-use crate::listing::Listing;
+use crate::http::{Client, root_cause};
+use crate::listing::{BROKEN_HUB_HINT, Listing};
 use crate::parallel::for_each;
+use crate::range::Range;
 use crate::retry::Failure;
 use crate::select::CONFIG;
 use crate::{Hash, HubConfig, Progress, RepoId, Stage};
@@ -171,12 +173,13 @@ impl<'a> Publisher<'a> {
         let (client, subject) = (&self.api.client, format!("`{name}` of `{}`", self.api.client.repo));
         self.api.persist(&subject, || {
             let mut response = client.get(client.file_url(commit, name), start, &subject)?;
-            let stated = header(&response, "content-range").and_then(|range| range.rsplit_once('/')?.1.parse().ok());
-            let (skipped, length) = match response.status().as_u16() {
-                416 => return Ok((Vec::new(), stated)),
-                206 => (0, stated),
-                _ => (start, response.content_length()),
-            };
+            let Range { start: sent_from, total: length } = Range::of(&response);
+            if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
+                return Ok((Vec::new(), length));
+            }
+            let skipped = sent_from.and_then(|sent_from| start.checked_sub(sent_from)).with_context(|| {
+                format!("the hub does not send the range asked for of {subject}\n{BROKEN_HUB_HINT}")
+            })?;
             let mut bytes = Vec::new();
             io::copy(&mut (&mut response).take(skipped), &mut io::sink())
                 .and_then(|_| response.take(limit).read_to_end(&mut bytes))

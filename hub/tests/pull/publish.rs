@@ -259,3 +259,11 @@ fn any_short_run_of_faults_ends_in_the_right_repository() {
         site.publish();
     }
 }
+
+#[test]
+fn the_end_of_a_file_is_read_back_by_its_content_range() {
+    let site = Site::new();
+    site.world.hub.inject("/resolve/", Fault::SliceAs200 { content_range: true, content_length: true }, ALWAYS);
+    site.publish();
+    assert!(site.world.range_starts(SHARD).iter().any(|&start| start > 0));
+}

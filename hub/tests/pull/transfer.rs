@@ -24,14 +24,38 @@ fn a_server_that_ignores_or_mangles_ranges_makes_the_file_start_over() {
     world.pull();
     assert_eq!(world.range_starts(FIRST), [0, 1000]);
 
-    for fault in [Fault::WrongRange, Fault::Status(416)] {
+    let mislabelled = ["bytes 2000-39999/40000", "bytes 500-39999/40000", "bytes 1000-39999/50000", "nonsense"];
+    let unlabelled = [true, false].map(|content_length| Fault::SliceAs200 { content_range: false, content_length });
+    let faults = mislabelled.map(|range| Fault::ContentRange(range.into())).into_iter().chain(unlabelled);
+    for fault in faults.chain([400, 416, 501].map(Fault::Status)) {
         let world = World::new();
         world.hub.inject(FIRST, Fault::Cut { after: 1000 }, 1);
-        world.hub.inject(FIRST, fault, 1);
+        world.hub.inject(FIRST, fault.clone(), 1);
         world.pull();
-        assert_eq!(world.range_starts(FIRST), [0, 1000, 0]);
+        assert_eq!(world.range_starts(FIRST), [0, 1000, 0], "{fault:?}");
         assert_mentions(&world.progress.take_warnings(), &["did not send the range"]);
     }
+}
+
+#[test]
+fn a_resumption_goes_by_its_content_range_whatever_the_status() {
+    let slices = [true, false].map(|content_length| Fault::SliceAs200 { content_range: true, content_length });
+    for fault in slices.into_iter().chain([Fault::WrongRange, Fault::ContentRange("bytes 1000-39999/*".into())]) {
+        let world = World::new();
+        world.hub.inject(FIRST, Fault::Cut { after: 1000 }, 1);
+        world.hub.inject(FIRST, fault.clone(), ALWAYS);
+        world.pull();
+        assert_eq!(world.range_starts(FIRST), [0, 1000], "{fault:?}");
+    }
+}
+
+#[test]
+fn resumptions_that_keep_getting_an_error_page_give_way_to_the_whole_file() {
+    let world = World::new();
+    world.hub.inject(FIRST, Fault::Cut { after: 1000 }, 1);
+    world.hub.inject(FIRST, Fault::Body("<html>Busy</html>".into()), world.config.attempts as usize - 1);
+    world.refuses(REPO, &["1000 of 40000 bytes so far are kept"]);
+    assert_eq!(world.range_starts(FIRST), [0, 1000, 1000, 0, 0, 0]);
 }
 
 #[test]
