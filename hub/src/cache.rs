@@ -21,7 +21,7 @@ use anyhow::{Result, anyhow};
 use qconv_format::lock::{open_for_update, try_lock};
 
 use crate::file::is_commit;
-use crate::{HubFile, RepoId};
+use crate::{Hash, HubFile, RepoId};
 
 #[derive(Clone)]
 pub(crate) struct RepoCache {
@@ -76,6 +76,11 @@ impl RepoCache {
         let marker = self.folder.join(".no_exist").join(commit).join(name);
         // Nothing of ours reads the marker, and the cache may be read-only.
         let _ = create_parent(&marker).and_then(|()| File::create(&marker));
+    }
+
+    /// The hash that a snapshot has for a file, which is the name of the blob that it links to.
+    pub(crate) fn linked_hash(&self, commit: &str, name: &str) -> Option<Hash> {
+        Hash::parse(fs::read_link(self.snapshot(commit).join(name)).ok()?.file_name()?.to_str()?)
     }
 
     /// Gives a checked blob its name in the snapshot.

@@ -14,6 +14,7 @@ use reqwest::blocking::Response;
 use crate::cache::{RepoCache, disk_error};
 use crate::file::{CHUNK_BYTES, Hasher};
 use crate::http::{Client, header, root_cause};
+use crate::pin::Pin;
 use crate::range::Range;
 use crate::retry::{Backoff, Failure, retry_notice};
 use crate::{HubConfig, HubFile, Progress, Stage};
@@ -28,7 +29,7 @@ pub(crate) struct Download<'a> {
     pub config: &'a HubConfig,
     pub client: &'a Client<'a>,
     pub cache: &'a RepoCache,
-    pub commit: &'a str,
+    pub pin: &'a Pin,
     pub file: &'a HubFile,
     pub progress: &'a dyn Progress,
     /// Set when another file has failed for good.
@@ -48,7 +49,7 @@ impl Download<'_> {
         }
         self.discard_damaged()?;
         self.download()?;
-        self.cache.link(self.commit, self.file)
+        self.cache.link(&self.pin.commit, self.file)
     }
 
     fn report(&self, stage: Stage, bytes: u64) {
@@ -56,12 +57,12 @@ impl Download<'_> {
     }
 
     fn entry(&self) -> PathBuf {
-        self.cache.snapshot(self.commit).join(&self.file.name)
+        self.cache.snapshot(&self.pin.commit).join(&self.file.name)
     }
 
     fn use_cached(&self) -> Result<bool> {
         if self.is_intact(&self.cache.blob(self.file))? {
-            self.cache.link(self.commit, self.file)?;
+            self.cache.link(&self.pin.commit, self.file)?;
             return Ok(true);
         }
         let entry = self.entry();
@@ -118,12 +119,13 @@ impl Download<'_> {
         let mut partial = Partial::open(path, self.file, &|bytes| self.report(Stage::Checking, bytes))?;
         let mut damaged = 0;
         loop {
-            self.fill(&mut partial)?;
+            self.fill(&mut partial).or_else(|error| self.pin.ensure_unmoved(self.client).and(Err(error)))?;
             let found = partial.hasher.hash();
             if found == *expected {
                 return partial.keep_as(&self.cache.blob(self.file));
             }
             partial.restart()?;
+            self.pin.ensure_unmoved(self.client)?;
             damaged += 1;
             ensure!(
                 damaged < MAX_DAMAGED_DOWNLOADS,
@@ -165,10 +167,9 @@ impl Download<'_> {
     }
 
     fn transfer(&self, partial: &mut Partial, subject: &str) -> Result<(), Failure> {
-        let url = self.client.file_url(self.commit, &self.file.name);
         self.report(Stage::Downloading, partial.length);
         let offset = if partial.stray_answers < MAX_STRAY_ANSWERS { partial.length } else { 0 };
-        let mut response = self.client.get(url, offset, subject)?;
+        let mut response = self.pin.get(self.client, &self.file.name, offset, subject)?;
         self.align(partial, &response)?;
         let may_be_a_slice = offset > 0 && header(&response, "content-range").is_none();
         let mut buffer = vec![0; CHUNK_BYTES];

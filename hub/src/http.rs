@@ -2,6 +2,7 @@
 
 use std::error::Error;
 use std::io::Read;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
@@ -9,6 +10,7 @@ use reqwest::blocking::{RequestBuilder, Response};
 use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, LOCATION, RANGE, RETRY_AFTER};
 use reqwest::{Method, StatusCode, Url, redirect};
 
+use crate::file::is_commit;
 use crate::retry::{Failure, Transient};
 use crate::{HubConfig, RepoId, Token};
 
@@ -32,12 +34,17 @@ impl Refusal {
     }
 }
 
+/// Among a response's extensions: the commit that the hub named for it, which may have been in a redirect.
+#[derive(Clone)]
+pub(crate) struct ServedCommit(pub String);
+
 /// Speaks to one hub about one repository.
 pub(crate) struct Client<'a> {
     http: reqwest::blocking::Client,
     endpoint: Url,
     token: Option<&'a Token>,
     pub repo: &'a RepoId,
+    is_repo_found: AtomicBool,
 }
 
 impl<'a> Client<'a> {
@@ -61,7 +68,16 @@ impl<'a> Client<'a> {
                 let cause = root_cause(&error);
                 anyhow!("cannot set up HTTPS: {cause}\nhint: install the system's CA certificates or set SSL_CERT_FILE")
             })?;
-        Ok(Self { http, endpoint, token: config.token.as_ref(), repo })
+        Ok(Self { http, endpoint, token: config.token.as_ref(), repo, is_repo_found: AtomicBool::new(false) })
+    }
+
+    /// The hub has described the repository, so no later refusal means that it is missing.
+    pub(crate) fn mark_repo_found(&self) {
+        self.is_repo_found.store(true, Ordering::Relaxed);
+    }
+
+    pub(crate) fn is_repo_found(&self) -> bool {
+        self.is_repo_found.load(Ordering::Relaxed)
     }
 
     /// The hub's address, fit to print.
@@ -73,6 +89,10 @@ impl<'a> Client<'a> {
         let mut url = self.endpoint.clone();
         url.path_segments_mut().expect("an http URL has a path").pop_if_empty().extend(segments);
         url
+    }
+
+    pub(crate) fn api_url(&self, route: &str, last: &str) -> Url {
+        self.url(["api", "models", self.repo.owner(), self.repo.name(), route, last])
     }
 
     pub(crate) fn file_url(&self, revision: &str, name: &str) -> Url {
@@ -116,6 +136,7 @@ impl<'a> Client<'a> {
         complete: &dyn Fn(RequestBuilder) -> RequestBuilder,
     ) -> Result<Response, Failure> {
         let broken = |error: reqwest::Error| Failure::transient(root_cause(&error.without_url()));
+        let mut served = None;
         for _ in 0..=MAX_REDIRECTS {
             self.ensure_secure(&url, subject)?;
             let mut request =
@@ -126,9 +147,14 @@ impl<'a> Client<'a> {
             if let Some(token) = self.token.filter(|_| url.origin() == self.endpoint.origin() && !has(AUTHORIZATION)) {
                 request = request.bearer_auth(token.secret());
             }
-            let response = request.send().map_err(broken)?;
+            let mut response = request.send().map_err(broken)?;
+            let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
+            served = served.or(commit.map(|commit| ServedCommit(commit.to_owned())));
             let status = response.status();
             if status.is_success() || (has(RANGE) && matches!(status.as_u16(), 400 | 416 | 501)) {
+                if let Some(served) = served {
+                    response.extensions_mut().insert(served);
+                }
                 return Ok(response);
             }
             match header(&response, LOCATION.as_str()).and_then(|location| url.join(location).ok()) {
@@ -168,6 +194,7 @@ impl<'a> Client<'a> {
             (401, Some("GatedRepo")) => {
                 ("the model is gated and no token was given", format!("accept its terms at {page}, then set HF_TOKEN"))
             }
+            (401, _) if self.is_repo_found() => ("it takes a token, and none was given", "set HF_TOKEN".into()),
             (401, _) => (
                 "the repository is private or does not exist, and no token was given",
                 "check the spelling; for a private model set HF_TOKEN".into(),
@@ -176,11 +203,11 @@ impl<'a> Client<'a> {
                 "access is denied, as for a gated model whose terms are not accepted",
                 format!("request access at {page}, and set HF_TOKEN to a token that may read it"),
             ),
+            (404, _) if self.is_repo_found() => {
+                ("it is listed but not served", "try again later; a mirror may be incomplete".into())
+            }
             (404, Some("RevisionNotFound")) => {
                 ("there is no such branch, tag or commit", format!("pick a revision at {page}, or leave it out"))
-            }
-            (404, Some("EntryNotFound")) => {
-                ("the file is listed but not served", "try again later; a mirror may be incomplete".into())
             }
             (404, _) => (
                 "it does not exist, or is hidden from this account",

@@ -1,33 +1,24 @@
-//! Pins a revision to a commit and lists that commit's files.
+//! The files of one commit.
 
 use std::collections::{BTreeMap, HashSet};
-use std::io::Read;
 
 use anyhow::{Context, Result, anyhow};
-use reqwest::Url;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
 
-use crate::file::is_commit;
-use crate::http::{Client, root_cause};
+use crate::http::Client;
+use crate::page::page;
+use crate::pin::Pin;
 use crate::retry::{Backoff, Failure};
 use crate::{Hash, HubFile, Progress};
 
-const MAX_PAGE_BYTES: u64 = 64 << 20;
 const MAX_PAGES: usize = 1000;
 pub(crate) const BROKEN_HUB_HINT: &str = "hint: check that HF_ENDPOINT is a Hugging Face hub";
 
 pub(crate) struct Listing {
-    pub commit: String,
-    /// `None` if the hub does not say.
-    pub private: Option<bool>,
+    pub pin: Pin,
+    /// The hub would list only the branch or tag, so it takes the hub's word that these files are the commit's.
+    pub is_by_name: bool,
     entries: BTreeMap<String, Entry>,
-}
-
-#[derive(Deserialize)]
-struct Revision {
-    sha: String,
-    private: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -53,13 +44,19 @@ impl Listing {
     pub(crate) fn fetch(
         client: &Client,
         revision: &str,
-        backoff: Backoff,
+        mut backoff: Backoff,
         progress: &dyn Progress,
     ) -> Result<Self, Failure> {
-        let mut api = Api { client, backoff, progress };
-        let Revision { sha: commit, private } = api.revision(revision)?;
-        let entries = api.entries(&commit)?;
-        Ok(Self { commit, private, entries })
+        backoff.run(&format!("`{}`", client.repo), progress, || Self::try_fetch(client, revision))
+    }
+
+    fn try_fetch(client: &Client, revision: &str) -> Result<Self, Failure> {
+        let pin = Pin::fetch(client, revision)?;
+        let (entries, is_by_name) = match entries(client, &pin.commit) {
+            Err(failure) if failure.is_not_found() => (entries_by_name(client, &pin)?, true),
+            listed => (listed?, false),
+        };
+        Ok(Self { pin, is_by_name, entries })
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
@@ -80,68 +77,33 @@ impl Listing {
     }
 }
 
-struct Api<'a> {
-    client: &'a Client<'a>,
-    backoff: Backoff,
-    progress: &'a dyn Progress,
-}
-
-impl Api<'_> {
-    fn url(&self, route: &str, revision: &str) -> Url {
-        self.client.url(["api", "models", self.client.repo.owner(), self.client.repo.name(), route, revision])
-    }
-
-    fn revision(&mut self, revision: &str) -> Result<Revision, Failure> {
-        let repo = self.client.repo;
-        let (Revision { sha, private }, _) = self.page(&self.url("revision", revision))?;
-        if !is_commit(&sha) || (is_commit(revision) && sha != revision) {
-            let sha = self.client.printable(&sha);
-            return Err(
-                anyhow!("the hub says `{repo}` is at `{sha}`, which is not its commit\n{BROKEN_HUB_HINT}").into()
-            );
+/// They count only if the name stands for the commit afterwards too. A mirror's gaps come and go, so a 404 is transient.
+fn entries_by_name(client: &Client, pin: &Pin) -> Result<BTreeMap<String, Entry>, Failure> {
+    let Pin { commit, name, .. } = pin;
+    match entries(client, name).and_then(|entries| Ok((entries, pin.moved_to(client)?))) {
+        Ok((entries, None)) => Ok(entries),
+        Ok((_, Some(now))) => {
+            Err(Failure::transient(format!("the hub does not list commit {commit}, and `{name}` is now at {now}")))
         }
-        Ok(Revision { sha, private })
-    }
-
-    fn entries(&mut self, commit: &str) -> Result<BTreeMap<String, Entry>, Failure> {
-        let mut url = self.url("tree", commit);
-        url.set_query(Some("recursive=true&expand=false"));
-        let mut entries = BTreeMap::new();
-        let mut visited = HashSet::new();
-        while visited.len() < MAX_PAGES && visited.insert(url.clone()) {
-            let (page, next): (Vec<Entry>, _) = self.page(&url)?;
-            entries.extend(page.into_iter().filter(|entry| entry.kind == "file").map(|file| (file.path.clone(), file)));
-            match next {
-                Some(next) => url = next,
-                None => return Ok(entries),
-            }
+        Err(failure) if failure.is_not_found() => {
+            Err(Failure::transient(format!("the hub has the repository, but lists neither {commit} nor `{name}`")))
         }
-        Err(anyhow!("the hub's listing of `{}` has no last page\n{BROKEN_HUB_HINT}", self.client.repo).into())
-    }
-
-    /// A JSON answer, and the address of the next page if there is one.
-    fn page<T: DeserializeOwned>(&mut self, url: &Url) -> Result<(T, Option<Url>), Failure> {
-        let (client, subject) = (self.client, format!("`{}`", self.client.repo));
-        self.backoff.run(&subject, self.progress, || Self::try_page(client, url, &subject))
-    }
-
-    fn try_page<T: DeserializeOwned>(client: &Client, url: &Url, subject: &str) -> Result<(T, Option<Url>), Failure> {
-        let response = client.get(url.clone(), 0, subject)?;
-        let links = response.headers().get_all("link").iter();
-        let next = links.filter_map(|link| next_link(link.to_str().ok()?)).find_map(|to| response.url().join(to).ok());
-        let mut body = Vec::new();
-        response.take(MAX_PAGE_BYTES).read_to_end(&mut body).map_err(|error| Failure::transient(root_cause(&error)))?;
-        // A proxy's or a captive portal's page means that the hub was not reached.
-        let value = serde_json::from_slice(&body).map_err(|error| {
-            Failure::transient(format!("the answer is not a hub's JSON ({})", client.printable(&error.to_string())))
-        })?;
-        Ok((value, next))
+        Err(failure) => Err(failure),
     }
 }
 
-/// The target of `<URL>; rel="next"` in a `Link` header.
-fn next_link(header: &str) -> Option<&str> {
-    let is_next = |parameter: &str| matches!(parameter.trim(), "rel=\"next\"" | "rel=next");
-    let mut links = header.split('<').filter_map(|link| link.split_once('>'));
-    links.find(|(_, parameters)| parameters.split([';', ',']).any(is_next)).map(|(target, _)| target)
+fn entries(client: &Client, revision: &str) -> Result<BTreeMap<String, Entry>, Failure> {
+    let mut url = client.api_url("tree", revision);
+    url.set_query(Some("recursive=true&expand=false"));
+    let mut entries = BTreeMap::new();
+    let mut visited = HashSet::new();
+    while visited.len() < MAX_PAGES && visited.insert(url.clone()) {
+        let (page, next) = page::<Vec<Entry>>(client, &url)?;
+        entries.extend(page.into_iter().filter(|entry| entry.kind == "file").map(|file| (file.path.clone(), file)));
+        match next {
+            Some(next) => url = next,
+            None => return Ok(entries),
+        }
+    }
+    Err(anyhow!("the hub's listing of `{}` has no last page\n{BROKEN_HUB_HINT}", client.repo).into())
 }

@@ -10,23 +10,24 @@ use crate::artifact::INDEX_FILES;
 use crate::cache::{RepoCache, disk_error};
 use crate::pull::{Job, Snapshot, Weights};
 use crate::select::{self, CONFIG, INDEX, SINGLE_WEIGHTS};
-use crate::{Hash, HubFile, Stage};
+use crate::{HubFile, Stage};
 
 const HINT: &str = "hint: pull it again with the hub reachable and HF_HUB_OFFLINE unset";
 
 pub(crate) struct Cached<'a> {
     job: &'a Job<'a>,
+    cache: &'a RepoCache,
     commit: String,
     folder: PathBuf,
 }
 
 impl<'a> Cached<'a> {
-    pub(crate) fn find(job: &'a Job<'a>, cache: &RepoCache) -> Result<Self> {
+    pub(crate) fn find(job: &'a Job<'a>, cache: &'a RepoCache) -> Result<Self> {
         let commit = cache.commit_of(job.repo.revision()).filter(|commit| cache.snapshot(commit).is_dir());
         let commit = commit.with_context(|| {
             format!("`{}` is not in the cache at `{}`\n{HINT}", job.repo, job.config.cache.display())
         })?;
-        Ok(Self { job, folder: cache.snapshot(&commit), commit })
+        Ok(Self { job, cache, folder: cache.snapshot(&commit), commit })
     }
 
     /// Whether every file is there, without the cost of hashing the weights.
@@ -80,8 +81,7 @@ impl<'a> Cached<'a> {
     fn file(&self, name: &str) -> Result<HubFile> {
         let (path, repo) = (self.folder.join(name), self.job.repo);
         let size = fs::metadata(&path).map_err(|_| anyhow!("the cache lacks `{name}` of `{repo}`\n{HINT}"))?.len();
-        let hash = fs::read_link(&path).ok().and_then(|blob| Hash::parse(blob.file_name()?.to_str()?));
-        let hash = hash.with_context(|| {
+        let hash = self.cache.linked_hash(&self.commit, name).with_context(|| {
             format!(
                 "the cached `{name}` of `{repo}` is not a link to a blob, so only the hub knows its hash\n\
                  hint: pull with the hub reachable, or name the folder `{}` to use it unchecked",

@@ -27,7 +27,7 @@ pub(crate) struct Online<'a> {
 
 impl Online<'_> {
     pub(crate) fn snapshot(self, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot> {
-        let (repo, commit) = (self.job.repo, &self.listing.commit);
+        let (repo, commit) = (self.job.repo, &self.listing.pin.commit);
         let folder = self.cache.snapshot(commit);
         if self.listing.has(MANIFEST_FILE) {
             return self.artifact(folder);
@@ -61,7 +61,7 @@ impl Online<'_> {
         small: Vec<HubFile>,
         weights: Vec<HubFile>,
     ) -> Result<Snapshot> {
-        let (repo, commit) = (self.job.repo, &self.listing.commit);
+        let (repo, commit) = (self.job.repo, &self.listing.pin.commit);
         if let Weights::Unfetched = self.job.weights {
             self.fetch(&small)?;
             let files = [first, small].concat();
@@ -83,9 +83,9 @@ impl Online<'_> {
 
     fn fetch(&self, files: &[HubFile]) -> Result<()> {
         let Job { config, progress, .. } = *self.job;
-        let (client, cache, commit) = (self.client, self.cache, self.listing.commit.as_str());
+        let Self { client, cache, listing: Listing { pin, .. }, .. } = self;
         self.job.for_each(files, &|file, cancelled| {
-            Download { config, client, cache, commit, file, progress, cancelled }.run()
+            Download { config, client, cache, pin, file, progress, cancelled }.run()
         })
     }
 
@@ -103,8 +103,9 @@ impl Online<'_> {
 
     fn listed(&self, name: &str) -> Result<Option<HubFile>> {
         let file = self.listing.file(name)?;
-        if file.is_none() {
-            self.cache.mark_absent(&self.listing.commit, name);
+        // Python trusts the marker for good, so it takes the commit's own listing.
+        if file.is_none() && !self.listing.is_by_name {
+            self.cache.mark_absent(&self.listing.pin.commit, name);
         }
         Ok(file)
     }
@@ -124,7 +125,7 @@ impl Online<'_> {
     }
 
     fn missing_bytes<'f>(&self, files: impl Iterator<Item = &'f HubFile>) -> u64 {
-        files.map(|file| self.cache.missing_bytes(&self.listing.commit, file)).fold(0, u64::saturating_add)
+        files.map(|file| self.cache.missing_bytes(&self.listing.pin.commit, file)).fold(0, u64::saturating_add)
     }
 
     fn ensure_room(&self, needed: u64) -> Result<()> {

@@ -14,6 +14,7 @@ use crate::http::Client;
 use crate::listing::Listing;
 use crate::offline::Cached;
 use crate::online::Online;
+use crate::pin::Pin;
 use crate::retry::{Backoff, Failure};
 use crate::select::{self, CONFIG, INDEX};
 use crate::{Hash, HubConfig, HubFile, Progress, RepoId, Stage};
@@ -105,7 +106,8 @@ fn run(job: Job, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot>
     let fallback = cached.ok().filter(Cached::looks_complete);
     let backoff = if fallback.is_some() { Backoff::without_retries() } else { Backoff::new(config) };
     let client = Client::new(config, repo)?;
-    match Listing::fetch(&client, repo.revision(), backoff, progress) {
+    let listing = Listing::fetch(&client, repo.revision(), backoff, progress);
+    match listing.and_then(|listing| vetted(listing, &cache, progress)) {
         Ok(listing) => Online { job: &job, client: &client, cache: &cache, listing }.snapshot(check_config),
         Err(Failure::Final(error)) => Err(error),
         Err(Failure::Transient(failure)) => {
@@ -120,6 +122,24 @@ fn run(job: Job, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot>
             cached.snapshot(check_config)
         }
     }
+}
+
+/// A mirror may list a branch as it is and name the commit that it was at, which must not rewrite that snapshot.
+fn vetted(listing: Listing, cache: &RepoCache, progress: &dyn Progress) -> Result<Listing, Failure> {
+    if !listing.is_by_name {
+        return Ok(listing);
+    }
+    let Pin { commit, name, .. } = &listing.pin;
+    let differs = |file: &&str| match (cache.linked_hash(commit, file), listing.file(file)) {
+        (Some(cached), Ok(Some(listed))) => cached != listed.hash,
+        _ => false,
+    };
+    if let Some(file) = listing.names().filter(|file| is_contained(file)).find(differs) {
+        let cause = format!("it says that `{name}` is at {commit}, and the cache has another `{file}` for that commit");
+        return Err(Failure::transient(cause));
+    }
+    progress.warn(&format!("the hub does not list commit {commit}; listing `{name}`, which it says is at that commit"));
+    Ok(listing)
 }
 
 #[derive(Clone, Copy)]

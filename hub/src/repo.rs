@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, anyhow};
 
-use crate::file::is_contained;
+use crate::file::{is_commit, is_contained};
 
 const HOSTS: [&str; 3] = ["huggingface.co", "www.huggingface.co", "hf.co"];
 
@@ -15,6 +15,7 @@ pub struct RepoId {
     owner: String,
     name: String,
     revision: String,
+    branch: String,
 }
 
 impl RepoId {
@@ -35,6 +36,17 @@ impl RepoId {
 
     pub fn revision(&self) -> &str {
         &self.revision
+    }
+
+    /// The branch or tag that was named, even once it is [`pinned`](Self::pinned). `main` if only a commit was.
+    pub(crate) fn branch(&self) -> &str {
+        &self.branch
+    }
+
+    /// At the commit that its revision once stood for.
+    pub fn pinned(&self, commit: &str) -> Result<Self> {
+        let pinned: Self = format!("{}@{commit}", self.full_name()).parse()?;
+        Ok(Self { branch: self.branch.clone(), ..pinned })
     }
 
     /// Like `from_str`, and also takes URLs under `endpoint`.
@@ -83,7 +95,8 @@ impl RepoId {
         if !is_revision(revision) {
             return Err("the revision is not the name of a branch, tag or commit");
         }
-        Ok(Self { owner: owner.to_owned(), name: name.to_owned(), revision: revision.to_owned() })
+        let branch = if is_commit(revision) { Self::DEFAULT_REVISION } else { revision }.to_owned();
+        Ok(Self { owner: owner.to_owned(), name: name.to_owned(), revision: revision.to_owned(), branch })
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use crate::http::Refusal;
 use crate::{HubConfig, Progress};
 
 const LONGEST_BACKOFF: Duration = Duration::from_secs(30);
@@ -22,6 +23,10 @@ pub(crate) struct Transient {
 impl Failure {
     pub(crate) fn transient(cause: impl Into<String>) -> Self {
         Self::Transient(Transient { cause: cause.into(), retry_after: None })
+    }
+
+    pub(crate) fn is_not_found(&self) -> bool {
+        matches!(self, Self::Final(error) if Refusal::status_of(error) == Some(404))
     }
 }
 

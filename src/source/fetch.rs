@@ -9,7 +9,7 @@ use crate::progress;
 
 pub fn pinned(config: &HubConfig, name: &str, commit: Option<&str>) -> Result<RepoId> {
     let repo = config.parse_repo(name)?;
-    commit.map_or(Ok(repo.clone()), |commit| format!("{}@{commit}", repo.full_name()).parse())
+    commit.map_or(Ok(repo.clone()), |commit| repo.pinned(commit))
 }
 
 fn check_config(config: &[u8]) -> Result<()> {

@@ -158,6 +158,35 @@ fn only_the_shards_of_a_borrowed_head_are_fetched() {
     assert_eq!(user.json(&command)["already_there"], true);
 }
 
+#[test]
+fn every_command_that_pulls_works_behind_a_mirror_that_serves_only_branches() {
+    let hub = TestHub::start();
+    let user = crate::publish::online(&hub, User::with_checkpoint());
+    fs::write(user.path("tiny/README.md"), "---\nlicense: mit\n---").unwrap();
+    let commit = hub.add_folder("test/tiny", user.path("tiny"));
+    hub.set_revision("test/tiny", "v1", &commit);
+    hub.hide_commits(&["revision", "tree", "resolve"]);
+    // Each starts from an empty cache, and those without a source go by a commit that qconv recorded.
+    let run = |command: &str| {
+        user.run(command);
+        fs::remove_dir_all(user.path("cache/hub")).unwrap();
+    };
+    run("pull test/tiny");
+    run(&format!("quantize {QUICKLY} --dry-run"));
+    run("convert -o exact");
+    run("eval exact --chunks 1");
+    run("convert tiny -o borrowed --mtp-from test/tiny");
+    user.run("publish exact --to test/exact");
+    let card = hub.files("test/exact", "main").unwrap().remove("README.md").unwrap();
+    assert!(String::from_utf8(card).unwrap().contains("\nlicense: mit\n"));
+    run("verify test/exact");
+
+    hub.add_repo("test/tiny", [("README.md", "Moved.")]);
+    run("pull test/tiny@v1");
+    run("convert -o tagged");
+    assert_eq!(user.json("inspect tagged")["provenance"]["commit"], commit);
+}
+
 /// That it overlooks damage shows that it hashed nothing.
 #[test]
 fn a_dry_run_reads_no_weights() {

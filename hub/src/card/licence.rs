@@ -8,11 +8,12 @@ use anyhow::{Result, bail, ensure};
 
 use super::CARD_FILE;
 use crate::cache::RepoCache;
-use crate::http::{Client, Refusal, root_cause};
+use crate::http::{Client, root_cause};
+use crate::listing::Listing;
 use crate::retry::{Backoff, Failure};
 use crate::{HubConfig, NoProgress, RepoId};
 
-const MAX_CARD_BYTES: u64 = 1 << 20;
+const MAX_CARD_BYTES: u64 = 16 << 20;
 const OTHER: &str = "other";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -83,15 +84,23 @@ fn fetch_card(config: &HubConfig, repo: &RepoId) -> Result<Vec<u8>> {
     // A publish to a folder can do without the answer, and should not wait long for it.
     let config = &HubConfig { attempts: config.attempts.min(3), ..config.clone() };
     let (client, subject) = (Client::new(config, repo)?, format!("the card of `{repo}`"));
-    let fetch = || {
-        let response = client.get(client.file_url(repo.revision(), CARD_FILE), 0, &subject)?;
-        let mut card = Vec::new();
-        response.take(MAX_CARD_BYTES).read_to_end(&mut card).map_err(|error| Failure::transient(root_cause(&error)))?;
-        Ok(card)
+    let fetch = |listing: Listing| {
+        let Some(file) = listing.file(CARD_FILE)? else { return Ok(Vec::new()) };
+        Backoff::new(config).run(&subject, &NoProgress, || {
+            let mut response = listing.pin.get(&client, CARD_FILE, 0, &subject)?.take(MAX_CARD_BYTES);
+            let mut card = Vec::new();
+            response.read_to_end(&mut card).map_err(|error| Failure::transient(root_cause(&error)))?;
+            let mut hasher = file.hasher();
+            hasher.update(&card);
+            if hasher.hash() == file.hash { Ok(card) } else { Err(Failure::transient("it fails the hub's hash")) }
+        })
     };
-    match Backoff::new(config).run(&subject, &NoProgress, fetch) {
+    let card = match Listing::fetch(&client, repo.revision(), Backoff::new(config), &NoProgress) {
+        Err(failure) if failure.is_not_found() => Ok(Vec::new()),
+        listing => listing.and_then(fetch),
+    };
+    match card {
         Ok(card) => Ok(card),
-        Err(Failure::Final(error)) if Refusal::status_of(&error) == Some(404) => Ok(Vec::new()),
         Err(Failure::Final(error)) => Err(error),
         Err(Failure::Transient(failure)) => bail!(failure.cause),
     }

@@ -64,16 +64,16 @@ impl Api<'_> {
         self.call(url, Some((JSON, &body.to_string())), &[], subject).map_err(|error| self.explain(error, subject))
     }
 
-    fn route(&self, kind: &str, last: &str) -> Url {
-        self.client.url(["api", "models", self.client.repo.owner(), self.client.repo.name(), kind, last])
-    }
-
     /// A refusal in the terms of a write.
     pub fn explain(&self, error: anyhow::Error, subject: &str) -> anyhow::Error {
         let Some(Refusal { status, said, .. }) = error.downcast_ref() else { return error };
         let (meaning, hint) = match status {
             401 => ("the access token was not accepted", TOKEN_HINT),
             403 => ("the access token may not write there, or the account's storage is full", TOKEN_HINT),
+            404 if self.client.is_repo_found() => (
+                "the hub has the repository, but takes no such write",
+                "hint: a mirror may be read-only; check HF_ENDPOINT",
+            ),
             404 => ("the owner or the repository does not exist", "hint: check the spelling, and HF_ENDPOINT"),
             409 | 412 => ("someone else changed the repository meanwhile", "hint: look at it, then publish again"),
             _ => ("the hub does not accept it", "hint: correct what the hub names, and publish again"),
@@ -98,7 +98,7 @@ impl Api<'_> {
         ensure!(account["auth"]["accessToken"]["role"] != "read", "the access token is read-only\n{TOKEN_HINT}");
         // A fine-grained token shows its limits only when asked about a repository. A new one is tried by creating it.
         let subject = format!("writing to `{repo}`");
-        match self.call(&self.route("auth-check", "write"), None, &[], &subject) {
+        match self.call(&self.client.api_url("auth-check", "write"), None, &[], &subject) {
             Err(error) if Refusal::status_of(&error) != Some(404) => Err(self.explain(error, &subject)),
             _ => Ok(()),
         }
@@ -108,7 +108,7 @@ impl Api<'_> {
     pub fn listing(&self, revision: &str) -> Result<Option<Listing>> {
         match Listing::fetch(&self.client, revision, Backoff::new(self.config), self.progress) {
             Ok(listing) => Ok(Some(listing)),
-            Err(Failure::Final(error)) if Refusal::status_of(&error) == Some(404) => Ok(None),
+            Err(failure) if failure.is_not_found() => Ok(None),
             Err(Failure::Final(error)) => Err(error),
             Err(Failure::Transient(failure)) => {
                 Err(gave_up(&format!("listing `{}`", self.client.repo), &failure.cause))
@@ -131,7 +131,7 @@ impl Api<'_> {
             create(self.client.url(["api", "repos", "create"]), body)?;
         }
         if repo.revision() != RepoId::DEFAULT_REVISION {
-            create(self.route("branch", repo.revision()), json!({}))?;
+            create(self.client.api_url("branch", repo.revision()), json!({}))?;
         }
         self.listing(repo.revision())?.with_context(|| format!("the hub did not create `{repo}`\n{BROKEN_HUB_HINT}"))
     }
@@ -147,7 +147,7 @@ impl Api<'_> {
             };
             let body = json!({"files": files.iter().map(describe).collect::<Result<Vec<_>>>()?});
             let answer =
-                self.post(&self.route("preupload", repo.revision()), &body, &format!("writing to `{repo}`"))?;
+                self.post(&self.client.api_url("preupload", repo.revision()), &body, &format!("writing to `{repo}`"))?;
             for file @ ReleaseFile { name, bytes, .. } in files {
                 let entry = answer["files"].as_array().into_iter().flatten().find(|entry| entry["path"] == **name);
                 let entry = entry.unwrap_or(&Value::Null);
@@ -186,7 +186,7 @@ impl Api<'_> {
         body.extend(removed.iter().map(|name| line("deletedFile", json!({"path": name}))));
         let (repo, body) = (self.client.repo, Some(("application/x-ndjson", body.as_str())));
         let subject = format!("committing to `{repo}`");
-        let answer = self.call(&self.route("commit", repo.revision()), body, &[], &subject);
+        let answer = self.call(&self.client.api_url("commit", repo.revision()), body, &[], &subject);
         let answer = answer.map_err(|error| self.explain(error, &subject))?;
         let commit = answer["commitOid"].as_str().filter(|commit| is_commit(commit));
         Ok(commit.with_context(|| format!("the hub names no commit after {subject}\n{BROKEN_HUB_HINT}"))?.to_owned())

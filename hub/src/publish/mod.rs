@@ -88,8 +88,8 @@ impl<'a> Publisher<'a> {
             Ok(())
         })?;
         let commit = match changes.is_empty() {
-            true => parent.commit,
-            false => self.commit(files, &in_lfs, &changes, &parent.commit, summary)?,
+            true => parent.pin.commit,
+            false => self.commit(files, &in_lfs, &changes, &parent.pin.commit, summary)?,
         };
         self.read_back(files, &commit).map_err(|error| {
             anyhow!("commit {commit} of `{}` must not be used: {error:#}", api.client.repo.full_name())
@@ -100,7 +100,7 @@ impl<'a> Publisher<'a> {
     fn compare(&self, files: &[ReleaseFile], listing: &Listing) -> Result<Changes> {
         let repo = self.api.client.repo;
         ensure!(
-            !self.options.private || listing.private != Some(false),
+            !self.options.private || listing.pin.private != Some(false),
             "`{repo}` is public, and --private was asked for\n\
              hint: make it private in its settings, or choose another name"
         );
@@ -116,7 +116,7 @@ impl<'a> Publisher<'a> {
         }
         let mut earlier = vec![SIGNATURE_FILE.to_owned()];
         if listing.has(MANIFEST_FILE) && listing.has(CHECKSUMS_FILE) {
-            earlier.extend(listed_names(&self.fetch(&listing.commit, CHECKSUMS_FILE, 0, MAX_LIST_BYTES)?.0));
+            earlier.extend(listed_names(&self.fetch(listing, CHECKSUMS_FILE, 0, MAX_LIST_BYTES)?.0));
         }
         let others = listing.names().filter(|name| *name != ".gitattributes");
         let others = others.filter(|name| files.iter().all(|file| file.name != *name)).map(str::to_owned);
@@ -144,7 +144,7 @@ impl<'a> Publisher<'a> {
             // The commit may have been made and only its answer lost, in which case trying again was refused.
             let head = self.api.listing(self.api.client.repo.revision()).ok().flatten();
             let is_ours = |head: &Listing| self.compare(files, head).is_ok_and(|changes| changes.is_empty());
-            head.filter(is_ours).map(|head| head.commit).ok_or(error)
+            head.filter(is_ours).map(|head| head.pin.commit).ok_or(error)
         })
     }
 
@@ -159,7 +159,7 @@ impl<'a> Publisher<'a> {
             }
             if listing.file(name)?.is_some_and(|listed| matches!(listed.hash, Hash::Sha256(_))) {
                 let start = bytes.saturating_sub(TAIL_BYTES);
-                let (tail, length) = self.fetch(commit, name, start, TAIL_BYTES)?;
+                let (tail, length) = self.fetch(&listing, name, start, TAIL_BYTES)?;
                 let length = length.unwrap_or(start + tail.len() as u64);
                 ensure!(length == *bytes, "the hub stored {length} of the {bytes} bytes of `{name}`\n{HINT}");
                 ensure!(tail == read_range(&file.path, start, TAIL_BYTES)?, "the hub altered `{name}`\n{HINT}");
@@ -169,10 +169,10 @@ impl<'a> Publisher<'a> {
     }
 
     /// At most `limit` bytes of a file from `start` on, and its whole length if the hub gives it.
-    fn fetch(&self, commit: &str, name: &str, start: u64, limit: u64) -> Result<(Vec<u8>, Option<u64>)> {
+    fn fetch(&self, listing: &Listing, name: &str, start: u64, limit: u64) -> Result<(Vec<u8>, Option<u64>)> {
         let (client, subject) = (&self.api.client, format!("`{name}` of `{}`", self.api.client.repo));
         self.api.persist(&subject, || {
-            let mut response = client.get(client.file_url(commit, name), start, &subject)?;
+            let mut response = listing.pin.get(client, name, start, &subject)?;
             let Range { start: sent_from, total: length } = Range::of(&response);
             if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
                 return Ok((Vec::new(), length));

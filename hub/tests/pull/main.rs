@@ -4,6 +4,7 @@ mod access;
 mod cache;
 mod card;
 mod interop;
+mod mirror;
 mod names;
 mod publish;
 mod selection;

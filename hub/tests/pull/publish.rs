@@ -267,3 +267,19 @@ fn the_end_of_a_file_is_read_back_by_its_content_range() {
     site.publish();
     assert!(site.world.range_starts(SHARD).iter().any(|&start| start > 0));
 }
+
+#[test]
+fn a_hub_that_serves_only_branches_is_published_to_and_read_back() {
+    let mut site = Site::new();
+    site.world.hub.hide_commits(&ALL_ROUTES);
+    site.publish();
+    site.set_export("other.gguf", 2);
+    assert_eq!(site.publish().changes.removed, ["small.gguf"]);
+    site.publish_to("acme/small@sizes/4bit").unwrap();
+    assert_eq!(site.count("/repos/create"), 1);
+
+    site.world.hub.inject("/preupload/", Fault::Status(404), 1);
+    site.refuses(TARGET, &["has the repository", "read-only"]);
+    site.world.hub.inject("/tree/", Fault::Status(404), ALWAYS);
+    site.refuses(TARGET, &["has the repository", "lists neither"]);
+}

@@ -18,6 +18,8 @@ pub const SECOND: &str = "more weights/model #2.safetensors";
 /// What a URL shows of [`SECOND`].
 pub const SECOND_IN_URL: &str = "2.safetensors";
 pub const SHARD_BYTES: usize = 40_000;
+/// For a mirror that knows no commit anywhere.
+pub const ALL_ROUTES: [&str; 3] = ["revision", "tree", "resolve"];
 pub const ALWAYS: usize = usize::MAX;
 
 pub type Files = BTreeMap<&'static str, Vec<u8>>;
