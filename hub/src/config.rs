@@ -5,13 +5,17 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 use std::{env, fmt, fs, io};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::RepoId;
 
 /// An access token. It has no `Display`, and its `Debug` hides it.
 #[derive(Clone, PartialEq, Eq)]
-pub struct Token(String);
+pub struct Token {
+    secret: String,
+    /// `None` if it came from the environment.
+    file: Option<PathBuf>,
+}
 
 impl Token {
     pub fn new(secret: &str) -> Result<Self> {
@@ -20,11 +24,16 @@ impl Token {
             !secret.is_empty() && secret.bytes().all(|byte| byte.is_ascii_graphic()),
             "the access token is not one word of printable ASCII\nhint: copy it again from the hub's settings page"
         );
-        Ok(Self(secret.to_owned()))
+        Ok(Self { secret: secret.to_owned(), file: None })
     }
 
     pub(crate) fn secret(&self) -> &str {
-        &self.0
+        &self.secret
+    }
+
+    /// Where the user keeps it.
+    pub(crate) fn place(&self) -> String {
+        self.file.as_ref().map_or_else(|| "HF_TOKEN".to_owned(), |file| format!("`{}`", file.display()))
     }
 }
 
@@ -38,6 +47,10 @@ impl fmt::Debug for Token {
 pub struct HubConfig {
     pub endpoint: String,
     pub token: Option<Token>,
+    /// Why the token file gave no token. A public model needs none, so that is no error yet.
+    pub token_fault: Option<String>,
+    /// Whether reads carry the token. A publish always does.
+    pub implicit_token: bool,
     /// The folder that holds `models--OWNER--NAME`.
     pub cache: PathBuf,
     pub offline: bool,
@@ -57,6 +70,8 @@ impl HubConfig {
         Self {
             endpoint: endpoint.into(),
             token: None,
+            token_fault: None,
+            implicit_token: true,
             cache: cache.into(),
             offline: false,
             parallel_files: 8,
@@ -89,21 +104,27 @@ impl HubConfig {
             .context("there is no home folder to keep the download cache in\nhint: set HF_HOME")?;
 
         let mut config = Self::new(text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()), cache);
-        config.offline = text("HF_HUB_OFFLINE")
-            .or_else(|| text("TRANSFORMERS_OFFLINE"))
-            .is_some_and(|value| ["1", "on", "yes", "true"].iter().any(|yes| value.eq_ignore_ascii_case(yes)));
-        config.token = match text("HF_TOKEN")
-            .or_else(|| text("HUGGING_FACE_HUB_TOKEN"))
-            .filter(|secret| !secret.is_empty())
+        config.offline = text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")).is_some_and(is_true);
+        config.implicit_token = !text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_true);
+        if let Some(secret) =
+            text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).filter(|secret| !secret.is_empty())
         {
-            Some(secret) => Some(Token::new(&secret).context("HF_TOKEN cannot be used")?),
-            None => path("HF_TOKEN_PATH").or_else(|| in_hf_home("token")).map_or(Ok(None), |path| read_token(&path))?,
-        };
+            config.token = Some(Token::new(&secret).context("HF_TOKEN cannot be used")?);
+        } else if let Some(file) = path("HF_TOKEN_PATH").or_else(|| in_hf_home("token")) {
+            match read_token(&file) {
+                Ok(token) => config.token = token,
+                Err(fault) => config.token_fault = Some(fault.to_string()),
+            }
+        }
         if let Some(seconds) = text("HF_HUB_DOWNLOAD_TIMEOUT") {
             config.idle_timeout = parse_timeout(&seconds)?;
         }
         Ok(config)
     }
+}
+
+fn is_true(value: String) -> bool {
+    ["1", "on", "yes", "true"].iter().any(|yes| value.eq_ignore_ascii_case(yes))
 }
 
 fn expand_tilde(path: PathBuf, home: Option<&Path>) -> PathBuf {
@@ -116,10 +137,12 @@ fn expand_tilde(path: PathBuf, home: Option<&Path>) -> PathBuf {
 fn read_token(path: &Path) -> Result<Option<Token>> {
     match fs::read_to_string(path) {
         Ok(secret) if secret.trim().is_empty() => Ok(None),
-        Ok(secret) => Token::new(&secret).map(Some).with_context(|| format!("`{}` cannot be used", path.display())),
+        Ok(secret) => Token::new(&secret)
+            .map(|token| Some(Token { file: Some(path.to_owned()), ..token }))
+            .map_err(|_| anyhow!("the token file `{}` does not hold one word of printable ASCII", path.display())),
         Err(error) if matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory) => Ok(None),
         Err(error) => {
-            bail!("cannot read the token file `{}`: {error}\nhint: repair it, or set HF_TOKEN", path.display())
+            bail!("cannot read the token file `{}`: {error}", path.display())
         }
     }
 }
@@ -179,11 +202,12 @@ mod tests {
     }
 
     #[test]
-    fn endpoint_offline_and_timeout_are_read() {
+    fn endpoint_switches_and_timeout_are_read() {
         assert_eq!(config(&[]).unwrap().endpoint, "https://huggingface.co");
         assert_eq!(config(&[("HF_ENDPOINT", "http://mirror.test")]).unwrap().endpoint, "http://mirror.test");
         for (value, offline) in [("1", true), ("True", true), ("ON", true), ("0", false), ("", false)] {
             assert_eq!(config(&[("HF_HUB_OFFLINE", value)]).unwrap().offline, offline);
+            assert_eq!(config(&[("HF_HUB_DISABLE_IMPLICIT_TOKEN", value)]).unwrap().implicit_token, !offline);
         }
         assert!(config(&[("TRANSFORMERS_OFFLINE", "1")]).unwrap().offline);
         assert_eq!(config(&[("HF_HUB_DOWNLOAD_TIMEOUT", "7")]).unwrap().idle_timeout, Duration::from_secs(7));

@@ -6,13 +6,14 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use reqwest::blocking::{RequestBuilder, Response};
-use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, LOCATION, RANGE, RETRY_AFTER};
+use reqwest::blocking::{ClientBuilder, RequestBuilder, Response};
+use reqwest::header::{ACCEPT_ENCODING, AUTHORIZATION, HeaderMap, LOCATION, RANGE, RETRY_AFTER};
 use reqwest::{Method, StatusCode, Url, redirect};
 
+use crate::credentials::{Credentials, Withheld, is_exposed};
 use crate::file::is_commit;
 use crate::retry::{Failure, Transient};
-use crate::{HubConfig, RepoId, Token};
+use crate::{HubConfig, Progress, RepoId};
 
 const MAX_REDIRECTS: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
@@ -41,14 +42,25 @@ pub(crate) struct ServedCommit(pub String);
 /// Speaks to one hub about one repository.
 pub(crate) struct Client<'a> {
     http: reqwest::blocking::Client,
+    /// For a hub on loopback that gets the token over plain HTTP, which a proxy would take off this machine.
+    unproxied: Option<reqwest::blocking::Client>,
     endpoint: Url,
-    token: Option<&'a Token>,
+    pub credentials: Credentials<'a>,
     pub repo: &'a RepoId,
     is_repo_found: AtomicBool,
 }
 
 impl<'a> Client<'a> {
-    pub(crate) fn new(config: &'a HubConfig, repo: &'a RepoId) -> Result<Self> {
+    /// It goes on without a token that the hub rejects, and tells `progress`.
+    pub(crate) fn for_reading(config: &'a HubConfig, repo: &'a RepoId, progress: &'a dyn Progress) -> Result<Self> {
+        Self::new(config, repo, |endpoint| Credentials::for_reading(config, endpoint, progress))
+    }
+
+    pub(crate) fn for_writing(config: &'a HubConfig, repo: &'a RepoId) -> Result<Self> {
+        Self::new(config, repo, |endpoint| Credentials::for_writing(config, endpoint))
+    }
+
+    fn new(config: &HubConfig, repo: &'a RepoId, credentials: impl FnOnce(&Url) -> Credentials<'a>) -> Result<Self> {
         // The value is not quoted, as a mirror's address may hold a password.
         let endpoint = Url::parse(&config.endpoint)
             .ok()
@@ -57,18 +69,11 @@ impl<'a> Client<'a> {
         // This fails only when a provider is already installed.
         #[allow(deprecated, reason = "ring has no post-quantum key exchange, but builds far faster than aws-lc")]
         let _ = rustls::crypto::ring::default_provider().install_default();
-        let http = reqwest::blocking::Client::builder()
-            .user_agent(concat!("qconv/", env!("CARGO_PKG_VERSION")))
-            .redirect(redirect::Policy::none())
-            .connect_timeout(CONNECT_TIMEOUT.min(config.idle_timeout))
-            // The blocking client applies this to each read, not to the whole transfer.
-            .timeout(config.idle_timeout)
-            .build()
-            .map_err(|error| {
-                let cause = root_cause(&error);
-                anyhow!("cannot set up HTTPS: {cause}\nhint: install the system's CA certificates or set SSL_CERT_FILE")
-            })?;
-        Ok(Self { http, endpoint, token: config.token.as_ref(), repo, is_repo_found: AtomicBool::new(false) })
+        let credentials = credentials(&endpoint);
+        let http = build(ClientBuilder::new(), config)?;
+        let is_token_plain = endpoint.scheme() == "http" && credentials.token().is_some();
+        let unproxied = is_token_plain.then(|| build(ClientBuilder::new().no_proxy(), config)).transpose()?;
+        Ok(Self { http, unproxied, endpoint, credentials, repo, is_repo_found: AtomicBool::new(false) })
     }
 
     /// The hub has described the repository, so no later refusal means that it is missing.
@@ -114,14 +119,27 @@ impl<'a> Client<'a> {
     }
 
     /// A request that carries no token.
-    pub(crate) fn put(&self, url: &Url, subject: &str) -> Result<RequestBuilder> {
-        self.ensure_secure(url, subject).map(|()| self.http.put(url.clone()))
+    pub(crate) fn put(&self, url: &Url, headers: &[(&str, &str)], subject: &str) -> Result<RequestBuilder> {
+        let request = self.request(Method::PUT, url);
+        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        self.ensure_secure(url, &headers_of(&request), subject).map(|()| request)
     }
 
-    fn ensure_secure(&self, url: &Url, subject: &str) -> Result<()> {
+    fn request(&self, method: Method, url: &Url) -> RequestBuilder {
+        let unproxied = self.unproxied.as_ref().filter(|_| url.scheme() == "http" && !is_exposed(url));
+        unproxied.unwrap_or(&self.http).request(method, url.clone())
+    }
+
+    /// The hub may hand the token back, in an address or among the headers to send there.
+    fn ensure_secure(&self, url: &Url, headers: &HeaderMap, subject: &str) -> Result<()> {
         let (hub, scheme) = (self.origin(), url.scheme());
+        let holds = |secret: &str| {
+            url.as_str().contains(secret)
+                || headers.values().any(|value| String::from_utf8_lossy(value.as_bytes()).contains(secret))
+        };
+        let leaks = is_exposed(url) && self.credentials.token().is_some_and(|token| holds(token.secret()));
         ensure!(
-            scheme == "https" || scheme == self.endpoint.scheme(),
+            (scheme == "https" || scheme == self.endpoint.scheme()) && !leaks,
             "{hub} points to an insecure `{scheme}` address for {subject}\nhint: check HF_ENDPOINT and any proxy"
         );
         Ok(())
@@ -138,23 +156,29 @@ impl<'a> Client<'a> {
         let broken = |error: reqwest::Error| Failure::transient(root_cause(&error.without_url()));
         let mut served = None;
         for _ in 0..=MAX_REDIRECTS {
-            self.ensure_secure(&url, subject)?;
-            let mut request =
-                complete(self.http.request(method.clone(), url.clone()).header(ACCEPT_ENCODING, "identity"));
-            let headers =
-                request.try_clone().and_then(|request| request.build().ok()).map(|built| built.headers().clone());
-            let has = |name| headers.as_ref().is_some_and(|headers| headers.contains_key(name));
-            if let Some(token) = self.token.filter(|_| url.origin() == self.endpoint.origin() && !has(AUTHORIZATION)) {
+            let mut request = complete(self.request(method.clone(), &url).header(ACCEPT_ENCODING, "identity"));
+            let headers = headers_of(&request);
+            self.ensure_secure(&url, &headers, subject)?;
+            let has = |name| headers.contains_key(name);
+            let token =
+                self.credentials.token().filter(|_| url.origin() == self.endpoint.origin() && !has(AUTHORIZATION));
+            if let Some(token) = token {
                 request = request.bearer_auth(token.secret());
             }
             let mut response = request.send().map_err(broken)?;
             let commit = header(&response, "x-repo-commit").filter(|commit| is_commit(commit));
             served = served.or(commit.map(|commit| ServedCommit(commit.to_owned())));
             let status = response.status();
+            if let Some(token) = token.filter(|_| status == StatusCode::UNAUTHORIZED && self.credentials.is_optional())
+            {
+                self.credentials.reject(token, server_message(response).map(|text| self.printable(&text)));
+                continue;
+            }
             if status.is_success() || (has(RANGE) && matches!(status.as_u16(), 400 | 416 | 501)) {
                 if let Some(served) = served {
                     response.extensions_mut().insert(served);
                 }
+                self.credentials.announce();
                 return Ok(response);
             }
             match header(&response, LOCATION.as_str()).and_then(|location| url.join(location).ok()) {
@@ -185,11 +209,22 @@ impl<'a> Client<'a> {
     }
 
     /// What a refusal means, and the next move.
-    fn meaning(&self, status: StatusCode, code: Option<&str>) -> (String, String) {
+    pub(crate) fn meaning(&self, status: StatusCode, code: Option<&str>) -> (String, String) {
+        if let Some(Withheld { cause, hint }) = self.credentials.withheld() {
+            // Some hubs answer 404 to a stranger who asks for a private repository.
+            let may_be_private = !self.is_repo_found() && code != Some("RevisionNotFound");
+            match status.as_u16() {
+                401 | 403 if !may_be_private => return (format!("it takes a token, and {cause}"), (*hint).to_owned()),
+                401 | 403 | 404 if may_be_private => {
+                    return (format!("the repository is private or misspelt, and {cause}"), (*hint).to_owned());
+                }
+                _ => {}
+            }
+        }
         let page = format!("{}/{}", self.origin(), self.repo.full_name());
         let (meaning, hint) = match (status.as_u16(), code) {
-            (401, _) if self.token.is_some() => {
-                ("the access token was not accepted", "set HF_TOKEN to a valid token; a public model needs none".into())
+            (401, _) if self.credentials.token().is_some() => {
+                ("the access token was not accepted", "set HF_TOKEN to a valid token".into())
             }
             (401, Some("GatedRepo")) => {
                 ("the model is gated and no token was given", format!("accept its terms at {page}, then set HF_TOKEN"))
@@ -220,9 +255,31 @@ impl<'a> Client<'a> {
 
     /// A server's words, short, on one line, and without the token should they echo it.
     pub(crate) fn printable(&self, text: &str) -> String {
-        let text = self.token.map_or_else(|| text.to_owned(), |token| text.replace(token.secret(), "[token]"));
+        let text = self.credentials.secret().map_or_else(|| text.to_owned(), |secret| text.replace(secret, "[token]"));
         text.chars().map(|c| if c.is_control() { ' ' } else { c }).take(300).collect()
     }
+}
+
+fn build(builder: ClientBuilder, config: &HubConfig) -> Result<reqwest::blocking::Client> {
+    builder
+        .user_agent(concat!("qconv/", env!("CARGO_PKG_VERSION")))
+        .redirect(redirect::Policy::none())
+        .connect_timeout(CONNECT_TIMEOUT.min(config.idle_timeout))
+        // The blocking client applies this to each read, not to the whole transfer.
+        .timeout(config.idle_timeout)
+        .build()
+        .map_err(|error| {
+            let cause = root_cause(&error);
+            anyhow!("cannot set up HTTPS: {cause}\nhint: install the system's CA certificates or set SSL_CERT_FILE")
+        })
+}
+
+fn headers_of(request: &RequestBuilder) -> HeaderMap {
+    request
+        .try_clone()
+        .and_then(|request| request.build().ok())
+        .map(|built| built.headers().clone())
+        .unwrap_or_default()
 }
 
 pub(crate) fn header<'r>(response: &'r Response, name: &str) -> Option<&'r str> {
@@ -252,4 +309,27 @@ pub(crate) fn root_cause(mut error: &dyn Error) -> String {
         error = source;
     }
     error.to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Token;
+
+    /// Requests are only built here, never sent.
+    #[test]
+    fn a_token_that_the_hub_hands_back_does_not_go_out_over_plain_http() {
+        let config = HubConfig { token: Some(Token::new("hf_a").unwrap()), ..HubConfig::new("http://127.0.0.1:1", "") };
+        let repo = "a/b".parse().unwrap();
+        let client = Client::for_writing(&config, &repo).unwrap();
+        for (url, authorization, is_allowed) in [
+            ("http://storage.test/x", "Bearer hf_a", false),
+            ("http://storage.test/x?token=hf_a", "", false),
+            ("http://storage.test/x", "Bearer signed", true),
+            ("https://storage.test/x", "Bearer hf_a", true),
+        ] {
+            let request = client.put(&url.parse().unwrap(), &[("authorization", authorization)], "it");
+            assert_eq!(request.is_ok(), is_allowed, "{url} {authorization}");
+        }
+    }
 }

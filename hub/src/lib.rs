@@ -4,6 +4,7 @@ mod artifact;
 mod cache;
 mod card;
 mod config;
+mod credentials;
 mod download;
 mod file;
 mod http;

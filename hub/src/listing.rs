@@ -2,7 +2,8 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Context, Result, anyhow, ensure};
+use reqwest::StatusCode;
 use serde::Deserialize;
 
 use crate::http::Client;
@@ -19,6 +20,8 @@ pub(crate) struct Listing {
     /// The hub would list only the branch or tag, so it takes the hub's word that these files are the commit's.
     pub is_by_name: bool,
     entries: BTreeMap<String, Entry>,
+    /// What to say of a hash that is masked, as a gated repository's are to anyone who may not read it.
+    why_masked: String,
 }
 
 #[derive(Deserialize)]
@@ -56,7 +59,10 @@ impl Listing {
             Err(failure) if failure.is_not_found() => (entries_by_name(client, &pin)?, true),
             listed => (listed?, false),
         };
-        Ok(Self { pin, is_by_name, entries })
+        let status =
+            if client.credentials.token().is_some() { StatusCode::FORBIDDEN } else { StatusCode::UNAUTHORIZED };
+        let (meaning, hint) = client.meaning(status, Some("GatedRepo"));
+        Ok(Self { pin, is_by_name, entries, why_masked: format!("{meaning}\nhint: {hint}") })
     }
 
     pub(crate) fn names(&self) -> impl Iterator<Item = &str> {
@@ -71,6 +77,7 @@ impl Listing {
     pub(crate) fn file(&self, name: &str) -> Result<Option<HubFile>> {
         let Some(entry) = self.entries.get(name) else { return Ok(None) };
         let (oid, size) = entry.lfs.as_ref().map_or((&entry.oid, entry.size), |lfs| (&lfs.oid, lfs.size));
+        ensure!(!oid.starts_with('*'), "the hub hides the hash of `{name}`: {}", self.why_masked);
         let hash = Hash::parse(oid)
             .with_context(|| format!("the hub gives no valid hash for `{name}`, to check it by\n{BROKEN_HUB_HINT}"))?;
         Ok(Some(HubFile { name: name.to_owned(), size, hash }))

@@ -105,7 +105,7 @@ fn run(job: Job, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot>
     }
     let fallback = cached.ok().filter(Cached::looks_complete);
     let backoff = if fallback.is_some() { Backoff::without_retries() } else { Backoff::new(config) };
-    let client = Client::new(config, repo)?;
+    let client = Client::for_reading(config, repo, progress)?;
     let listing = Listing::fetch(&client, repo.revision(), backoff, progress);
     match listing.and_then(|listing| vetted(listing, &cache, progress)) {
         Ok(listing) => Online { job: &job, client: &client, cache: &cache, listing }.snapshot(check_config),

@@ -187,6 +187,71 @@ fn every_command_that_pulls_works_behind_a_mirror_that_serves_only_branches() {
     assert_eq!(user.json("inspect tagged")["provenance"]["commit"], commit);
 }
 
+/// With what `hf auth login` leaves, and a small artifact in `made`.
+fn logged_in(variables: &[(&'static str, &str)]) -> User {
+    let variables = variables.iter().map(|(name, value)| (*name, value.to_string())).collect();
+    let user = User { variables, ..crate::publish::publisher() };
+    fs::create_dir_all(user.path("cache")).unwrap();
+    fs::write(user.path("cache/token"), "hf_stored\n").unwrap();
+    user
+}
+
+fn hub_with_an_account() -> TestHub {
+    let hub = TestHub::start();
+    hub.add_folder("test/tiny", in_tests("fixtures/tiny-dense"));
+    hub.add_token("hf_stored", qconv_test_hub::Access::Write);
+    hub
+}
+
+fn saw_a_token(hub: &TestHub) -> bool {
+    hub.requests("").iter().any(|request| request.token.is_some())
+}
+
+#[test]
+fn a_stored_token_that_is_expired_or_damaged_stops_only_a_publish() {
+    let hub = hub_with_an_account();
+    hub.expire_token("hf_stored");
+    let user = logged_in(&[("HF_ENDPOINT", hub.url())]);
+    for (token, cause) in [("hf_stored", "not accepted"), ("hf_stored twice", "does not hold one word")] {
+        fs::write(user.path("cache/token"), token).unwrap();
+        let [_, logged] = user.run("pull test/tiny");
+        let words = [cause, "token`", "going on without a token"];
+        assert!(words.iter().all(|word| logged.contains(word)) && !logged.contains("hf_stored"), "{logged}");
+        user.refused("publish made --to test/small", 1, cause);
+    }
+}
+
+#[test]
+fn a_stored_token_is_kept_for_publishing_when_its_implicit_use_is_off() {
+    let hub = hub_with_an_account();
+    let user = logged_in(&[("HF_ENDPOINT", hub.url()), ("HF_HUB_DISABLE_IMPLICIT_TOKEN", "1")]);
+    user.run("pull test/tiny");
+    assert!(!saw_a_token(&hub));
+    user.run("publish made --to test/small");
+}
+
+/// The proxy is a hub on loopback, so `mirror.test` is never looked up.
+#[test]
+fn a_stored_token_never_leaves_the_machine_over_plain_http() {
+    let proxy = hub_with_an_account();
+    let through_proxy =
+        |endpoint| logged_in(&[("HF_ENDPOINT", endpoint), ("HTTP_PROXY", proxy.url()), ("NO_PROXY", "")]);
+    let user = through_proxy("http://mirror.test");
+    assert!(user.run("pull test/tiny")[1].contains("not sent over plain HTTP to mirror.test"));
+    user.refused("pull test/private", 1, "plain HTTP");
+    user.refused("publish made --to test/small", 1, "plain HTTP");
+
+    let local = hub_with_an_account();
+    let elsewhere = "http://mirror.test/test/tiny/resolve/main/config.json";
+    local.inject("config.json", qconv_test_hub::Fault::Redirect(elsewhere.into()), 1);
+    proxy.requests("").iter().for_each(|request| assert_eq!(request.token, None));
+    proxy.clear_requests();
+    let user = through_proxy(local.url());
+    user.run("pull test/tiny");
+    user.run("publish made --to test/small");
+    assert!(saw_a_token(&local) && proxy.requests("").len() == 1 && !saw_a_token(&proxy));
+}
+
 /// That it overlooks damage shows that it hashed nothing.
 #[test]
 fn a_dry_run_reads_no_weights() {

@@ -11,7 +11,7 @@ use crate::cache::RepoCache;
 use crate::http::{Client, root_cause};
 use crate::listing::Listing;
 use crate::retry::{Backoff, Failure};
-use crate::{HubConfig, NoProgress, RepoId};
+use crate::{HubConfig, NoProgress, Progress, RepoId};
 
 const MAX_CARD_BYTES: u64 = 16 << 20;
 const OTHER: &str = "other";
@@ -42,11 +42,11 @@ impl FromStr for Licence {
 
 impl Licence {
     /// What the model card of `repo` declares: from the cache if it is there, else from the hub.
-    pub fn of_repo(config: &HubConfig, repo: &RepoId) -> Result<Option<Self>> {
+    pub fn of_repo(config: &HubConfig, repo: &RepoId, progress: &dyn Progress) -> Result<Option<Self>> {
         let cache = RepoCache::new(&config.cache, repo);
         let cached =
             cache.commit_of(repo.revision()).and_then(|commit| fs::read(cache.snapshot(&commit).join(CARD_FILE)).ok());
-        let card = cached.map_or_else(|| fetch_card(config, repo), Ok)?;
+        let card = cached.map_or_else(|| fetch_card(config, repo, progress), Ok)?;
         Ok(Self::of_card(&String::from_utf8_lossy(&card)))
     }
 
@@ -79,11 +79,11 @@ impl Licence {
 }
 
 /// Empty if the repository has no card.
-fn fetch_card(config: &HubConfig, repo: &RepoId) -> Result<Vec<u8>> {
+fn fetch_card(config: &HubConfig, repo: &RepoId, progress: &dyn Progress) -> Result<Vec<u8>> {
     ensure!(!config.offline, "HF_HUB_OFFLINE is set");
     // A publish to a folder can do without the answer, and should not wait long for it.
     let config = &HubConfig { attempts: config.attempts.min(3), ..config.clone() };
-    let (client, subject) = (Client::new(config, repo)?, format!("the card of `{repo}`"));
+    let (client, subject) = (Client::for_reading(config, repo, progress)?, format!("the card of `{repo}`"));
     let fetch = |listing: Listing| {
         let Some(file) = listing.file(CARD_FILE)? else { return Ok(Vec::new()) };
         Backoff::new(config).run(&subject, &NoProgress, || {

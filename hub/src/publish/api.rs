@@ -8,6 +8,7 @@ use reqwest::{Method, Url};
 use serde_json::{Value, json};
 
 use super::read_range;
+use crate::credentials::Withheld;
 use crate::file::is_commit;
 use crate::http::{Client, Refusal, root_cause};
 use crate::listing::{BROKEN_HUB_HINT, Listing};
@@ -88,6 +89,9 @@ impl Api<'_> {
 
     pub fn check_access(&self) -> Result<()> {
         let repo = self.client.repo;
+        if let Some(Withheld { cause, hint }) = self.client.credentials.withheld() {
+            bail!("publishing to `{repo}` needs an access token, and {cause}\nhint: {hint}");
+        }
         ensure!(
             self.config.token.is_some(),
             "publishing to `{repo}` needs an access token, and none is set\n{TOKEN_HINT}"

@@ -59,7 +59,7 @@ impl<'a> Publisher<'a> {
             !is_commit(repo.revision()) && !repo.revision().starts_with("refs/"),
             "`{repo}` does not name a branch\nhint: publish to `owner/name` or `owner/name@branch`"
         );
-        Ok(Self { api: Api { client: Client::new(config, repo)?, config, progress }, options })
+        Ok(Self { api: Api { client: Client::for_writing(config, repo)?, config, progress }, options })
     }
 
     /// Finds out, without changing anything, whether the token may write. Call it before long preparations.

@@ -48,8 +48,8 @@ impl Upload<'_> {
     fn try_put(&self, url: &Url, headers: &[(&str, &str)], range: Range<u64>) -> Result<Option<String>, Failure> {
         let (api, length, sent) = (self.api, range.end - range.start, Arc::new(AtomicU64::new(0)));
         let body = Counted { file: open_range(&self.file.path, range.start, length)?, sent: Arc::downgrade(&sent) };
-        let request = api.client.put(url, &self.subject())?.timeout(LONGEST_REQUEST).body(Body::sized(body, length));
-        let request = headers.iter().fold(request, |request, (name, value)| request.header(*name, *value));
+        let request =
+            api.client.put(url, headers, &self.subject())?.timeout(LONGEST_REQUEST).body(Body::sized(body, length));
         let (answer, answered) = mpsc::channel();
         thread::spawn(move || answer.send(request.send()).is_ok());
 

@@ -75,3 +75,52 @@ fn a_redirect_within_the_hub_keeps_the_token_and_a_loop_ends() {
     world.hub.inject("/revision/", again, ALWAYS);
     world.refuses(REPO, &["redirects without end"]);
 }
+
+#[test]
+fn an_expired_token_is_dropped_with_one_warning_for_a_public_model() {
+    let world = signed_in();
+    world.hub.expire_token(SECRET);
+    for cache in ["empty", "complete"] {
+        world.hub.clear_requests();
+        world.pull();
+        let warnings = world.progress.take_warnings();
+        assert_mentions(&warnings, &["HF_TOKEN was not accepted", "has expired"]);
+        assert_eq!(warnings.matches("going on without a token").count(), 1, "{cache}");
+        assert_eq!(world.hub.requests("").iter().filter(|request| request.token.is_some()).count(), 1, "{cache}");
+    }
+}
+
+#[test]
+fn a_token_that_expires_during_a_pull_is_dropped_too() {
+    let world = signed_in();
+    world.hub.inject(FIRST, Fault::Status(401), 1);
+    world.pull();
+    assert_mentions(&world.progress.take_warnings(), &["going on without a token"]);
+}
+
+#[test]
+fn an_expired_token_is_named_as_the_cause_for_a_private_or_gated_model() {
+    let cause = ["HF_TOKEN was not accepted", "has expired"];
+    for is_cached in [false, true] {
+        let world = signed_in();
+        is_cached.then(|| world.pull());
+        world.hub.expire_token(SECRET);
+        world.refuses("acme/hidden", &cause);
+        assert_eq!(world.progress.take_warnings(), "");
+        world.hub.gate();
+        world.refuses(REPO, &cause);
+        world.hub.require_token("another");
+        world.refuses(REPO, &cause);
+    }
+}
+
+#[test]
+fn without_the_implicit_token_a_pull_sends_none_and_says_so_only_when_refused() {
+    let mut world = signed_in();
+    world.config.implicit_token = false;
+    world.pull();
+    world.hub.require_token(SECRET);
+    world.refuses(REPO, &["401", "HF_HUB_DISABLE_IMPLICIT_TOKEN"]);
+    assert!(world.hub.requests("").iter().all(|request| request.token.is_none()));
+    assert_eq!(world.progress.take_warnings(), "");
+}

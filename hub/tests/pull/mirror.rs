@@ -139,11 +139,11 @@ fn a_licence_is_read_by_name_only_from_its_own_commit() {
     let world = mirrored();
     let commit = world.hub.add_repo(REPO, [("README.md", "---\nlicense: mit\n---")]);
     let repo = format!("{REPO}@{commit}").parse().unwrap();
-    assert_eq!(Licence::of_repo(&world.config, &repo).unwrap(), Some("mit".parse().unwrap()));
+    assert_eq!(Licence::of_repo(&world.config, &repo, &world.progress).unwrap(), Some("mit".parse().unwrap()));
     world.hub.add_repo(REPO, [("README.md", "---\nlicense: gpl\n---")]);
     world.hub.omit_commit_header();
     for (routes, cause) in [(&ALL_ROUTES[..], "does not serve commit"), (&["resolve"], "fails the hub's hash")] {
         world.hub.hide_commits(routes);
-        assert_mentions(&Licence::of_repo(&world.config, &repo).unwrap_err().to_string(), &[cause]);
+        assert_mentions(&Licence::of_repo(&world.config, &repo, &world.progress).unwrap_err().to_string(), &[cause]);
     }
 }

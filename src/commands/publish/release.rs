@@ -55,7 +55,8 @@ pub(super) fn assemble(
 
 /// What the base model's card declares, or else what the licence file is.
 fn licence(artifact: &Artifact, config: &HubConfig, base_model: Option<&RepoId>) -> Result<Option<Licence>> {
-    let declared = base_model.map_or(Ok(None), |repo| Licence::of_repo(config, repo)).unwrap_or_else(|error| {
+    let of_repo = |repo| Licence::of_repo(config, repo, &progress::Downloads::default());
+    let declared = base_model.map_or(Ok(None), of_repo).unwrap_or_else(|error| {
         let cause = error.to_string();
         warn(format_args!("cannot read the licence in the base model's card: {}", cause.lines().next().unwrap_or("")));
         None
