@@ -17,6 +17,7 @@ use crate::http::{Client, header, root_cause};
 use crate::pin::Pin;
 use crate::range::Range;
 use crate::retry::{Backoff, Failure, retry_notice};
+use crate::store::Store;
 use crate::{HubConfig, HubFile, Progress, Stage};
 
 /// Whole downloads of one file that may fail its hash. The first may only have resumed from damaged bytes.
@@ -76,12 +77,15 @@ impl Download<'_> {
         }
     }
 
-    /// A blob may be a link into a store that Python shares between repositories. Only the link goes.
+    /// A blob may be a link into a store that Python shares between repositories. Others may still link to it.
     fn discard_damaged(&self) -> Result<()> {
         let copies = [self.entry(), self.cache.blob(self.file)];
         if copies.iter().any(|path| path.exists()) {
             let name = &self.file.name;
             self.progress.warn(&format!("the cached `{name}` is damaged: it fails the hub's hash; fetching it again"));
+        }
+        if let Some(store) = Store::open(&self.config.cache) {
+            store.release(&self.cache.blob(self.file))?;
         }
         for path in copies.iter().filter(|path| path.symlink_metadata().is_ok()) {
             fs::remove_file(path).map_err(|error| disk_error("remove", path, &error))?;

@@ -1,5 +1,6 @@
 //! What the cache holds, and freeing it.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::PathBuf;
 
@@ -7,6 +8,7 @@ use anyhow::{Result, ensure};
 use qconv_format::lock::is_locked;
 
 use crate::cache::{RepoCache, disk_error};
+use crate::store::Store;
 use crate::{HubConfig, RepoId};
 
 /// One repository's part of the cache, with all its revisions.
@@ -14,6 +16,7 @@ use crate::{HubConfig, RepoId};
 pub struct CachedRepo {
     pub repo: RepoId,
     cache: RepoCache,
+    store: Option<Store>,
 }
 
 fn entries(folder: impl AsRef<std::path::Path>) -> impl Iterator<Item = PathBuf> {
@@ -22,10 +25,11 @@ fn entries(folder: impl AsRef<std::path::Path>) -> impl Iterator<Item = PathBuf>
 
 impl CachedRepo {
     pub fn all(config: &HubConfig) -> Vec<Self> {
+        let store = Store::open(&config.cache);
         let open = |path: PathBuf| {
             let repo = path.file_name()?.to_str()?.strip_prefix("models--")?.replacen("--", "/", 1).parse().ok()?;
             let cache = RepoCache::new(&config.cache, &repo);
-            (cache.folder() == path).then_some(Self { repo, cache })
+            (cache.folder() == path).then(|| Self { repo, cache, store: store.clone() })
         };
         entries(&config.cache).filter_map(open).collect()
     }
@@ -45,14 +49,37 @@ impl CachedRepo {
             .collect()
     }
 
+    /// The files that it has outside its folder, in the store that repositories share, with their sizes.
+    pub fn shared_blobs(&self) -> BTreeMap<PathBuf, u64> {
+        let sized = |link: PathBuf| Some((self.store.as_ref()?.blob_of(&link)?, link.metadata().ok()?.len()));
+        self.own_blobs().into_iter().filter_map(sized).collect()
+    }
+
+    /// What [`remove`](Self::remove) would free in the shared store, were the repositories `gone` removed first.
+    pub fn shared_bytes_to_free(&self, gone: &[&Self]) -> u64 {
+        let except: Vec<_> = gone.iter().chain([&self]).map(|repo| repo.cache.folder()).collect();
+        let Some(Ok(used)) = self.store.as_ref().map(|store| store.blobs_in_use(&except)) else { return 0 };
+        self.shared_blobs().into_iter().filter(|(blob, _)| !used.contains(blob)).map(|(_, bytes)| bytes).sum()
+    }
+
+    /// None if the folder is a link, as removing that leaves what it leads to.
+    fn own_blobs(&self) -> Vec<PathBuf> {
+        entries(self.folder().join("blobs")).filter(|_| !self.cache.folder().is_symlink()).collect()
+    }
+
     /// Whether some process is downloading into it now.
     pub fn is_busy(&self) -> bool {
         entries(self.cache.locks()).any(|path| is_locked(&path))
     }
 
-    pub fn remove(&self) -> Result<()> {
+    /// Gives the bytes that this freed in the shared store.
+    pub fn remove(&self) -> Result<u64> {
         self.ensure_idle()?;
-        fs::remove_dir_all(self.folder()).map_err(|error| disk_error("remove", &self.folder(), &error))
+        // The store goes first: once the folder is gone, nothing leads to its blobs.
+        let release = |store: &Store| self.own_blobs().iter().map(|link| store.release(link)).sum();
+        let freed = self.store.as_ref().map_or(Ok(0), release)?;
+        fs::remove_dir_all(self.folder()).map_err(|error| disk_error("remove", &self.folder(), &error))?;
+        Ok(freed)
     }
 
     pub fn remove_partial_files(&self) -> Result<()> {

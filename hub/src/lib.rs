@@ -22,6 +22,7 @@ mod range;
 mod repo;
 mod retry;
 mod select;
+mod store;
 
 pub use artifact::{cached_artifact, has_cached_checkpoint, is_snapshot};
 pub use cache::free_bytes;

@@ -17,7 +17,7 @@ use crate::units;
 
 pub(super) fn list(common: &Common) -> Result<()> {
     let items = storage::items()?;
-    let bytes = items.iter().map(|item| item.bytes).sum();
+    let bytes = storage::total_bytes(&items);
     if common.json {
         return print_json(&json!({"items": items, "bytes": bytes}));
     }
@@ -39,7 +39,12 @@ pub(super) fn rm(common: &Common, arguments: Rm) -> Result<()> {
         bail!("`{}` is in use\nhint: wait for that job to finish, or stop it", item.name);
     }
     // Unfinished work goes first, since clearing it can put back a model that was being replaced.
-    for item in items.iter_mut().rev().filter(|_| !arguments.dry_run) {
+    for index in (0..items.len()).rev() {
+        if arguments.dry_run {
+            items[index].bytes = items[index].bytes_to_free(&items[index + 1..]);
+            continue;
+        }
+        let item = &mut items[index];
         item.bytes = item.remove()?;
         if item.kind != Kind::Unfinished {
             forget(item);

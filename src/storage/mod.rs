@@ -2,7 +2,7 @@
 
 mod records;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -41,6 +41,9 @@ pub struct Item {
     pub output: PathBuf,
     #[serde(skip)]
     repo: Option<CachedRepo>,
+    /// The part of `bytes` that lies in the cache's shared store, where other downloads may have it too.
+    #[serde(skip)]
+    shared_blobs: BTreeMap<PathBuf, u64>,
 }
 
 fn lossy<S: serde::Serializer>(path: &Path, serializer: S) -> Result<S::Ok, S::Error> {
@@ -59,7 +62,22 @@ impl Item {
             in_use,
             output: output.to_owned(),
             repo: None,
+            shared_blobs: BTreeMap::new(),
         }
+    }
+
+    fn unshared_bytes(&self) -> u64 {
+        self.bytes - self.shared_blobs.values().sum::<u64>()
+    }
+
+    fn download(&self) -> Option<&CachedRepo> {
+        self.repo.as_ref().filter(|_| self.kind == Kind::Download)
+    }
+
+    /// What [`remove`](Self::remove) would free, were the items `gone` removed first.
+    pub fn bytes_to_free(&self, gone: &[Self]) -> u64 {
+        let gone: Vec<_> = gone.iter().filter_map(Self::download).collect();
+        self.unshared_bytes() + self.download().map_or(0, |repo| repo.shared_bytes_to_free(&gone))
     }
 
     /// Gives the bytes freed, which leave out any files that the user put into a model's folder.
@@ -68,16 +86,23 @@ impl Item {
         ensure!(!self.in_use, "`{}` is in use\nhint: wait for that qconv to finish, or stop it", self.name);
         let failed = |error| anyhow!("cannot remove `{}`: {error}\nhint: check its permissions", path.display());
         let before = bytes_in(path);
+        let mut shared = 0;
         match (self.kind, &self.repo) {
             (Kind::Unfinished, Some(repo)) => repo.remove_partial_files()?,
-            (_, Some(repo)) => repo.remove()?,
+            (_, Some(repo)) => shared = repo.remove()?,
             (Kind::Model, _) => remove_artifact(path).map_err(failed)?,
             _ if !path.is_dir() => fs::remove_file(path).map_err(failed)?,
             _ if Some(path) == partial_path(&self.output).as_ref() => discard_partial_folder(&self.output)?,
             _ => fs::remove_dir_all(path).map_err(failed)?,
         }
-        Ok(before.saturating_sub(bytes_in(path)))
+        Ok(before.saturating_sub(bytes_in(path)) + shared)
     }
+}
+
+/// A file that several downloads share counts once.
+pub fn total_bytes(items: &[Item]) -> u64 {
+    let shared: BTreeMap<_, _> = items.iter().flat_map(|item| &item.shared_blobs).collect();
+    items.iter().map(Item::unshared_bytes).chain(shared.into_values().copied()).sum()
 }
 
 /// Sorted by kind and name.
@@ -123,9 +148,12 @@ fn downloads() -> Result<Vec<Item>> {
             in_use: repo.is_busy(),
             output: folder.clone(),
             repo: Some(repo.clone()),
+            shared_blobs: BTreeMap::new(),
         };
         let partial_bytes = partial.iter().map(|path| bytes_in(path)).sum();
-        items.push(item(Kind::Download, folder.clone(), bytes_in(&folder).saturating_sub(partial_bytes)));
+        let shared_blobs = repo.shared_blobs();
+        let bytes = bytes_in(&folder).saturating_sub(partial_bytes) + shared_blobs.values().sum::<u64>();
+        items.push(Item { shared_blobs, ..item(Kind::Download, folder.clone(), bytes) });
         items.extend(partial.first().map(|_| item(Kind::Unfinished, folder.join("blobs"), partial_bytes)));
     }
     Ok(items)

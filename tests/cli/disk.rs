@@ -94,3 +94,78 @@ fn both_files_of_a_killed_export_are_freed() {
     assert_eq!(user.json("rm --unfinished")["bytes"], 10);
     assert!(user.path("mmproj-out.gguf").exists());
 }
+
+/// Downloads as `huggingface_hub` leaves them, with the weights in its shared store.
+#[cfg(unix)]
+mod shared_store {
+    use super::*;
+
+    /// Gives the user, the one blob that all of `repos` link to, and its size.
+    fn sharing(hub: &TestHub, repos: &[&str]) -> (User, PathBuf, u64) {
+        let user = online(hub, User::new());
+        let stored = format!("blobs/ab/{}", "ab".repeat(32));
+        let blob = user.path("cache/hub").join(&stored);
+        fs::create_dir_all(blob.parent().unwrap()).unwrap();
+        fs::write(user.path("cache/hub/blobs/.huggingface-shared-blobs"), "1\n").unwrap();
+        fs::write(blob.with_extension("refs"), "").unwrap();
+        for repo in repos {
+            hub.add_folder(repo, in_tests("fixtures/tiny-dense"));
+            let snapshot = PathBuf::from(user.json(&format!("pull {repo}"))["path"].as_str().unwrap());
+            let own = snapshot.join("model.safetensors").canonicalize().unwrap();
+            fs::rename(&own, &blob).unwrap();
+            std::os::unix::fs::symlink(format!("../../{stored}"), own).unwrap();
+        }
+        let bytes = blob.metadata().unwrap().len();
+        (user, blob, bytes)
+    }
+
+    fn bytes(user: &User, command: &str) -> u64 {
+        user.json(command)["bytes"].as_u64().unwrap()
+    }
+
+    #[test]
+    fn a_blob_counts_once_and_goes_with_its_last_user() {
+        let hub = TestHub::start();
+        let (user, blob, weights) = sharing(&hub, &["test/a", "test/b"]);
+        let each = user.json("list")["items"][0]["bytes"].as_u64().unwrap();
+        assert!(each > weights);
+        let small = each - weights;
+        assert_eq!(bytes(&user, "list"), weights + 2 * small);
+        assert_eq!(bytes(&user, "rm test/a test/b --dry-run"), weights + 2 * small);
+        assert_eq!(bytes(&user, "rm test/a --dry-run"), small);
+        assert_eq!(bytes(&user, "rm test/a"), small);
+        hub.clear_requests();
+        user.run("pull test/b");
+        assert!(hub.requests("/resolve/").is_empty());
+
+        let lock = fs::File::create(blob.with_extension("lock")).unwrap();
+        lock.lock().unwrap();
+        user.refused("rm test/b", 1, "another program holds");
+        lock.unlock().unwrap();
+        assert_eq!(bytes(&user, "rm test/b"), each);
+        assert!(!blob.exists() && !blob.with_extension("refs").exists());
+    }
+
+    #[test]
+    fn a_blob_stays_for_a_repository_that_is_not_listed_or_in_a_store_that_is_not_known() {
+        let hub = TestHub::start();
+        let (user, blob, weights) = sharing(&hub, &["test/a", "test/b"]);
+        fs::rename(user.path("cache/hub/models--test--b"), user.path("cache/hub/datasets--test--b")).unwrap();
+        assert!(bytes(&user, "rm test/a") < weights && blob.exists());
+
+        let (user, blob, _) = sharing(&hub, &["test/a"]);
+        fs::write(user.path("cache/hub/blobs/.huggingface-shared-blobs"), "2\n").unwrap();
+        assert!(bytes(&user, "rm test/a") < weights && blob.exists());
+    }
+
+    #[test]
+    fn a_damaged_blob_is_not_left_behind_by_its_repair() {
+        let hub = TestHub::start();
+        let (user, blob, _) = sharing(&hub, &["test/a", "test/b"]);
+        fs::write(&blob, "Damaged.").unwrap();
+        user.run("pull test/a");
+        assert_eq!(fs::read(&blob).unwrap(), b"Damaged.");
+        user.run("pull test/b");
+        assert!(!blob.exists());
+    }
+}

@@ -2,13 +2,17 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::{env, fs, thread};
 
-use qconv_hub::{HubConfig, Stage, pull};
+use qconv_hub::{CachedRepo, HubConfig, Stage, pull};
 
 use crate::support::*;
 
 fn python(world: &World, action: &str) -> Command {
+    python_on(world, action, REPO)
+}
+
+fn python_on(world: &World, action: &str, repo: &str) -> Command {
     let mut command = Command::new(env::var("QCONV_PYTHON").expect("QCONV_PYTHON names a python with huggingface_hub"));
-    command.args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/pull/python_client.py"), action, REPO]);
+    command.args([concat!(env!("CARGO_MANIFEST_DIR"), "/tests/pull/python_client.py"), action, repo]);
     command.env("HF_HOME", world.home.path()).env("HF_HUB_CACHE", &world.config.cache);
     command.env("HF_ENDPOINT", world.hub.url()).env("HF_HUB_DISABLE_TELEMETRY", "1").env("HF_HUB_DISABLE_XET", "1");
     command.env_remove("HF_TOKEN").env_remove("HF_TOKEN_PATH").env_remove("HF_HUB_OFFLINE");
@@ -64,6 +68,36 @@ fn we_wait_for_pythons_download_and_use_it() {
         assert!(child.wait().unwrap().success() && waited);
     });
     assert_eq!(world.hub.requests(FIRST).iter().filter(|request| request.method == "GET").count(), 1);
+}
+
+#[cfg(unix)]
+#[test]
+#[ignore = "needs QCONV_PYTHON"]
+fn pythons_shared_store_is_counted_and_freed_with_its_last_user() {
+    let world = World::new();
+    let mut twin = checkpoint(2);
+    twin.insert(FIRST, world.files[FIRST].clone());
+    world.hub.add_repo("acme/twin", twin);
+    let download = |repo| {
+        let mut python = python_on(&world, "download-shared", repo);
+        output(python.env_remove("HF_HUB_DISABLE_XET").env_remove("HF_HUB_DISABLE_SHARED_BLOBS"));
+        CachedRepo::all(&world.config).into_iter().find(|cached| cached.repo.full_name() == repo).unwrap()
+    };
+    let shard = SHARD_BYTES as u64;
+    let [tiny, twin] = [REPO, "acme/twin"].map(download);
+    let blobs = tiny.shared_blobs();
+    assert_eq!(blobs.values().sum::<u64>(), 2 * shard);
+    assert_eq!(twin.remove().unwrap(), shard);
+
+    world.hub.clear_requests();
+    world.pull();
+    assert!(world.hub.requests("/resolve/").is_empty());
+    let seen: serde_json::Value = serde_json::from_str(&output(&mut python(&world, "describe"))).unwrap();
+    assert_eq!(seen["warnings"], serde_json::json!([]));
+
+    assert_eq!(tiny.remove().unwrap(), 2 * shard);
+    assert!(blobs.keys().all(|blob| !blob.exists() && !blob.with_extension("refs").exists()));
+    assert_eq!(download(REPO).shared_blobs(), blobs, "Python goes on using its store");
 }
 
 #[test]
