@@ -54,6 +54,12 @@ impl HubFile {
         }
     }
 
+    pub(crate) fn matches_bytes(&self, bytes: &[u8]) -> bool {
+        let mut hasher = self.hasher();
+        hasher.update(bytes);
+        hasher.hash() == self.hash
+    }
+
     /// Whether the file at `path` has this size and hash. `on_progress` gets the bytes read so far.
     pub(crate) fn matches(&self, path: &Path, on_progress: &dyn Fn(u64)) -> io::Result<bool> {
         let mut file = File::open(path)?;

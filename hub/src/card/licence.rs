@@ -90,9 +90,7 @@ fn fetch_card(config: &HubConfig, repo: &RepoId, progress: &dyn Progress) -> Res
             let mut response = listing.pin.get(&client, CARD_FILE, 0, &subject)?.take(MAX_CARD_BYTES);
             let mut card = Vec::new();
             response.read_to_end(&mut card).map_err(|error| Failure::transient(root_cause(&error)))?;
-            let mut hasher = file.hasher();
-            hasher.update(&card);
-            if hasher.hash() == file.hash { Ok(card) } else { Err(Failure::transient("it fails the hub's hash")) }
+            if file.matches_bytes(&card) { Ok(card) } else { Err(Failure::transient("it fails the hub's hash")) }
         })
     };
     let card = match Listing::fetch(&client, repo.revision(), Backoff::new(config), &NoProgress) {

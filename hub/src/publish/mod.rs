@@ -115,8 +115,17 @@ impl<'a> Publisher<'a> {
             );
         }
         let mut earlier = vec![SIGNATURE_FILE.to_owned()];
-        if listing.has(MANIFEST_FILE) && listing.has(CHECKSUMS_FILE) {
-            earlier.extend(listed_names(&self.fetch(listing, CHECKSUMS_FILE, 0, MAX_LIST_BYTES)?.0));
+        if listing.has(MANIFEST_FILE)
+            && let Some(listed) = listing.file(CHECKSUMS_FILE)?
+        {
+            // It says which files to delete, so it must be this commit's.
+            let (sums, _) = self.fetch(listing, CHECKSUMS_FILE, 0, MAX_LIST_BYTES)?;
+            ensure!(
+                listed.matches_bytes(&sums),
+                "the `{CHECKSUMS_FILE}` of `{repo}` fails the hub's hash\n\
+                 hint: publish again; if that fails too, check HF_ENDPOINT, or delete that file on the hub"
+            );
+            earlier.extend(listed_names(&sums));
         }
         let others = listing.names().filter(|name| *name != ".gitattributes");
         let others = others.filter(|name| files.iter().all(|file| file.name != *name)).map(str::to_owned);

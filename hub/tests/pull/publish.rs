@@ -278,6 +278,8 @@ fn a_hub_that_serves_only_branches_is_published_to_and_read_back() {
     site.publish_to("acme/small@sizes/4bit").unwrap();
     assert_eq!(site.count("/repos/create"), 1);
 
+    site.world.hub.inject("/main/SHA256SUMS", Fault::Corrupt, 1);
+    site.refuses(TARGET, &["SHA256SUMS", "fails the hub's hash"]);
     site.world.hub.inject("/preupload/", Fault::Status(404), 1);
     site.refuses(TARGET, &["has the repository", "read-only"]);
     site.world.hub.inject("/tree/", Fault::Status(404), ALWAYS);
