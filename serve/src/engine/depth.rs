@@ -7,6 +7,8 @@ use super::{Draft, MAX_DRAFTS};
 /// What a draft is taken to add to a plain step's time until it is measured, and the least that it can add.
 const ASSUMED_COST: f64 = 0.15;
 const LEAST_COST: f64 = 0.04;
+/// A card launches a new kind of step piece by piece, and makes a graph of it the second time. Neither time is typical.
+pub(crate) const WARM_UP_STEPS: usize = 2;
 /// The weight that older checks keep at each new one.
 const MEMORY: f64 = 0.97;
 /// Steps between tries of a neighbouring depth. While drafting is off and its tries fail, the gap at least doubles.
@@ -28,13 +30,36 @@ pub(super) struct Round {
     pub seconds: Option<f64>,
 }
 
+/// By depth.
+#[derive(Clone, Copy, Default)]
+struct StepTimes {
+    seconds: [Option<f64>; MAX_DRAFTS + 1],
+    steps: [usize; MAX_DRAFTS + 1],
+}
+
+impl StepTimes {
+    fn record(&mut self, depth: usize, seconds: f64, is_probe: bool) {
+        let time = self.seconds[depth].get_or_insert(seconds);
+        // Disturbances only ever add time, so a slow step counts for less, unless the old figure is stale.
+        let weight = if is_probe || seconds < *time { 0.5 } else { 0.1 };
+        *time += weight * (seconds.min(2.0 * *time) - *time);
+        // Fewer drafts cannot take longer. A figure that says so is from a slow first step or a longer context, and as
+        // the floor under the deeper ones it would make drafts look free.
+        let per_cost = *time / (1.0 + LEAST_COST * depth as f64);
+        for (shallower, time) in self.seconds[..depth].iter_mut().enumerate() {
+            *time = time.map(|time| time.min(per_cost * (1.0 + LEAST_COST * shallower as f64)));
+        }
+    }
+}
+
 pub(super) struct DepthControl {
     setting: Draft,
     /// Decaying counts of right and of checked drafts.
     hits: f64,
     checks: f64,
-    /// Seconds a step takes, by the number of sequences and then by depth.
-    times: HashMap<usize, [Option<f64>; MAX_DRAFTS + 1]>,
+    /// By the number of sequences.
+    times: HashMap<usize, StepTimes>,
+    warm_up_steps: usize,
     gap: usize,
     since_probe: usize,
     probes: usize,
@@ -43,9 +68,20 @@ pub(super) struct DepthControl {
 }
 
 impl DepthControl {
-    pub(super) fn new(setting: Draft) -> Self {
+    /// The first `warm_up_steps` of each depth are not timed.
+    pub(super) fn new(setting: Draft, warm_up_steps: usize) -> Self {
         let times = HashMap::new();
-        Self { setting, hits: 0.5, checks: 1.0, times, gap: SHORTEST_GAP, since_probe: 0, probes: 0, choice: (0, 0) }
+        Self {
+            setting,
+            hits: 0.5,
+            checks: 1.0,
+            times,
+            warm_up_steps,
+            gap: SHORTEST_GAP,
+            since_probe: 0,
+            probes: 0,
+            choice: (0, 0),
+        }
     }
 
     pub(super) fn choose(&mut self, sequences: usize) -> usize {
@@ -65,7 +101,7 @@ impl DepthControl {
     }
 
     fn best(&self, sequences: usize) -> usize {
-        let times = self.times.get(&sequences).copied().unwrap_or_default();
+        let times = self.times.get(&sequences).copied().unwrap_or_default().seconds;
         // Everything is weighed against a plain step, so that is measured first.
         let Some(plain) = times[0] else { return 0 };
         let acceptance = self.hits / self.checks;
@@ -98,7 +134,7 @@ impl DepthControl {
         if probed && best == 0 {
             // What was learnt before the pause is about other text.
             (self.hits, self.checks) = (self.hits / 2.0, self.checks / 2.0);
-            let plain = self.times.get(&round.sequences).and_then(|times| times[0]);
+            let plain = self.times.get(&round.sequences).and_then(|times| times.seconds[0]);
             let wasted_steps = round.seconds.zip(plain).map_or(0.0, |(seconds, plain)| seconds / plain - 1.0);
             let longer = (2 * self.gap).max((wasted_steps / FAILED_TRIES_SHARE) as usize);
             self.gap = if round.hits > 0 { SHORTEST_GAP } else { longer.min(LONGEST_GAP) };
@@ -108,11 +144,12 @@ impl DepthControl {
         self.checks = self.checks * kept + (round.hits + round.misses) as f64;
 
         let Some(seconds) = round.seconds else { return };
-        let time = self.times.entry(round.sequences).or_default()[round.drafts.div_ceil(round.sequences)]
-            .get_or_insert(seconds);
-        // Disturbances only ever add time, so a slow step counts for less, unless the old figure is stale.
-        let weight = if probed || seconds < *time { 0.5 } else { 0.1 };
-        *time += weight * (seconds.min(2.0 * *time) - *time);
+        let depth = round.drafts.div_ceil(round.sequences);
+        let times = self.times.entry(round.sequences).or_default();
+        times.steps[depth] += 1;
+        if times.steps[depth] > self.warm_up_steps {
+            times.record(depth, seconds, probed);
+        }
     }
 }
 
@@ -122,7 +159,20 @@ mod tests {
 
     /// Tokens per unit of time over `steps`, on a machine where each draft adds `cost` to a step of 1, give or take.
     fn simulate(control: &mut DepthControl, acceptance: f64, cost: f64, steps: usize) -> f64 {
+        simulate_slowed(control, acceptance, cost, steps, |_, _| 1.0)
+    }
+
+    /// `slowdown` takes a step's depth, and how many of that depth came before. No choice could avoid what it adds, so
+    /// that is left out of the result.
+    fn simulate_slowed(
+        control: &mut DepthControl,
+        acceptance: f64,
+        cost: f64,
+        steps: usize,
+        slowdown: impl Fn(usize, usize) -> f64,
+    ) -> f64 {
         let mut rng = fastrand::Rng::with_seed(5);
+        let mut earlier = [0; MAX_DRAFTS + 1];
         let (mut tokens, mut time) = (0, 0.0);
         for _ in 0..steps {
             let drafts = control.choose(1);
@@ -130,14 +180,21 @@ mod tests {
             let seconds = 1.0 + cost * drafts as f64;
             let disturbed = seconds * if rng.usize(..20) == 0 { 3.0 } else { 1.0 + 0.1 * rng.f64() };
             let misses = usize::from(hits < drafts);
-            control.record(Round { sequences: 1, drafts, hits, misses, seconds: Some(disturbed) });
+            control.record(Round {
+                sequences: 1,
+                drafts,
+                hits,
+                misses,
+                seconds: Some(disturbed * slowdown(drafts, earlier[drafts])),
+            });
+            earlier[drafts] += 1;
             (tokens, time) = (tokens + hits + 1, time + seconds);
         }
         tokens as f64 / time
     }
 
     fn best_fixed(acceptance: f64, cost: f64) -> f64 {
-        let rate = |depth| simulate(&mut DepthControl::new(Draft::Fixed(depth)), acceptance, cost, 4000);
+        let rate = |depth| simulate(&mut DepthControl::new(Draft::Fixed(depth), 0), acceptance, cost, 4000);
         (0..=MAX_DRAFTS).map(rate).fold(0.0, f64::max)
     }
 
@@ -145,7 +202,7 @@ mod tests {
     fn a_head_that_is_never_right_costs_under_two_percent() {
         for cost in [0.02, 0.1, 0.3, 0.6] {
             for steps in [128, 4000] {
-                let rate = simulate(&mut DepthControl::new(Draft::Auto), 0.0, cost, steps);
+                let rate = simulate(&mut DepthControl::new(Draft::Auto, 0), 0.0, cost, steps);
                 assert!(rate > 0.98, "{rate} at cost {cost} over {steps} steps");
             }
         }
@@ -155,16 +212,53 @@ mod tests {
     fn comes_close_to_the_best_fixed_depth() {
         for acceptance in [0.2, 0.5, 0.7, 0.9, 1.0] {
             for cost in [0.05, 0.2, 0.5, 1.1] {
-                let rate = simulate(&mut DepthControl::new(Draft::Auto), acceptance, cost, 4000);
+                let rate = simulate(&mut DepthControl::new(Draft::Auto, 0), acceptance, cost, 4000);
                 let best = best_fixed(acceptance, cost);
                 assert!(rate > 0.92 * best, "{rate} against {best} at acceptance {acceptance} and cost {cost}");
             }
         }
     }
 
+    /// Each pair of an acceptance and a draft's cost, with the rate of a reply over that of the best fixed depth.
+    fn shares_of_best(run: impl Fn(f64, f64) -> f64) -> Vec<(f64, f64, f64)> {
+        let cases =
+            [0.2, 0.5, 0.7, 0.9].into_iter().flat_map(|acceptance| [0.05, 0.2, 0.5].map(|cost| (acceptance, cost)));
+        cases
+            .map(|(acceptance, cost)| (acceptance, cost, run(acceptance, cost) / best_fixed(acceptance, cost)))
+            .collect()
+    }
+
+    #[test]
+    fn a_slow_first_plain_step_does_not_make_drafts_look_free() {
+        let shares = shares_of_best(|acceptance, cost| {
+            let slowdown = |depth, earlier| if (depth, earlier) == (0, 0) { 10.0 } else { 1.0 };
+            simulate_slowed(&mut DepthControl::new(Draft::Auto, 0), acceptance, cost, 4000, slowdown)
+        });
+        assert!(shares.iter().all(|share| share.2 > 0.92), "{shares:.2?}");
+    }
+
+    #[test]
+    fn the_steps_before_a_graph_do_not_count_against_a_depth() {
+        let shares = shares_of_best(|acceptance, cost| {
+            let slowdown = |_, earlier| [3.0, 8.0].get(earlier).copied().unwrap_or(1.0);
+            simulate_slowed(&mut DepthControl::new(Draft::Auto, WARM_UP_STEPS), acceptance, cost, 4000, slowdown)
+        });
+        assert!(shares.iter().all(|share| share.2 > 0.92), "{shares:.2?}");
+    }
+
+    #[test]
+    fn times_from_a_long_context_do_not_mislead_in_a_short_one() {
+        let shares = shares_of_best(|acceptance, cost| {
+            let mut control = DepthControl::new(Draft::Auto, 0);
+            simulate_slowed(&mut control, acceptance, cost, 500, |_, _| 4.0);
+            simulate(&mut control, acceptance, cost, 4000)
+        });
+        assert!(shares.iter().all(|share| share.2 > 0.92), "{shares:.2?}");
+    }
+
     #[test]
     fn drafts_again_when_the_text_gets_easier() {
-        let mut control = DepthControl::new(Draft::Auto);
+        let mut control = DepthControl::new(Draft::Auto, 0);
         simulate(&mut control, 0.0, 0.2, 2000);
         assert!(simulate(&mut control, 0.9, 0.2, 1000) > 0.85 * best_fixed(0.9, 0.2));
     }

@@ -8,7 +8,7 @@ use std::time::Instant;
 use anyhow::Result;
 use qconv_kernels::DeviceError;
 
-use super::depth::{DepthControl, Round};
+use super::depth::{DepthControl, Round, WARM_UP_STEPS};
 use super::prompt_cache::Place;
 use super::runner::Runner;
 use super::scheduler::Scheduler;
@@ -57,7 +57,8 @@ impl Worker {
     pub(super) fn new(mailbox: Arc<Mailbox>, scheduler: Scheduler, runner: Runner, draft: Draft) -> Self {
         mailbox.lock().stats = scheduler.stats();
         let head_record = runner.uses_head().then_some((0, 0));
-        Self { mailbox, scheduler, runner, depth: DepthControl::new(draft), head_record }
+        let warm_up_steps = if runner.model.device().memory().is_some() { WARM_UP_STEPS } else { 0 };
+        Self { mailbox, scheduler, runner, depth: DepthControl::new(draft, warm_up_steps), head_record }
     }
 
     pub(super) fn run(mut self) {
