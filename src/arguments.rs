@@ -5,7 +5,7 @@ mod decoding;
 mod making;
 mod sharing;
 
-pub use cards::{Cards, Doctor, Generate, Plan, Serving, Shape};
+pub use cards::{Cards, Compile, Doctor, Generate, Plan, Serving, Shape};
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, Subcommand};
 pub use decoding::{Bench, ContextLength, Decoding, ImageSize, Run, Serve};
@@ -72,6 +72,8 @@ pub enum Command {
     Plan(Plan),
     /// List the cards, and check and time every kernel on them
     Doctor(Doctor),
+    /// Compile the kernels ahead of time, for a machine without NVRTC
+    Compile(Compile),
     /// Make an unquantized artifact of random weights, at a real model's widths
     Generate(Generate),
     /// Print a script that has a shell complete qconv's commands and flags
@@ -81,6 +83,8 @@ pub enum Command {
     },
     #[command(hide = true)]
     TemplateWorker,
+    #[command(hide = true)]
+    DoctorWorker,
 }
 
 fn count(most: u64) -> RangedU64ValueParser<usize> {

@@ -1,7 +1,8 @@
 //! What `--device` names.
 
+use std::fmt::Display;
 use std::str::FromStr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::Result;
 use qconv_cuda::{Compiler, Cuda, CudaError, LinkReport};
@@ -44,29 +45,50 @@ impl FromStr for Choice {
 }
 
 pub fn compiler() -> Result<Arc<Compiler>> {
-    Ok(Arc::new(Compiler::new(&settings::home()?)))
+    Ok(Arc::new(Compiler::new(&settings::home()?)?))
+}
+
+static FALLBACK: OnceLock<String> = OnceLock::new();
+
+/// Says why `auto` takes the CPU on a machine that has a card.
+pub fn fall_back_to_cpu(reason: impl Display) {
+    warn(FALLBACK.get_or_init(|| format!("using the CPU, because {reason}")));
+}
+
+/// Says it again at the end of a long start or job, by when the first warning has scrolled away.
+pub fn repeat_fallback_warning() {
+    FALLBACK.get().into_iter().for_each(warn);
+}
+
+/// Says why `auto` passes over some cards. With none left, the last one's reason is why it takes the CPU.
+pub fn warn_of_unused(mut unused: Vec<(usize, String)>, has_card_left: bool) {
+    let last = if has_card_left { None } else { unused.pop() };
+    unused.iter().for_each(|(index, reason)| warn(format_args!("not using cuda:{index}, because {reason}")));
+    last.into_iter().for_each(|(_, reason)| fall_back_to_cpu(reason));
 }
 
 impl Choice {
     /// None, for the CPU.
     pub fn open_cards(&self) -> Result<Vec<Arc<Cuda>>> {
         let indices = match (self, (*self != Self::Cpu).then(qconv_cuda::cards)) {
-            (_, None) | (Self::Auto, Some(Err(CudaError::NoDriver | CudaError::NoCards))) => return Ok(Vec::new()),
+            (_, None) | (Self::Auto, Some(Err(CudaError::NoDriver))) => return Ok(Vec::new()),
             (Self::Auto, Some(Err(error))) => {
-                warn(format_args!("using the CPU, because {error}"));
+                fall_back_to_cpu(error);
                 return Ok(Vec::new());
             }
             (Self::Cuda(Some(indices)), _) => indices.clone(),
             (_, Some(cards)) => (0..cards?.len()).collect(),
         };
-        let (compiler, mut cards) = (compiler()?, Vec::new());
+        let compiler = compiler()?;
+        let (mut cards, mut unused) = (Vec::new(), Vec::new());
         for index in indices {
             match Cuda::open(index, compiler.clone()) {
                 Ok(card) => cards.push(Arc::new(card)),
-                Err(error) if *self == Self::Auto => warn(format_args!("not using cuda:{index}, because {error}")),
+                Err(error) if *self == Self::Auto => unused.push((index, error.to_string())),
                 Err(error) => return Err(error.into()),
             }
         }
+        warn_of_unused(unused, !cards.is_empty());
         Ok(cards)
     }
 }

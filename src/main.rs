@@ -7,6 +7,7 @@ mod devices;
 mod location;
 mod machine;
 mod output;
+mod own_program;
 mod progress;
 mod published;
 mod recipe;

@@ -181,8 +181,12 @@ struct Attend {
     const float* queries;
 };
 
+#ifndef ATTENTION_BLOCKS
+#define ATTENTION_BLOCKS 2
+#endif
+
 // A warp per slot and row (x) and run of heads (y). Rows vary fastest, so that neighbours share keys in the cache.
-KERNEL(128, 2) attend(Attend a) {
+KERNEL(128, ATTENTION_BLOCKS) attend(Attend a) {
     const Partials& partials = a.partials;
     // Taken from one lane, so that the assembler knows that the warp stays together.
     u32 warp = blockIdx.x * 4 + __shfl_sync(ALL_LANES, threadIdx.x / 32, 0), row = partials.first_row + warp % partials.rows;

@@ -52,13 +52,18 @@ template <int UNITS> struct Fetched {
     }
 };
 
+// What a thread fetches in each round for a single token.
+#ifndef MATVEC_UNITS
+#define MATVEC_UNITS (__CUDA_ARCH__ < 610 ? 1 : LOW_BITS == 8 ? 2 : 4)
+#endif
+
 struct BlockSlice {
     // Each round fetches the next one's weights. Within a round the assembler would move every load down to its use,
     // and a thread would have only one under way. With more tokens, their arithmetic hides more of the wait.
     template <int TOKENS>
     static DEVICE void sum(const Linear& a, const Tile& tile, const u8* weights, u64 panel, u32 begin, u32 end,
                            float (&sums)[TOKENS]) {
-        constexpr int UNITS = __CUDA_ARCH__ < 610 || TOKENS == 8 ? 1 : TOKENS == 4 || LOW_BITS == 8 ? 2 : 4;
+        constexpr int UNITS = TOKENS == 1 ? MATVEC_UNITS : __CUDA_ARCH__ < 610 || TOKENS == 8 ? 1 : 2;
         weights += block_offset(panel, a.units, 0);
         Fetched<UNITS> next = {};
         next.fetch(weights, begin, end);

@@ -1,12 +1,14 @@
 // Many tokens times a block type, on tensor cores. Each warp takes a panel, straight from its stored codes, and the
-// block's warps share 64 tokens.
+// block's warps share a tile of tokens.
 //
 // In a fragment, lane 4g + t holds weight rows g and g + 8 and token g, at the codes from 4t and from 16 + 4t on. It
 // gets the sums of those two rows for tokens 2t and 2t + 1.
 #pragma once
 #include "panel.cuh"
 
-constexpr u32 STAGE_UNITS = 8;
+#ifndef STAGE_UNITS
+#define STAGE_UNITS 8
+#endif
 // Four words of padding spread a fragment over all banks.
 constexpr u32 STAGE_WORDS = 8 * STAGE_UNITS + 4;
 
@@ -71,7 +73,11 @@ struct Stage {
 };
 
 // Two blocks on a processor hide each other's loads, but the types with groups of 16 need the registers of both.
-KERNEL(256, UNIT_GROUPS == 1 ? 2 : 1) matmul(Linear a) {
+#ifndef MATMUL_BLOCKS
+#define MATMUL_BLOCKS (UNIT_GROUPS == 1 ? 2 : 1)
+#endif
+
+KERNEL(256, MATMUL_BLOCKS) matmul(Linear a) {
     __shared__ Stage stage;
     Target target = a.target();
     Tile tile = a.tile(TILE_TOKENS);

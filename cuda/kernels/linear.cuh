@@ -7,8 +7,11 @@
 #include "tile.cuh"
 
 constexpr u32 PANEL_ROWS = 16;
+#ifndef MATMUL_TOKENS
+#define MATMUL_TOKENS 64
+#endif
 // Of a matrix product's block.
-constexpr u32 TILE_TOKENS = 64, TILE_PANELS = 8;
+constexpr u32 TILE_TOKENS = MATMUL_TOKENS, TILE_PANELS = 8;
 
 struct Target {
     const u8* weights;
@@ -95,10 +98,14 @@ template <int TOKENS, typename Slice> DEVICE void multiply_vectors(const Linear&
 }
 
 // Left to choose the number of blocks on a processor, the assembler spills registers to fit one more.
-#define MATVEC_KERNELS(Slice)                                             \
-    KERNEL(256, 2) matvec_1(Linear a) { multiply_vectors<1, Slice>(a); } \
-    KERNEL(256, 2) matvec_4(Linear a) { multiply_vectors<4, Slice>(a); } \
-    KERNEL(256, 2) matvec_8(Linear a) { multiply_vectors<8, Slice>(a); }
+#ifndef MATVEC_BLOCKS
+#define MATVEC_BLOCKS 2
+#endif
+
+#define MATVEC_KERNELS(Slice)                                                        \
+    KERNEL(256, MATVEC_BLOCKS) matvec_1(Linear a) { multiply_vectors<1, Slice>(a); } \
+    KERNEL(256, MATVEC_BLOCKS) matvec_4(Linear a) { multiply_vectors<4, Slice>(a); } \
+    KERNEL(256, MATVEC_BLOCKS) matvec_8(Linear a) { multiply_vectors<8, Slice>(a); }
 
 // Puts some stored rows into panels. Each expert's rows are padded with zeros to whole panels.
 struct Pack {

@@ -1,4 +1,4 @@
-// A vision tower's attention, of every row to every row, for heads of HEAD_SIZE.
+// A vision tower's attention, of every row to every row, for heads of HEAD_SIZE, in tiles of TILE_QUERIES.
 #include "common.cuh"
 
 struct Turn {
@@ -22,7 +22,7 @@ KERNEL(256) turn_heads(Turn a) {
     values[PAIRS] = (second * cosine + first * sine) * factor;
 }
 
-constexpr u32 TILE_QUERIES = 64, TILE_KEYS = 32;
+constexpr u32 TILE_KEYS = 32, THREADS = 2 * TILE_QUERIES;
 // Eight lanes share four queries. Each scores four keys of a tile, and sums OWN_DIMS dimensions of the values.
 constexpr u32 OWN_DIMS = (HEAD_SIZE + 7) / 8, DIMS_IN_FOURS = HEAD_SIZE / 32 * 4;
 
@@ -41,13 +41,13 @@ struct AttendWhole {
 };
 
 // A block takes one head of a tile of queries through all keys, with a running softmax, so no score leaves the chip.
-KERNEL(128) attend_whole(AttendWhole a) {
+KERNEL(THREADS) attend_whole(AttendWhole a) {
     __shared__ __align__(16) float queries[HEAD_SIZE][TILE_QUERIES], keys[HEAD_SIZE][TILE_KEYS + 4];
     __shared__ __align__(16) float values[TILE_KEYS][8 * OWN_DIMS], weights[TILE_KEYS][TILE_QUERIES + 4];
     u32 head = blockIdx.y, first_row = (a.first_tile + blockIdx.x) * TILE_QUERIES;
     u32 lane = threadIdx.x % 8, query = threadIdx.x / 8 * 4;
 #pragma unroll 4
-    for (u32 index = threadIdx.x; index < TILE_QUERIES * HEAD_SIZE; index += 128) {
+    for (u32 index = threadIdx.x; index < TILE_QUERIES * HEAD_SIZE; index += THREADS) {
         queries[index % HEAD_SIZE][index / HEAD_SIZE] = a.at(first_row + index / HEAD_SIZE, head, index % HEAD_SIZE);
     }
     float largest[4] = {LOWEST, LOWEST, LOWEST, LOWEST}, totals[4] = {}, mixed[4][OWN_DIMS] = {};
@@ -55,7 +55,7 @@ KERNEL(128) attend_whole(AttendWhole a) {
     for (u32 first_key = 0; first_key < a.rows; first_key += TILE_KEYS) {
         __syncthreads();
 #pragma unroll 2
-        for (u32 index = threadIdx.x; index < TILE_KEYS * 8 * OWN_DIMS; index += 128) {
+        for (u32 index = threadIdx.x; index < TILE_KEYS * 8 * OWN_DIMS; index += THREADS) {
             u32 key = index / (8 * OWN_DIMS), dim = index % (8 * OWN_DIMS);
             if (dim < HEAD_SIZE) keys[dim][key] = a.at(first_key + key, a.heads + head, dim);
             values[key][dim] = a.at(first_key + key, 2 * a.heads + head, dim);

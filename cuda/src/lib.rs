@@ -9,16 +9,22 @@ mod runtime;
 
 use std::sync::Arc;
 
+use compile::Tuning;
 pub use compile::{Compiled, Compiler, Program};
 use qconv_kernels::DeviceError;
 use runtime::{Card, Tables};
-pub use runtime::{CardInfo, LinkReport, cards, driver_version};
+pub use runtime::{CardInfo, LinkReport, UsedKernel, cards, driver_version};
 
 /// Why a card cannot be used.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum CudaError {
     #[error("there is no NVIDIA driver\nhint: install one, from version 525 on, or use --device cpu")]
     NoDriver,
+    #[error(
+        "this machine has an NVIDIA card, but no driver for it\n\
+         hint: install NVIDIA's, from version 525 on; a container needs to be started with --gpus all"
+    )]
+    CardWithoutDriver,
     #[error("the NVIDIA driver finds no card\nhint: check `nvidia-smi` and CUDA_VISIBLE_DEVICES, or use --device cpu")]
     NoCards,
     #[error(
@@ -37,6 +43,10 @@ pub enum CudaError {
         "NVRTC cannot compile the kernels for {program}:\n{log}\nhint: report this, with the output of `qconv doctor`"
     )]
     Compile { program: String, log: String },
+    #[error("cannot write compiled kernels to `{folder}`: {reason}\nhint: name another folder")]
+    Unwritable { folder: String, reason: String },
+    #[error("QCONV_TUNING has `{entry}`\nhint: unset it, or give NAME=VALUE,... from {known}")]
+    WrongTuning { entry: String, known: String },
     #[error(transparent)]
     Device(#[from] DeviceError),
 }
@@ -45,6 +55,7 @@ pub enum CudaError {
 pub struct Cuda {
     card: Arc<Card>,
     tables: Tables,
+    tuning: Tuning,
 }
 
 impl Cuda {
@@ -58,11 +69,22 @@ impl Cuda {
         if info.capability < 60 {
             return Err(CudaError::OldCard(info.to_string()));
         }
-        Ok(Self { card: Arc::new(Card::open(info.clone(), compiler)?), tables: Tables::default() })
+        let tuning = compiler.tuning.clone();
+        Ok(Self { card: Arc::new(Card::open(info.clone(), compiler)?), tables: Tables::default(), tuning })
     }
 
     pub fn info(&self) -> &CardInfo {
         &self.card.info
+    }
+
+    /// For checks: from now on every kernel runs inside a graph, and a graph that cannot be made is a failure.
+    pub fn always_use_graphs(&self) {
+        self.card.always_use_graphs();
+    }
+
+    /// The kernels that it has loaded so far.
+    pub fn used_kernels(&self) -> Vec<UsedKernel> {
+        self.card.used_kernels()
     }
 
     /// Tests the way from each card to each other with a known pattern, and uses peer access wherever that passes.

@@ -6,5 +6,5 @@ mod checks;
 mod inputs;
 mod speed;
 
-pub use checks::{Check, Verdict, checks};
-pub use speed::{Speed, Unit, speeds};
+pub use checks::{Check, Shapes, Verdict, checks, shapes};
+pub use speed::{COPY, Speed, Timing, Unit, timings};

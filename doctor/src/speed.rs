@@ -8,17 +8,19 @@ use anyhow::Result;
 use fastrand::Rng;
 use qconv_kernels::sampling::{Draw, Draws, Noise, Rule};
 use qconv_kernels::{
-    AttentionInputs, AttentionShape, DType, DeltaInputs, DeltaShape, Device, KvType, PAGE_TOKENS, Precision, Span,
-    WeightShape,
+    AttentionInputs, AttentionShape, DType, DeltaInputs, DeltaShape, Device, KvType, Matrix, PAGE_TOKENS, Precision,
+    Span, WeightShape,
 };
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
-use crate::inputs::{random_bytes, random_matrix};
+use crate::inputs::{random_bytes, random_matrix, random_values};
 
+/// The name of the timing that the others are set against.
+pub const COPY: &str = "copy";
 const HIDDEN: usize = 5120;
 const LEAST_SECONDS: f64 = 0.05;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Unit {
     /// Read and written.
     #[serde(rename = "GB/s")]
@@ -28,11 +30,21 @@ pub enum Unit {
     Teraflops,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Speed {
     pub name: String,
     pub rate: f64,
     pub unit: Unit,
+    /// Of one operation.
+    pub seconds: f64,
+}
+
+type Group = dyn Fn(&mut Timer) -> Result<()>;
+
+/// Some kernels that are timed together.
+pub struct Timing {
+    pub name: String,
+    group: Box<Group>,
 }
 
 struct Timer<'a> {
@@ -42,26 +54,46 @@ struct Timer<'a> {
     /// Of a prompt's batch.
     tokens: usize,
     random: Rng,
-    speeds: Vec<Speed>,
+    speeds: &'a mut Vec<Speed>,
 }
 
-/// The first is the copy. The device needs room for four times `bytes`, which should be well over its caches' size.
-pub fn speeds(device: &dyn Device, bytes: usize) -> Result<Vec<Speed>> {
-    let tokens = (bytes >> 19).clamp(9, 512);
-    let mut timer = Timer { device, bytes, tokens, random: Rng::with_seed(1), speeds: Vec::new() };
-    timer.rows()?;
-    DType::ALL.into_iter().try_for_each(|dtype| timer.linear(dtype))?;
-    timer.experts()?;
-    [KvType::Bf16, KvType::Q8].into_iter().try_for_each(|kv_type| timer.attention(kv_type))?;
-    timer.delta_net()?;
-    timer.sampling()?;
-    timer.solver()?;
-    Ok(timer.speeds)
+/// The first is the copy.
+pub fn timings() -> Vec<Timing> {
+    let mut all = vec![Timing::new(COPY, |timer| timer.copy()), Timing::new("rows", |timer| timer.rows())];
+    all.extend(DType::ALL.map(|dtype| Timing::new(format!("linear {dtype}"), move |timer| timer.linear(dtype))));
+    all.push(Timing::new("batch sizes q4_k", |timer| timer.batch_sizes()));
+    all.push(Timing::new("experts q4_k", |timer| timer.experts()));
+    let attention = |kv_type| Timing::new(format!("attention {kv_type:?}"), move |timer| timer.attention(kv_type));
+    all.extend([KvType::Bf16, KvType::Q8].map(attention));
+    all.push(Timing::new("DeltaNet", |timer| timer.delta_net()));
+    all.push(Timing::new("sampling", |timer| timer.sampling()));
+    all.push(Timing::new("solver", |timer| timer.solver()));
+    all
+}
+
+impl Timing {
+    fn new(name: impl Into<String>, group: impl Fn(&mut Timer) -> Result<()> + 'static) -> Self {
+        Self { name: name.into(), group: Box::new(group) }
+    }
+
+    /// Adds to `speeds` as it goes, so a failure leaves those before it. The device needs room for four times `bytes`,
+    /// which should be well over its caches' size.
+    pub fn run(&self, device: &dyn Device, bytes: usize, speeds: &mut Vec<Speed>) -> Result<()> {
+        let tokens = (bytes >> 19).clamp(9, 512);
+        (self.group)(&mut Timer { device, bytes, tokens, random: Rng::with_seed(1), speeds })
+    }
 }
 
 impl Timer<'_> {
-    /// `amount` is the bytes or the multiply-adds of one run. The first run also compiles, so it does not count.
-    fn time<T>(&mut self, name: String, unit: Unit, amount: usize, mut run: impl FnMut() -> T) -> Result<()> {
+    /// `amount` is the bytes or the multiply-adds of one run.
+    fn time<T>(&mut self, name: String, unit: Unit, amount: usize, run: impl FnMut() -> T) -> Result<()> {
+        let seconds = self.seconds(run)?;
+        self.record(name, unit, amount, seconds);
+        Ok(())
+    }
+
+    /// The first run also compiles, so it does not count.
+    fn seconds<T>(&self, mut run: impl FnMut() -> T) -> Result<f64> {
         let mut seconds_of = |repeats: usize| {
             let started = Instant::now();
             (0..repeats).for_each(|_| drop(run()));
@@ -73,16 +105,30 @@ impl Timer<'_> {
         for _ in 0..if repeats > 1 { 3 } else { 0 } {
             seconds = seconds.min(seconds_of(repeats)?);
         }
+        Ok(seconds)
+    }
+
+    fn record(&mut self, name: String, unit: Unit, amount: usize, seconds: f64) {
         let rate = amount as f64 / seconds / if unit == Unit::Gigabytes { 1e9 } else { 0.5e12 };
-        self.speeds.push(Speed { name, rate, unit });
-        Ok(())
+        self.speeds.push(Speed { name, rate, unit, seconds });
+    }
+
+    /// A matrix that no cache holds, and its bytes.
+    fn long_input(&mut self) -> (Matrix, usize) {
+        let rows = self.bytes.div_ceil(4 * HIDDEN);
+        (self.device.upload(rows, HIDDEN, random_values(&mut self.random, HIDDEN).repeat(rows)), 4 * rows * HIDDEN)
+    }
+
+    fn copy(&mut self) -> Result<()> {
+        let device = self.device;
+        let (input, bytes) = self.long_input();
+        self.time(COPY.into(), Unit::Gigabytes, 2 * bytes, || device.receive(device, &input))
     }
 
     fn rows(&mut self) -> Result<()> {
-        let (device, rows) = (self.device, self.bytes.div_ceil(4 * HIDDEN));
-        let ([input, weight], bytes) =
-            ([rows, 1].map(|rows| device.upload(rows, HIDDEN, vec![0.5; rows * HIDDEN])), 4 * rows * HIDDEN);
-        self.time("copy".into(), Unit::Gigabytes, 2 * bytes, || device.receive(device, &input))?;
+        let device = self.device;
+        let (input, bytes) = self.long_input();
+        let weight = random_matrix(device, &mut self.random, 1, HIDDEN);
         self.time("norm".into(), Unit::Gigabytes, 2 * bytes, || device.rms_norm(&input, &weight, 1e-6))?;
         self.time("gated activation".into(), Unit::Gigabytes, 2 * bytes, || device.swiglu(&input, &input))
     }
@@ -106,6 +152,21 @@ impl Timer<'_> {
         self.time(format!("{dtype} x {tokens}"), Unit::Teraflops, tokens * rows * HIDDEN, || {
             device.linear(&input, &[&weights])
         })
+    }
+
+    /// One matrix of a layer's size, which may leave a card with too few blocks. Copies take turns, to miss the cache.
+    fn batch_sizes(&mut self) -> Result<()> {
+        let device = self.device;
+        let shape = WeightShape::dense((34 * self.tokens).next_multiple_of(16), HIDDEN);
+        let count = (self.bytes / shape.padded_bytes(DType::Q4K)).max(1);
+        let copies = (0..count).map(|_| self.weights(shape, DType::Q4K)).collect::<Result<Vec<_>>>()?;
+        for tokens in [1, 2, 4, 8, 9, 16, 32, 64, 128, 256].into_iter().filter(|&tokens| tokens <= shape.rows / 34) {
+            let input = random_matrix(device, &mut self.random, tokens, HIDDEN);
+            let seconds = self.seconds(|| copies.iter().for_each(|weights| drop(device.linear(&input, &[weights]))))?;
+            let name = format!("{} rows of q4_k x {tokens}", shape.rows);
+            self.record(name, Unit::Teraflops, tokens * shape.rows * HIDDEN, seconds / count as f64);
+        }
+        Ok(())
     }
 
     /// At the widths of Qwen3.6-35B-A3B. One token goes to other experts each time.
@@ -134,7 +195,7 @@ impl Timer<'_> {
         let mut inputs_of =
             |rows| [24 * 512, 1024, 64].map(|columns| random_matrix(device, &mut self.random, rows, columns));
         let (page, one, many) = (inputs_of(PAGE_TOKENS), inputs_of(1), inputs_of(self.tokens));
-        let attend = |cache: &mut _, [query, key, rotary]: &[qconv_kernels::Matrix; 3], end: usize| {
+        let attend = |cache: &mut _, [query, key, rotary]: &[Matrix; 3], end: usize| {
             let inputs = AttentionInputs {
                 query,
                 key,
@@ -152,7 +213,7 @@ impl Timer<'_> {
         pages[1..].iter().for_each(|&page| device.copy_page(&mut cache, 0, page));
         let (name, bytes) = (format!("attention to {context} {kv_type:?} keys x 1"), count * shape.page_bytes(kv_type));
         self.time(name, Unit::Gigabytes, bytes, || attend(&mut cache, &one, context))?;
-        let (context, tokens) = (context.min(8 * self.tokens), self.tokens);
+        let (context, tokens) = (context.min(64 * self.tokens), self.tokens);
         let name = format!("attention to {context} {kv_type:?} keys x {tokens}");
         self.time(name, Unit::Teraflops, tokens * (context - tokens / 2) * 24 * 512, || {
             attend(&mut cache, &many, context)

@@ -71,6 +71,10 @@ pub enum KvType {
     Q8,
 }
 
+impl KvType {
+    pub const ALL: [Self; 3] = [Self::F32, Self::Bf16, Self::Q8];
+}
+
 /// One sequence's consecutive rows in a ragged batch. A sequence appears at most once in a batch.
 #[derive(Clone, Copy, Debug)]
 pub struct Span<'a> {

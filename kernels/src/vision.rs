@@ -3,7 +3,7 @@
 use crate::Matrix;
 
 /// The largest head that every device's [`whole_attention`](VisionOps::whole_attention) takes.
-pub const MAX_HEAD_SIZE: usize = 72;
+pub const MAX_HEAD_SIZE: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Gelu {

@@ -58,12 +58,40 @@ pub struct Plan {
 
 #[derive(Args)]
 pub struct Doctor {
-    /// Run only the checks whose names hold this text
+    /// Run only the checks whose names hold this text; repeat it for several
     #[arg(long, value_name = "TEXT")]
-    pub only: Option<String>,
+    pub only: Vec<String>,
+    /// Time only the copy and the groups whose names hold this text, such as q4_k or attention; repeat it for several
+    #[arg(long, value_name = "TEXT", conflicts_with = "skip_timing")]
+    pub time: Vec<String>,
     /// Check the kernels, but do not time them
     #[arg(long)]
     pub skip_timing: bool,
+    /// Time the kernels, but do not check them
+    #[arg(long, conflicts_with_all = ["skip_timing", "only", "outputs"])]
+    pub skip_checks: bool,
+    /// How long one check or one group of timings may take
+    #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
+    pub timeout: u32,
+    /// With --json, add a hash and a sample of each check's results, to compare with another run
+    #[arg(long)]
+    pub outputs: bool,
+}
+
+#[derive(Args)]
+pub struct Compile {
+    /// The card's compute capability, such as sm_86 or 8.6
+    #[arg(value_parser = capability)]
+    pub target: u32,
+    /// Folders of models whose shapes to add to the published ones
+    #[arg(value_name = "MODEL")]
+    pub models: Vec<PathBuf>,
+    /// Compile only the programs whose names hold this text; repeat it for several
+    #[arg(long, value_name = "TEXT")]
+    pub only: Vec<String>,
+    /// A folder for QCONV_KERNELS to name [default: where this machine keeps its kernels]
+    #[arg(short, long, value_name = "DIR")]
+    pub output: Option<PathBuf>,
 }
 
 #[derive(Args)]
@@ -92,6 +120,12 @@ pub enum Shape {
     Dense,
     #[value(name = "35B-A3B")]
     Moe,
+}
+
+fn capability(text: &str) -> Result<u32, String> {
+    let digits = text.trim().to_ascii_lowercase().trim_start_matches("sm").trim_start_matches('_').replacen('.', "", 1);
+    let number = digits.parse().ok().filter(|number| (60..1000).contains(number));
+    number.ok_or_else(|| "expected a compute capability from sm_60 on, such as sm_86 or 8.6".into())
 }
 
 fn kv_type() -> impl TypedValueParser<Value = KvType> {

@@ -4,10 +4,11 @@ use std::path::PathBuf;
 
 use clap::Args;
 use clap::builder::RangedU64ValueParser;
+use qconv_kernels::DType;
 use qconv_model::vision;
 use qconv_serve::engine::Draft;
 
-use super::{Cards, Trust, between, count};
+use super::{Cards, Shape, Trust, between, count};
 use crate::units::parse_size;
 
 /// What every command that decodes takes.
@@ -132,4 +133,20 @@ pub struct Bench {
     /// What the timed replies continue [default: random tokens]
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub prompt: Option<String>,
+    /// Time single steps of so many rows instead, such as 1,4,512
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = count(1 << 16))]
+    #[arg(conflicts_with_all = ["prefill", "decode", "prompt", "draft"])]
+    pub rows: Vec<usize>,
+    /// Tokens in the context before those steps [default: 0]
+    #[arg(long, value_name = "N", requires = "rows")]
+    pub depth: Option<u32>,
+    /// Time random weights of this model's shape, made in memory, in place of MODEL
+    #[arg(long, value_name = "SHAPE", ignore_case = true, conflicts_with_all = ["model", "key"])]
+    pub generated: Option<Shape>,
+    /// The layers of the generated model [default: as many as the real one has]
+    #[arg(long, value_name = "N", value_parser = count(256), requires = "generated")]
+    pub layers: Option<usize>,
+    /// The type of the generated model's large matrices [default: q4_k]
+    #[arg(long = "type", value_name = "TYPE", requires = "generated")]
+    pub dtype: Option<DType>,
 }

@@ -13,8 +13,7 @@ use crate::output::print_json;
 use crate::progress;
 
 pub(super) fn generate(common: &Common, Generate { shape, layers, output, force }: Generate) -> Result<()> {
-    let kind = |index| if index % 4 == 3 { LayerKind::Attention } else { LayerKind::DeltaNet };
-    let architecture = Architecture { layers: (0..layers).map(kind).collect(), ..widths(shape) };
+    let architecture = cut(shape, layers);
     let (path, source) = (output.to_string_lossy().into_owned(), Arc::new(Synthetic::new(architecture, 0)));
     let (provenance, recipe, progress) = (Provenance::default(), Recipe::default(), progress::job());
     let job = Job { device: common.cpu(), source, provenance, destination: output, force, recipe, progress };
@@ -24,6 +23,21 @@ pub(super) fn generate(common: &Common, Generate { shape, layers, output, force 
     } else {
         summary::of_artifact(&path, &manifest).print()
     }
+}
+
+pub(super) fn cut(shape: Shape, layers: usize) -> Architecture {
+    let kind = |index| if index % 4 == 3 { LayerKind::Attention } else { LayerKind::DeltaNet };
+    Architecture { layers: (0..layers).map(kind).collect(), ..widths(shape) }
+}
+
+pub(super) fn full_size(shape: Shape) -> Architecture {
+    let layers = match shape {
+        Shape::Tiny | Shape::TinyMoe => 4,
+        Shape::Small => 24,
+        Shape::Dense => 64,
+        Shape::Moe => 40,
+    };
+    cut(shape, layers)
 }
 
 fn widths(shape: Shape) -> Architecture {

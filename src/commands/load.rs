@@ -33,7 +33,7 @@ pub(super) fn source(decoding: &Decoding) -> Result<Source> {
     Source::open_signed(settings::model(decoding.model.as_deref())?, decoding.trust.read()?.as_ref())
 }
 
-/// The model, and its plan if it is on cards. `architecture` is the source's, with any longer context.
+/// The checked model, and its plan if it is on cards. `architecture` is the source's, with any longer context.
 pub(super) fn model(
     common: &Common,
     source: &Source,
@@ -41,16 +41,34 @@ pub(super) fn model(
     decoding: &Decoding,
     needs: Needs,
 ) -> Result<(Model, Option<Plan>)> {
-    let (tensors, options) = (source.tensors(), LoadOptions { mtp: needs.mtp, ..LoadOptions::default() });
-    let (mtp, &Cards { kv_cache: kv_type, split, .. }) = (needs.mtp && architecture.mtp.is_some(), &decoding.cards);
-    let needs = Needs { mtp, kv_type, split, host_memory: host_memory(), ..needs };
-    let (cards, plan) = place(common, &decoding.cards, architecture, &*tensors, &needs)?.unzip();
+    let tensors = source.tensors();
+    let (model, plan) = unchecked(common, &source.name(), &*tensors, architecture, &decoding.cards, needs)?;
+    if let Some(manifest) = source.manifest().filter(|_| !decoding.skip_check) {
+        fingerprint::check_against(&model, decoding.cards.kv_cache, &manifest.fingerprint, &*tensors)?;
+    }
+    source.remember();
+    Ok((model, plan))
+}
+
+/// [`model`] for tensors that have no record to be checked against.
+pub(super) fn unchecked(
+    common: &Common,
+    name: &str,
+    tensors: &dyn TensorSource,
+    architecture: &Architecture,
+    flags: &Cards,
+    needs: Needs,
+) -> Result<(Model, Option<Plan>)> {
+    let options = LoadOptions { mtp: needs.mtp, ..LoadOptions::default() };
+    let mtp = needs.mtp && architecture.mtp.is_some();
+    let needs = Needs { mtp, kv_type: flags.kv_cache, split: flags.split, host_memory: host_memory(), ..needs };
+    let (cards, plan) = place(common, flags, architecture, tensors, &needs)?.unzip();
     let mut all: Vec<Arc<dyn Device>> = cards.iter().flatten().map(|card| card.clone() as _).collect();
     if plan.as_ref().is_none_or(|plan| plan.devices.len() > all.len()) {
         all.push(common.cpu());
     }
     let names: Vec<String> = all.iter().map(|device| device.name()).collect();
-    note(format_args!("loading {} on {}", source.name(), names.join(" + ")));
+    note(format_args!("loading {name} on {}", names.join(" + ")));
     let placement = match cards.zip(plan.as_ref()) {
         Some((cards, plan)) => {
             note_piece(&table(architecture, plan));
@@ -59,16 +77,11 @@ pub(super) fn model(
             plan.placement.clone()
         }
         None => {
-            check_host_memory(&*tensors, |section| section != Section::Vision && (mtp || section != Section::Mtp))?;
+            check_host_memory(tensors, |section| section != Section::Vision && (mtp || section != Section::Mtp))?;
             Placement::by_layer(architecture, |_| 0)
         }
     };
-    let model = Model::load_placed(all, &placement, &*tensors, options)?;
-    if let Some(manifest) = source.manifest().filter(|_| !decoding.skip_check) {
-        fingerprint::check_against(&model, kv_type, &manifest.fingerprint, &*tensors)?;
-    }
-    source.remember();
-    Ok((model, plan))
+    Ok((Model::load_placed(all, &placement, tensors, options)?, plan))
 }
 
 /// The cards to use and their plan, or `None` for the CPU alone.
@@ -100,7 +113,7 @@ fn place(
         if plan_for(&cards[..1]).is_ok_and(|plan| plan.devices.len() == 1 && plan.context == wanted) {
             cards.truncate(1);
         }
-        let plan = plan_for(&cards).inspect_err(|error| warn(format_args!("using the CPU, because {error}")));
+        let plan = plan_for(&cards).inspect_err(|error| devices::fall_back_to_cpu(error));
         return Ok(plan.ok().map(|plan| (cards, plan)));
     }
     plan_for(&cards).map(|plan| Some((cards, plan)))

@@ -15,7 +15,7 @@ use crate::location::Location;
 use crate::output::{Table, note, print_json, warn};
 use crate::settings::{self, Previous};
 use crate::source::{MTP_FROM, Source};
-use crate::{machine, progress, units};
+use crate::{devices, machine, progress, units};
 
 /// Enough to tell how well a borrowed MTP head drafts.
 const BORROWED_HEAD_CHUNKS: usize = 8;
@@ -128,6 +128,7 @@ fn finish(common: &Common, source: &Source, job: &Job, Report { manifest, alread
     if already_there {
         note(format_args!("{model} is already there, and whole"));
     }
+    devices::repeat_fallback_warning();
     let path = model.to_string();
     Previous { source: Some(source.location.clone()), model: Some(model) }.save();
     if !common.json {

@@ -3,6 +3,7 @@
 mod artifact;
 mod bench;
 mod chat;
+mod compile;
 mod completions;
 mod disk;
 mod doctor;
@@ -68,8 +69,10 @@ pub fn run(Arguments { mut command, device, threads, json }: Arguments) -> Resul
         Command::Bench(arguments) => bench::bench(common, arguments),
         Command::Plan(arguments) => plan::plan(common, arguments),
         Command::Doctor(arguments) => doctor::doctor(common, arguments),
+        Command::Compile(arguments) => compile::compile(common, arguments),
         Command::Generate(arguments) => generate::generate(common, arguments),
         Command::Completions { shell } => completions::completions(shell),
+        Command::DoctorWorker => doctor::answer_tasks(common),
         Command::TemplateWorker => qconv_model::run_template_worker(),
     }
 }

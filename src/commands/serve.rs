@@ -12,6 +12,7 @@ use serde_json::json;
 use super::load::{self, Load};
 use super::{Common, template_worker};
 use crate::arguments::Serve;
+use crate::devices;
 use crate::output::{note, print, warn};
 
 pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
@@ -51,5 +52,6 @@ pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
         false => format!("serving {name} with a context of {context} tokens at {url}\n"),
     })?;
     note(format_args!("chat with it at http://{address}/"));
+    devices::repeat_fallback_warning();
     server.serve(service, listener)
 }

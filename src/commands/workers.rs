@@ -23,14 +23,14 @@ impl Common {
             cards.sort_by_cached_key(|card| std::cmp::Reverse(devices::free_bytes(card)));
         }
         cards.truncate(if bytes.helper == 0 { 1 } else { usize::MAX });
-        let mut chosen = Vec::new();
+        let (mut chosen, mut unused) = (Vec::new(), Vec::new());
         for card in cards {
             let needed = if chosen.is_empty() { bytes.lead } else { bytes.helper };
             let is_wanted = is_listed || (chosen.is_empty() && self.device != Choice::Auto);
             let hint = "hint: close other programs that use the card, name another with --device, or use --device cpu";
             match shortage(&card, needed) {
                 Some(shortage) if !is_wanted => {
-                    warn(format_args!("not using cuda:{}, because {shortage}", card.info().index));
+                    unused.push((card.info().index, format!("{shortage}\n{hint}")));
                     continue;
                 }
                 Some(shortage) if is_dry_run => warn(format_args!("{shortage}\n{hint}")),
@@ -40,6 +40,7 @@ impl Common {
             }
             chosen.push(card);
         }
+        devices::warn_of_unused(unused, !chosen.is_empty());
         if !is_dry_run {
             devices::connect(&chosen)?;
         }

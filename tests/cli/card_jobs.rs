@@ -55,5 +55,5 @@ fn plans_follow_the_device_and_a_card_without_room_is_refused_or_passed_over() {
     assert!(user.run("convert source -o copy --device cuda:1")[1].contains("converting on cpu"));
 
     let [_, logged] = user.on(emulated("86:4")).run(&format!("quantize source -o small --type q8_0 {QUICKLY}"));
-    assert!(logged.contains("not using cuda:0") && logged.contains(" on cpu"), "{logged}");
+    assert!(logged.matches("warning: using the CPU, because").count() == 2 && logged.contains(" on cpu"), "{logged}");
 }

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use crate::publish::{SHARD, online, publisher, reader};
 use crate::server::Server;
-use crate::{QUICKLY, User, finish, in_tests, setting};
+use crate::{QUICKLY, User, setting};
 
 impl User {
     pub(crate) fn on(self, cards: qconv_test_cards::Cards) -> Self {
@@ -16,7 +16,7 @@ impl User {
     }
 
     /// With a small quantized mixture of experts in `small`.
-    fn with_model() -> Self {
+    pub(crate) fn with_model() -> Self {
         let user = Self::new();
         user.run("generate tiny-moe --layers 4 -o source");
         user.run(&format!("quantize source -o small --type q4_k {QUICKLY}"));
@@ -24,7 +24,7 @@ impl User {
     }
 }
 
-const REPLY: &str = "run small --prompt a --temperature 0 --max-tokens 3 --context 256";
+pub(crate) const REPLY: &str = "run small --prompt a --temperature 0 --max-tokens 3 --context 256";
 
 #[test]
 fn a_plan_needs_only_a_config_and_fit_follows_it() {
@@ -66,59 +66,13 @@ fn a_published_model_is_planned_from_its_manifest() {
     assert_ne!(user.json("plan made --gpu-memory 1GiB --bits 16"), expected);
 }
 
-/// On the CPU, as what it runs is tested on cards one by one.
-#[test]
-#[ignore = "needs curl"]
-fn the_script_for_real_cards_runs_every_step() {
-    let user = User::new();
-    let mut script = user.program(in_tests("on-a-gpu"), "");
-    script.args([env!("CARGO_BIN_EXE_qconv"), "out", "tiny"]).env("QCONV_HOME", user.path("home"));
-    script.envs([("DEVICE", "cpu"), ("TOKENS", "256"), ("QUANTIZE", "--effort fast --type q4_k")]);
-    script.envs([("DOCTOR", "--only row --skip-timing"), ("BENCH", "--prefill 8 --decode 4")]);
-    let [printed, _] = finish(&mut script, 0);
-    assert_eq!(printed.lines().filter(|line| line.starts_with("ok ")).count(), 7, "{printed}");
-    assert!(fs::read_to_string(user.path("out/tiny-serve.txt")).unwrap().contains("\"text\""));
-}
-
-#[test]
-fn the_doctor_checks_the_cpu() {
-    let report = User::new().json("doctor --device cpu --skip-timing --only q4_k");
-    let checks = report["devices"][0]["checks"].as_array().unwrap();
-    assert!(checks.len() > 5 && checks.iter().all(|check| check["failure"].is_null()), "{report}");
-}
-
 #[test]
 #[ignore = "needs NVRTC"]
-fn the_doctor_lists_the_cards_and_names_the_one_that_is_wrong() {
-    let cards = emulated("86:64,70:32").with("EMULATED_FAULT", "miscompute:1:swiglu");
-    let [report, _] = finish(&mut User::new().on(cards).qconv("doctor --skip-timing --only row"), 1);
-    let (first, second) = report.rsplit_once("\n\ncuda:1").unwrap();
-    assert!(
-        ["CUDA 12", "cuda:0 to cuda:1: through the host", "NVRTC 12.9"].iter().all(|part| first.contains(part)),
-        "{report}"
-    );
-    assert!(!first.contains("FAILED") && second.contains("FAILED row operations"), "{report}");
-
-    let timed = User::new().on(emulated("86:4096").with("EMULATED_EXECUTE", "0"));
-    let [report, _] = finish(&mut timed.qconv("doctor --only embedding"), 1);
-    assert!(report.contains("% of a copy") && report.contains("TFLOP/s"), "{report}");
-}
-
-#[test]
-#[ignore = "needs NVRTC"]
-fn wrong_cards_and_missing_libraries_are_explained() {
-    let mut user = User::with_model();
-    let expected = user.run(REPLY)[0].clone();
-    user = user.on(emulated("86:256,70:128"));
+fn wrong_cards_are_explained() {
+    let user = User::with_model().on(emulated("86:256,70:128"));
     user.refused(&format!("{REPLY} --device cuda:2"), 1, "the cards are cuda:0 (");
     user.refused(&format!("{REPLY} --device cuda:0 --gpu-memory 2MiB"), 1, "2.00 MiB is free");
     user.refused(&format!("{REPLY} --split tensor"), 1, "use --split layer");
-
-    user.variables
-        .extend([("QCONV_NVRTC", "/nowhere".into()), ("QCONV_KERNELS", user.path("none").display().to_string())]);
-    user.refused(&format!("{REPLY} --device cuda"), 1, "python3 -m pip install --target");
-    let [printed, logged] = user.run(REPLY);
-    assert!(printed == expected && logged.contains("pip install") && logged.contains("on cpu"), "{logged}");
 }
 
 #[test]
@@ -130,6 +84,17 @@ fn faulty_links_and_cards_are_caught_at_start_up() {
     let [printed, logged] = user.run(&two);
     assert!(printed == expected && logged.contains("from cuda:0 to cuda:1 arrive damaged"), "{logged}");
     user.on(cards.with("EMULATED_FAULT", "miscompute:1:matvec")).refused(&two, 1, "error: on cuda:1 (");
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_graph_that_cannot_be_made_costs_one_warning_and_no_result() {
+    let (user, reply) =
+        (User::with_model(), "run small --prompt a --temperature 0 --max-tokens 6 --context 256 --draft 0");
+    let expected = user.run(reply)[0].clone();
+    let [printed, logged] =
+        user.on(emulated("86:256").with("EMULATED_FAULT", "capture")).run(&format!("{reply} --skip-check"));
+    assert!(printed == expected && logged.matches("cannot make a CUDA graph").count() == 1, "{logged}");
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Random models of any architecture, for tests that have no checkpoint.
 
 mod files;
+mod quantized;
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -10,6 +11,7 @@ use qconv_format::{
     Architecture, Attention, DeltaNet, Family, FeedForward, LayerKind, Mtp, Role, Rope, TensorSource, TensorSpec,
 };
 use qconv_kernels::{DType, blocks};
+pub use quantized::QuantizedSynthetic;
 
 /// A small model of the family, whose rows suit every block type.
 ///
@@ -61,6 +63,10 @@ impl Synthetic {
     pub fn new(architecture: Architecture, seed: u64) -> Self {
         Self { architecture, seed }
     }
+
+    fn tensor_seed(&self, spec: &TensorSpec) -> u64 {
+        spec.name.bytes().fold(mix(self.seed), |hash, byte| mix(hash ^ u64::from(byte)))
+    }
 }
 
 impl TensorSource for Synthetic {
@@ -77,7 +83,7 @@ impl TensorSource for Synthetic {
         let dtype = self.dtype(spec);
         let encode = if dtype == DType::F32 { blocks::encode_f32 } else { blocks::encode_bf16 };
         let (mean, deviation) = distribution(spec);
-        let tensor_seed = spec.name.bytes().fold(mix(self.seed), |hash, byte| mix(hash ^ u64::from(byte)));
+        let tensor_seed = self.tensor_seed(spec);
         let mut output = Vec::with_capacity(rows.len() * dtype.row_bytes(spec.columns()));
         let mut values = vec![0.0; spec.columns()];
         for row in rows {

@@ -3,7 +3,9 @@
 mod cache;
 mod nvrtc;
 mod programs;
+mod python;
 mod search;
+mod tuning;
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -11,15 +13,14 @@ use std::sync::OnceLock;
 use nvrtc::Nvrtc;
 pub use programs::Program;
 use programs::SOURCES;
-pub(crate) use programs::{LEAF, MOST_CANDIDATES, PANEL};
+pub(crate) use programs::{LEAF, MOST_CANDIDATES, PANEL, queries_together, vision_tile_queries};
 use sha2::{Digest, Sha256};
+pub(crate) use tuning::{MATMUL_FROM, MATMUL_TOKENS, Tuning};
 
 use crate::{CudaError, driver_version};
 
 /// Contraction is off so that sums are exactly as written. The log then gives each kernel's registers and spills.
 const OPTIONS: [&str; 4] = ["-std=c++17", "--fmad=false", "-lineinfo", "--ptxas-options=-v"];
-/// The last release that compiles for Pascal and Volta, and it knows Blackwell too.
-const PACKAGE: &str = "nvidia-cuda-nvrtc-cu12==12.9.86";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Compiled {
@@ -29,21 +30,47 @@ pub struct Compiled {
     pub log: String,
 }
 
+impl Compiled {
+    /// The names of its kernels.
+    pub fn kernels(&self) -> impl Iterator<Item = &str> {
+        self.ptx.split(".entry ").skip(1).filter_map(|rest| Some(rest.split_once('(')?.0))
+    }
+}
+
 pub struct Compiler {
     cache: PathBuf,
     /// Where the suggested command installs NVRTC.
     packages: PathBuf,
-    /// Each is opened when it is first tried.
-    libraries: Vec<(PathBuf, OnceLock<Result<Nvrtc, String>>)>,
+    libraries: Vec<Library>,
+    /// Searched only if none of the others knows the card.
+    pythons_libraries: OnceLock<Vec<Library>>,
+    pub(crate) tuning: Tuning,
+}
+
+/// Opened when it is first tried.
+type Library = (PathBuf, OnceLock<Result<Nvrtc, String>>);
+
+fn unopened(paths: Vec<PathBuf>) -> Vec<Library> {
+    paths.into_iter().map(|path| (path, OnceLock::new())).collect()
 }
 
 impl Compiler {
     /// Keeps its files under `home`, unless `QCONV_KERNELS` names another folder for the compiled kernels.
-    pub fn new(home: &Path) -> Self {
+    pub fn new(home: &Path) -> Result<Self, CudaError> {
         let cache = std::env::var_os("QCONV_KERNELS").filter(|folder| !folder.is_empty());
         let packages = home.join("nvrtc");
-        let libraries = search::candidates(&packages).into_iter().map(|path| (path, OnceLock::new())).collect();
-        Self { cache: cache.map_or_else(|| home.join("kernels"), PathBuf::from), packages, libraries }
+        Ok(Self {
+            cache: cache.map_or_else(|| home.join("kernels"), PathBuf::from),
+            libraries: unopened(search::in_usual_places(&packages)),
+            pythons_libraries: OnceLock::new(),
+            packages,
+            tuning: Tuning::from_environment()?,
+        })
+    }
+
+    /// Where compiled kernels are kept.
+    pub fn folder(&self) -> &Path {
+        &self.cache
     }
 
     /// The version and path of the NVRTC that serves a compute capability.
@@ -54,37 +81,51 @@ impl Compiler {
 
     /// From the cache, which needs no NVRTC, or else compiled now.
     pub fn get(&self, program: Program, capability: u32) -> Result<Compiled, CudaError> {
-        cache::read(&self.path(program, capability)).map_or_else(|| self.compile(program, capability), Ok)
+        let path = self.cache.join(self.file_name(program, capability));
+        cache::read(&path).map_or_else(|| self.compile(program, capability), Ok)
+    }
+
+    /// Puts a program into a folder that `QCONV_KERNELS` can name on another machine.
+    pub fn export(&self, program: Program, capability: u32, folder: &Path) -> Result<(), CudaError> {
+        let compiled = self.get(program, capability)?;
+        cache::write(&folder.join(self.file_name(program, capability)), &compiled)
+            .map_err(|error| CudaError::Unwritable { folder: folder.display().to_string(), reason: error.to_string() })
     }
 
     /// Compiles afresh, and replaces what the cache holds.
     pub(crate) fn compile(&self, program: Program, capability: u32) -> Result<Compiled, CudaError> {
         let (nvrtc, target) = self.choose(capability)?;
-        tracing::info!("compiling the kernels {program:?} for sm_{target}, once");
+        tracing::info!("compiling the kernels `{program}` for sm_{target}, once");
         let architecture = format!("-arch=sm_{target}");
         let mut options = [&OPTIONS[..], &[&architecture]].concat();
         // Where there is a driver, newer releases keep a cache of their own, whose hits come without the log.
         options.extend((nvrtc.version >= (12, 9)).then_some("--no-cache"));
         let compiled = nvrtc
-            .compile(&program.source(), SOURCES, &options)
-            .map_err(|log| CudaError::Compile { program: format!("{program:?}"), log })?;
-        if let Err(error) = cache::write(&self.path(program, capability), &compiled) {
+            .compile(&self.source(program), SOURCES, &options)
+            .map_err(|log| CudaError::Compile { program: program.to_string(), log })?;
+        if let Err(error) = cache::write(&self.cache.join(self.file_name(program, capability)), &compiled) {
             tracing::warn!("cannot keep compiled kernels in `{}`: {error}", self.cache.display());
         }
         Ok(compiled)
     }
 
-    fn path(&self, program: Program, capability: u32) -> PathBuf {
+    fn source(&self, program: Program) -> String {
+        self.tuning.defines(program) + &program.source()
+    }
+
+    fn file_name(&self, program: Program, capability: u32) -> String {
         let mut hash = Sha256::new_with_prefix(OPTIONS.concat());
-        hash_with_includes(&program.source(), &mut hash);
-        self.cache.join(format!("sm_{capability}-{}", hex::encode(&hash.finalize()[..16])))
+        hash_with_includes(&self.source(program), &mut hash);
+        format!("sm_{capability}-{}", hex::encode(&hash.finalize()[..16]))
     }
 
     /// The first library that knows the card, or else the one that comes closest from below; and its target.
     fn choose(&self, capability: u32) -> Result<(&Nvrtc, u32), CudaError> {
         let newest = driver_version().map_or(u32::MAX, |(major, _)| major);
         let (mut best, mut problem): (Option<(&Nvrtc, u32)>, _) = (None, "none was found".to_owned());
-        for (path, library) in &self.libraries {
+        let pythons =
+            std::iter::once_with(|| self.pythons_libraries.get_or_init(|| unopened(search::in_pythons_packages())));
+        for (path, library) in self.libraries.iter().chain(pythons.flatten()) {
             let is_named = path.parent() != Some(Path::new(""));
             let nvrtc = match library.get_or_init(|| Nvrtc::open(path)) {
                 Ok(nvrtc) => nvrtc,
@@ -101,10 +142,7 @@ impl Compiler {
                 None => problem = format!("`{}` is not for this card and driver", path.display()),
             }
         }
-        let install = format!("run `python3 -m pip install --target \"{}\" {PACKAGE}`", self.packages.display());
-        let is_pinned = std::env::var_os(search::VARIABLE).is_some_and(|value| !value.is_empty());
-        let fix = if is_pinned { format!("unset {}, and {install}", search::VARIABLE) } else { install };
-        best.ok_or(CudaError::NoCompiler { capability, problem, fix })
+        best.ok_or_else(|| CudaError::NoCompiler { capability, problem, fix: search::install_hint(&self.packages) })
     }
 }
 

@@ -1,8 +1,10 @@
 //! The kernel files, and the constants that each is compiled with.
 
+use std::fmt;
+
 use qconv_kernels::blocks::{Grid, Levels};
 use qconv_kernels::solving::SHIFT_STRIDE;
-use qconv_kernels::{DType, KvType, MAX_TENTATIVE};
+use qconv_kernels::{AttentionShape, DType, KvType, MAX_TENTATIVE};
 
 /// Rows that a factorization takes without a matrix product.
 pub(crate) const LEAF: usize = 32;
@@ -10,6 +12,17 @@ pub(crate) const LEAF: usize = 32;
 pub(crate) const PANEL: usize = 256;
 /// For one group's scale and minimum.
 pub(crate) const MOST_CANDIDATES: usize = 320;
+/// The most query heads that a warp has registers for.
+const MOST_QUERIES: usize = 8;
+
+/// The most queries of a vision tower whose tile, with its keys and values, fits in 48 KiB of shared memory.
+pub(crate) fn vision_tile_queries(head_size: usize) -> usize {
+    match head_size {
+        ..=72 => 64,
+        73..=108 => 32,
+        _ => 16,
+    }
+}
 
 macro_rules! sources {
     ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../../kernels/", $name)))),*] };
@@ -68,14 +81,44 @@ pub enum Program {
     Rounding(DType),
 }
 
+impl fmt::Display for Program {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Linear(dtype) => write!(formatter, "linear {dtype}"),
+            Self::Rounding(dtype) => write!(formatter, "rounding {dtype}"),
+            Self::Attention { head_size, queries, kv_type } => {
+                write!(formatter, "attention {queries}x{head_size} {kv_type:?}")
+            }
+            Self::DeltaNet { head_size } => write!(formatter, "DeltaNet {head_size}"),
+            Self::VisionAttention { head_size } => write!(formatter, "vision attention {head_size}"),
+            Self::VisionRows => formatter.write_str("vision rows"),
+            Self::Rows => formatter.write_str("rows"),
+            Self::Experts => formatter.write_str("experts"),
+            Self::Sampling => formatter.write_str("sampling"),
+            Self::Statistics => formatter.write_str("statistics"),
+            Self::Gemm => formatter.write_str("gemm"),
+            Self::Factor => formatter.write_str("factor"),
+        }
+    }
+}
+
+/// How many heads share a reading of their keys.
+pub(crate) fn queries_together(shape: AttentionShape) -> usize {
+    (1..=MOST_QUERIES).rfind(|count| (shape.heads / shape.kv_heads).is_multiple_of(*count)).unwrap_or(1)
+}
+
 impl Program {
+    pub fn attention(shape: AttentionShape, kv_type: KvType) -> Self {
+        Self::Attention { head_size: shape.head_size, queries: queries_together(shape), kv_type }
+    }
+
     /// The programs behind every supported model's published sizes.
     pub fn usual() -> Vec<Self> {
         let mut programs = vec![Self::Rows, Self::Experts, Self::Sampling, Self::DeltaNet { head_size: 128 }];
         programs.extend(DType::ALL.map(Self::Linear));
         programs.push(Self::VisionRows);
         programs.extend([64, 72].map(|head_size| Self::VisionAttention { head_size }));
-        for kv_type in [KvType::F32, KvType::Bf16, KvType::Q8] {
+        for kv_type in KvType::ALL {
             let shapes = [(256, 4), (256, 6), (256, 8), (64, 3)];
             programs.extend(shapes.map(|(head_size, queries)| Self::Attention { head_size, queries, kv_type }));
         }
@@ -101,7 +144,10 @@ impl Program {
                 ("attention.cu", define(&[("HEAD_SIZE", &head_size), ("QUERIES", &queries), ("VALUE_BYTES", &bytes)]))
             }
             Self::VisionRows => ("vision_rows.cu", String::new()),
-            Self::VisionAttention { head_size } => ("vision_attention.cu", define(&[("HEAD_SIZE", &head_size)])),
+            Self::VisionAttention { head_size } => {
+                let queries = vision_tile_queries(head_size);
+                ("vision_attention.cu", define(&[("HEAD_SIZE", &head_size), ("TILE_QUERIES", &queries)]))
+            }
             Self::DeltaNet { head_size } => {
                 ("delta_net.cu", define(&[("HEAD_SIZE", &head_size), ("MAX_TENTATIVE", &MAX_TENTATIVE)]))
             }

@@ -5,11 +5,10 @@ use std::sync::Arc;
 
 use qconv_kernels::{ATTENTION_WORKSPACE, AttentionInputs, AttentionShape, KvType, Matrix, PAGE_TOKENS, Span};
 
+use crate::compile::queries_together;
 use crate::runtime::{Buffer, Card, Table, arguments};
 use crate::{Cuda, Program};
 
-/// The most query heads that a warp has registers for.
-const MOST_QUERIES: usize = 8;
 /// A span with more rows fills the card without a warp for each stretch of keys.
 const FEW_ROWS: usize = 32;
 /// Multiply-adds in one launch: under half a second on the slowest card, so that a desktop's watchdog lets it be.
@@ -92,8 +91,8 @@ impl Cuda {
         let (AttentionShape { heads, kv_heads, head_size, gated }, rows) = (cache.shape, inputs.query.rows());
         let query_stride = if gated { 2 * head_size } else { head_size };
         assert_eq!(inputs.query.columns(), heads * query_stride, "width of the queries");
-        let together = (1..=MOST_QUERIES).rfind(|count| (heads / kv_heads).is_multiple_of(*count)).unwrap_or(1);
-        let program = Program::Attention { head_size, queries: together, kv_type: cache.kv_type };
+        let together = queries_together(cache.shape);
+        let program = Program::attention(cache.shape, cache.kv_type);
         let launch = |name, grid, arguments| self.card.launch((program, name), grid, [128, 1, 1], arguments);
 
         let table = self.tables.get(&self.card, Table::Pages, cache.table(spans, rows));

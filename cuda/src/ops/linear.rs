@@ -7,6 +7,7 @@ use qconv_kernels::{DType, Matrix, ROW_GROUP, Weights};
 use super::experts::Visits;
 use super::values::UNIT;
 use super::weights::Panels;
+use crate::compile::{MATMUL_FROM, MATMUL_TOKENS};
 use crate::runtime::{Buffer, arguments};
 use crate::{Cuda, Program};
 
@@ -48,10 +49,13 @@ impl Cuda {
     /// The kernel, and how many rows it takes at once. The choice changes no result.
     fn kernel_for(&self, dtype: DType, tokens: usize, visits: Option<&Visits>) -> (&'static str, usize) {
         let has_matmul = !dtype.is_quantized() || self.card.info.capability >= 75;
+        let fills_tiles =
+            tokens >= self.tuning.get(MATMUL_FROM).unwrap_or(9) && visits.is_none_or(|visits| visits.per_expert() > 2);
+        let tile_tokens = self.tuning.get(MATMUL_TOKENS).filter(|_| dtype.is_quantized()).unwrap_or(TILE_TOKENS);
         match tokens {
             1 => ("matvec_1", 1),
             ..=4 => ("matvec_4", 4),
-            9.. if has_matmul && visits.is_none_or(|visits| visits.per_expert() > 2) => ("matmul", TILE_TOKENS),
+            _ if has_matmul && fills_tiles => ("matmul", tile_tokens),
             _ => ("matvec_8", 8),
         }
     }
@@ -63,8 +67,8 @@ impl Cuda {
         let slices = units.div_ceil(slice_units);
 
         let (kernel, tile_rows) = self.kernel_for(dtype, options.visits.map_or(rows, Visits::tokens), options.visits);
-        let (block, block_panels) = match tile_rows {
-            TILE_TOKENS => ([32 * TILE_PANELS, 1, 1], TILE_PANELS),
+        let (block, block_panels) = match kernel {
+            "matmul" => ([32 * TILE_PANELS, 1, 1], TILE_PANELS),
             _ => ([ROW_GROUP, slices, MOST_SLICES / slices], MOST_SLICES / slices),
         };
         let tiles = options.visits.map(|visits| self.tiles(visits, tile_rows));

@@ -4,11 +4,10 @@ use qconv_kernels::Matrix;
 use qconv_kernels::vision::{Gelu, VisionOps, head_size};
 
 use super::values::{changed, count};
+use crate::compile::vision_tile_queries;
 use crate::runtime::arguments;
 use crate::{Cuda, Program};
 
-/// As in `vision_attention.cu`.
-const TILE_QUERIES: usize = 64;
 /// Multiply-adds in one launch: well under a second on the slowest card, so that a desktop's watchdog lets it be.
 const MOST_WORK: usize = 1 << 36;
 
@@ -34,11 +33,18 @@ impl VisionOps for Cuda {
         let (program, output) = (Program::VisionAttention { head_size }, self.matrix(rows, heads * head_size));
         let pairs = count(&output);
         self.card.launch_for_each((program, "turn_heads"), pairs, arguments![qkv, rotary, pairs as u64, heads]);
-        let (tiles, tile_work) = (rows.div_ceil(TILE_QUERIES), 2 * TILE_QUERIES * count(&output));
+        let queries = vision_tile_queries(head_size);
+        let tiles = rows.div_ceil(queries);
+        let tile_work = 2 * queries * count(&output);
         let at_once = (MOST_WORK / tile_work.max(1)).max(1);
         for first in (0..tiles).step_by(at_once) {
             let grid = [at_once.min(tiles - first), heads, 1];
-            self.card.launch((program, "attend_whole"), grid, [128, 1, 1], arguments![qkv, output, rows, heads, first]);
+            self.card.launch(
+                (program, "attend_whole"),
+                grid,
+                [2 * queries, 1, 1],
+                arguments![qkv, output, rows, heads, first],
+            );
         }
         output
     }

@@ -108,6 +108,10 @@ impl Refusal {
         self.code == result as u32
     }
 
+    pub(super) fn is_out_of_memory(self) -> bool {
+        self.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY)
+    }
+
     /// Only the driver knows all of its codes.
     fn name(self) -> Option<&'static CStr> {
         let mut name = ptr::null();

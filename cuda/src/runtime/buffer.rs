@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, Mutex};
 
-use cudarc::driver::sys::CUresult;
 use qconv_kernels::{DeviceError, Memory};
 
 use super::api::{Refusal, call};
 use super::free_list::FreeList;
+use super::graphs::When;
 use super::queue::Queue;
 use super::{Card, lock};
 
@@ -23,6 +23,7 @@ pub(super) struct Heap {
     highest: usize,
     outside: usize,
     peak: usize,
+    has_overflowed: bool,
 }
 
 enum Place {
@@ -85,6 +86,15 @@ impl Card {
         match self.fault().map_or_else(|| self.ask_driver(bytes, purpose), Err) {
             Ok(address) => {
                 let mut heap = lock(&self.heap);
+                if heap.base.is_some() && !std::mem::replace(&mut heap.has_overflowed, true) {
+                    tracing::warn!(
+                        "{} needs {} MiB more than was planned, for {purpose}. Results are the same, but each such \
+                         allocation waits for the card and discards its CUDA graphs, which is slow\n\
+                         hint: report this, with the command that you ran",
+                        self.info,
+                        bytes.div_ceil(1 << 20)
+                    );
+                }
                 heap.outside += bytes;
                 heap.peak = heap.peak.max(heap.highest + heap.outside);
                 buffer(address, Place::Own)
@@ -112,7 +122,7 @@ impl Card {
     pub(crate) fn reserve(&self, bytes: usize) -> Result<(), DeviceError> {
         if bytes > 0 && lock(&self.heap).base.is_none() {
             let base = self.ask_driver(bytes, "the model and its working space")?;
-            lock(&self.queue).uses_graphs = true;
+            lock(&self.queue).graphs.allow(When::Repeated);
             let mut heap = lock(&self.heap);
             heap.base = Some(base);
             heap.free.give(0, bytes - bytes % ALIGNMENT);
@@ -130,10 +140,7 @@ impl Card {
         let freed = self.free_retired(&mut lock(&self.queue)).and_then(|()| self.context.enter());
         match freed.and_then(|()| call!(cuMemAlloc_v2(&mut address, needed))) {
             Ok(()) => Ok(address),
-            Err(refusal) if refusal.is(CUresult::CUDA_ERROR_OUT_OF_MEMORY) => {
-                let free = self.context.free_bytes().unwrap_or(0);
-                Err(DeviceError::Full { device: self.info.to_string(), needed, free, purpose })
-            }
+            Err(refusal) if refusal.is_out_of_memory() => Err(self.full(needed, purpose)),
             Err(refusal) => Err(self.lost(refusal)),
         }
     }
@@ -142,7 +149,7 @@ impl Card {
         let retired = std::mem::take(&mut lock(&self.heap).retired);
         if !retired.is_empty() {
             queue.finish(&self.context)?;
-            queue.forget_graphs();
+            queue.graphs.forget();
         }
         retired.into_iter().try_for_each(|address| call!(cuMemFree_v2(address)))
     }

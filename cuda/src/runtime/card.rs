@@ -9,10 +9,11 @@ use super::api::{Refusal, call};
 use super::buffer::Heap;
 use super::command::Command;
 use super::context::Context;
+use super::graphs::When;
 use super::link::Links;
-use super::modules::Modules;
+use super::modules::{Function, LoadError, Modules};
 use super::queue::Queue;
-use super::{Arguments, CardInfo, Kernel, lock};
+use super::{Arguments, CardInfo, Kernel, UsedKernel, lock};
 use crate::{Compiler, CudaError, Program};
 
 /// Where both are locked, `queue` comes before `heap`. The context is last, so that it is dropped last.
@@ -30,19 +31,36 @@ pub(crate) struct Card {
 impl Card {
     pub(crate) fn open(info: CardInfo, compiler: Arc<Compiler>) -> Result<Self, CudaError> {
         let context = Context::new(info.device)?;
-        let mut modules = Modules::new(compiler, info.capability);
-        modules.function(&context, (Program::Rows, "add"))?;
-        let (queue, modules) = (Mutex::new(Queue::new(&context)?), Mutex::new(modules));
+        let modules = Mutex::new(Modules::new(compiler, info.capability));
+        let queue = Mutex::new(Queue::new(&context, info.to_string())?);
         let (heap, links, fault) = Default::default();
-        Ok(Self { info, queue, heap, links, modules, fault, context })
+        let card = Self { info, queue, heap, links, modules, fault, context };
+        card.function((Program::Rows, "add"))?;
+        Ok(card)
+    }
+
+    fn function(&self, kernel: Kernel) -> Result<Function, CudaError> {
+        lock(&self.modules).function(&self.context, kernel).map_err(|error| match error {
+            LoadError::OutOfMemory { code_bytes } => self.full(code_bytes, "kernels").into(),
+            LoadError::Other(error) => error,
+        })
+    }
+
+    pub(crate) fn used_kernels(&self) -> Vec<UsedKernel> {
+        lock(&self.modules).used()
+    }
+
+    pub(crate) fn always_use_graphs(&self) {
+        lock(&self.queue).graphs.allow(When::Always);
     }
 
     pub(crate) fn launch(&self, kernel: Kernel, grid: [usize; 3], block: [usize; 3], arguments: Arguments) {
         if grid.contains(&0) || self.fault().is_some() {
             return;
         }
-        let function = match lock(&self.modules).function(&self.context, kernel) {
+        let function = match self.function(kernel) {
             Ok(function) => function,
+            Err(CudaError::Device(error)) => return self.fail(error),
             Err(error) => return self.fail(self.lost(error)),
         };
         assert_eq!(arguments.words().len(), function.argument_bytes.div_ceil(8), "words of {kernel:?}'s arguments");
@@ -109,6 +127,11 @@ impl Card {
         fault.take_if(|error| !matches!(error, DeviceError::Lost { .. })).or_else(|| fault.clone()).map_or(Ok(()), Err)
     }
 
+    pub(super) fn full(&self, needed: usize, purpose: &'static str) -> DeviceError {
+        let free = self.context.free_bytes().unwrap_or(0);
+        DeviceError::Full { device: self.info.to_string(), needed, free, purpose }
+    }
+
     /// After any error but a lack of memory, nobody knows which commands ran.
     pub(super) fn lost(&self, reason: impl Display) -> DeviceError {
         DeviceError::Lost { device: self.info.to_string(), reason: reason.to_string() }
@@ -119,7 +142,7 @@ impl Drop for Card {
     fn drop(&mut self) {
         let (mut queue, heap) = (lock(&self.queue), lock(&self.heap));
         let _ = queue.finish(&self.context);
-        queue.forget_graphs();
+        queue.graphs.forget();
         for &address in heap.retired.iter().chain(&heap.base) {
             let _ = call!(cuMemFree_v2(address));
         }

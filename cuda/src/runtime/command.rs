@@ -46,9 +46,12 @@ impl Graph {
         let (mut graph, mut executable) = (ptr::null_mut(), ptr::null_mut());
         call!(cuStreamBeginCapture_v2(stream, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL))?;
         let recorded = commands.iter().try_for_each(|command| command.run(stream));
-        call!(cuStreamEndCapture(stream, &mut graph))?;
-        let made = recorded.and_then(|()| call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
-        call!(cuGraphDestroy(graph))?;
+        // After a refused command the capture must still end, and its own error would hide the cause.
+        let captured = recorded.and(call!(cuStreamEndCapture(stream, &mut graph)));
+        let made = captured.and_then(|()| call!(cuGraphInstantiateWithFlags(&mut executable, graph, 0)));
+        if !graph.is_null() {
+            let _ = call!(cuGraphDestroy(graph));
+        }
         made.map(|()| Self(executable))
     }
 

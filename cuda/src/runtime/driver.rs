@@ -1,7 +1,8 @@
 //! Finding the driver and its cards.
 
 use std::ffi::CStr;
-use std::fmt;
+use std::path::Path;
+use std::{fmt, fs};
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUresult};
 
@@ -37,17 +38,28 @@ pub fn driver_version() -> Result<(u32, u32), CudaError> {
 
 /// At least one.
 pub fn cards() -> Result<Vec<CardInfo>, CudaError> {
-    match driver_version()? {
-        (0, _) => return Err(CudaError::NoDriver),
-        (major @ ..12, minor) => return Err(CudaError::OldDriver(format!("{major}.{minor}"))),
-        _ => {}
-    }
+    match driver_version() {
+        Ok((0, _)) | Err(CudaError::NoDriver) => {
+            let has_card = has_nvidia_card(Path::new("/sys/bus/pci/devices"));
+            return Err(if has_card { CudaError::CardWithoutDriver } else { CudaError::NoDriver });
+        }
+        Ok((major @ ..12, minor)) => return Err(CudaError::OldDriver(format!("{major}.{minor}"))),
+        version => version?,
+    };
     let mut count = 0;
     match call!(cuInit(0)).and_then(|()| call!(cuDeviceGetCount(&mut count))) {
         Ok(()) if count > 0 => (0..count).map(|index| Ok(describe(index)?)).collect(),
         Err(refusal) if !refusal.is(CUresult::CUDA_ERROR_NO_DEVICE) => Err(refusal.into()),
         _ => Err(CudaError::NoCards),
     }
+}
+
+/// Whether Linux lists a display or 3D controller of NVIDIA's, which it does without any driver.
+fn has_nvidia_card(pci_devices: &Path) -> bool {
+    pci_devices.read_dir().into_iter().flatten().flatten().any(|device| {
+        let starts = |file, start| fs::read_to_string(device.path().join(file)).is_ok_and(|id| id.starts_with(start));
+        starts("vendor", "0x10de") && starts("class", "0x03")
+    })
 }
 
 fn describe(index: i32) -> Result<CardInfo, Refusal> {
@@ -59,4 +71,25 @@ fn describe(index: i32) -> Result<CardInfo, Refusal> {
     call!(cuDeviceGetAttribute(&mut minor, CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR, device))?;
     let name = CStr::from_bytes_until_nul(&name).map_or_else(|_| String::new(), |name| name.to_string_lossy().into());
     Ok(CardInfo { index: index as usize, name, capability: (10 * major + minor) as u32, total_bytes, device })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_nvidias_graphics_controllers_count_as_cards() {
+        let bus = tempfile::tempdir().unwrap();
+        assert!(!has_nvidia_card(&bus.path().join("missing")));
+        // Intel's graphics, the sound of an NVIDIA board, and a Tesla.
+        let devices =
+            [("0x8086\n", "0x030000\n", false), ("0x10de\n", "0x040300\n", false), ("0x10de\n", "0x030200\n", true)];
+        for (index, (vendor, class, expected)) in devices.into_iter().enumerate() {
+            let device = bus.path().join(index.to_string());
+            fs::create_dir(&device).unwrap();
+            fs::write(device.join("vendor"), vendor).unwrap();
+            fs::write(device.join("class"), class).unwrap();
+            assert_eq!(has_nvidia_card(bus.path()), expected);
+        }
+    }
 }

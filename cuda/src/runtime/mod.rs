@@ -8,6 +8,7 @@ mod command;
 mod context;
 mod driver;
 mod free_list;
+mod graphs;
 mod link;
 mod modules;
 mod queue;
@@ -19,6 +20,7 @@ pub use driver::{CardInfo, cards, driver_version};
 pub use link::LinkReport;
 pub(crate) use link::{connect, send};
 pub(crate) use modules::Kernel;
+pub use modules::UsedKernel;
 
 /// No lock here guards anything that a panic could leave half changed.
 pub(crate) fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -1,36 +1,28 @@
 //! Commands that have been recorded and not yet sent to the card.
 
-use std::collections::VecDeque;
-
 use super::api::{Refusal, call};
-use super::command::{Command, Graph};
+use super::command::Command;
 use super::context::{Context, Pinned};
+use super::graphs::Graphs;
 
 const STAGING_BYTES: usize = 16 << 20;
 /// Larger copies go straight from and to ordinary memory.
 const MOST_STAGED: usize = 2 << 20;
-/// Fewer commands are as quickly launched one by one.
-const SMALLEST_GRAPH: usize = 12;
 const MOST_PENDING: usize = 4096;
-/// Over all the lists that are remembered. A graph takes a few kilobytes of the card for each command.
-const MOST_REMEMBERED: usize = 1 << 15;
 
 pub(super) struct Queue {
     pending: Vec<Command>,
     /// What a step sends and gets passes through here, so that its commands stay the same from step to step.
     staging: Pinned,
     staged: usize,
-    /// Lists that were sent before, the latest first. One gets its graph when it comes a second time.
-    remembered: VecDeque<(Vec<Command>, Option<Graph>)>,
-    /// Only addresses within a reservation repeat.
-    pub uses_graphs: bool,
+    pub graphs: Graphs,
 }
 
 impl Queue {
-    pub(super) fn new(context: &Context) -> Result<Self, Refusal> {
+    pub(super) fn new(context: &Context, card: String) -> Result<Self, Refusal> {
         context.enter()?;
         let staging = Pinned::new(STAGING_BYTES)?;
-        Ok(Self { pending: Vec::new(), staging, staged: 0, remembered: VecDeque::new(), uses_graphs: false })
+        Ok(Self { pending: Vec::new(), staging, staged: 0, graphs: Graphs::new(card) })
     }
 
     pub(super) fn record(&mut self, context: &Context, command: Command) -> Result<(), Refusal> {
@@ -40,22 +32,9 @@ impl Queue {
 
     /// Starts the pending commands, and leaves the thread in the context.
     pub(super) fn send(&mut self, context: &Context) -> Result<(), Refusal> {
-        let (commands, stream) = (std::mem::take(&mut self.pending), context.stream);
+        let commands = std::mem::take(&mut self.pending);
         context.enter()?;
-        let one_by_one = || commands.iter().try_for_each(|command| command.run(stream));
-        if !self.uses_graphs || commands.len() < SMALLEST_GRAPH {
-            return one_by_one();
-        }
-        let known = self.remembered.iter().position(|(known, _)| *known == commands);
-        // A graph that cannot be made, as for lack of memory, costs only speed.
-        let graph =
-            known.and_then(|index| self.remembered.remove(index)?.1.or_else(|| Graph::capture(&commands, stream).ok()));
-        graph.as_ref().map_or_else(one_by_one, |graph| graph.launch(stream))?;
-        self.remembered.push_front((commands, graph));
-        while self.remembered.iter().map(|(commands, _)| commands.len()).sum::<usize>() > MOST_REMEMBERED {
-            self.remembered.pop_back();
-        }
-        Ok(())
+        self.graphs.run(commands, context.stream)
     }
 
     /// Waits until the card has done everything.
@@ -63,11 +42,6 @@ impl Queue {
         self.send(context)?;
         self.staged = 0;
         call!(cuStreamSynchronize(context.stream))
-    }
-
-    /// A graph may not outlive the allocations that it uses.
-    pub(super) fn forget_graphs(&mut self) {
-        self.remembered.clear();
     }
 
     /// Room in the staging memory that no copy under way uses.

@@ -18,17 +18,25 @@ fn limit(kv_type: KvType) -> f64 {
     if kv_type == KvType::F32 { EXACT } else { 1e-8 }
 }
 
-pub(super) fn checks() -> Vec<Check> {
-    use KvType::{Bf16, F32, Q8};
+pub(super) const LONG: (AttentionShape, KvType) = (shape(2, 1, 256, true), KvType::Bf16);
+
+/// Each with the positions that it fills: odd sizes, and then the published models' groups of heads in every type.
+pub(super) fn cases() -> Vec<(AttentionShape, KvType, Range<usize>)> {
     let (ragged, smallest) = (shape(3, 1, 80, true), shape(2, 2, 16, false));
-    let mut cases = Vec::from([F32, Bf16, Q8].map(|kv_type| (ragged, kv_type, 1, 70)));
-    cases.extend([(smallest, F32, 0, 300), (smallest, Q8, 1, 40), (shape(9, 3, 64, false), Bf16, 0, 40)]);
-    cases.extend([(shape(12, 2, 256, true), Bf16, 0, 40), (shape(16, 1, 256, true), Q8, 1, 40)]);
-    let chunked = cases.into_iter().map(|(shape, kv_type, first, tokens)| {
+    let mut cases = Vec::from(KvType::ALL.map(|kv_type| (ragged, kv_type, 1..70)));
+    cases.extend([(smallest, KvType::F32, 0..300), (smallest, KvType::Q8, 1..40)]);
+    for shape in [shape(9, 3, 64, false), shape(4, 1, 256, true), shape(12, 2, 256, true), shape(16, 1, 256, true)] {
+        cases.extend(KvType::ALL.map(|kv_type| (shape, kv_type, usize::from(kv_type == KvType::Q8)..40)));
+    }
+    cases
+}
+
+pub(super) fn checks() -> Vec<Check> {
+    let chunked = cases().into_iter().map(|(shape, kv_type, positions)| {
         let name = format!("attention: {} / {} heads of {}, {kv_type:?}", shape.heads, shape.kv_heads, shape.head_size);
-        Check::new(name, limit(kv_type), move |device| any_chunks(device, shape, kv_type, first..tokens))
+        Check::new(name, limit(kv_type), move |device| any_chunks(device, shape, kv_type, positions.clone()))
     });
-    chunked.chain([Check::new("attention: the same bits at 4,096 tokens", limit(Bf16), long_context)]).collect()
+    chunked.chain([Check::new("attention: the same bits at 4,096 tokens", limit(LONG.1), long_context)]).collect()
 }
 
 /// Projections, from which any rows can be run at any place.
@@ -93,8 +101,8 @@ fn any_chunks(device: &dyn Device, shape: AttentionShape, kv_type: KvType, all: 
 /// The long past is three pages, again and again.
 fn long_context(device: &dyn Device) -> Result<Vec<f32>> {
     const START: usize = 4064;
-    let shape = shape(2, 1, 256, true);
-    let (case, cache) = (Case::new(device, shape, 64, 0), &mut device.kv_cache(shape, KvType::Bf16, 7)?);
+    let (shape, kv_type) = LONG;
+    let (case, cache) = (Case::new(device, shape, 64, 0), &mut device.kv_cache(shape, kv_type, 7)?);
     case.run(cache, &[(16..64, 0, &[0, 1, 2])])?;
     let pages: Vec<u32> = (0..3).cycle().take(START / PAGE_TOKENS).chain(3..7).collect();
     let (together, width) = (case.run(cache, &[(0..64, START, &pages)])?, shape.heads * shape.head_size);

@@ -10,19 +10,17 @@ use super::{Check, EXACT};
 use crate::inputs::{random_matrix, rows_of};
 
 const TOKENS: usize = 64;
+pub(super) const SHAPES: [DeltaShape; 2] = [
+    DeltaShape { key_heads: 2, value_heads: 6, head_size: 32, conv_kernel: 2 },
+    DeltaShape { key_heads: 1, value_heads: 3, head_size: 128, conv_kernel: 4 },
+];
 
 pub(super) fn checks() -> Vec<Check> {
-    let shapes = [(2, 6, 32, 2), (1, 3, 128, 4)].map(|(key_heads, value_heads, head_size, conv_kernel)| DeltaShape {
-        key_heads,
-        value_heads,
-        head_size,
-        conv_kernel,
-    });
     let check = |shape: DeltaShape| {
         let name = format!("DeltaNet: {} / {} heads of {}", shape.key_heads, shape.value_heads, shape.head_size);
         Check::new(name, EXACT, move |device| any_drafts(device, shape))
     };
-    shapes.map(check).into()
+    SHAPES.map(check).into()
 }
 
 struct Case<'a> {

@@ -23,11 +23,29 @@ pub(super) fn checks() -> Vec<Check> {
 
 fn routing(device: &dyn Device) -> Result<Vec<f32>> {
     let random = &mut Rng::with_seed(1);
-    let tied = device.upload(3, 300, (0..900).map(|_| f32::from(random.i8(-40..40)) / 8.0).collect());
+    let logits: Vec<f32> = (0..900).map(|_| f32::from(random.i8(-40..40)) / 8.0).collect();
+    let tied = device.upload(3, 300, logits.clone());
     let chosen = device.routes(&device.route(&tied, 8, None))?;
     let forced: Vec<u32> = (0..24).map(|visit| visit * 11).collect();
     let replayed = device.routes(&device.route(&tied, 8, Some(&forced)))?;
     ensure!(replayed.experts == forced, "forced experts were not taken");
+    // The CPU routes with the reference's own code, so these are also held to the definition.
+    for (logits, experts) in logits.chunks(300).zip(chosen.experts.chunks(8)) {
+        let rank = |&expert: &u32| {
+            let own = logits.get(expert as usize).copied().unwrap_or(f32::MIN);
+            (0..).zip(logits).filter(|&(other, &logit)| logit > own || logit == own && other < expert).count()
+        };
+        ensure!(experts.iter().map(rank).eq(0..8), "the experts are not the best, with ties to the lower number");
+    }
+    for routes in [&chosen, &replayed] {
+        for ((logits, experts), shares) in logits.chunks(300).zip(routes.experts.chunks(8)).zip(routes.shares.chunks(8))
+        {
+            let weights: Vec<f64> = experts.iter().map(|&expert| f64::from(logits[expert as usize]).exp()).collect();
+            let total: f64 = weights.iter().sum();
+            let is_right = |(&share, weight): (&f32, &f64)| (f64::from(share) * total / weight - 1.0).abs() < 1e-5;
+            ensure!(shares.iter().zip(&weights).all(is_right), "the shares are not a softmax over the chosen");
+        }
+    }
     Ok(chosen.experts.iter().map(|&expert| expert as f32 / 256.0).chain(chosen.shares).chain(replayed.shares).collect())
 }
 

@@ -12,9 +12,9 @@ mod vision;
 
 use std::sync::OnceLock;
 
-use anyhow::Result;
-use qconv_kernels::{Device, Reference};
-use serde::Serialize;
+use anyhow::{Result, ensure};
+use qconv_kernels::{AttentionShape, Device, KvType, Reference};
+use serde::{Deserialize, Serialize};
 
 /// A few roundings of `f32`.
 const EXACT: f64 = 1e-11;
@@ -31,7 +31,7 @@ pub struct Check {
     expected: OnceLock<Vec<f32>>,
 }
 
-#[derive(Clone, Debug, Serialize)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Verdict {
     pub name: String,
     /// `None` if there was no result to compare.
@@ -53,6 +53,25 @@ pub fn checks(device: &dyn Device) -> Vec<Check> {
     all
 }
 
+/// The shapes in the checks for which a device may compile kernels of their own.
+pub struct Shapes {
+    pub attention: Vec<(AttentionShape, KvType)>,
+    pub delta_net_head_sizes: Vec<usize>,
+    pub vision_head_sizes: Vec<usize>,
+}
+
+pub fn shapes() -> Shapes {
+    Shapes {
+        attention: attention::cases()
+            .into_iter()
+            .map(|(shape, kv_type, _)| (shape, kv_type))
+            .chain([attention::LONG])
+            .collect(),
+        delta_net_head_sizes: delta_net::SHAPES.map(|shape| shape.head_size).into(),
+        vision_head_sizes: vision::ATTENTIONS.map(|(_, _, head_size)| head_size).into(),
+    }
+}
+
 impl Check {
     fn new(
         name: impl Into<String>,
@@ -68,6 +87,15 @@ impl Check {
 
     pub fn run(&self, device: &dyn Device) -> Verdict {
         self.judge(self.results(device))
+    }
+
+    /// Fails unless another run gives the bits of the `earlier` results.
+    pub fn repeat(&self, device: &dyn Device, earlier: &[f32]) -> Result<()> {
+        let found = self.results(device)?;
+        let same = found.iter().zip(earlier).filter(|(found, earlier)| found.to_bits() == earlier.to_bits()).count();
+        let all = earlier.len().max(found.len());
+        ensure!(same == all, "{} of {all} values have other bits", all - same);
+        Ok(())
     }
 
     pub fn judge(&self, results: Result<Vec<f32>>) -> Verdict {

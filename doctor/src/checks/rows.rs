@@ -1,6 +1,8 @@
 //! Operations on rows of activations.
 
+use anyhow::{Result, ensure};
 use fastrand::Rng;
+use qconv_kernels::Device;
 
 use super::{Check, EXACT};
 use crate::inputs::{random_matrix, rows_of};
@@ -24,5 +26,18 @@ pub(super) fn checks() -> Vec<Check> {
         let up = device.upload(1, 6, vec![1e5, 1e5, 1e5, 1.0, 1.0, 1e-4]);
         Ok(device.download_all(&[&device.swiglu(&gate, &up), &device.rms_norm(&up, &gate, 1e-6)])?.concat())
     });
-    ragged.into_iter().chain([large]).collect()
+    ragged.into_iter().chain([large, Check::new("row operations: gather and join", 0.0, moves)]).collect()
+}
+
+/// The CPU moves rows with the reference's own code, so each value here says where it should end up.
+fn moves(device: &dyn Device) -> Result<Vec<f32>> {
+    let numbered = |first: u16, columns: u16| {
+        device.upload(3, columns.into(), (first..first + 3 * columns).map(f32::from).collect())
+    };
+    let [left, other, right] = [numbered(0, 2), numbered(10, 2), numbered(100, 3)];
+    let gathered = device.gather(&[(&left, 2), (&other, 0), (&left, 2)]);
+    let joined = device.download(&device.join(&gathered, &right))?;
+    let expected = [[4, 5, 100, 101, 102], [10, 11, 103, 104, 105], [4, 5, 106, 107, 108u8]].concat();
+    ensure!(joined.iter().copied().eq(expected.into_iter().map(f32::from)), "rows went to the wrong places");
+    Ok(joined)
 }

@@ -3,10 +3,14 @@
 use anyhow::{Context, Result};
 use fastrand::Rng;
 use qconv_kernels::Device;
-use qconv_kernels::vision::{Gelu, VisionOps};
+use qconv_kernels::vision::{Gelu, MAX_HEAD_SIZE, VisionOps};
 
 use super::{Check, EXACT};
 use crate::inputs::{random_matrix, random_values};
+
+/// Rows, heads and head size. A card takes smaller tiles of queries for each of the last two sizes.
+pub(super) const ATTENTIONS: [(usize, usize, usize); 7] =
+    [(4, 2, 64), (100, 2, 64), (37, 3, 72), (276, 1, 72), (33, 2, 12), (41, 2, 108), (37, 1, MAX_HEAD_SIZE)];
 
 fn operations(device: &dyn Device) -> Result<&dyn VisionOps> {
     device.vision().context("the device cannot run a vision tower")
@@ -31,7 +35,7 @@ pub(super) fn checks() -> Vec<Check> {
             Ok(device.download(&values)?)
         })
     });
-    let attentions = [(4, 2, 64), (100, 2, 64), (37, 3, 72), (276, 1, 72), (33, 2, 12)].map(|(rows, heads, size)| {
+    let attentions = ATTENTIONS.map(|(rows, heads, size)| {
         Check::new(format!("vision: attention, {rows} rows of {heads} x {size}"), EXACT, move |device| {
             let (random, columns) = (&mut Rng::with_seed(1), 3 * heads * size);
             let qkv =

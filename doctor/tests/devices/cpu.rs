@@ -1,5 +1,7 @@
-use qconv_doctor::{checks, speeds};
+use qconv_doctor::{COPY, checks};
 use qconv_kernels::{Cpu, Device};
+
+use crate::speeds;
 
 #[test]
 fn every_instruction_set_passes_and_threads_change_no_bit() {
@@ -18,8 +20,9 @@ fn a_wrong_result_fails_every_check() {
     let cpu = Cpu::new(1);
     for check in checks(&cpu).iter().step_by(7) {
         let right = check.results(&cpu).unwrap();
-        let scaled = right.iter().map(|value| value * 1.05).collect();
+        let scaled: Vec<f32> = right.iter().map(|value| value * 1.05).collect();
         for wrong in [scaled, [&[f32::NAN], &right[1..]].concat(), right[1..].to_vec()] {
+            assert!(check.repeat(&cpu, &wrong).is_err(), "{}", check.name);
             assert!(check.judge(Ok(wrong)).failure.is_some(), "{}", check.name);
         }
     }
@@ -27,7 +30,7 @@ fn a_wrong_result_fails_every_check() {
 
 #[test]
 fn every_kernel_is_timed_after_the_copy() {
-    let speeds = speeds(&Cpu::new(1), 1 << 16).unwrap();
-    assert_eq!(speeds[0].name, "copy");
+    let speeds = speeds(&Cpu::new(1), 1 << 16);
+    assert_eq!(speeds[0].name, COPY);
     assert!(speeds.iter().all(|speed| speed.rate.is_finite() && speed.rate > 0.0), "{speeds:?}");
 }

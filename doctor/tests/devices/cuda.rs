@@ -1,13 +1,22 @@
+use std::collections::BTreeSet;
+
 use qconv_cuda::{Cuda, Program};
-use qconv_doctor::{checks, speeds};
+use qconv_doctor::{COPY, checks};
 use qconv_kernels::{DType, Device, Precision, WeightShape};
 use qconv_test_cards::{compiler, emulated, events, is_exhaustive};
 
-/// `QCONV_CHECKS` narrows it to the checks whose names hold that text.
+use crate::speeds;
+
+/// `QCONV_CHECKS` narrows a test to the checks whose names hold that text.
+fn wanted() -> String {
+    std::env::var("QCONV_CHECKS").unwrap_or_default()
+}
+
+/// Attention has a program for each shape and cache type, so the cards take its checks in turn.
 fn pass_every_check(cards: Vec<Cuda>) {
-    let wanted = std::env::var("QCONV_CHECKS").unwrap_or_default();
-    for check in checks(&cards[0]).iter().filter(|check| check.name.contains(&wanted)) {
-        for card in &cards {
+    for (index, check) in checks(&cards[0]).iter().filter(|check| check.name.contains(&wanted())).enumerate() {
+        let in_turn = check.name.contains(" heads of ") && !is_exhaustive();
+        for card in if in_turn { &cards[index % cards.len()..][..1] } else { &cards } {
             let verdict = check.run(card);
             println!("{} on {}: {:?}", check.name, card.name(), verdict.error);
             assert_eq!(verdict.failure, None, "{} on {}", check.name, card.name());
@@ -24,7 +33,28 @@ fn cards_without_integer_tensor_cores_pass_every_check() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn cards_with_integer_tensor_cores_pass_every_check() {
-    emulated("86:256,75:256,120:256").or_real(pass_every_check);
+    emulated("75:256,120:256").or_real(pass_every_check);
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn the_checks_run_every_kernel_and_pass_inside_graphs() {
+    emulated("86:256").or_real(|cards| {
+        let card = &cards[0];
+        card.reserve(192 << 20).unwrap();
+        card.always_use_graphs();
+        for check in checks(card).iter().filter(|check| check.name.contains(&wanted())) {
+            assert_eq!(check.run(card).failure, None, "{}", check.name);
+        }
+        let used: BTreeSet<_> =
+            card.used_kernels().iter().map(|kernel| format!("{}: {}", kernel.program, kernel.name)).collect();
+        let unused = Program::usual().into_iter().flat_map(|program| {
+            let compiled = compiler().get(program, card.info().capability).unwrap();
+            Vec::from_iter(compiled.kernels().map(|name| format!("{program}: {name}")))
+        });
+        let unused: Vec<_> = unused.filter(|kernel| !used.contains(kernel)).collect();
+        assert!(unused.is_empty() || !wanted().is_empty(), "no check runs {unused:#?}");
+    });
 }
 
 /// The generations that the checks run as get every program, and their near relatives take the programs in turn.
@@ -65,7 +95,7 @@ fn every_kernel_assembles_for_every_generation_without_spills() {
 #[ignore = "needs NVRTC"]
 fn the_timed_launches_are_within_the_limits_at_full_size() {
     emulated("60:8192").with("EMULATED_EXECUTE", "0").run(|cards| {
-        assert_eq!(speeds(&cards[0], 256 << 20).unwrap()[0].name, "copy");
+        assert_eq!(speeds(&cards[0], 256 << 20)[0].name, COPY);
     });
 }
 

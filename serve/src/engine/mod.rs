@@ -26,6 +26,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 pub use config::{Draft, EngineConfig, MAX_DRAFTS};
+pub(crate) use depth::WARM_UP_STEPS;
 pub(crate) use pictures::Pictures;
 use qconv_model::{CacheSize, Model};
 pub use request::{Event, Failure, FinishReason, Reply, Request, SubmitError, Token, Usage};

@@ -146,7 +146,7 @@ fn home() -> PathBuf {
 }
 
 pub fn compiler() -> Arc<Compiler> {
-    Arc::new(Compiler::new(&home()))
+    Arc::new(Compiler::new(&home()).unwrap())
 }
 
 fn open(indices: impl Iterator<Item = usize>) -> Vec<Cuda> {

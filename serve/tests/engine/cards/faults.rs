@@ -2,7 +2,7 @@ use std::sync::Arc;
 
 use qconv_convert::synthetic::Synthetic;
 use qconv_format::{Architecture, Family, FeedForward, LayerKind, TensorSource};
-use qconv_kernels::{Device, DeviceError, KvType};
+use qconv_kernels::{DType, Device, DeviceError, KvType, Precision, WeightShape};
 use qconv_model::{Placement, fingerprint};
 use qconv_serve::engine::{Draft, EngineConfig, Failure};
 use qconv_test_cards::emulated;
@@ -88,6 +88,21 @@ fn a_full_card_says_what_was_needed_and_what_was_free_and_then_works_on() {
             );
             assert!(card.download(&kept).unwrap().iter().all(|&value| value == 0.0));
         }
+    });
+}
+
+/// The first module is the one that opening a card loads.
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_card_without_room_for_a_module_is_full_and_not_lost() {
+    emulated("86:16").with("EMULATED_FAULT", "module-memory:2").run(|cards| {
+        let card = &cards[0];
+        let bytes: Vec<u8> = [2.0f32; 32 * 32].iter().flat_map(|value| value.to_le_bytes()).collect();
+        let weights = card.load(WeightShape::dense(32, 32), DType::F32, Precision::Reduced, &bytes).unwrap();
+        let product = || card.download(&card.linear(&card.upload(1, 32, vec![1.0; 32]), &[&weights])[0]);
+        let error = product().unwrap_err();
+        assert!(matches!(error, DeviceError::Full { purpose: "kernels", .. }), "{error}");
+        assert_eq!(product().unwrap(), [64.0; 32]);
     });
 }
 

@@ -2,10 +2,10 @@ use std::sync::Arc;
 
 use qconv_cuda::Cuda;
 use qconv_format::TensorSource;
-use qconv_kernels::{Cpu, DType, KvType};
+use qconv_kernels::{Cpu, DType, Device, KvType};
 use qconv_model::plan::{Needs, Plan, Split};
 use qconv_serve::engine::{Draft, EngineConfig, FinishReason, Request};
-use qconv_test_cards::{emulated, events};
+use qconv_test_cards::{compiler, emulated, events};
 
 use super::hollow::Hollow;
 use super::reserved;
@@ -70,6 +70,23 @@ fn a_small_model_fills_its_planned_context_within_the_plan() {
             check_plan(cards, &many_heads(true), &needs, 1.0);
         });
     }
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn outgrowing_the_reservation_is_said_once() {
+    let outcome = emulated("86:64").isolate(false, || {
+        tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+        let card = Cuda::open(0, compiler()).unwrap();
+        card.reserve(4 << 20).unwrap();
+        let within = card.zeros(1, 1 << 18);
+        eprintln!("so far, all fits");
+        let beyond = [card.zeros(8, 1 << 18), card.zeros(8, 1 << 18)];
+        card.download_all(&[&within, &beyond[0], &beyond[1]]).unwrap().len().to_string()
+    });
+    let logged = outcome.unwrap().stderr;
+    let warnings = logged.split("so far, all fits").map(|part| part.matches("8 MiB more than was planned").count());
+    assert_eq!(Vec::from_iter(warnings), [0, 1], "{logged}");
 }
 
 /// Layers of one kind launch alike, so four stand for all. The bf16 heads pass 2 GiB.

@@ -1,8 +1,9 @@
 use std::sync::Arc;
 
-use qconv_format::{FeedForward, Section, TensorSource, TensorSpec};
-use qconv_kernels::{DType, Device, KvType};
+use qconv_format::TensorSource;
+use qconv_kernels::{DType, Device, KvType, PAGE_TOKENS};
 use qconv_model::{CacheSize, Model, Placement, Segment};
+use qconv_serve::bench::Cost;
 use qconv_serve::engine::{Draft, EngineConfig, Request};
 use qconv_serve::sampling::SamplingParams;
 use qconv_test_cards::{emulated, events};
@@ -77,25 +78,12 @@ fn a_real_models_step_is_one_graph_and_brings_back_only_states_and_tokens() {
                 println!("{name}, {drafts} drafts: {} kernels, {up} bytes up, {down} down", count(step, "launch"));
                 assert_eq!(down, 4 * ((1 + drafts) * (source.0.hidden_size + 1) + drafts));
             }
-            let (states, page) = (2 * model.slot_bytes(), model.page_bytes(KvType::Bf16));
-            println!(
-                "{name}: a token moves {} bytes of weights and {states} of states; a page is {page}",
-                active(&source)
-            );
+            let cost = Cost::of(&source, KvType::Bf16);
+            println!("{name}: {cost:?}");
+            assert_eq!(cost.state_bytes, 2 * model.slot_bytes());
+            assert_eq!(cost.kv_bytes * PAGE_TOKENS, model.page_bytes(KvType::Bf16));
         });
     }
-}
-
-/// The bytes of weights that a token of the main model needs.
-fn active(source: &Hollow) -> usize {
-    let share = |spec: &TensorSpec| match (spec.section, source.0.feed_forward) {
-        (Section::Embedding | Section::Mtp | Section::Vision, _) => 0,
-        (_, FeedForward::Experts { count, active, .. }) if spec.weight_shape().experts > 1 => {
-            spec.bytes(source.dtype(spec)) / count * active
-        }
-        _ => spec.bytes(source.dtype(spec)),
-    };
-    source.0.tensors().iter().map(share).sum()
 }
 
 #[test]

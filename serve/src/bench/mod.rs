@@ -1,12 +1,17 @@
 //! Measures a model's speed through the real engine.
 
+mod cost;
+mod steps;
+
 use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::{Result, bail, ensure};
+pub use cost::Cost;
 use qconv_kernels::KvType;
 use qconv_model::Model;
 use serde::Serialize;
+pub use steps::step_seconds;
 
 use crate::engine::{Draft, Engine, EngineConfig, Event, Reply, Request, Usage};
 use crate::sampling::SamplingParams;
@@ -78,7 +83,8 @@ struct Bench<'a> {
 }
 
 impl BenchOptions {
-    fn lead_in(&self) -> usize {
+    /// Tokens before the timed replies.
+    pub fn lead_in(&self) -> usize {
         if self.prompt.is_empty() { LEAD_IN } else { self.prompt.len() }
     }
 

@@ -1,0 +1,30 @@
+//! The Python on `PATH`. PyTorch brings NVRTC into its packages, and its pip can install one.
+
+use std::path::PathBuf;
+use std::process::{Command, Stdio};
+
+/// It imports only what is built in, since `-c` would take a module from the current folder.
+const QUERY: &str = "import sys; print(sys.prefix, *sys.path, sep='\\n')";
+
+pub(super) struct Python {
+    pub command: &'static str,
+    /// Its prefix, and the folders that it imports from.
+    pub folders: Vec<PathBuf>,
+}
+
+impl Python {
+    /// Only the interpreter knows its folders, behind the shims of pyenv or a virtual environment that is not active.
+    pub(super) fn find() -> Option<Self> {
+        ["python3", "python"].into_iter().find_map(|command| {
+            let output = Command::new(command).args(["-X", "utf8", "-c", QUERY]).stdin(Stdio::null()).output().ok()?;
+            let printed = String::from_utf8_lossy(&output.stdout);
+            // A relative entry is the current folder, from which no library should be loaded.
+            let folders = printed.lines().map(PathBuf::from).filter(|folder| folder.is_absolute()).collect();
+            output.status.success().then_some(Self { command, folders })
+        })
+    }
+
+    pub(super) fn has_pip(&self) -> bool {
+        self.folders.iter().any(|folder| folder.join("pip").is_dir())
+    }
+}

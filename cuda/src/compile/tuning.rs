@@ -1,0 +1,85 @@
+//! Parameters of the kernels that can be varied, to find what suits a card. None of them changes a bit of any result.
+
+use std::collections::BTreeMap;
+
+use super::Program;
+use crate::CudaError;
+
+const VARIABLE: &str = "QCONV_TUNING";
+
+/// Each with the values that the kernels are written for. The defaults stand where they are used.
+const PARAMETERS: [(&str, Scope, &[usize]); 7] = [
+    ("ATTENTION_BLOCKS", Scope::Attention, &[1, 2, 3, 4]),
+    ("MATMUL_BLOCKS", Scope::BlockLinear, &[1, 2, 3, 4]),
+    (MATMUL_FROM, Scope::Host, &[9, 17, 33, 65]),
+    (MATMUL_TOKENS, Scope::BlockLinear, &[16, 32, 64]),
+    ("MATVEC_BLOCKS", Scope::BlockLinear, &[1, 2, 3, 4]),
+    ("MATVEC_UNITS", Scope::BlockLinear, &[1, 2, 4, 8]),
+    ("STAGE_UNITS", Scope::BlockLinear, &[4, 8, 12]),
+];
+pub(crate) const MATMUL_FROM: &str = "MATMUL_FROM";
+pub(crate) const MATMUL_TOKENS: &str = "MATMUL_TOKENS";
+
+/// The programs that get a parameter as a define.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Scope {
+    Host,
+    Attention,
+    BlockLinear,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Tuning(BTreeMap<&'static str, (Scope, usize)>);
+
+impl Tuning {
+    pub(super) fn from_environment() -> Result<Self, CudaError> {
+        Self::parse(&std::env::var_os(VARIABLE).unwrap_or_default().to_string_lossy())
+    }
+
+    fn parse(text: &str) -> Result<Self, CudaError> {
+        let setting = |entry: &str| {
+            let (name, value) = entry.split_once('=')?;
+            let (name, scope, values) = PARAMETERS.into_iter().find(|parameter| parameter.0 == name.trim())?;
+            Some((name, (scope, value.trim().parse().ok().filter(|value| values.contains(value))?)))
+        };
+        let wrong = |entry: &str| CudaError::WrongTuning {
+            entry: entry.into(),
+            known: PARAMETERS.map(|(name, _, values)| format!("{name} {values:?}")).join(", "),
+        };
+        let entries = text.split(',').filter(|entry| !entry.trim().is_empty());
+        entries.map(|entry| setting(entry).ok_or_else(|| wrong(entry))).collect::<Result<_, _>>().map(Self)
+    }
+
+    pub(crate) fn get(&self, name: &str) -> Option<usize> {
+        self.0.get(name).map(|&(_, value)| value)
+    }
+
+    /// Only those that a program reads, so that the others keep their place in the cache.
+    pub(super) fn defines(&self, program: Program) -> String {
+        let wanted = match program {
+            Program::Attention { .. } => Scope::Attention,
+            Program::Linear(dtype) if dtype.is_quantized() => Scope::BlockLinear,
+            _ => return String::new(),
+        };
+        let settings = self.0.iter().filter(|(_, (scope, _))| *scope == wanted);
+        settings.map(|(name, (_, value))| format!("#define {name} {value}\n")).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use qconv_kernels::DType;
+
+    use super::*;
+
+    #[test]
+    fn a_program_gets_only_its_own_settings_and_unknown_ones_are_refused() {
+        let tuning = Tuning::parse("STAGE_UNITS=4, ATTENTION_BLOCKS = 3,MATMUL_FROM=17,").unwrap();
+        assert_eq!(tuning.defines(Program::Linear(DType::Q4K)), "#define STAGE_UNITS 4\n");
+        assert_eq!(tuning.defines(Program::Linear(DType::Bf16)), "");
+        assert_eq!([MATMUL_FROM, MATMUL_TOKENS].map(|name| tuning.get(name)), [Some(17), None]);
+        for text in ["STAGE_UNITS", "STAGE_UNITS=5", "STAGES=4", "STAGE_UNITS=4\n#error"] {
+            assert!(Tuning::parse(text).unwrap_err().to_string().contains("STAGE_UNITS [4, 8, 12]"), "{text}");
+        }
+    }
+}

@@ -1,0 +1,58 @@
+//! `qconv compile`: kernels ahead of time, for a card that need not be in this machine.
+
+use anyhow::{Result, bail};
+use clap::ValueEnum;
+use qconv_convert::Outline;
+use qconv_cuda::Program;
+use qconv_format::{Architecture, Attention, TensorSource};
+use qconv_kernels::vision::MAX_HEAD_SIZE;
+use qconv_kernels::{AttentionShape, KvType};
+use qconv_quantize::WrongCall;
+use rayon::prelude::*;
+use serde_json::json;
+
+use super::{Common, generate};
+use crate::arguments::{Compile, Shape};
+use crate::devices;
+use crate::output::{Table, print_json};
+
+pub(super) fn compile(common: &Common, Compile { target, models, only, output }: Compile) -> Result<()> {
+    let mut architectures: Vec<_> = Shape::value_variants().iter().map(|&shape| generate::full_size(shape)).collect();
+    for folder in models {
+        architectures.push(Outline::open_any(folder)?.architecture().clone());
+    }
+    let mut programs = [Program::usual(), of_checks(), architectures.iter().flat_map(of_model).collect()].concat();
+    programs.sort_by_cached_key(Program::to_string);
+    programs.dedup();
+    programs.retain(|program| only.is_empty() || only.iter().any(|text| program.to_string().contains(text)));
+    if programs.is_empty() {
+        bail!(WrongCall("no program has that text in its name\nhint: without --only, --json lists them".into()));
+    }
+    let compiler = devices::compiler()?;
+    let folder = output.as_deref().unwrap_or(compiler.folder());
+    programs.par_iter().try_for_each(|&program| compiler.export(program, target, folder))?;
+    let path = folder.to_string_lossy();
+    if common.json {
+        return print_json(&json!({"path": path, "programs": Vec::from_iter(programs.iter().map(Program::to_string))}));
+    }
+    Table::default().add("path", path).add("programs", format_args!("{} for sm_{target}", programs.len())).print()
+}
+
+fn of_checks() -> Vec<Program> {
+    let shapes = qconv_doctor::shapes();
+    let attention = shapes.attention.into_iter().map(|(shape, kv_type)| Program::attention(shape, kv_type));
+    let delta_net = shapes.delta_net_head_sizes.into_iter().map(|head_size| Program::DeltaNet { head_size });
+    let vision = shapes.vision_head_sizes.into_iter().map(|head_size| Program::VisionAttention { head_size });
+    attention.chain(delta_net).chain(vision).collect()
+}
+
+/// Those that depend on a model's shape.
+fn of_model(architecture: &Architecture) -> Vec<Program> {
+    let Attention { heads, kv_heads, head_size, gated, .. } = architecture.attention;
+    let shape = AttentionShape { heads, kv_heads, head_size, gated };
+    let mut programs = Vec::from(KvType::ALL.map(|kv_type| Program::attention(shape, kv_type)));
+    programs.extend(architecture.delta_net.map(|delta| Program::DeltaNet { head_size: delta.head_size }));
+    let vision_head = architecture.vision.map(|tower| tower.width / tower.heads).filter(|&size| size <= MAX_HEAD_SIZE);
+    programs.extend(vision_head.map(|head_size| Program::VisionAttention { head_size }));
+    programs
+}

@@ -1,0 +1,92 @@
+//! The hidden command that does the doctor's tasks on one device: a line of JSON in, and a line out.
+
+use std::io::stdin;
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use qconv_cuda::Cuda;
+use qconv_doctor::{Check, Speed, checks, timings};
+use qconv_kernels::Device;
+use serde::{Deserialize, Serialize};
+
+use super::findings::{Checked, Outputs};
+use crate::commands::Common;
+use crate::devices;
+use crate::output::print;
+
+/// Several times what the largest check holds at once.
+const RESERVED_FOR_CHECKS: usize = 256 << 20;
+
+#[derive(Serialize, Deserialize)]
+pub(super) enum Task {
+    Check { name: String, keeps_outputs: bool },
+    Timing { name: String, bytes: usize },
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct CheckAnswer {
+    pub checked: Checked,
+    /// Each kernel that has run inside a graph so far, and whether it came from a cubin.
+    pub kernels: Vec<(String, bool)>,
+}
+
+#[derive(Serialize, Deserialize)]
+pub(super) struct TimingAnswer {
+    pub speeds: Vec<Speed>,
+    pub failure: Option<String>,
+}
+
+pub(in crate::commands) fn answer_tasks(common: &Common) -> Result<()> {
+    let device: Arc<dyn Device> = match common.device.open_cards()?.pop() {
+        Some(card) => card,
+        None => common.cpu(),
+    };
+    let checks = checks(&*device);
+    let mut in_graphs = None;
+    for line in stdin().lines() {
+        let answer = match serde_json::from_str(&line?)? {
+            Task::Check { name, keeps_outputs } => {
+                if in_graphs.is_none() {
+                    in_graphs = open_as_in_serving(common)?;
+                }
+                let check = checks.iter().find(|check| check.name == name).context("there is no such check")?;
+                serde_json::to_string(&run_check(check, &*device, in_graphs.as_deref(), keeps_outputs))?
+            }
+            Task::Timing { name, bytes } => serde_json::to_string(&run_timing(&name, &*device, bytes)?)?,
+        };
+        print(&(answer + "\n"))?;
+    }
+    Ok(())
+}
+
+/// The card once more, with graphs and one reservation. The first handle gives each buffer an allocation of its own,
+/// whose bounds a sanitizer knows.
+fn open_as_in_serving(common: &Common) -> Result<Option<Arc<Cuda>>> {
+    let Some(card) = common.device.open_cards()?.pop() else { return Ok(None) };
+    card.reserve(RESERVED_FOR_CHECKS.min(devices::free_bytes(&card) / 2))?;
+    card.always_use_graphs();
+    Ok(Some(card))
+}
+
+fn run_check(check: &Check, device: &dyn Device, in_graphs: Option<&Cuda>, keeps_outputs: bool) -> CheckAnswer {
+    let results = check.results(device);
+    let values = results.as_ref().ok().cloned();
+    let mut verdict = check.judge(results);
+    if let (None, Some(values), Some(card)) = (&verdict.failure, &values, in_graphs) {
+        verdict.failure = check.repeat(card, values).err().map(|error| format!("inside a graph, {error:#}"));
+    }
+    let kernels = in_graphs.map(Cuda::used_kernels).unwrap_or_default().into_iter();
+    CheckAnswer {
+        checked: Checked { verdict, outputs: values.filter(|_| keeps_outputs).map(|values| Outputs::of(&values)) },
+        kernels: kernels.map(|kernel| (format!("{}: {}", kernel.program, kernel.name), kernel.is_cubin)).collect(),
+    }
+}
+
+fn run_timing(name: &str, device: &dyn Device, bytes: usize) -> Result<TimingAnswer> {
+    let timing = timings().into_iter().find(|timing| timing.name == name).context("there is no such timing")?;
+    // As in serving, buffers then cost no call to the driver.
+    device.reserve(6 * bytes)?;
+    let mut speeds = Vec::new();
+    let failure = timing.run(device, bytes, &mut speeds).err().map(|error| format!("{error:#}"));
+    Ok(TimingAnswer { speeds, failure })
+}
