@@ -2,14 +2,20 @@
 
 mod as_typed;
 mod bad_input;
+mod bench;
 mod card_jobs;
+#[cfg(unix)]
+mod card_setup;
 mod cards;
 mod crashes;
 mod defaults;
 mod disk;
+mod doctor;
 mod examples;
 mod exports;
 mod frozen;
+#[cfg(unix)]
+mod gpu_run;
 mod images;
 mod main_job;
 mod peers;

@@ -1,0 +1,83 @@
+"""Which variants of the kernels are faster on this card? Each must give the default's bits."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from steps import Attempt, Failed, Setup, Step
+
+
+@dataclass(frozen=True)
+class Family:
+    """Values of QCONV_TUNING, and the texts that pick out what they change."""
+
+    name: str
+    settings: list[str]
+    programs: list[str]
+    checks: list[str]
+    timings: list[str]
+
+
+LINEAR = Family(
+    "linear",
+    [
+        "MATMUL_TOKENS=32",
+        "MATMUL_TOKENS=16",
+        "MATMUL_TOKENS=32,MATMUL_BLOCKS=3",
+        "MATMUL_BLOCKS=1",
+        "MATMUL_FROM=17",
+        "MATMUL_FROM=65",
+        "STAGE_UNITS=4",
+        "STAGE_UNITS=12",
+        "MATVEC_UNITS=2",
+        "MATVEC_UNITS=8",
+        "MATVEC_BLOCKS=1",
+        "MATVEC_BLOCKS=3",
+        "MATVEC_BLOCKS=4,MATVEC_UNITS=2",
+    ],
+    programs=["linear q4_k"],
+    checks=["q4_k: ragged", "q4_k: the same bits", "of them, in q4_k"],
+    timings=["q4_k"],
+)
+ATTENTION = Family(
+    "attention",
+    ["ATTENTION_BLOCKS=3", "ATTENTION_BLOCKS=4"],
+    programs=["attention 6x256 Bf16"],
+    checks=["12 / 2 heads of 256, Bf16"],
+    timings=["attention Bf16"],
+)
+
+
+def families(is_small: bool) -> list[Family]:
+    if is_small:
+        return [Family(LINEAR.name, LINEAR.settings[:1], LINEAR.programs, LINEAR.checks[:1], ["linear q4_k"])]
+    return [LINEAR, ATTENTION]
+
+
+def steps(setup: Setup) -> list[Step]:
+    all_steps = []
+    for family in families(setup.is_small):
+        default_outputs: dict[str, Any] = {}
+        # The default comes again at the end. How far it is from itself is the noise.
+        names = ["default", *family.settings, *([] if setup.is_small else ["default-again"])]
+        for name in names:
+            setting = name if name in family.settings else ""
+            step_name = f"{family.name}-{name}".replace("=", "-").replace(",", "-")
+            all_steps.append(Step(step_name, 60, partial(variant, family, setting, default_outputs)))
+    return all_steps
+
+
+def variant(family: Family, setting: str, default_outputs: dict[str, Any], run: Attempt) -> None:
+    run.figures.update(family=family.name, setting=setting)
+    checks = [word for text in family.checks for word in ("--only", text)]
+    timings = [word for text in family.timings for word in ("--time", text)]
+    run.doctor("--outputs", "--timeout", 30, *checks, *timings, variables={"QCONV_TUNING": setting})
+    outputs = {check["name"]: check.pop("outputs")["sha256"] for check in run.figures["checks"]}
+    if not setting and not default_outputs:
+        default_outputs.update(outputs)
+    elif not default_outputs:
+        raise Failed("the default has not passed, so there are no bits to compare with")
+    if changed := [name for name, bits in outputs.items() if bits != default_outputs[name]]:
+        raise Failed(f"other bits than the default's in {'; '.join(changed)}")

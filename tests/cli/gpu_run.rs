@@ -1,0 +1,84 @@
+//! The scripts in `benchmarks/gpu`, on the emulator at small sizes.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use qconv_test_cards::{Cards, emulated};
+
+use crate::{User, finish, in_tests, setting};
+
+const QCONV: &str = env!("CARGO_BIN_EXE_qconv");
+
+fn script(name: &str) -> PathBuf {
+    in_tests("../benchmarks/gpu").join(name)
+}
+
+fn python(user: &User, cards: &Cards, program: PathBuf, arguments: &str) -> Command {
+    let mut command = cards.command("python3");
+    command.arg("-B").arg(program).args(arguments.split_whitespace()).current_dir(&user.folder);
+    command
+}
+
+/// The prepared folder's script, on a machine without NVRTC.
+fn run(user: &User, cards: &Cards, arguments: &str) -> Command {
+    let mut command = python(user, cards, user.path("folder/run.py"), &format!("--small {arguments}"));
+    command.env("QCONV_NVRTC", "/nowhere");
+    command
+}
+
+/// NVIDIA's tools cannot attach to the emulator, so these only run the program that they are given.
+fn path_with_stand_in_tools(user: &User) -> String {
+    fs::create_dir(user.path("tools")).unwrap();
+    for tool in ["compute-sanitizer", "ncu"] {
+        let path = user.path("tools").join(tool);
+        fs::write(&path, "#!/bin/sh\nwhile [ \"${1##*/}\" != qconv ]; do shift; done\nexec \"$@\"\n").unwrap();
+        fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
+    }
+    format!("{}:{}", user.path("tools").display(), std::env::var("PATH").unwrap())
+}
+
+/// Each step's name, after its status.
+fn steps(printed: &str) -> Vec<(&str, &str)> {
+    let lines = printed.lines().filter_map(|line| line.split_once(" s  "));
+    lines.map(|(status, rest)| (status[..11].trim(), rest.split(' ').next().unwrap())).collect()
+}
+
+/// One test, as preparing takes a while.
+#[test]
+#[ignore = "needs NVRTC, PyTorch and QCONV_SHARED"]
+fn all_parts_run_to_the_end_and_a_fault_stops_only_its_own_steps() {
+    let (user, card) = (User::new(), emulated("86:512"));
+    finish(python(&user, &card, script("prepare.py"), "sm_86 --small -o folder --binary").arg(QCONV), 0);
+    let table = |archives| finish(&mut python(&user, &card, script("table.py"), archives), 0)[0].clone();
+
+    let mut healthy = run(&user, &card, "-o healthy.zip --torch-python");
+    healthy.arg(setting("QCONV_TORCH_PYTHON")).env("PATH", path_with_stand_in_tools(&user));
+    let [printed, _] = finish(&mut healthy, 0);
+    assert!(steps(&printed).len() > 15 && steps(&printed).iter().all(|step| step.0 == "ok"), "{printed}");
+    let markdown = table("healthy.zip");
+    for part in ["2 checks pass", "KL divergence", "of PyTorch's matmul", "of the copy", "`MATMUL_TOKENS=32`"] {
+        assert!(markdown.contains(part) && !markdown.contains("Outcome"), "{part}:\n{markdown}");
+    }
+
+    let faulty = card.clone().with("EMULATED_FAULT", "crash:swiglu");
+    let [printed, _] = finish(&mut run(&user, &faulty, "-o faulty.zip correctness tuning"), 1);
+    let outcomes = steps(&printed);
+    assert_eq!(outcomes[..2], [("failed", "correctness/kernels"), ("failed", "correctness/chats-tiny-moe")]);
+    assert_eq!(outcomes.last(), Some(&("ok", "tuning/linear-MATMUL_TOKENS-32")));
+    let markdown = table("faulty.zip");
+    let row = markdown.lines().find(|line| line.starts_with("| correctness/kernels | failed |")).expect(&markdown);
+    assert!(row.contains("row operations") && row.contains("ILLEGAL_ADDRESS"), "{row}");
+
+    let hanging = card.clone().with("EMULATED_FAULT", "hang:swiglu");
+    let [printed, _] = finish(&mut run(&user, &hanging, "-o hanging.zip --seconds 2 correctness"), 1);
+    assert!(steps(&printed).iter().map(|step| step.0).take(2).eq(["timed out", "not reached"]), "{printed}");
+
+    let replay = |cards: &Cards| {
+        finish(python(&user, cards, script("replay.py"), "").args([QCONV, "healthy.zip"]), 0)[0].clone()
+    };
+    assert_eq!(replay(&card), "2 of 2 checks give the same bits\n");
+    let differing = replay(&card.clone().with("EMULATED_FAULT", "miscompute:0:swiglu"));
+    assert!(differing.contains("sampled values differ") && differing.contains("1 of 2 checks"), "{differing}");
+}
