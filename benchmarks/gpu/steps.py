@@ -147,7 +147,9 @@ class Attempt:
 
     def warnings(self) -> list[str]:
         lines = (line for log in self.folder.glob("*.log") for line in log.read_text(errors="replace").splitlines())
-        return sorted({line.split(" WARN ")[-1] for line in lines if line.startswith("warning:") or " WARN " in line})
+        found = {line.split(" WARN ")[-1] for line in lines if line.startswith("warning:") or " WARN " in line}
+        # The steps calibrate briefly on purpose.
+        return sorted(warning for warning in found if "calibration tokens are too few" not in warning)
 
 
 def attempt(step: Step, setup: Setup, folder: Path, seconds_left: float) -> dict[str, Any]:

@@ -44,9 +44,9 @@ fn every_check_is_reported_whatever_failed_before_it() {
     // This also compiles the kernels, which the short limit below leaves no time for.
     assert_eq!(examine("crash:no_such_kernel", "", 0), [None, None]);
     for (fault, options, reason) in [
-        ("crash:swiglu", "", "ILLEGAL_ADDRESS"),
-        ("hang:swiglu", "--timeout 8", "did not finish in 8 s"),
-        ("graph-miscompute:swiglu", "", "inside a graph"),
+        ("crash:rms_norm", "", "ILLEGAL_ADDRESS"),
+        ("hang:rms_norm", "--timeout 8", "did not finish in 8 s"),
+        ("graph-miscompute:rms_norm", "", "inside a graph"),
     ] {
         let failures = examine(fault, options, 1);
         assert!(matches!(&failures[..], [Some(first), None] if first.contains(reason)), "{fault}: {failures:?}");

@@ -49,7 +49,7 @@ fn steps(printed: &str) -> Vec<(&str, &str)> {
 #[test]
 #[ignore = "needs NVRTC, PyTorch and QCONV_SHARED"]
 fn all_parts_run_to_the_end_and_a_fault_stops_only_its_own_steps() {
-    let (user, card) = (User::new(), emulated("86:512"));
+    let (user, card) = (User::new(), emulated("86:128"));
     finish(python(&user, &card, script("prepare.py"), "sm_86 --small -o folder --binary").arg(QCONV), 0);
     let table = |archives| finish(&mut python(&user, &card, script("table.py"), archives), 0)[0].clone();
 
@@ -62,7 +62,7 @@ fn all_parts_run_to_the_end_and_a_fault_stops_only_its_own_steps() {
         assert!(markdown.contains(part) && !markdown.contains("Outcome"), "{part}:\n{markdown}");
     }
 
-    let faulty = card.clone().with("EMULATED_FAULT", "crash:swiglu");
+    let faulty = card.clone().with("EMULATED_FAULT", "crash:rms_norm");
     let [printed, _] = finish(&mut run(&user, &faulty, "-o faulty.zip correctness tuning"), 1);
     let outcomes = steps(&printed);
     assert_eq!(outcomes[..2], [("failed", "correctness/kernels"), ("failed", "correctness/chats-tiny-moe")]);
@@ -71,7 +71,7 @@ fn all_parts_run_to_the_end_and_a_fault_stops_only_its_own_steps() {
     let row = markdown.lines().find(|line| line.starts_with("| correctness/kernels | failed |")).expect(&markdown);
     assert!(row.contains("row operations") && row.contains("ILLEGAL_ADDRESS"), "{row}");
 
-    let hanging = card.clone().with("EMULATED_FAULT", "hang:swiglu");
+    let hanging = card.clone().with("EMULATED_FAULT", "hang:rms_norm");
     let [printed, _] = finish(&mut run(&user, &hanging, "-o hanging.zip --seconds 2 correctness"), 1);
     assert!(steps(&printed).iter().map(|step| step.0).take(2).eq(["timed out", "not reached"]), "{printed}");
 
@@ -79,6 +79,6 @@ fn all_parts_run_to_the_end_and_a_fault_stops_only_its_own_steps() {
         finish(python(&user, cards, script("replay.py"), "").args([QCONV, "healthy.zip"]), 0)[0].clone()
     };
     assert_eq!(replay(&card), "2 of 2 checks give the same bits\n");
-    let differing = replay(&card.clone().with("EMULATED_FAULT", "miscompute:0:swiglu"));
+    let differing = replay(&card.clone().with("EMULATED_FAULT", "miscompute:0:rms_norm"));
     assert!(differing.contains("sampled values differ") && differing.contains("1 of 2 checks"), "{differing}");
 }
