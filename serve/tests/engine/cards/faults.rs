@@ -98,8 +98,10 @@ fn a_card_without_room_for_a_module_is_full_and_not_lost() {
     emulated("86:16").with("EMULATED_FAULT", "module-memory:2").run(|cards| {
         let card = &cards[0];
         let bytes: Vec<u8> = [2.0f32; 32 * 32].iter().flat_map(|value| value.to_le_bytes()).collect();
-        let weights = card.load(WeightShape::dense(32, 32), DType::F32, Precision::Reduced, &bytes).unwrap();
-        let product = || card.download(&card.linear(&card.upload(1, 32, vec![1.0; 32]), &[&weights])[0]);
+        let product = || {
+            let weights = card.load(WeightShape::dense(32, 32), DType::F32, Precision::Reduced, &bytes)?;
+            card.download(&card.linear(&card.upload(1, 32, vec![1.0; 32]), &[&weights])[0])
+        };
         let error = product().unwrap_err();
         assert!(matches!(error, DeviceError::Full { purpose: "kernels", .. }), "{error}");
         assert_eq!(product().unwrap(), [64.0; 32]);

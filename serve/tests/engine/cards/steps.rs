@@ -1,6 +1,6 @@
 use std::sync::Arc;
 
-use qconv_format::TensorSource;
+use qconv_format::{LayerKind, TensorSource};
 use qconv_kernels::{DType, Device, KvType, PAGE_TOKENS};
 use qconv_model::{CacheSize, Model, Placement, Segment};
 use qconv_serve::bench::Cost;
@@ -81,7 +81,9 @@ fn a_real_models_step_is_one_graph_and_brings_back_only_states_and_tokens() {
             let cost = Cost::of(&source, KvType::Bf16);
             println!("{name}: {cost:?}");
             assert_eq!(cost.state_bytes, 2 * model.slot_bytes());
-            assert_eq!(cost.kv_bytes * PAGE_TOKENS, model.page_bytes(KvType::Bf16));
+            // A page also holds the MTP head's one layer.
+            let layers = source.0.layers.iter().filter(|&&kind| kind == LayerKind::Attention).count();
+            assert_eq!(cost.kv_bytes * PAGE_TOKENS * (layers + 1), model.page_bytes(KvType::Bf16) * layers);
         });
     }
 }
