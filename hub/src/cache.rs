@@ -73,9 +73,23 @@ impl RepoCache {
 
     /// Lets Python, when offline, tell a file that the repository lacks from one that was never fetched.
     pub(crate) fn mark_absent(&self, commit: &str, name: &str) {
-        let marker = self.folder.join(".no_exist").join(commit).join(name);
-        // Nothing of ours reads the marker, and the cache may be read-only.
+        let marker = self.absence_marker(commit, name);
+        // No pull needs the marker, and the cache may be read-only.
         let _ = create_parent(&marker).and_then(|()| File::create(&marker));
+    }
+
+    fn absence_marker(&self, commit: &str, name: &str) -> PathBuf {
+        self.folder.join(".no_exist").join(commit).join(name)
+    }
+
+    /// Whether the cache has other bytes for a file of a commit, or knows the commit to lack it.
+    pub(crate) fn contradicts(&self, commit: &str, file: &HubFile) -> bool {
+        let entry = self.snapshot(commit).join(&file.name);
+        match self.linked_hash(commit, &file.name) {
+            Some(hash) => hash != file.hash,
+            None if entry.exists() => file.matches(&entry, &|_| ()).is_ok_and(|matches| !matches),
+            None => self.absence_marker(commit, &file.name).exists(),
+        }
     }
 
     /// The hash that a snapshot has for a file, which is the name of the blob that it links to.

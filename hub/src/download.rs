@@ -121,15 +121,16 @@ impl Download<'_> {
         let HubFile { name, hash: expected, .. } = self.file;
         let path = self.cache.partial_blob(self.file);
         let mut partial = Partial::open(path, self.file, &|bytes| self.report(Stage::Checking, bytes))?;
+        let ensure_unmoved = || self.ensure_wanted().and_then(|()| self.pin.ensure_unmoved(self.client, name));
         let mut damaged = 0;
         loop {
-            self.fill(&mut partial).or_else(|error| self.pin.ensure_unmoved(self.client).and(Err(error)))?;
+            self.fill(&mut partial).or_else(|error| ensure_unmoved().and(Err(error)))?;
             let found = partial.hasher.hash();
             if found == *expected {
                 return partial.keep_as(&self.cache.blob(self.file));
             }
             partial.restart()?;
-            self.pin.ensure_unmoved(self.client)?;
+            ensure_unmoved()?;
             damaged += 1;
             ensure!(
                 damaged < MAX_DAMAGED_DOWNLOADS,
@@ -203,6 +204,10 @@ impl Download<'_> {
                 partial.stray_answers += 1;
                 return Err(Failure::transient(format!("the server offers {offered} bytes, and the hub lists {size}")));
             }
+            Range { start: Some(0), total: None } if partial.length > 0 && is_web_page(response) => {
+                partial.stray_answers += 1;
+                return Err(Failure::transient("the server sends a web page in place of the file"));
+            }
             Range { start: Some(0), .. } => partial.restart()?,
             Range { start, total } if start == Some(partial.length) && total.is_none_or(|total| total == size) => {}
             _ => return Err(partial.reject_range()),
@@ -210,6 +215,10 @@ impl Download<'_> {
         partial.stray_answers = 0;
         Ok(())
     }
+}
+
+fn is_web_page(response: &Response) -> bool {
+    header(response, "content-type").is_some_and(|kind| kind.starts_with("text/html"))
 }
 
 /// The beginning of a file on disk, and the hash of exactly those bytes.

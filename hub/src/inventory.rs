@@ -62,9 +62,10 @@ impl CachedRepo {
         self.shared_blobs().into_iter().filter(|(blob, _)| !used.contains(blob)).map(|(_, bytes)| bytes).sum()
     }
 
-    /// None if the folder is a link, as removing that leaves what it leads to.
+    /// None if they are reached through a link, as removing that leaves what it leads to.
     fn own_blobs(&self) -> Vec<PathBuf> {
-        entries(self.folder().join("blobs")).filter(|_| !self.cache.folder().is_symlink()).collect()
+        let blobs = self.folder().join("blobs");
+        if self.cache.folder().is_symlink() || blobs.is_symlink() { Vec::new() } else { entries(blobs).collect() }
     }
 
     /// Whether some process is downloading into it now.

@@ -6,9 +6,10 @@ use anyhow::{Context, Result, anyhow, ensure};
 use reqwest::StatusCode;
 use serde::Deserialize;
 
+use crate::file::is_commit;
 use crate::http::Client;
 use crate::page::page;
-use crate::pin::Pin;
+use crate::pin::{Pin, elsewhere};
 use crate::retry::{Backoff, Failure};
 use crate::{Hash, HubFile, Progress};
 
@@ -87,8 +88,10 @@ impl Listing {
 /// They count only if the name stands for the commit afterwards too. A mirror's gaps come and go, so a 404 is transient.
 fn entries_by_name(client: &Client, pin: &Pin) -> Result<BTreeMap<String, Entry>, Failure> {
     let Pin { commit, name, .. } = pin;
+    pin.rely_on_name();
     match entries(client, name).and_then(|entries| Ok((entries, pin.moved_to(client)?))) {
         Ok((entries, None)) => Ok(entries),
+        Ok((_, Some(now))) if is_commit(client.repo.revision()) => Err(elsewhere(client, name, commit, &now).into()),
         Ok((_, Some(now))) => {
             Err(Failure::transient(format!("the hub does not list commit {commit}, and `{name}` is now at {now}")))
         }

@@ -1,5 +1,6 @@
 //! Pins a revision to a commit, and reaches that commit on a mirror that knows it only by a branch or tag.
 
+use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, anyhow};
@@ -18,7 +19,18 @@ pub(crate) struct Pin {
     pub name: String,
     /// `None` if the hub does not say.
     pub private: Option<bool>,
-    has_fetched_by_name: AtomicBool,
+    /// The listing or a file has come by name.
+    relies_on_name: AtomicBool,
+}
+
+/// The hub does not serve a commit, and the name that might stand for it stands for another.
+#[derive(Debug)]
+pub(crate) struct Elsewhere(String);
+
+impl fmt::Display for Elsewhere {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(&self.0)
+    }
 }
 
 #[derive(Deserialize)]
@@ -39,7 +51,11 @@ impl Pin {
         if is_commit(revision) && commit != revision {
             return Err(elsewhere(client, name, revision, &commit).into());
         }
-        Ok(Self { commit, name: name.to_owned(), private, has_fetched_by_name: AtomicBool::new(false) })
+        Ok(Self { commit, name: name.to_owned(), private, relies_on_name: AtomicBool::new(false) })
+    }
+
+    pub(crate) fn rely_on_name(&self) {
+        self.relies_on_name.store(true, Ordering::Relaxed);
     }
 
     /// The commit that the name stands for now, if that is another.
@@ -50,9 +66,13 @@ impl Pin {
     /// A file from `offset` on. It may come by name, so the caller must hold it to the listing's hash.
     pub(crate) fn get(&self, client: &Client, file: &str, offset: u64, subject: &str) -> Result<Response, Failure> {
         match client.get(client.file_url(&self.commit, file), offset, subject) {
-            Err(failure) if failure.is_not_found() => self.has_fetched_by_name.store(true, Ordering::Relaxed),
+            Err(failure) if failure.is_not_found() => self.rely_on_name(),
             answer => return answer,
         }
+        self.get_by_name(client, file, offset, subject)
+    }
+
+    fn get_by_name(&self, client: &Client, file: &str, offset: u64, subject: &str) -> Result<Response, Failure> {
         let response = client.get(client.file_url(&self.name, file), offset, subject)?;
         match response.extensions().get() {
             Some(ServedCommit(served)) if *served != self.commit => {
@@ -62,14 +82,19 @@ impl Pin {
         }
     }
 
-    /// Fails if files came by a name that has moved on, which is then why one is not as listed.
-    pub(crate) fn ensure_unmoved(&self, client: &Client) -> Result<()> {
-        if self.has_fetched_by_name.load(Ordering::Relaxed)
-            && let Ok(Some(now)) = self.moved_to(client)
-        {
+    /// Fails if the pull relies on a name that has moved on, which is then why `file` is not as listed.
+    pub(crate) fn ensure_unmoved(&self, client: &Client, file: &str) -> Result<()> {
+        if !self.relies_on_name.load(Ordering::Relaxed) {
+            return Ok(());
+        }
+        if let Ok(Some(now)) = self.moved_to(client) {
             return Err(elsewhere(client, &self.name, &self.commit, &now));
         }
-        Ok(())
+        // A mirror may go on naming the old commit, while its files come with the new one.
+        match self.get_by_name(client, file, 0, file) {
+            Err(Failure::Final(error)) if error.is::<Elsewhere>() => Err(error),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -84,11 +109,15 @@ fn describe(client: &Client, revision: &str) -> Result<Revision, Failure> {
     Ok(described)
 }
 
-fn elsewhere(client: &Client, name: &str, wanted: &str, found: &str) -> anyhow::Error {
+pub(crate) fn elsewhere(client: &Client, name: &str, wanted: &str, found: &str) -> anyhow::Error {
     let repo = client.repo.full_name();
-    anyhow!(
+    let first_choice = match is_commit(client.repo.revision()) {
+        true => format!("pull `{repo}@{name}` to take that one"),
+        false => "pull again once the mirror has caught up".to_owned(),
+    };
+    anyhow!(Elsewhere(format!(
         "{} does not serve commit {wanted} of `{repo}`, and its `{name}` is at {found}\n\
-         hint: pull `{repo}@{name}` to take that one, or set HF_ENDPOINT to a hub that has the commit",
+         hint: {first_choice}, or set HF_ENDPOINT to a hub that has the commit",
         client.origin()
-    )
+    )))
 }

@@ -14,7 +14,7 @@ use crate::http::Client;
 use crate::listing::Listing;
 use crate::offline::Cached;
 use crate::online::Online;
-use crate::pin::Pin;
+use crate::pin::{Elsewhere, Pin};
 use crate::retry::{Backoff, Failure};
 use crate::select::{self, CONFIG, INDEX};
 use crate::{Hash, HubConfig, HubFile, Progress, RepoId, Stage};
@@ -109,16 +109,21 @@ fn run(job: Job, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot>
     let listing = Listing::fetch(&client, repo.revision(), backoff, progress);
     match listing.and_then(|listing| vetted(listing, &cache, progress)) {
         Ok(listing) => Online { job: &job, client: &client, cache: &cache, listing }.snapshot(check_config),
-        Err(Failure::Final(error)) => Err(error),
+        // A commit never changes, so a cached copy is as good as the hub's.
+        Err(Failure::Final(error)) => match fallback {
+            Some(cached) if error.is::<Elsewhere>() => cached.snapshot(check_config),
+            _ => Err(error),
+        },
         Err(Failure::Transient(failure)) => {
-            let unreachable = format!("cannot reach the hub at {} ({})", client.origin(), failure.cause);
-            let Some(cached) = fallback else {
-                bail!(
-                    "{unreachable}, and the cache has no complete copy of `{repo}`\n\
-                     hint: check the connection, any proxy and HF_ENDPOINT, then pull again"
-                );
+            let (trouble, hint) = match client.is_repo_found() {
+                true => ("cannot get a listing from", "pull again later, or set HF_ENDPOINT to another hub"),
+                false => ("cannot reach", "check the connection, any proxy and HF_ENDPOINT, then pull again"),
             };
-            progress.warn(&format!("{unreachable}; using the cached `{repo}`, which may be out of date"));
+            let trouble = format!("{trouble} the hub at {} ({})", client.origin(), failure.cause);
+            let Some(cached) = fallback else {
+                bail!("{trouble}, and the cache has no complete copy of `{repo}` that it can check\nhint: {hint}");
+            };
+            progress.warn(&format!("{trouble}; using the cached `{repo}`, which may be out of date"));
             cached.snapshot(check_config)
         }
     }
@@ -130,12 +135,9 @@ fn vetted(listing: Listing, cache: &RepoCache, progress: &dyn Progress) -> Resul
         return Ok(listing);
     }
     let Pin { commit, name, .. } = &listing.pin;
-    let differs = |file: &&str| match (cache.linked_hash(commit, file), listing.file(file)) {
-        (Some(cached), Ok(Some(listed))) => cached != listed.hash,
-        _ => false,
-    };
+    let differs = |file: &&str| matches!(listing.file(file), Ok(Some(listed)) if cache.contradicts(commit, &listed));
     if let Some(file) = listing.names().filter(|file| is_contained(file)).find(differs) {
-        let cause = format!("it says that `{name}` is at {commit}, and the cache has another `{file}` for that commit");
+        let cause = format!("it says that `{name}` is at {commit}, and its `{file}` is not that commit's in the cache");
         return Err(Failure::transient(cause));
     }
     progress.warn(&format!("the hub does not list commit {commit}; listing `{name}`, which it says is at that commit"));

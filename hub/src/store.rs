@@ -43,16 +43,18 @@ impl Store {
         (blob == self.folder.join(&name[..2]).join(name) && blob.is_file()).then_some(blob)
     }
 
-    /// The blobs that any model, data set or space uses, apart from the repositories in the folders `except`.
+    /// The blobs that any repository or copy of one uses, apart from those in the folders `except`.
     pub(crate) fn blobs_in_use(&self, except: &[&Path]) -> io::Result<BTreeSet<PathBuf>> {
         let mut blobs = BTreeSet::new();
         for repo in fs::read_dir(&self.cache)? {
             let repo = repo?;
-            if !repo.file_name().to_string_lossy().contains("--") || except.contains(&&*repo.path()) {
+            if repo.file_name() == "blobs" || except.contains(&&*repo.path()) {
                 continue;
             }
             let links = match fs::read_dir(repo.path().join("blobs")) {
                 Err(error) if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) => continue,
+                // Such as a volume's `lost+found`.
+                Err(_) if !repo.file_name().to_string_lossy().contains("--") => continue,
                 links => links?,
             };
             for link in links {

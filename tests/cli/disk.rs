@@ -149,13 +149,28 @@ mod shared_store {
     #[test]
     fn a_blob_stays_for_a_repository_that_is_not_listed_or_in_a_store_that_is_not_known() {
         let hub = TestHub::start();
-        let (user, blob, weights) = sharing(&hub, &["test/a", "test/b"]);
-        fs::rename(user.path("cache/hub/models--test--b"), user.path("cache/hub/datasets--test--b")).unwrap();
-        assert!(bytes(&user, "rm test/a") < weights && blob.exists());
+        for name in ["datasets--test--b", "backup"] {
+            let (user, blob, weights) = sharing(&hub, &["test/a", "test/b"]);
+            fs::rename(user.path("cache/hub/models--test--b"), user.path("cache/hub").join(name)).unwrap();
+            assert!(bytes(&user, "rm test/a") < weights && blob.exists());
+        }
 
-        let (user, blob, _) = sharing(&hub, &["test/a"]);
+        let (user, blob, weights) = sharing(&hub, &["test/a"]);
         fs::write(user.path("cache/hub/blobs/.huggingface-shared-blobs"), "2\n").unwrap();
         assert!(bytes(&user, "rm test/a") < weights && blob.exists());
+    }
+
+    #[test]
+    fn a_repository_that_borrows_anothers_blobs_takes_none_with_it() {
+        let hub = TestHub::start();
+        let (user, blob, _) = sharing(&hub, &["test/a", "test/b"]);
+        let borrowed = user.path("cache/hub/models--test--b/blobs");
+        fs::remove_dir_all(&borrowed).unwrap();
+        std::os::unix::fs::symlink("../models--test--a/blobs", borrowed).unwrap();
+        user.run("rm test/b");
+        hub.clear_requests();
+        user.run("pull test/a");
+        assert!(blob.exists() && hub.requests("/resolve/").is_empty());
     }
 
     #[test]

@@ -104,9 +104,62 @@ fn a_stale_commit_does_not_rewrite_its_snapshot() {
     world.hub.add_repo(REPO, checkpoint(2));
     name_a_stale_commit(&world);
     world.pull();
-    assert_mentions(&world.progress.take_warnings(), &["has another", FIRST, "using the cached"]);
+    assert_mentions(&world.progress.take_warnings(), &["not that commit's", FIRST, "using the cached"]);
     fs::remove_file(world.entry(SECOND)).unwrap();
-    world.refuses(REPO, &["has another", "no complete copy"]);
+    world.refuses(REPO, &["not that commit's", "no complete copy"]);
+}
+
+/// Such a snapshot has no hashes in its links.
+#[test]
+fn a_stale_commit_does_not_rewrite_a_snapshot_of_plain_files() {
+    let world = mirrored();
+    world.hub.omit_commit_header();
+    world.pull();
+    fs::rename(world.entry(FIRST).canonicalize().unwrap(), world.entry(FIRST)).unwrap();
+    let mut files = world.files.clone();
+    files.insert(FIRST, checkpoint(2)[FIRST].clone());
+    world.hub.add_repo(REPO, files);
+    name_a_stale_commit(&world);
+    world.refuses(REPO, &["not that commit's", FIRST]);
+    assert_eq!(fs::read(world.entry(FIRST)).unwrap(), world.files[FIRST]);
+}
+
+#[test]
+fn a_stale_commit_gets_no_file_that_it_is_known_to_lack() {
+    let world = World::new();
+    let snapshot = world.pull();
+    world.hub.hide_commits(&ALL_ROUTES);
+    world.hub.omit_commit_header();
+    world.hub.add_repo(REPO, world.files.clone().into_iter().chain([("NOTICE", b"New.".into())]));
+    name_a_stale_commit(&world);
+    assert_eq!(world.pull(), snapshot);
+    assert!(!world.entry("NOTICE").exists());
+}
+
+#[test]
+fn a_stale_commit_whose_files_are_still_served_is_named_after_one_download() {
+    let mut world = World::new();
+    world.config.parallel_files = 1;
+    world.hub.hide_commits(&["tree"]);
+    let head = world.hub.add_repo(REPO, checkpoint(2));
+    name_a_stale_commit(&world);
+    world.refuses(REPO, &[&format!("`main` is at {head}"), "caught up"]);
+    assert_eq!(world.hub.requests(&format!("/{}/{FIRST}", world.commit)).len(), 1);
+}
+
+#[test]
+fn a_commit_that_its_branch_has_left_comes_from_the_cache_or_is_refused_at_once() {
+    for routes in [&["tree"][..], &ALL_ROUTES] {
+        let [cached, fresh] = [World::new(), World::new()];
+        cached.pull();
+        for world in [&cached, &fresh] {
+            world.hub.hide_commits(routes);
+            world.hub.add_repo(REPO, checkpoint(2));
+        }
+        assert_holds(&cached.pull_repo(&format!("{REPO}@{}", cached.commit)).unwrap(), &cached.files);
+        fresh.refuses(&format!("{REPO}@{}", fresh.commit), &["does not serve commit"]);
+        assert!(!fresh.progress.take_warnings().contains("trying again"));
+    }
 }
 
 #[test]

@@ -91,11 +91,13 @@ fn server_errors_are_retried_after_the_wait_asked_for() {
 
 #[test]
 fn an_error_page_sent_as_a_success_costs_nothing() {
-    let world = World::new();
-    world.hub.inject(FIRST, Fault::Cut { after: 1000 }, 1);
-    world.hub.inject(FIRST, Fault::Body("<html>Busy</html>".into()), 1);
-    world.pull();
-    assert_eq!(world.range_starts(FIRST), [0, 1000, 1000]);
+    for page in [Fault::Body("<html>Busy</html>".into()), Fault::WebPage] {
+        let world = World::new();
+        world.hub.inject(FIRST, Fault::Cut { after: 1000 }, 1);
+        world.hub.inject(FIRST, page, 1);
+        world.pull();
+        assert_eq!(world.range_starts(FIRST), [0, 1000, 1000]);
+    }
 }
 
 #[test]

@@ -30,6 +30,8 @@ pub enum Fault {
     Corrupt,
     /// 200 with this body.
     Body(String),
+    /// 200 with a short web page, and no length.
+    WebPage,
     /// The whole file, as a 206 whatever range was asked for.
     WrongRange,
     /// The range that was asked for, with status 200, and with only those headers that are set here.

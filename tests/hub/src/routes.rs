@@ -94,6 +94,7 @@ fn respond(shared: &Shared, mut request: Request, write_fault: Option<Fault>) ->
         }
         Some(Fault::RateLimit { seconds }) => answer = Answer::new(429, "slow down").with("retry-after", seconds),
         Some(Fault::Body(body)) => answer = Answer::new(200, body.clone()),
+        Some(Fault::WebPage) => answer = Answer::new(200, "<html>Busy</html>").with("content-type", "text/html"),
         Some(Fault::Redirect(location)) => answer = Answer::new(302, "").with("location", location),
         Some(Fault::WrongRange) => {
             request.range_start = Some(0);
@@ -118,7 +119,7 @@ fn respond(shared: &Shared, mut request: Request, write_fault: Option<Fault>) ->
         Some(Fault::Cut { .. } | Fault::Stall { .. } | Fault::StoreShort | Fault::Ignore) | None => {}
     }
     let mut head = Response::builder().status(answer.status);
-    if !matches!(fault, Some(Fault::SliceAs200 { content_length: false, .. })) {
+    if !matches!(fault, Some(Fault::SliceAs200 { content_length: false, .. } | Fault::WebPage)) {
         head = head.header("content-length", answer.body.len());
     }
     let head = answer.headers.into_iter().fold(head, |head, (name, value)| head.header(name, value));
