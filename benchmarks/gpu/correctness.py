@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,6 +17,12 @@ QUICKLY = ["--effort", "fast", "--calibration-tokens", 256, "--eval-chunks", 1]
 # The bound that tests/run-all holds the emulator to. Near ties round differently, which moves the result a few percent.
 KLD_TOLERANCE = 0.1
 SMALL_CHECKS = ["--only", "row operations, 3 x", "--only", "q8_0: sums"]
+SANITIZER_OPTIONS = {
+    # Otherwise an overrun into the next allocation passes.
+    "memcheck": ["--padding", "4096"],
+    # Whole pages and slots are copied, with the parts that nothing has written yet.
+    "initcheck": ["--check-api-memory-access", "no"],
+}
 
 
 def steps(setup: Setup) -> list[Step]:
@@ -35,7 +43,7 @@ def steps(setup: Setup) -> list[Step]:
 
 def kernels(run: Attempt) -> None:
     """Every kernel against the reference, launched alone and inside a graph."""
-    run.doctor("--skip-timing", "--outputs", "--timeout", 30, *(SMALL_CHECKS if run.setup.is_small else []))
+    run.doctor("--skip-timing", "--outputs", "--timeout", 20, *(SMALL_CHECKS if run.setup.is_small else []))
     from_ptx = run.figures["kernels_from_ptx"]
     if from_ptx and "Emulated" not in run.figures["name"]:
         raise Failed(f"the driver refused the cubins of {len(from_ptx)} kernels, so they were checked as PTX only")
@@ -119,31 +127,32 @@ def quantization(name: str, run: Attempt) -> None:
         raise Failed(f"the KL divergence is {card:.5f} from the card, and {cpu:.5f} from the CPU")
 
 
-def sanitized(run: Attempt, tool: str, *arguments: object) -> Any:
-    sanitizer = shutil.which("compute-sanitizer")
-    if not sanitizer:
+@contextmanager
+def sanitizer(run: Attempt, tool: str) -> Iterator[list[object]]:
+    """Gives the start of a command line, and adds what the tool found to a failure."""
+    program = shutil.which("compute-sanitizer")
+    if not program:
         raise Skipped("compute-sanitizer is not on PATH")
     report = run.folder / "sanitizer.txt"
     options = ["--tool", tool, "--target-processes", "all", "--error-exitcode", 86, "--log-file", report]
-    if tool == "initcheck":
-        # Whole pages and slots are copied, with the parts that nothing has written yet.
-        options += ["--check-api-memory-access", "no"]
     try:
-        return run.run(sanitizer, *options, *run.qconv_command(*arguments))
+        yield [program, *options, *SANITIZER_OPTIONS.get(tool, [])]
     except Failed as error:
         found = report.read_text(errors="replace").splitlines() if report.exists() else []
         raise Failed(" ".join([*found[:6], *found[6:][-1:], str(error)])) from None
 
 
 def sanitized_kernels(tool: str, run: Attempt) -> None:
-    checks = SMALL_CHECKS[:2] if run.setup.is_small else []
-    sanitized(run, tool, "doctor", "--skip-timing", *checks)
+    with sanitizer(run, tool) as command:
+        run.doctor("--skip-timing", *(SMALL_CHECKS[:2] if run.setup.is_small else []), under=command)
 
 
 def sanitized_chat(name: str, run: Attempt) -> None:
+    """A served model's buffers share one allocation, so only an access outside all of them shows."""
     chat = next(chat for chat in expected(run, name, "chats.json") if chat["name"] == "thinking_off")
     question = ["--prompt", chat["request"]["messages"][0]["content"], "--no-think", "--temperature", 0]
     options = ["--draft", 3, "--context", 256, "--max-tokens", 16, *(["--skip-check"] if run.setup.is_small else [])]
-    reply = sanitized(run, "memcheck", "run", made_on_cpu(run, name), *question, *options)
+    with sanitizer(run, "memcheck") as command:
+        reply = run.run(*command, *run.qconv_command("run", made_on_cpu(run, name), *question, *options))
     if meaning(reply["message"]) != meaning(chat["message"]):
         raise Failed(f"the reply is {reply['message']}")

@@ -42,6 +42,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"there is no part {', '.join(unknown)}; the parts are {', '.join(PARTS)}")
     if not (BUNDLE / "bundle.json").exists():
         parser.error("this copy has no binary beside it; run the one in the folder that prepare.py makes")
+    # Steps run in another folder. Resolving the link would leave a virtual environment.
+    arguments.torch_python = os.path.abspath(shutil.which(arguments.torch_python) or arguments.torch_python)
     return arguments
 
 

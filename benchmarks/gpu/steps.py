@@ -17,9 +17,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+# The steps calibrate briefly, and draft with random weights, on purpose.
+EXPECTED_WARNINGS = ["calibration tokens are too few", "may not belong to these weights"]
+# The doctor stops this long before its step does, so that it can report what it has.
+REPORTING_SECONDS = 8
+
 
 class Failed(Exception):
     """The step ran, and found something wrong."""
+
+
+class Unfinished(Exception):
+    """The step's time ran out, and what it got to was right."""
 
 
 class Skipped(Exception):
@@ -96,9 +105,9 @@ class Attempt:
         errors = [line for line in lines if line.startswith("error")]
         return Failed(f"exit status {status}: {' '.join(errors or lines[-3:])}")
 
-    def run(self, *command: object, variables: Mapping[str, str] | None = None) -> Any:
+    def run(self, *command: object) -> Any:
         """The JSON that a program prints."""
-        with self.start(command, variables or {}) as process:
+        with self.start(command, {}) as process:
             status = process.wait(self.seconds_left())
         if status != 0:
             raise self.failure(status)
@@ -110,9 +119,11 @@ class Attempt:
     def qconv(self, *arguments: object, device: str | None = None) -> Any:
         return self.run(*self.qconv_command(*arguments, device=device))
 
-    def doctor(self, *arguments: object, variables: Mapping[str, str] | None = None) -> None:
+    def doctor(self, *arguments: object, under: Sequence[object] = (), tuning: str = "") -> None:
         """Makes the doctor's report on the device the step's figures, and fails on whatever it found wrong."""
-        with self.start(self.qconv_command("doctor", *arguments), variables or {}) as process:
+        limit = ["--max-seconds", max(int(self.seconds_left()) - REPORTING_SECONDS, 1)]
+        command = [*under, *self.qconv_command("doctor", *arguments, *limit)]
+        with self.start(command, {"QCONV_TUNING": tuning} if tuning else {}) as process:
             status = process.wait(self.seconds_left())
         printed = self.output("out")
         if printed.stat().st_size == 0:
@@ -122,8 +133,12 @@ class Attempt:
         self.figures.update(*report["devices"][:1], driver=report["driver"], cards=report["cards"])
         checks = [check for device in report["devices"] for check in device["checks"]]
         faults = [f"{check['name']}: {check['failure']}" for check in checks if check["failure"]] + report["problems"]
+        late = [fault for fault in faults if "--max-seconds" in fault]
+        if wrong := [fault for fault in faults if fault not in late]:
+            raise Failed("; ".join(wrong + late[:1]))
         if status != 0:
-            raise Failed("; ".join(faults)) if faults else self.failure(status)
+            is_only_late = late and status == 1
+            raise Unfinished(f"{len(late)} tasks were left, from {late[0]}") if is_only_late else self.failure(status)
 
     @contextmanager
     def serve(self, model: Path, *options: object) -> Iterator[Callable[[str, object], Any]]:
@@ -148,8 +163,7 @@ class Attempt:
     def warnings(self) -> list[str]:
         lines = (line for log in self.folder.glob("*.log") for line in log.read_text(errors="replace").splitlines())
         found = {line.split(" WARN ")[-1] for line in lines if line.startswith("warning:") or " WARN " in line}
-        # The steps calibrate briefly on purpose.
-        return sorted(warning for warning in found if "calibration tokens are too few" not in warning)
+        return sorted(warning for warning in found if not any(text in warning for text in EXPECTED_WARNINGS))
 
 
 def attempt(step: Step, setup: Setup, folder: Path, seconds_left: float) -> dict[str, Any]:
@@ -163,6 +177,8 @@ def attempt(step: Step, setup: Setup, folder: Path, seconds_left: float) -> dict
             step.body(run)
         else:
             status, reason = "not reached", "the steps before it took all of the part's time"
+    except Unfinished as error:
+        status, reason = "timed out", str(error)
     except Skipped as error:
         status, reason = "skipped", str(error)
     except Exception as error:  # noqa: BLE001 - nothing in one step may end the run

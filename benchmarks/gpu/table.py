@@ -133,14 +133,24 @@ def step_times(results: Results) -> str:
 def variants(results: Results) -> Iterator[str]:
     runs = list(figures(results, "tuning/").values())
     for family in dict.fromkeys(run["family"] for run in runs):
-        default, *others = (run for run in runs if run["family"] == family)
-        seconds = {kernel["name"]: kernel["seconds"] for kernel in default["speeds"] if kernel["name"] != "copy"}
-        rows = [["The default, in microseconds", *(number(1e6 * time) for time in seconds.values())]]
-        for run in others:
-            own = {kernel["name"]: kernel["seconds"] for kernel in run["speeds"]}
-            title = f"`{run['setting']}`" if run["setting"] else "The default again"
-            rows.append([title, *(f"{own[name] / time:.2f}" if name in own else "" for name, time in seconds.items())])
-        yield table(["Time over the default's", *seconds], rows)
+        times = [(run["setting"], kernel_seconds(run)) for run in runs if run["family"] == family]
+        default = next((seconds for setting, seconds in times if not setting), {})
+        names = list(default or times[0][1])
+        rows = [
+            [f"`{setting}`" if setting else "The default", *(against(own, default, name) for name in names)]
+            for setting, own in times
+        ]
+        yield table(["Microseconds, and over the default's", *names], rows)
+
+
+def kernel_seconds(report: dict[str, Any]) -> dict[str, float]:
+    return {kernel["name"]: kernel["seconds"] for kernel in report["speeds"] if kernel["name"] != "copy"}
+
+
+def against(own: dict[str, float], default: dict[str, float], name: str) -> str:
+    if name not in own:
+        return ""
+    return number(1e6 * own[name]) + (f" ({own[name] / default[name]:.2f})" if name in default else "")
 
 
 def remarks(results: Results) -> Iterator[Row]:

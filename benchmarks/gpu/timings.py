@@ -7,11 +7,15 @@ import time
 from functools import partial
 from pathlib import Path
 
-from steps import Attempt, Setup, Skipped, Step
+from steps import Attempt, Failed, Setup, Skipped, Step
 
 ROWS = "1,2,4,8,9,16,32,64,128,256,512"
 PROMPT = "The history of the printing press begins"
-PROFILED_KERNELS = "regex:matvec|matmul|attend|recur|prepare|finish|route|group_visits|combine|rms_norm|swiglu"
+PROFILED_KERNELS = (
+    "regex:matvec|matmul|attend|recur|prepare|finish|route|group_visits|combine|rms_norm|swiglu|round_inputs|gather"
+)
+# Two steps of four layers of the mixture.
+PROFILED_LAUNCHES = 220
 PROFILED_METRICS = [
     "gpu__time_duration.sum",
     "dram__throughput.avg.pct_of_peak_sustained_elapsed",
@@ -24,19 +28,20 @@ PROFILED_METRICS = [
 def steps(setup: Setup) -> list[Step]:
     shapes = ["tiny-moe"] if setup.is_small else ["27B", "35B-A3B"]
     depths = [64] if setup.is_small else [4096, 131_072, 32_768]
+    profiled = [1] if setup.is_small else [1, 512]
     return [
         Step("kernels", 90, kernels),
         Step("pytorch", 60, pytorch),
         *(Step(f"engine-{shape}", 90, partial(engine, shape)) for shape in shapes),
         *(Step(f"steps-{shape}-{depth}", 75, partial(by_rows, shape, depth)) for depth in depths for shape in shapes),
-        *(Step(f"ncu-{shape}", 60, partial(profile, shape)) for shape in shapes),
-        Step(f"quantize-{shapes[0]}", 240, partial(quantize, shapes[0])),
+        Step(f"quantize-{shapes[0]}", 180, partial(quantize, shapes[0])),
+        *(Step(f"ncu-{shape}-{rows}", 60, partial(profile, shape, rows)) for rows in profiled for shape in shapes),
     ]
 
 
 def kernels(run: Attempt) -> None:
     groups = ["--time", "attention Bf16"] if run.setup.is_small else []
-    run.doctor("--skip-checks", "--timeout", 30, *groups)
+    run.doctor("--skip-checks", "--timeout", 20, *groups)
 
 
 def pytorch(run: Attempt) -> None:
@@ -60,17 +65,24 @@ def by_rows(shape: str, depth: int, run: Attempt) -> None:
     run.figures.update(run.qconv("bench", "--generated", shape, "--rows", rows, "--depth", depth))
 
 
-def profile(shape: str, run: Attempt) -> None:
-    """Counters for each launch of a prompt's step and of a decoding step, in one period of layers."""
+def profile(shape: str, rows: int, run: Attempt) -> None:
+    """Counters for each launch in one period of layers. The first step only fills the context."""
     ncu = shutil.which("ncu")
     if not ncu:
         raise Skipped("ncu is not on PATH")
-    for rows in [1] if run.setup.is_small else [1, 512]:
-        # Without `--clock-control none`, ncu would change the card's clocks.
-        options = ["--clock-control", "none", "--kernel-name", PROFILED_KERNELS, "--launch-count", 160]
-        report = ["--metrics", ",".join(PROFILED_METRICS), "--csv", "--log-file", run.folder / f"rows-{rows}.csv"]
-        sizes = ["--layers", 4, "--rows", rows, "--depth", 16 if run.setup.is_small else 32_768]
+    # Without `--clock-control none`, ncu would change the card's clocks.
+    options = ["--clock-control", "none", "--kernel-name", PROFILED_KERNELS, "--launch-count", PROFILED_LAUNCHES]
+    counters = run.folder / "counters.csv"
+    report = ["--metrics", ",".join(PROFILED_METRICS), "--csv", "--log-file", counters]
+    sizes = ["--layers", 4, "--rows", rows, "--depth", 16 if run.setup.is_small else 32_768]
+    try:
         run.run(ncu, *options, *report, *run.qconv_command("bench", "--generated", shape, *sizes))
+    finally:
+        written = counters.read_text(errors="replace") if counters.exists() else ""
+        if "ERR_NVGPUCTRPERM" in written:
+            raise Skipped("this user may not read the card's counters")
+    if PROFILED_METRICS[0] not in written:
+        raise Failed(f"ncu profiled nothing: {written[-400:]}")
 
 
 def quantize(shape: str, run: Attempt) -> None:

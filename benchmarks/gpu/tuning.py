@@ -71,13 +71,16 @@ def steps(setup: Setup) -> list[Step]:
 
 def variant(family: Family, setting: str, default_outputs: dict[str, Any], run: Attempt) -> None:
     run.figures.update(family=family.name, setting=setting)
-    checks = [word for text in family.checks for word in ("--only", text)]
-    timings = [word for text in family.timings for word in ("--time", text)]
-    run.doctor("--outputs", "--timeout", 30, *checks, *timings, variables={"QCONV_TUNING": setting})
-    outputs = {check["name"]: check.pop("outputs")["sha256"] for check in run.figures["checks"]}
-    if not setting and not default_outputs:
-        default_outputs.update(outputs)
-    elif not default_outputs:
-        raise Failed("the default has not passed, so there are no bits to compare with")
-    if changed := [name for name, bits in outputs.items() if bits != default_outputs[name]]:
+    checks = ["--outputs", "--timeout", 20, *(word for text in family.checks for word in ("--only", text))]
+    if setting and not default_outputs:
+        # The default's own step was left out, or failed.
+        run.doctor(*checks, "--skip-timing")
+        default_outputs.update(take_outputs(run))
+    run.doctor(*checks, *(word for text in family.timings for word in ("--time", text)), tuning=setting)
+    outputs = take_outputs(run)
+    if changed := [name for name, bits in outputs.items() if default_outputs.setdefault(name, bits) != bits]:
         raise Failed(f"other bits than the default's in {'; '.join(changed)}")
+
+
+def take_outputs(run: Attempt) -> dict[str, Any]:
+    return {check["name"]: check.pop("outputs")["sha256"] for check in run.figures["checks"]}

@@ -189,7 +189,7 @@ impl Timer<'_> {
 
     fn attention(&mut self, kv_type: KvType) -> Result<()> {
         let (device, shape) = (self.device, AttentionShape { heads: 24, kv_heads: 4, head_size: 256, gated: true });
-        let count = (self.bytes / shape.page_bytes(kv_type)).clamp(1, 2048);
+        let count = (self.bytes / shape.page_bytes(kv_type)).clamp(1, 16_384);
         let (pages, context): (Vec<u32>, _) = ((0..count as u32).collect(), count * PAGE_TOKENS);
         let mut cache = device.kv_cache(shape, kv_type, count)?;
         let mut inputs_of =
@@ -223,7 +223,9 @@ impl Timer<'_> {
     fn delta_net(&mut self) -> Result<()> {
         let (device, shape) =
             (self.device, DeltaShape { key_heads: 16, value_heads: 48, head_size: 128, conv_kernel: 4 });
-        let mut cache = device.recurrent_cache(shape, 1)?;
+        // One state would stay in a cache, so several take turns.
+        let count = (self.bytes / shape.slot_bytes()).clamp(1, 64);
+        let mut cache = device.recurrent_cache(shape, count)?;
         let prompt = (self.tokens, 0, Unit::Teraflops, self.tokens * 48 * 128 * 128 * 3);
         for (rows, start, unit, amount) in [prompt, (1, 1, Unit::Gigabytes, 2 * shape.slot_bytes())] {
             let sizes = [(rows, shape.channels()), (rows, 48 * 128), (rows, 48), (4, shape.channels()), (1, 128)];
@@ -232,8 +234,12 @@ impl Timer<'_> {
             let decay_rate = &device.upload(1, 48, vec![-0.1; 48]);
             let inputs =
                 DeltaInputs { qkv, gate, alpha, beta: alpha, conv, decay_rate, dt_bias: decay_rate, norm, eps: 1e-6 };
-            let span = Span { rows, start, pages: &[], slot: 0, tentative: 0 };
-            self.time(format!("DeltaNet x {rows}"), unit, amount, || device.delta_net(&inputs, &mut cache, &[span]))?;
+            let mut step = |slot, start| {
+                device.delta_net(&inputs, &mut cache, &[Span { rows, start, pages: &[], slot, tentative: 0 }])
+            };
+            (0..count).filter(|_| start > 0).for_each(|slot| drop(step(slot, 0)));
+            let mut slots = (0..count).cycle();
+            self.time(format!("DeltaNet x {rows}"), unit, amount, || slots.next().map(|slot| step(slot, start)))?;
         }
         Ok(())
     }

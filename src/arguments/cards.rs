@@ -73,6 +73,9 @@ pub struct Doctor {
     /// How long one check or one group of timings may take
     #[arg(long, value_name = "SECONDS", default_value_t = 300, value_parser = clap::value_parser!(u32).range(1..))]
     pub timeout: u32,
+    /// Stop after this long, and report the rest as not reached
+    #[arg(long, value_name = "SECONDS")]
+    pub max_seconds: Option<u32>,
     /// With --json, add a hash and a sample of each check's results, to compare with another run
     #[arg(long)]
     pub outputs: bool,

@@ -51,12 +51,21 @@ fn every_check_is_reported_whatever_failed_before_it() {
         let failures = examine(fault, options, 1);
         assert!(matches!(&failures[..], [Some(first), None] if first.contains(reason)), "{fault}: {failures:?}");
     }
+    let failures = examine("hang:rms_norm", "--max-seconds 2", 1);
+    assert!(failures.iter().all(|failure| failure.as_ref().is_some_and(|text| text.contains("--max-seconds"))));
     assert!(examine("capture", "", 1).iter().all(Option::is_some));
+}
+
+#[test]
+fn the_cpu_does_not_stand_in_for_a_card_that_was_asked_for() {
+    let [printed, _] = finish(&mut User::new().qconv("doctor --device cuda:0 --json"), 1);
+    let report: Value = serde_json::from_str(&printed).unwrap();
+    assert!(report["devices"].as_array().unwrap().is_empty() && report["problems"][0].is_string(), "{report}");
 }
 
 #[test]
 fn texts_that_name_no_check_or_timing_are_refused() {
     let user = User::new();
-    user.refused("doctor --device cpu --only nothing", 1, "no check has that text");
+    user.refused("doctor --device cpu --only nothing", 2, "no check has that text");
     user.refused("doctor --device cpu --time nothing", 2, "linear q4_k");
 }

@@ -11,6 +11,15 @@ use crate::{User, finish, in_tests, setting};
 
 const QCONV: &str = env!("CARGO_BIN_EXE_qconv");
 
+const STAND_IN: &str = r#"#!/bin/sh
+options=$*
+while [ "${1##*/}" != qconv ]; do
+    [ "$1" = --log-file ] && echo "$options" >"$2"
+    shift
+done
+exec "$@"
+"#;
+
 fn script(name: &str) -> PathBuf {
     in_tests("../benchmarks/gpu").join(name)
 }
@@ -28,12 +37,12 @@ fn run(user: &User, cards: &Cards, arguments: &str) -> Command {
     command
 }
 
-/// NVIDIA's tools cannot attach to the emulator, so these only run the program that they are given.
+/// NVIDIA's tools cannot attach to the emulator, so these only log their options and run the program.
 fn path_with_stand_in_tools(user: &User) -> String {
     fs::create_dir(user.path("tools")).unwrap();
     for tool in ["compute-sanitizer", "ncu"] {
         let path = user.path("tools").join(tool);
-        fs::write(&path, "#!/bin/sh\nwhile [ \"${1##*/}\" != qconv ]; do shift; done\nexec \"$@\"\n").unwrap();
+        fs::write(&path, STAND_IN).unwrap();
         fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
     }
     format!("{}:{}", user.path("tools").display(), std::env::var("PATH").unwrap())
@@ -72,8 +81,15 @@ fn all_parts_run_to_the_end_and_a_fault_stops_only_its_own_steps() {
     assert!(row.contains("row operations") && row.contains("ILLEGAL_ADDRESS"), "{row}");
 
     let hanging = card.clone().with("EMULATED_FAULT", "hang:rms_norm");
-    let [printed, _] = finish(&mut run(&user, &hanging, "-o hanging.zip --seconds 2 correctness"), 1);
+    let [printed, _] = finish(&mut run(&user, &hanging, "-o hanging.zip --seconds 4 --only tiny-moe correctness"), 1);
     assert!(steps(&printed).iter().map(|step| step.0).take(2).eq(["timed out", "not reached"]), "{printed}");
+
+    // What the doctor found before a hang used up the step's time is kept.
+    let hanging = card.clone().with("EMULATED_FAULT", "hang:attend");
+    finish(&mut run(&user, &hanging, "-o cut.zip --seconds 16 --only kernels speed"), 1);
+    let markdown = table("cut.zip");
+    assert!(markdown.contains("| speed/kernels | timed out |") && markdown.contains("| Copy, read"), "{markdown}");
+    finish(&mut run(&user, &card, "-o again.zip --only MATMUL_TOKENS tuning"), 0);
 
     let replay = |cards: &Cards| {
         finish(python(&user, cards, script("replay.py"), "").args([QCONV, "healthy.zip"]), 0)[0].clone()

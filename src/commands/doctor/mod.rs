@@ -5,15 +5,15 @@ mod supervisor;
 mod worker;
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use findings::{Checked, Examined, Findings};
 use qconv_cuda::{Compiler, Cuda, CudaError, LinkReport};
 use qconv_doctor::{COPY, Check, Timing, checks, timings};
 use qconv_kernels::Device;
 use qconv_quantize::WrongCall;
-use supervisor::Supervisor;
+use supervisor::{Limits, Supervisor};
 pub(super) use worker::answer_tasks;
 use worker::{CheckAnswer, Task, TimingAnswer};
 
@@ -38,14 +38,20 @@ pub(super) fn doctor(common: &Common, arguments: Doctor) -> Result<()> {
     let is_timed = |timing: &Timing| is_named(&timing.name, &arguments.time);
     if !timings().iter().any(is_timed) {
         let names: Vec<String> = timings().into_iter().map(|timing| timing.name).collect();
-        return Err(WrongCall(format!("--time names nothing\nhint: give part of one of {}", names.join(", "))).into());
+        bail!(WrongCall(format!("--time names nothing\nhint: give part of one of {}", names.join(", "))));
     }
+    let limits = Limits {
+        timeout: Duration::from_secs(arguments.timeout.into()),
+        deadline: arguments.max_seconds.map(|seconds| Instant::now() + Duration::from_secs(seconds.into())),
+    };
     let driver = qconv_cuda::driver_version().ok().map(|(major, minor)| format!("{major}.{minor}"));
     let mut findings = Findings { version: env!("CARGO_PKG_VERSION"), driver, ..Findings::default() };
     for Subject { choice, mut checks, mut examined } in subjects(common, &mut findings)? {
-        let supervisor = || Supervisor::new(&choice, common.threads, Duration::from_secs(arguments.timeout.into()));
+        let supervisor = || Supervisor::new(&choice, common.threads, limits);
         checks.retain(|check| is_named(&check.name, &arguments.only));
-        ensure!(!checks.is_empty(), "no check has that text in its name\nhint: `qconv doctor --json` lists them");
+        if checks.is_empty() {
+            bail!(WrongCall("no check has that text in its name\nhint: `qconv doctor --json` lists them".into()));
+        }
         if !arguments.skip_checks {
             run_checks(supervisor(), &checks, arguments.outputs, &mut examined);
         }
@@ -72,7 +78,7 @@ fn is_named(name: &str, texts: &[String]) -> bool {
     texts.is_empty() || texts.iter().any(|text| name.contains(text))
 }
 
-/// The cards that open, or else the CPU. Their links are tested on the way.
+/// The cards that open, or else the CPU unless a card was asked for. Their links are tested on the way.
 fn subjects(common: &Common, findings: &mut Findings) -> Result<Vec<Subject>> {
     let compiler = devices::compiler()?;
     let cards = open_cards(&common.device, &compiler, findings);
@@ -92,7 +98,7 @@ fn subjects(common: &Common, findings: &mut Findings) -> Result<Vec<Subject>> {
     let of_card = |card: &Arc<Cuda>| {
         subject(format!("cuda:{}", card.info().index), &**card, compiler.describe(card.info().capability).ok())
     };
-    Ok(if cards.is_empty() {
+    Ok(if cards.is_empty() && !matches!(common.device, Choice::Cuda(_)) {
         vec![subject("cpu".into(), &*common.cpu(), None)]
     } else {
         cards.iter().map(of_card).collect()

@@ -7,9 +7,9 @@ use std::io::{BufRead, BufReader, Write};
 use std::process::{Child, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use serde::de::DeserializeOwned;
 
 use super::worker::Task;
@@ -18,16 +18,23 @@ use crate::own_program;
 /// A worker gets this long to leave by itself, so that a sanitizer around it sees a clean end.
 const GRACE: Duration = Duration::from_secs(5);
 
+#[derive(Clone, Copy)]
+pub(super) struct Limits {
+    /// For one task.
+    pub timeout: Duration,
+    pub deadline: Option<Instant>,
+}
+
 pub(super) struct Supervisor<'a> {
     device: &'a str,
     threads: usize,
-    timeout: Duration,
+    limits: Limits,
     worker: Option<Worker>,
 }
 
 impl<'a> Supervisor<'a> {
-    pub(super) fn new(device: &'a str, threads: usize, timeout: Duration) -> Self {
-        Self { device, threads, timeout, worker: None }
+    pub(super) fn new(device: &'a str, threads: usize, limits: Limits) -> Self {
+        Self { device, threads, limits, worker: None }
     }
 
     /// The next task gets a new process.
@@ -37,18 +44,22 @@ impl<'a> Supervisor<'a> {
 
     /// Fails if the worker ends, or does not answer in time.
     pub(super) fn ask<T: DeserializeOwned>(&mut self, task: &Task) -> Result<T> {
+        let Limits { timeout, deadline } = self.limits;
+        let left = deadline.map_or(timeout, |deadline| deadline.saturating_duration_since(Instant::now()));
+        ensure!(!left.is_zero(), "it was not reached within --max-seconds");
         let mut worker = self.worker.take().map_or_else(|| Worker::start(self.device, self.threads), Ok)?;
         let tasks = worker.process.stdin.as_mut().context("the worker has no input")?;
         // A worker that has ended shows below.
         let _ = writeln!(tasks, "{}", serde_json::to_string(task)?);
-        match worker.answers.recv_timeout(self.timeout) {
+        match worker.answers.recv_timeout(timeout.min(left)) {
             Ok(line) => {
                 self.worker = Some(worker);
                 Ok(serde_json::from_str(&line)?)
             }
             Err(RecvTimeoutError::Timeout) => {
                 let _ = worker.process.kill();
-                bail!("it did not finish in {} s, which --timeout changes", self.timeout.as_secs())
+                ensure!(timeout <= left, "it did not finish within --max-seconds");
+                bail!("it did not finish in {} s, which --timeout changes", timeout.as_secs())
             }
             Err(RecvTimeoutError::Disconnected) => bail!("its process ended with {}", worker.process.wait()?),
         }
