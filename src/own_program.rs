@@ -3,9 +3,10 @@
 use std::process::Command;
 
 pub fn command(subcommand: &str) -> Command {
-    // That link still leads to the running program after an upgrade has replaced its file.
-    let is_linux = cfg!(target_os = "linux");
-    let program = if is_linux { "/proc/self/exe".into() } else { std::env::current_exe().unwrap_or_default() };
+    // A tool that follows child processes, such as a sanitizer, is best given the real path. Once an upgrade has
+    // replaced the file, Linux gives a path that does not exist, and only its link leads to the running program.
+    let path = std::env::current_exe().unwrap_or_default();
+    let program = if cfg!(target_os = "linux") && !path.exists() { "/proc/self/exe".into() } else { path };
     let mut command = Command::new(program);
     #[cfg(unix)]
     std::os::unix::process::CommandExt::arg0(&mut command, "qconv");
