@@ -25,9 +25,13 @@ SANITIZER_OPTIONS = {
 }
 
 
+def model_names(is_small: bool) -> list[str]:
+    # The emulator is slow, and the mixture launches nearly all that the dense model does.
+    return MODELS[1:] if is_small else MODELS
+
+
 def steps(setup: Setup) -> list[Step]:
-    # The emulator takes seconds for each token, and the mixture launches nearly all that the dense model does.
-    models = MODELS[1:] if setup.is_small else MODELS
+    models = model_names(setup.is_small)
     sources = ["generated"] if setup.is_small else MODELS
     return [
         Step("kernels", 150, kernels),

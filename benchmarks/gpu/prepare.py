@@ -63,11 +63,11 @@ def main() -> None:
     parser.add_argument("target", help="the card's compute capability, such as sm_90")
     parser.add_argument("-o", "--output", type=Path, default=ROOT / "target/gpu", help="default: target/gpu")
     parser.add_argument("--binary", type=Path, help="a qconv to take in place of a release build")
-    parser.add_argument("--small", action="store_true", help="compile only the variants that `run.py --small` tries")
+    parser.add_argument("--small", action="store_true", help="take only what `run.py --small` needs")
     arguments = parser.parse_args()
     output = arguments.output.resolve()
     shared = Path(os.environ.get("QCONV_SHARED") or ROOT.parent / "shared").resolve()
-    models = [shared / "models" / name for name in correctness.MODELS]
+    models = [shared / "models" / name for name in correctness.model_names(arguments.small)]
     if not all(model.is_dir() for model in models):
         sys.exit(f"error: `{shared}` is not the reference folder\nhint: set QCONV_SHARED")
     if output.is_file() or output.is_dir() and any(output.iterdir()) and not (output / "bundle.json").exists():
