@@ -16,7 +16,7 @@ const SOLVED: f64 = 1e-10;
 pub(super) fn checks() -> Vec<Check> {
     let mut all = Vec::new();
     // From 1,665 columns on, a card's products take large tiles.
-    for (rows, columns) in [(1, 1), (130, 37), (19, 1701)] {
+    for (rows, columns) in [(1, 1), (130, 37), (19, 601), (19, 1701)] {
         all.push(Check::new(format!("solver sums, {rows} x {columns}"), EXACT, move |device| {
             sums(device, rows, columns)
         }));

@@ -12,11 +12,9 @@ fn wanted() -> String {
     std::env::var("QCONV_CHECKS").unwrap_or_default()
 }
 
-/// Attention has a program for each shape and cache type, so the cards take its checks in turn.
 fn pass_every_check(cards: Vec<Cuda>) {
-    for (index, check) in checks(&cards[0]).iter().filter(|check| check.name.contains(&wanted())).enumerate() {
-        let in_turn = check.name.contains(" heads of ") && !is_exhaustive();
-        for card in if in_turn { &cards[index % cards.len()..][..1] } else { &cards } {
+    for check in checks(&cards[0]).iter().filter(|check| check.name.contains(&wanted())) {
+        for card in &cards {
             let verdict = check.run(card);
             println!("{} on {}: {:?}", check.name, card.name(), verdict.error);
             assert_eq!(verdict.failure, None, "{} on {}", check.name, card.name());
@@ -33,7 +31,7 @@ fn cards_without_integer_tensor_cores_pass_every_check() {
 #[test]
 #[ignore = "needs NVRTC"]
 fn cards_with_integer_tensor_cores_pass_every_check() {
-    emulated("75:256,120:256").or_real(pass_every_check);
+    emulated("86:256,75:256,120:256").or_real(pass_every_check);
 }
 
 #[test]
