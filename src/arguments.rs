@@ -5,7 +5,7 @@ mod decoding;
 mod making;
 mod sharing;
 
-pub use cards::{Cards, Compile, Doctor, Generate, Plan, Serving, Shape};
+pub use cards::{Cards, Compile, Doctor, Generate, Plan, Serving, Shape, is_named};
 use clap::builder::RangedU64ValueParser;
 use clap::{Parser, Subcommand};
 pub use decoding::{Bench, ContextLength, Decoding, ImageSize, Run, Serve};

@@ -1,6 +1,7 @@
 //! The description of a model, free of any checkpoint's spelling.
 
 use anyhow::{Result, ensure};
+use qconv_kernels::{AttentionShape, DeltaShape};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -148,6 +149,11 @@ impl Architecture {
 }
 
 impl Attention {
+    pub fn shape(self) -> AttentionShape {
+        let Self { heads, kv_heads, head_size, gated, .. } = self;
+        AttentionShape { heads, kv_heads, head_size, gated }
+    }
+
     fn validate(&self) -> Result<()> {
         let Self { heads, kv_heads, head_size, .. } = *self;
         within("the number of attention heads", heads, MAX_COUNT)?;
@@ -182,6 +188,11 @@ impl Rope {
 }
 
 impl DeltaNet {
+    pub fn shape(self) -> DeltaShape {
+        let Self { key_heads, value_heads, head_size, conv_kernel } = self;
+        DeltaShape { key_heads, value_heads, head_size, conv_kernel }
+    }
+
     fn validate(&self) -> Result<()> {
         let Self { key_heads, value_heads, head_size, conv_kernel } = *self;
         within("the number of DeltaNet key heads", key_heads, MAX_COUNT)?;

@@ -1,6 +1,5 @@
 //! Pins a revision to a commit, and reaches that commit on a mirror that knows it only by a branch or tag.
 
-use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Result, anyhow};
@@ -24,14 +23,9 @@ pub(crate) struct Pin {
 }
 
 /// The hub does not serve a commit, and the name that might stand for it stands for another.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub(crate) struct Elsewhere(String);
-
-impl fmt::Display for Elsewhere {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        formatter.write_str(&self.0)
-    }
-}
 
 #[derive(Deserialize)]
 struct Revision {

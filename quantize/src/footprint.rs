@@ -4,7 +4,7 @@
 
 use anyhow::Result;
 use qconv_format::{Architecture, FeedForward, LayerKind, Section, TensorSource, TensorSpec};
-use qconv_kernels::{DType, DeltaShape};
+use qconv_kernels::DType;
 
 use crate::batches::BATCH_TOKENS;
 use crate::inputs::Input;
@@ -121,9 +121,8 @@ impl<'a> Scale<'a> {
         let (inner, mixing, states) = match (self.architecture.layer_kind(section), delta_net) {
             (None, _) => return 4 * rows * 3 * hidden,
             (Some(LayerKind::DeltaNet), Some(delta)) => {
-                let (key_heads, value_heads, head_size) = (delta.key_heads, delta.value_heads, delta.head_size);
-                let shape = DeltaShape { key_heads, value_heads, head_size, conv_kernel: delta.conv_kernel };
-                let inner = value_heads * head_size;
+                let shape = delta.shape();
+                let inner = shape.value_heads * shape.head_size;
                 (
                     inner,
                     2 * shape.input_width() + inner * 7 / 2,

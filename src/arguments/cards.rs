@@ -125,6 +125,11 @@ pub enum Shape {
     Moe,
 }
 
+/// Whether `--only` or `--time` picks a name. Left out, they pick every one.
+pub fn is_named(name: &str, texts: &[String]) -> bool {
+    texts.is_empty() || texts.iter().any(|text| name.contains(text))
+}
+
 fn capability(text: &str) -> Result<u32, String> {
     let digits = text.trim().to_ascii_lowercase().trim_start_matches("sm").trim_start_matches('_').replacen('.', "", 1);
     let number = digits.parse().ok().filter(|number| (60..1000).contains(number));

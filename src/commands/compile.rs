@@ -4,15 +4,15 @@ use anyhow::{Result, bail};
 use clap::ValueEnum;
 use qconv_convert::Outline;
 use qconv_cuda::Program;
-use qconv_format::{Architecture, Attention, TensorSource};
+use qconv_format::{Architecture, TensorSource};
+use qconv_kernels::KvType;
 use qconv_kernels::vision::MAX_HEAD_SIZE;
-use qconv_kernels::{AttentionShape, KvType};
 use qconv_quantize::WrongCall;
 use rayon::prelude::*;
 use serde_json::json;
 
 use super::{Common, generate};
-use crate::arguments::{Compile, Shape};
+use crate::arguments::{Compile, Shape, is_named};
 use crate::devices;
 use crate::output::{Table, print_json};
 
@@ -24,7 +24,7 @@ pub(super) fn compile(common: &Common, Compile { target, models, only, output }:
     let mut programs = [Program::usual(), of_checks(), architectures.iter().flat_map(of_model).collect()].concat();
     programs.sort_by_cached_key(Program::to_string);
     programs.dedup();
-    programs.retain(|program| only.is_empty() || only.iter().any(|text| program.to_string().contains(text)));
+    programs.retain(|program| is_named(&program.to_string(), &only));
     if programs.is_empty() {
         bail!(WrongCall("no program has that text in its name\nhint: without --only, --json lists them".into()));
     }
@@ -48,8 +48,7 @@ fn of_checks() -> Vec<Program> {
 
 /// Those that depend on a model's shape.
 fn of_model(architecture: &Architecture) -> Vec<Program> {
-    let Attention { heads, kv_heads, head_size, gated, .. } = architecture.attention;
-    let shape = AttentionShape { heads, kv_heads, head_size, gated };
+    let shape = architecture.attention.shape();
     let mut programs = Vec::from(KvType::ALL.map(|kv_type| Program::attention(shape, kv_type)));
     programs.extend(architecture.delta_net.map(|delta| Program::DeltaNet { head_size: delta.head_size }));
     let vision_head = architecture.vision.map(|tower| tower.width / tower.heads).filter(|&size| size <= MAX_HEAD_SIZE);

@@ -14,18 +14,22 @@ use crate::{User, finish, setting};
 const ONE_CHECK: &str = "doctor --device cuda --skip-timing --only row --json";
 
 impl User {
-    /// On a card, with no compiled kernels, no place named for NVRTC, and `bin` first on `PATH`.
+    /// On a card, with no compiled kernels, no place named for NVRTC, and its scripts first on `PATH`.
     fn with_driver_only(mut self) -> Self {
-        fs::create_dir(self.path("bin")).unwrap();
         let text = |name| self.path(name).display().to_string();
-        let path = format!("{}:{}", text("bin"), std::env::var("PATH").unwrap());
-        let own = [("PATH", path), ("HOME", text("nobody")), ("QCONV_KERNELS", text("kernels"))];
+        let own = [("PATH", self.path_with_scripts()), ("HOME", text("nobody")), ("QCONV_KERNELS", text("kernels"))];
         let unset = ["QCONV_NVRTC", "VIRTUAL_ENV", "CONDA_PREFIX", "CUDA_HOME", "CUDA_PATH"];
         self.variables.extend(own.into_iter().chain(unset.map(|name| (name, String::new()))));
         self.on(emulated("86:256"))
     }
 
-    fn install_script(&self, name: &str, text: &str) {
+    /// A value for `PATH`.
+    pub(crate) fn path_with_scripts(&self) -> String {
+        format!("{}:{}", self.path("bin").display(), std::env::var("PATH").unwrap())
+    }
+
+    pub(crate) fn install_script(&self, name: &str, text: &str) {
+        fs::create_dir_all(self.path("bin")).unwrap();
         let path = self.path("bin").join(name);
         fs::write(&path, format!("#!/bin/sh\n{text}\n")).unwrap();
         fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();

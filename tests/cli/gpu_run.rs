@@ -1,7 +1,5 @@
 //! The scripts in `benchmarks/gpu`, on the emulator at small sizes.
 
-use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::PathBuf;
 use std::process::Command;
 
@@ -11,7 +9,8 @@ use crate::{User, finish, in_tests, setting};
 
 const QCONV: &str = env!("CARGO_BIN_EXE_qconv");
 
-const STAND_IN: &str = r#"#!/bin/sh
+/// NVIDIA's tools need a real driver, so this only logs their options and runs the program.
+const STAND_IN: &str = r#"
 options=$*
 while [ "${1##*/}" != qconv ]; do
     [ "$1" = --log-file ] && echo "$options" >"$2"
@@ -37,17 +36,6 @@ fn run(user: &User, cards: &Cards, arguments: &str) -> Command {
     command
 }
 
-/// NVIDIA's tools cannot attach to the emulator, so these only log their options and run the program.
-fn path_with_stand_in_tools(user: &User) -> String {
-    fs::create_dir(user.path("tools")).unwrap();
-    for tool in ["compute-sanitizer", "ncu"] {
-        let path = user.path("tools").join(tool);
-        fs::write(&path, STAND_IN).unwrap();
-        fs::set_permissions(path, fs::Permissions::from_mode(0o755)).unwrap();
-    }
-    format!("{}:{}", user.path("tools").display(), std::env::var("PATH").unwrap())
-}
-
 /// Each step's name, after its status.
 fn steps(printed: &str) -> Vec<(&str, &str)> {
     let lines = printed.lines().filter_map(|line| line.split_once(" s  "));
@@ -62,8 +50,9 @@ fn all_parts_run_to_the_end_and_a_fault_stops_only_its_own_steps() {
     finish(python(&user, &card, script("prepare.py"), "sm_86 --small -o folder --binary").arg(QCONV), 0);
     let table = |archives| finish(&mut python(&user, &card, script("table.py"), archives), 0)[0].clone();
 
+    ["compute-sanitizer", "ncu"].iter().for_each(|tool| user.install_script(tool, STAND_IN));
     let mut healthy = run(&user, &card, "-o healthy.zip --torch-python");
-    healthy.arg(setting("QCONV_TORCH_PYTHON")).env("PATH", path_with_stand_in_tools(&user));
+    healthy.arg(setting("QCONV_TORCH_PYTHON")).env("PATH", user.path_with_scripts());
     let [printed, _] = finish(&mut healthy, 0);
     assert!(steps(&printed).len() > 15 && steps(&printed).iter().all(|step| step.0 == "ok"), "{printed}");
     let markdown = table("healthy.zip");

@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::sync::LazyLock;
 
 /// It imports only what is built in, since `-c` would take a module from the current folder.
 const QUERY: &str = "import sys; print(sys.prefix, *sys.path, sep='\\n')";
@@ -13,8 +14,14 @@ pub(super) struct Python {
 }
 
 impl Python {
+    /// It is started once, however many cards search and fail.
+    pub(super) fn on_path() -> Option<&'static Self> {
+        static FOUND: LazyLock<Option<Python>> = LazyLock::new(Python::find);
+        FOUND.as_ref()
+    }
+
     /// Only the interpreter knows its folders, behind the shims of pyenv or a virtual environment that is not active.
-    pub(super) fn find() -> Option<Self> {
+    fn find() -> Option<Self> {
         ["python3", "python"].into_iter().find_map(|command| {
             let output = Command::new(command).args(["-X", "utf8", "-c", QUERY]).stdin(Stdio::null()).output().ok()?;
             let printed = String::from_utf8_lossy(&output.stdout);

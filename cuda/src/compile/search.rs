@@ -47,14 +47,14 @@ pub(super) fn in_usual_places(own_packages: &Path) -> Vec<PathBuf> {
 
 /// This starts a Python, so it is for when the usual places have nothing.
 pub(super) fn in_pythons_packages() -> Vec<PathBuf> {
-    let python = variable(VARIABLE).is_none().then(Python::find).flatten();
+    let python = variable(VARIABLE).is_none().then(Python::on_path).flatten();
     python.map_or(Vec::new(), |python| libraries_under(&python.folders))
 }
 
 /// One command line, of programs that this machine has, after which [`in_usual_places`] finds NVRTC.
 pub(super) fn install_hint(own_packages: &Path) -> String {
     let folder = quoted(own_packages);
-    let command = match Python::find().filter(Python::has_pip) {
+    let command = match Python::on_path().filter(|python| python.has_pip()) {
         Some(Python { command, .. }) => {
             format!("{command} -m pip install --target {folder} --upgrade nvidia-cuda-nvrtc-cu12=={RELEASE}")
         }

@@ -1,7 +1,7 @@
 //! The least work that a step of a model needs, to set its time against a device's limits.
 
 use qconv_format::{FeedForward, LayerKind, Role, Section, TensorSource};
-use qconv_kernels::{AttentionShape, DeltaShape, KvType, PAGE_TOKENS};
+use qconv_kernels::{KvType, PAGE_TOKENS};
 
 /// Of the main model, without drafting.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,15 +38,12 @@ impl Cost {
             cost.weight_bytes += active(spec.bytes(source.dtype(&spec)));
         }
         let count = |kind| architecture.layers.iter().filter(|&&layer| layer == kind).count();
-        let qconv_format::Attention { heads, kv_heads, head_size, gated, .. } = architecture.attention;
-        let page_bytes = AttentionShape { heads, kv_heads, head_size, gated }.page_bytes(kv_type);
-        cost.kv_bytes = count(LayerKind::Attention) * page_bytes / PAGE_TOKENS;
-        cost.attention_work = count(LayerKind::Attention) * 2 * heads * head_size;
-        if let Some(qconv_format::DeltaNet { key_heads, value_heads, head_size, conv_kernel }) = architecture.delta_net
-        {
-            let slot_bytes = DeltaShape { key_heads, value_heads, head_size, conv_kernel }.slot_bytes();
-            cost.state_bytes = count(LayerKind::DeltaNet) * 2 * slot_bytes;
-            cost.layer_work += count(LayerKind::DeltaNet) * 3 * value_heads * head_size * head_size;
+        let attention = architecture.attention.shape();
+        cost.kv_bytes = count(LayerKind::Attention) * attention.page_bytes(kv_type) / PAGE_TOKENS;
+        cost.attention_work = count(LayerKind::Attention) * 2 * attention.heads * attention.head_size;
+        if let Some(delta) = architecture.delta_net {
+            cost.state_bytes = count(LayerKind::DeltaNet) * 2 * delta.shape().slot_bytes();
+            cost.layer_work += count(LayerKind::DeltaNet) * 3 * delta.value_heads * delta.head_size * delta.head_size;
         }
         cost
     }

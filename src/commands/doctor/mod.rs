@@ -18,7 +18,7 @@ pub(super) use worker::answer_tasks;
 use worker::{CheckAnswer, Task, TimingAnswer};
 
 use super::Common;
-use crate::arguments::Doctor;
+use crate::arguments::{Doctor, is_named};
 use crate::devices::{self, Choice};
 use crate::output::{note, print, print_json};
 
@@ -72,10 +72,6 @@ pub(super) fn doctor(common: &Common, arguments: Doctor) -> Result<()> {
         "{faults} things are wrong\nhint: the report above names each, and is all that a bug report needs"
     );
     Ok(())
-}
-
-fn is_named(name: &str, texts: &[String]) -> bool {
-    texts.is_empty() || texts.iter().any(|text| name.contains(text))
 }
 
 /// The cards that open, or else the CPU unless a card was asked for. Their links are tested on the way.
