@@ -4,8 +4,10 @@ mod clock;
 mod deadline;
 mod escape;
 mod fuel;
+mod habits;
 mod isolation;
 mod jinja;
+mod pieces;
 mod python;
 mod template;
 mod tokenizer;
@@ -18,8 +20,11 @@ use serde_json::Value;
 
 pub use isolation::isolate_templates;
 pub use template::{ChatTemplate, Conversation};
-pub use tokenizer::Tokenizer;
+pub use tokenizer::{Tokenizer, TooManyTokens};
 pub use worker::run_template_worker;
+
+const THINK_OPEN: &str = "<think>";
+const THINK_CLOSE: &str = "</think>";
 
 /// One of the model's JSON files, or null if it has none of that name.
 pub(crate) fn read_json(source: &dyn TensorSource, name: &str) -> Result<Value> {

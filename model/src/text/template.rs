@@ -1,6 +1,6 @@
 //! The model's Jinja chat template, rendered as transformers renders it.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Result, anyhow};
 use minijinja::Environment;
@@ -8,7 +8,7 @@ use qconv_format::TensorSource;
 use serde_json::{Map, Value};
 
 use super::deadline::{Deadline, PATIENCE};
-use super::escape::Escaper;
+use super::escape::{Escaper, Kind};
 use super::isolation::Isolated;
 use super::jinja::{self, DEFAULT, Program};
 use super::{Tokenizer, named_token, read_json};
@@ -29,6 +29,7 @@ pub struct Conversation {
 pub struct ChatTemplate {
     program: Program,
     renderer: Renderer,
+    pub(super) thinks: OnceLock<bool>,
 }
 
 enum Renderer {
@@ -54,7 +55,7 @@ impl ChatTemplate {
             None => Renderer::Here(Arc::new(program.compile()?), Deadline::new(PATIENCE)),
         };
         let has_template = program.templates.iter().any(|(name, _)| name == DEFAULT);
-        Ok(has_template.then_some(Self { program, renderer }))
+        Ok(has_template.then_some(Self { program, renderer, thinks: OnceLock::new() }))
     }
 
     /// The template with its clock stopped, so that the same conversation always gives the same text.
@@ -73,11 +74,14 @@ impl ChatTemplate {
     }
 
     pub fn render(&self, conversation: &Conversation) -> Result<String> {
-        let has_tools = !conversation.tools.is_empty();
-        let mut variables = conversation.options.clone();
-        variables.insert("messages".into(), conversation.messages.clone().into());
-        variables.insert("tools".into(), has_tools.then(|| conversation.tools.clone()).into());
-        variables.insert("add_generation_prompt".into(), conversation.add_generation_prompt.into());
+        self.render_owned(conversation.clone())
+    }
+
+    fn render_owned(&self, conversation: Conversation) -> Result<String> {
+        let Conversation { messages, tools, add_generation_prompt, options: mut variables } = conversation;
+        variables.insert("messages".into(), Value::Array(messages));
+        variables.insert("tools".into(), if tools.is_empty() { Value::Null } else { Value::Array(tools) });
+        variables.insert("add_generation_prompt".into(), add_generation_prompt.into());
         match &self.renderer {
             Renderer::Here(environment, deadline) => {
                 let environment = environment.clone();
@@ -87,11 +91,23 @@ impl ChatTemplate {
         }
     }
 
-    /// Renders and tokenizes. Only the template can write a special token: in the conversation, its name is text.
+    /// Renders and tokenizes. The name of a special token is text anywhere in the conversation, and that of a tag such
+    /// as `<think>` is text outside the assistant's messages.
     pub fn encode(&self, conversation: &Conversation, tokenizer: &Tokenizer) -> Result<Vec<u32>> {
-        let escaper = Escaper::new(tokenizer.special_texts(), conversation)?;
-        let text = self.render(&escaper.conversation(conversation))?;
-        tokenizer.encode_marked(&text, Some(escaper.mark).filter(|&mark| text.contains(mark)))
+        self.encode_within(conversation, tokenizer, usize::MAX)
+    }
+
+    /// Like [`encode`](Self::encode), but stops with [`TooManyTokens`](crate::TooManyTokens) past `limit` tokens.
+    ///
+    /// The conversation is rendered whole, since only the template knows how much of it the prompt holds.
+    pub fn encode_within(&self, conversation: &Conversation, tokenizer: &Tokenizer, limit: usize) -> Result<Vec<u32>> {
+        let (finder, added) = tokenizer.added_tokens();
+        let kinds = added.iter().map(|token| {
+            (token.content.as_str(), Kind::of(&token.content, token.special, || self.mentions(&token.content)))
+        });
+        let escaper = Escaper::new(finder, kinds.collect(), conversation)?;
+        let text = self.render_owned(escaper.conversation(conversation))?;
+        tokenizer.encode_marked(&text, escaper.mark, limit)
     }
 }
 

@@ -1,8 +1,7 @@
 //! Text to token ids and back. The `tokenizers` crate is used here and in `vocabulary` only.
 
-use std::ops::Range;
-
-use anyhow::{Context, Result, anyhow, bail};
+use aho_corasick::AhoCorasick;
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use qconv_format::TensorSource;
 use serde_json::Value;
 use tokenizers::normalizer::Range::Normalized;
@@ -11,17 +10,35 @@ use tokenizers::{
     Token,
 };
 
-use super::{named_token, read_json, vocabulary};
+use super::pieces::pieces;
+use super::{ChatTemplate, named_token, read_json, vocabulary};
 
-/// Longer texts are split into words a piece at a time. That bounds memory, and keeps the regex engine below the
-/// depth at which it silently stops splitting.
-const PIECE_BYTES: usize = 1 << 17;
+/// Stands for the text before a piece, so that the piece does not get the space that SentencePiece puts at a start.
+const EARLIER_TEXT: char = '\u{FFFF}';
+
+/// A text has more tokens than the limit that it was given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("the text has at least {at_least} tokens, which is more than the limit\nhint: shorten it")]
+pub struct TooManyTokens {
+    /// How many it had where tokenizing stopped.
+    pub at_least: usize,
+}
+
+/// What becomes of the names of added tokens in a text.
+#[derive(Clone, Copy)]
+enum Names {
+    Tokens,
+    /// The mark is removed only after the added tokens have been found.
+    TokensUnlessMarked(char),
+    Text,
+}
 
 pub struct Tokenizer {
     inner: tokenizers::Tokenizer,
     bytes: Vec<Option<Box<[u8]>>>,
-    /// The text of the tokens that give a chat its structure.
-    special: Vec<String>,
+    added: Vec<AddedToken>,
+    /// Finds the names of `added`.
+    finder: AhoCorasick,
     bos: Option<u32>,
     stop_tokens: Vec<u32>,
 }
@@ -36,38 +53,61 @@ impl Tokenizer {
         })?;
         let config = read_json(source, "tokenizer_config.json")?;
         add_configured_tokens(&mut inner, &config)?;
-        let added = inner.get_added_vocabulary().get_added_tokens_decoder().values();
+        let added: Vec<_> = inner.get_added_vocabulary().get_added_tokens_decoder().values().cloned().collect();
         Ok(Self {
             bytes: vocabulary::token_bytes(&inner, source.architecture().vocab_size)?,
-            special: added.filter(|token| token.special).map(|token| token.content.clone()).collect(),
+            finder: AhoCorasick::new(added.iter().map(|token| &token.content))?,
+            added,
             bos: leading_token(&inner, &config),
             stop_tokens: stop_tokens(source, &inner, &config)?,
             inner,
         })
     }
 
+    /// Makes the template's end of turn a stop token too. Many fine-tunes keep their base model's configs, which name
+    /// only the end of a document.
+    pub fn stopping_at_end_of_turn(mut self, template: Option<&ChatTemplate>) -> Self {
+        if let Some(id) = template.and_then(|template| template.end_of_turn(&self))
+            && let Err(place) = self.stop_tokens.binary_search(&id)
+        {
+            self.stop_tokens.insert(place, id);
+        }
+        self
+    }
+
     /// Recognises special tokens in the text, and adds nothing.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.encode_marked(text, None)
+        self.encode_within(text, usize::MAX)
+    }
+
+    /// Like [`encode`](Self::encode), but stops with [`TooManyTokens`] past `limit` tokens.
+    pub fn encode_within(&self, text: &str, limit: usize) -> Result<Vec<u32>> {
+        self.encode_pieces(text, Names::Tokens, limit)
     }
 
     /// Like [`encode`](Self::encode), with the beginning-of-sequence token first if the model wants one.
     pub fn encode_prompt(&self, text: &str) -> Result<Vec<u32>> {
-        let mut ids = self.encode(text)?;
+        self.encode_prompt_within(text, usize::MAX)
+    }
+
+    /// Like [`encode_prompt`](Self::encode_prompt), but stops with [`TooManyTokens`] past `limit` tokens.
+    pub fn encode_prompt_within(&self, text: &str, limit: usize) -> Result<Vec<u32>> {
+        let mut ids = self.encode_within(text, limit)?;
         if let Some(bos) = self.bos.filter(|bos| ids.first() != Some(bos)) {
             ids.insert(0, bos);
         }
+        ensure!(ids.len() <= limit, TooManyTokens { at_least: ids.len() });
         Ok(ids)
     }
 
     /// Recognises no added token, so that their names are text like any other.
     pub fn encode_plain(&self, text: &str) -> Result<Vec<u32>> {
-        let mut run = NormalizedString::from(text);
-        let normalized = self.inner.get_normalizer().map_or(Ok(()), |normalizer| normalizer.normalize(&mut run));
-        let tokens =
-            normalized.and_then(|()| if run.is_empty() { Ok(Vec::new()) } else { self.encode_run(&run, None) });
-        let tokens = tokens.map_err(|error| anyhow!("cannot tokenize the text: {error}"))?;
-        Ok(tokens.into_iter().map(|token| token.id).collect())
+        self.encode_plain_within(text, usize::MAX)
+    }
+
+    /// Like [`encode_plain`](Self::encode_plain), but stops with [`TooManyTokens`] past `limit` tokens.
+    pub fn encode_plain_within(&self, text: &str, limit: usize) -> Result<Vec<u32>> {
+        self.encode_pieces(text, Names::Text, limit)
     }
 
     /// Whether the token gives a chat its structure, as `<|im_end|>` does, and is never part of a text.
@@ -101,16 +141,29 @@ impl Tokenizer {
         &self.stop_tokens
     }
 
-    pub(super) fn special_texts(&self) -> &[String] {
-        &self.special
+    /// The added tokens, and what finds their names.
+    pub(super) fn added_tokens(&self) -> (&AhoCorasick, &[AddedToken]) {
+        (&self.finder, &self.added)
     }
 
-    /// Encodes the text without `mark`, which is removed only after the added tokens have been found.
-    pub(super) fn encode_marked(&self, text: &str, mark: Option<char>) -> Result<Vec<u32>> {
-        let mut runs = self.inner.get_added_vocabulary().extract_and_normalize(self.inner.get_normalizer(), text);
-        runs.tokenize(|run| self.encode_run(run, mark))
-            .map_err(|error| anyhow!("cannot tokenize the text: {error}"))?;
-        let ids = ids_of(&runs);
+    /// The longest added token that the text begins with, if the model can generate it.
+    pub(super) fn added_token_at_start(&self, text: &str) -> Option<u32> {
+        let names = self.added.iter().map(|token| &token.content).filter(|&name| text.starts_with(name));
+        self.added_token(names.max_by_key(|name| name.len())?).filter(|&id| self.token_bytes(id).is_some())
+    }
+
+    /// Encodes the text without `mark`, which keeps the name of an added token from being recognised.
+    pub(super) fn encode_marked(&self, text: &str, mark: char, limit: usize) -> Result<Vec<u32>> {
+        self.encode_pieces(text, Names::TokensUnlessMarked(mark), limit)
+    }
+
+    fn encode_pieces(&self, text: &str, names: Names, limit: usize) -> Result<Vec<u32>> {
+        let mut ids = Vec::new();
+        for (index, piece) in pieces(text, &self.finder).enumerate() {
+            let encoded = self.encode_piece(piece, index > 0, names);
+            ids.extend(encoded.map_err(|error| anyhow!("cannot tokenize the text: {error}"))?);
+            ensure!(ids.len() <= limit, TooManyTokens { at_least: ids.len() });
+        }
         if let Some(&id) = ids.iter().find(|&&id| id as usize >= self.bytes.len()) {
             bail!(
                 "the tokenizer gives `{}` the id {id}, but the model has only {} embeddings\n\
@@ -122,44 +175,49 @@ impl Tokenizer {
         Ok(ids)
     }
 
+    fn encode_piece(&self, piece: &str, continues: bool, names: Names) -> tokenizers::Result<Vec<u32>> {
+        let text = if continues { &format!("{EARLIER_TEXT}{piece}") } else { piece };
+        let normalizer = self.inner.get_normalizer();
+        let mut runs = match names {
+            Names::Text => {
+                let mut whole = PreTokenizedString::from(text);
+                whole.normalize(|run| normalizer.map_or(Ok(()), |normalizer| normalizer.normalize(run)))?;
+                whole
+            }
+            _ => self.inner.get_added_vocabulary().extract_and_normalize(normalizer, text),
+        };
+        runs.tokenize(|run| {
+            let is_continuation = continues && run.offsets_original().0 == 0;
+            let earlier = run.get().find(EARLIER_TEXT).filter(|_| is_continuation);
+            let start = earlier.map_or(0, |at| at + EARLIER_TEXT.len_utf8());
+            if start == run.len() {
+                return Ok(Vec::new());
+            }
+            let mut run = run.slice(Normalized(start..)).ok_or("a piece of it has no position in the original")?;
+            if let Names::TokensUnlessMarked(mark) = names
+                && run.get().contains(mark)
+            {
+                run.filter(|c| c != mark);
+            }
+            self.encode_run(run)
+        })?;
+        Ok(ids_of(&runs))
+    }
+
     /// The tokens of a stretch of normalized text between added tokens.
-    fn encode_run(&self, run: &NormalizedString, mark: Option<char>) -> tokenizers::Result<Vec<Token>> {
-        let mut tokens = Vec::new();
-        for range in pieces(run.get()) {
-            let mut piece = run.slice(Normalized(range)).ok_or("a piece of it has no position in the original")?;
-            if let Some(mark) = mark {
-                piece.filter(|c| c != mark);
-            }
-            let mut words = PreTokenizedString::from(piece);
-            if let Some(splitter) = self.inner.get_pre_tokenizer() {
-                splitter.pre_tokenize(&mut words)?;
-            }
-            words.tokenize(|word| self.inner.get_model().tokenize(word.get()))?;
-            tokens.extend(ids_of(&words).into_iter().map(|id| Token::new(id, String::new(), (0, 0))));
+    fn encode_run(&self, run: NormalizedString) -> tokenizers::Result<Vec<Token>> {
+        let mut words = PreTokenizedString::from(run);
+        if let Some(splitter) = self.inner.get_pre_tokenizer() {
+            splitter.pre_tokenize(&mut words)?;
         }
-        Ok(tokens)
+        words.tokenize(|word| self.inner.get_model().tokenize(word.get()))?;
+        Ok(ids_of(&words).into_iter().map(|id| Token::new(id, String::new(), (0, 0))).collect())
     }
 }
 
 fn ids_of(text: &PreTokenizedString) -> Vec<u32> {
     let splits = text.get_splits(OffsetReferential::Normalized, OffsetType::None);
     splits.into_iter().flat_map(|(_, _, tokens)| tokens.iter().flatten()).map(|token| token.id).collect()
-}
-
-/// Cuts where a word ends, which changes no token. Only a piece without any such place is cut elsewhere.
-fn pieces(text: &str) -> Vec<Range<usize>> {
-    let ends_word = |before: &str| before.chars().next_back().is_some_and(char::is_alphanumeric);
-    let mut pieces = Vec::new();
-    let mut start = 0;
-    while text.len() - start > PIECE_BYTES {
-        let window = &text[start..text.floor_char_boundary(start + PIECE_BYTES)];
-        let mut breaks = window.rmatch_indices([' ', '\n', '▁', '。']).map(|(at, _)| at);
-        let end = start + breaks.find(|&at| ends_word(&window[..at])).unwrap_or(window.len());
-        pieces.push(start..end);
-        start = end;
-    }
-    pieces.push(start..text.len());
-    pieces
 }
 
 /// Adds the tokens that only `tokenizer_config.json` lists, in the order of their ids as transformers does.

@@ -1,5 +1,8 @@
 //! The tokenizer and the chat template, against what transformers gives.
 
+mod habits;
+mod limits;
+mod tags;
 mod template;
 mod tokenizer;
 
@@ -11,6 +14,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, bail};
 use qconv_format::{Architecture, MODEL_FILES, TensorSource, TensorSpec};
 use qconv_kernels::DType;
+use qconv_model::{ChatTemplate, Tokenizer};
 use serde_json::{Value, json};
 
 fn fixture() -> PathBuf {
@@ -48,6 +52,14 @@ impl Files {
         self
     }
 
+    fn tokenizer(&self) -> Tokenizer {
+        Tokenizer::from_source(self).unwrap()
+    }
+
+    fn template(&self) -> ChatTemplate {
+        ChatTemplate::from_source(self).unwrap().unwrap()
+    }
+
     fn without(mut self, name: &str) -> Self {
         self.files.remove(name);
         self
@@ -70,6 +82,16 @@ impl TensorSource for Files {
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
         Ok(self.files.get(name).cloned())
     }
+}
+
+/// The paths of Qwen's own templates.
+fn real_templates() -> Vec<PathBuf> {
+    let folders = std::fs::read_dir(path_from("QCONV_SHARED").join("reference/qwen35")).unwrap();
+    let files = folders.filter_map(|folder| std::fs::read_dir(folder.unwrap().path()).ok()).flatten();
+    let mut paths: Vec<PathBuf> = files.map(|file| file.unwrap().path()).collect();
+    paths.retain(|path| path.extension() == Some("jinja".as_ref()));
+    assert!(paths.len() >= 7);
+    paths
 }
 
 fn ids(value: &Value) -> Vec<u32> {

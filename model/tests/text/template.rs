@@ -3,7 +3,7 @@ use std::process::Command;
 use qconv_model::{ChatTemplate, Conversation, Tokenizer};
 use serde_json::{Value, json};
 
-use crate::{Files, fixture, ids, path_from, read_json};
+use crate::{Files, fixture, ids, path_from, read_json, real_templates};
 
 fn load(files: &Files) -> ChatTemplate {
     ChatTemplate::from_source(files).unwrap().unwrap()
@@ -180,11 +180,7 @@ print(json.dumps([
 #[test]
 #[ignore = "needs QCONV_SHARED and QCONV_TORCH_PYTHON"]
 fn every_real_template_renders_as_in_transformers() {
-    let folders = std::fs::read_dir(path_from("QCONV_SHARED").join("reference/qwen35")).unwrap();
-    let files = folders.filter_map(|folder| std::fs::read_dir(folder.unwrap().path()).ok()).flatten();
-    let paths = files.map(|file| file.unwrap().path()).filter(|path| path.extension() == Some("jinja".as_ref()));
-    let templates: Vec<String> = paths.map(|path| std::fs::read_to_string(path).unwrap()).collect();
-    assert!(templates.len() >= 7);
+    let templates: Vec<String> = real_templates().iter().map(|path| std::fs::read_to_string(path).unwrap()).collect();
 
     let arguments = json!({"small": 1e-7, "yes": true, "none": null, "list": [1.0, "<é>"], "map": {"b": 1, "a": "'"}});
     let awkward = json!({"messages": [

@@ -45,10 +45,10 @@ impl Service {
         source: &dyn TensorSource,
         mut config: EngineConfig,
     ) -> Result<Self> {
-        let tokenizer = Arc::new(Tokenizer::from_source(source)?);
+        let template = ChatTemplate::from_source(source)?;
+        let tokenizer = Arc::new(Tokenizer::from_source(source)?.stopping_at_end_of_turn(template.as_ref()));
         let ids = 0..tokenizer.vocab_size() as u32;
         config.ids_without_token = ids.filter(|&id| tokenizer.token_bytes(id).is_none()).collect();
-        let template = ChatTemplate::from_source(source)?;
         let writes_xml = template.as_ref().is_some_and(|template| template.mentions(FUNCTION_OPEN));
         Ok(Self {
             name: name.into(),
