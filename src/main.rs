@@ -1,6 +1,7 @@
 //! The command line: arguments, progress and messages. The work is done by the workspace's crates.
 
 mod allocator;
+mod api_key;
 mod arguments;
 mod commands;
 mod devices;

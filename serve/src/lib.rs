@@ -14,7 +14,7 @@ mod service;
 
 pub use error::{ErrorKind, RequestError};
 pub use generation::{Generation, Update};
-pub use http::{Server, ServerOptions, Shutdown, serve, serve_until};
+pub use http::{ServerOptions, Shutdown, serve, serve_until};
 pub use images::ImageHosts;
 pub use reply::{Delta, Finish, TokenLogprob, TokenLogprobs, ToolCall};
 pub use service::Service;

@@ -81,6 +81,7 @@ pub struct Serve {
     pub decoding: Decoding,
     #[command(flatten)]
     pub length: ContextLength,
+    /// The address to listen on. Beyond loopback clients need a key, which is made if none is given
     #[arg(long, default_value = "127.0.0.1")]
     pub host: String,
     /// 0 takes any free port
@@ -89,6 +90,9 @@ pub struct Serve {
     /// Let this web origin's pages use the server, such as https://chat.example; `*` is any
     #[arg(long, value_name = "ORIGIN", value_delimiter = ',')]
     pub allow_origin: Vec<String>,
+    /// Answer to this name on loopback without a key, such as a proxy's; `*` is any
+    #[arg(long, value_name = "HOST", value_delimiter = ',')]
+    pub allow_host: Vec<String>,
     /// Fetch images that requests name by a URL on this host, such as images.example; `*` is any, private ones too
     #[arg(long, value_name = "HOST", value_delimiter = ',')]
     pub allow_image_host: Vec<String>,
@@ -97,6 +101,9 @@ pub struct Serve {
     /// The key that clients must send
     #[arg(long, env = "QCONV_API_KEY", hide_env_values = true, value_name = "KEY")]
     pub api_key: Option<String>,
+    /// Make no key beyond loopback, so that anyone who can reach the server can use it
+    #[arg(long, conflicts_with = "api_key")]
+    pub no_api_key: bool,
     /// Requests that run at once [default: 8, or 4 on cards]
     #[arg(long, value_name = "N", value_parser = count(4096))]
     pub parallel: Option<usize>,

@@ -6,30 +6,34 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use qconv_quantize::WrongCall;
 use qconv_serve::engine::EngineConfig;
-use qconv_serve::{ImageHosts, Server, ServerOptions};
+use qconv_serve::{ImageHosts, ServerOptions};
 use serde_json::json;
 
 use super::load::{self, Load};
 use super::{Common, template_worker};
 use crate::arguments::Serve;
-use crate::devices;
-use crate::output::{note, print, warn};
+use crate::output::{note, print};
+use crate::{api_key, devices};
 
 pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
-    let Serve { decoding, length, host, port, api_key, .. } = arguments;
-    let options = ServerOptions { api_key, shutdown_grace: Duration::from_secs(arguments.shutdown_grace.into()) };
-    options.check()?;
-    let server = Server::new(options.clone()).allow_origins(&arguments.allow_origin);
-    let server = server.map_err(|error| WrongCall(error.to_string()))?;
+    let Serve { decoding, length, host, port, .. } = arguments;
     let image_hosts = ImageHosts::new(&arguments.allow_image_host).map_err(|error| WrongCall(error.to_string()))?;
     // Before the model, which can take minutes to load.
     let listener = TcpListener::bind((host.trim_matches(['[', ']']), port)).map_err(|error| {
         anyhow!("cannot listen on {host}, port {port}: {error}\nhint: choose another --host or --port")
     })?;
     let address = listener.local_addr()?;
-    if !address.ip().is_loopback() && options.api_key.is_none() {
-        warn("anyone who can reach this machine can use the server; --api-key prevents that");
-    }
+    let mut options = ServerOptions {
+        api_key: arguments.api_key,
+        open: arguments.no_api_key,
+        allowed_origins: arguments.allow_origin,
+        allowed_hosts: arguments.allow_host,
+        shutdown_grace: Duration::from_secs(arguments.shutdown_grace.into()),
+        ..ServerOptions::default()
+    };
+    let kept = options.needs_key(address).then(api_key::kept).transpose()?;
+    options.api_key = options.api_key.or(kept.as_ref().map(|kept| kept.key.clone()));
+    options.check(address).map_err(|error| WrongCall(error.to_string()))?;
 
     let defaults = EngineConfig::default();
     let config = EngineConfig {
@@ -47,11 +51,19 @@ pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
     template_worker::isolate_templates();
     let service = load::service(common, &decoding, &length, load, config)?.fetch_images_from(image_hosts);
     let (url, name, context) = (format!("http://{address}/v1"), service.name(), service.engine().context());
+    // A key that the user gave is never shown.
+    let key = kept.as_ref().map(|kept| &kept.key);
     print(&match common.json {
-        true => format!("{}\n", json!({"url": url, "model": name, "context": context})),
-        false => format!("serving {name} with a context of {context} tokens at {url}\n"),
+        true => format!("{}\n", json!({"url": url, "model": name, "context": context, "api_key": key})),
+        false => {
+            let key = key.map(|key| format!("API key: {key}\n")).unwrap_or_default();
+            format!("serving {name} with a context of {context} tokens at {url}\n{key}")
+        }
     })?;
+    if let Some(kept) = &kept {
+        note(format_args!("the key is kept in {}; --no-api-key opens the server to anyone", kept.path.display()));
+    }
     note(format_args!("chat with it at http://{address}/"));
     devices::repeat_fallback_warning();
-    server.serve(service, listener)
+    qconv_serve::serve(service, listener, options)
 }

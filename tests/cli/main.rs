@@ -23,6 +23,7 @@ mod publish;
 mod publish_peers;
 mod recipes;
 mod server;
+mod serving;
 mod signatures;
 mod templates;
 

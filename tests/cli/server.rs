@@ -1,7 +1,7 @@
 //! A running `qconv serve`.
 
 use std::io::{BufRead, BufReader};
-use std::process::{Child, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use reqwest::blocking::{Client, Response};
 use serde_json::Value;
@@ -17,8 +17,11 @@ pub struct Server {
 
 impl Server {
     pub fn start(user: &User, arguments: &str) -> Self {
-        let mut process =
-            user.qconv(&format!("serve --port 0 --json {arguments}")).stdout(Stdio::piped()).spawn().unwrap();
+        Self::spawn(user.qconv(&format!("serve --port 0 --json {arguments}")))
+    }
+
+    pub fn spawn(mut command: Command) -> Self {
+        let mut process = command.stdout(Stdio::piped()).spawn().unwrap();
         let mut line = String::new();
         BufReader::new(process.stdout.take().unwrap()).read_line(&mut line).unwrap();
         let greeting: Value = serde_json::from_str(&line).expect("the server did not start");

@@ -8,7 +8,9 @@ use axum::http::{StatusCode, header};
 use axum::response::Response;
 use futures_util::StreamExt;
 use serde_json::Value;
+use tokio::sync::{Semaphore, SemaphorePermit};
 
+use super::client::Client;
 use super::error::{HttpError, dialect_of};
 use crate::RequestError;
 use crate::request::Field;
@@ -21,14 +23,23 @@ const MAX_VALUES: usize = 1 << 21;
 /// A number in an array takes less, and prompts of token ids have many.
 const NUMBERS_PER_VALUE: usize = 4;
 const DISCARD_TIME: Duration = Duration::from_secs(10);
+/// A body of more bytes is read only in its turn, which bounds the memory of many that arrive together.
+const LARGE_BYTES: usize = 1 << 20;
+const LARGE_AT_ONCE: usize = 16;
+
+static LARGE_TURNS: Semaphore = Semaphore::const_new(LARGE_AT_ONCE);
 
 /// Has `work` look at the request's JSON on a thread where it may take its time.
 pub(super) async fn handle<T: Send + 'static>(
     request: Request,
     work: impl FnOnce(&Field) -> Result<T, RequestError> + Send + 'static,
 ) -> Result<T, HttpError> {
-    let bytes = read(request).await?;
-    let done = tokio::task::spawn_blocking(move || Ok(work(&Field::root(&parse(bytes)?)?)?)).await;
+    let (bytes, turn) = read(request).await?;
+    let done = tokio::task::spawn_blocking(move || {
+        let _turn = turn;
+        Ok(work(&Field::root(&parse(bytes)?)?)?)
+    })
+    .await;
     done.map_err(|_| HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "cannot prepare the prompt"))?
 }
 
@@ -39,30 +50,47 @@ pub(super) async fn refuse(request: Request, error: HttpError) -> Response {
     error.response(dialect)
 }
 
-async fn read(request: Request) -> Result<Vec<u8>, HttpError> {
+/// The body, and its turn if it is large.
+async fn read(request: Request) -> Result<(Vec<u8>, Option<SemaphorePermit<'static>>), HttpError> {
     let limit = MAX_BODY_MIB << 20;
     if request.body().size_hint().lower() > limit as u64 {
         discard_unread(request).await;
         return Err(too_large(format!("is larger than {MAX_BODY_MIB} MiB")));
     }
-    let (mut pieces, mut bytes) = (request.into_body().into_data_stream(), Vec::new());
+    let client = Client::of(&request);
+    let _waiting = client.waiting();
+    let mut pieces = request.into_body().into_data_stream();
+    let mut bytes = Vec::new();
+    let mut turn = None;
     while let Some(piece) = pieces.next().await {
-        let piece = piece.map_err(|error| {
-            HttpError::new(StatusCode::BAD_REQUEST, "unreadable_body", format!("cannot read the request: {error}"))
-        })?;
+        let piece = piece.map_err(|error| unreadable(&client, error))?;
         if bytes.len() + piece.len() > limit {
-            drop(bytes);
+            drop((bytes, turn));
             discard(pieces).await;
             return Err(too_large(format!("is larger than {MAX_BODY_MIB} MiB")));
         }
+        if bytes.len() + piece.len() > LARGE_BYTES && turn.is_none() {
+            // This wait is not the client's doing.
+            let _working = client.working();
+            turn = LARGE_TURNS.acquire().await.ok();
+        }
         bytes.extend_from_slice(&piece);
     }
-    Ok(bytes)
+    Ok((bytes, turn))
+}
+
+fn unreadable(client: &Client, error: axum::Error) -> HttpError {
+    if client.is_late() {
+        let message = "the request arrives too slowly\nhint: send it again, and check its Content-Length";
+        return HttpError::new(StatusCode::REQUEST_TIMEOUT, "request_timeout", message);
+    }
+    HttpError::new(StatusCode::BAD_REQUEST, "unreadable_body", format!("cannot read the request: {error}"))
 }
 
 async fn discard_unread(request: Request) {
     // Such a client sends nothing until it is asked to.
     if !request.headers().contains_key(header::EXPECT) {
+        let _waiting = Client::of(&request).waiting();
         discard(request.into_body().into_data_stream()).await;
     }
 }
@@ -133,7 +161,24 @@ fn outline(bytes: &mut [u8]) -> Outline {
 
 #[cfg(test)]
 mod tests {
+    use axum::extract::ConnectInfo;
+    use futures_util::FutureExt;
+
     use super::*;
+
+    #[test]
+    fn large_bodies_take_turns_and_small_ones_do_not_wait() {
+        let arrive = |length: usize| {
+            let mut request = Request::new(vec![b' '; length].into());
+            request.extensions_mut().insert(ConnectInfo(Client::new(Duration::MAX)));
+            read(request).now_or_never()
+        };
+        let mut held: Vec<_> = (0..LARGE_AT_ONCE).map(|_| arrive(LARGE_BYTES + 1).unwrap()).collect();
+        assert!(arrive(LARGE_BYTES + 1).is_none());
+        assert!(arrive(LARGE_BYTES).is_some());
+        held.pop();
+        assert!(arrive(LARGE_BYTES + 1).is_some());
+    }
 
     #[test]
     fn punctuation_in_strings_does_not_count() {

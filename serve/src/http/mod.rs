@@ -2,9 +2,12 @@
 
 mod auth;
 mod body;
+mod client;
+mod connections;
 mod error;
 mod exchange;
 mod metrics;
+mod options;
 mod origin;
 mod page;
 mod routes;
@@ -17,8 +20,11 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use axum::serve::ListenerExt;
+use anyhow::{Context, Result, bail};
+use axum::middleware;
+use client::Client;
+use connections::Connections;
+pub use options::ServerOptions;
 use tokio::sync::{oneshot, watch};
 
 use crate::Service;
@@ -30,31 +36,6 @@ const PREPARING_THREADS: usize = 4;
 const FLUSH_TIME: Duration = Duration::from_secs(1);
 /// How often the server looks whether the engine has lost a device, or has ended its last reply.
 const ENGINE_POLL: Duration = Duration::from_millis(250);
-
-#[derive(Clone)]
-pub struct ServerOptions {
-    /// The key that every route but `/health` and the chat page demands.
-    pub api_key: Option<String>,
-    /// How long running replies may go on once the server is told to stop.
-    pub shutdown_grace: Duration,
-}
-
-impl Default for ServerOptions {
-    fn default() -> Self {
-        Self { api_key: None, shutdown_grace: Duration::from_secs(30) }
-    }
-}
-
-impl ServerOptions {
-    /// What [`serve`] would refuse, for callers that want to know before they load a model.
-    pub fn check(&self) -> Result<()> {
-        ensure!(
-            self.api_key.as_ref().is_none_or(|key| !key.is_empty() && key.trim() == key),
-            "the API key is empty, or begins or ends with white space\nhint: check the value of --api-key"
-        );
-        Ok(())
-    }
-}
 
 /// Stops a server from another thread, as a signal would.
 #[derive(Clone, Default)]
@@ -74,59 +55,23 @@ impl Shutdown {
     }
 }
 
-/// A server's settings, for those who need more than [`ServerOptions`] has.
-#[derive(Clone, Default)]
-pub struct Server {
-    options: ServerOptions,
-    origins: Vec<String>,
-}
-
-impl Server {
-    pub fn new(options: ServerOptions) -> Self {
-        Self { options, origins: Vec::new() }
-    }
-
-    /// Lets the pages of these web origins, such as `https://chat.example`, use the server. `*` is any.
-    pub fn allow_origins(mut self, origins: impl IntoIterator<Item = impl AsRef<str>>) -> Result<Self> {
-        for origin in origins {
-            self.origins.push(origin::parse(origin.as_ref())?);
-        }
-        Ok(self)
-    }
-
-    /// Answers requests until SIGTERM or Ctrl-C, then lets running replies finish. Blocks.
-    pub fn serve(self, service: impl Into<Arc<Service>>, listener: TcpListener) -> Result<()> {
-        block_on(async {
-            let shutdown = Shutdown::default();
-            forward_signals(&shutdown).context("cannot listen for signals")?;
-            run(service.into(), listener, self, &shutdown).await
-        })
-    }
-
-    /// Like [`serve`](Self::serve), but stops on `shutdown` and leaves signals alone.
-    pub fn serve_until(
-        self,
-        service: impl Into<Arc<Service>>,
-        listener: TcpListener,
-        shutdown: &Shutdown,
-    ) -> Result<()> {
-        block_on(run(service.into(), listener, self, shutdown))
-    }
-}
-
-/// [`Server::serve`] with nothing but `options`.
+/// Answers requests until SIGTERM or Ctrl-C, then lets running replies finish. Blocks.
 pub fn serve(service: impl Into<Arc<Service>>, listener: TcpListener, options: ServerOptions) -> Result<()> {
-    Server::new(options).serve(service, listener)
+    block_on(async {
+        let shutdown = Shutdown::default();
+        forward_signals(&shutdown).context("cannot listen for signals")?;
+        run(service.into(), listener, options, &shutdown).await
+    })
 }
 
-/// [`Server::serve_until`] with nothing but `options`.
+/// Like [`serve`], but stops on `shutdown` and leaves signals alone.
 pub fn serve_until(
     service: impl Into<Arc<Service>>,
     listener: TcpListener,
     options: ServerOptions,
     shutdown: &Shutdown,
 ) -> Result<()> {
-    Server::new(options).serve_until(service, listener, shutdown)
+    block_on(run(service.into(), listener, options, shutdown))
 }
 
 /// One thread moves all the bytes, which leaves the cores to the engine.
@@ -138,18 +83,12 @@ fn block_on(server: impl Future<Output = Result<()>>) -> Result<()> {
     result
 }
 
-async fn run(service: Arc<Service>, listener: TcpListener, server: Server, shutdown: &Shutdown) -> Result<()> {
-    let Server { options, origins } = server;
-    options.check()?;
-    let address = listener.local_addr()?;
-    let is_private = options.api_key.is_none() && address.ip().is_loopback();
-    let router =
-        routes::router(service.clone(), options.api_key, origin::Policy { origins, is_private, port: address.port() });
-    listener.set_nonblocking(true)?;
-    // Without this, a token can wait for the acknowledgement of the one before. Replies work either way.
-    let listener = tokio::net::TcpListener::from_std(listener)?.tap_io(|socket| drop(socket.set_nodelay(true)));
+async fn run(service: Arc<Service>, listener: TcpListener, options: ServerOptions, shutdown: &Shutdown) -> Result<()> {
+    let policy = options.policy(listener.local_addr()?)?;
+    let connections = Connections::new(listener, &options)?;
+    let router = routes::router(service.clone(), options.api_key, policy).layer(middleware::from_fn(client::attend));
     let (stop_accepting, stopped) = oneshot::channel::<()>();
-    let server = axum::serve(listener, router);
+    let server = axum::serve(connections, router.into_make_service_with_connect_info::<Client>());
     let mut server = pin!(server.with_graceful_shutdown(async { drop(stopped.await) }).into_future());
     tokio::select! {
         result = &mut server => return Ok(result?),

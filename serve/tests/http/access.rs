@@ -1,7 +1,7 @@
-//! Requests from web pages.
+//! Who is let in: by address, by the name of the host, and by web origin.
 
 use std::io::Write;
-use std::net::TcpStream;
+use std::net::{TcpListener, TcpStream};
 
 use qconv_convert::Checkpoint;
 use qconv_serve::ServerOptions;
@@ -34,29 +34,75 @@ fn by_default_only_the_servers_own_page_is_let_in() {
     }
 }
 
+/// JSON for `host`, as a proxy or a page on that name would send it.
+fn to(server: &Server, host: &str, target: &str, headers: &str) -> Response {
+    let mut socket = TcpStream::connect(server.address).unwrap();
+    let body = r#"{"prompt": "a"}"#;
+    let headers = format!("Host: {host}\r\n{headers}Content-Type: application/json\r\nContent-Length: {}", body.len());
+    write!(socket, "{target} HTTP/1.1\r\n{headers}\r\n\r\n{body}").unwrap();
+    Response::read(socket)
+}
+
 #[test]
-fn json_through_a_proxy_is_let_in_but_not_from_a_name_pointed_at_the_server() {
-    let (own, rebound) = (SHARED.address.to_string(), format!("rebound.example:{}", SHARED.address.port()));
-    for (origin, host, status) in [
-        ("https://chat.example", own.as_str(), 200),
-        ("https://chat.example", "chat.example", 200),
-        ("http://chat.example", "chat.example", 200),
-        (&format!("http://{rebound}"), &rebound, 403),
-    ] {
-        let (mut socket, body) = (TcpStream::connect(SHARED.address).unwrap(), r#"{"prompt": "a"}"#);
-        let headers = format!("Host: {host}\r\nOrigin: {origin}\r\nContent-Type: application/json");
-        write!(socket, "POST /tokenize HTTP/1.1\r\n{headers}\r\nContent-Length: {}\r\n\r\n{body}", body.len()).unwrap();
-        let response = Response::read(socket);
-        assert!(response.status == status && !response.headers.contains_key("access-control-allow-origin"), "{origin}");
+fn without_a_key_a_foreign_host_is_refused_whatever_the_origin() {
+    let port = SHARED.address.port();
+    for name in ["rebound.example", "localhost.rebound.example", "127.0.0.1.rebound.example", "notlocalhost"] {
+        for host in [name.to_owned(), format!("{name}:{port}")] {
+            for origin in ["null", &format!("http://{host}"), &format!("https://{host}"), "app://.", ""] {
+                let headers = if origin.is_empty() { String::new() } else { format!("Origin: {origin}\r\n") };
+                for target in ["POST /tokenize", "GET /v1/models", "GET /"] {
+                    let error = &to(&SHARED, &host, target, &headers).json(403)["error"];
+                    assert_eq!(error["code"], "host_not_allowed");
+                    assert!(error["message"].as_str().unwrap().ends_with(&format!("`--allow-host {name}`")), "{error}");
+                }
+            }
+        }
+    }
+    assert_eq!(to(&SHARED, "not a host", "GET /", "").status, 403);
+    for host in ["LocalHost.", "app.localhost:1", "[::1]:8080", "192.168.1.2", "host.docker.internal:8080"] {
+        let response = to(&SHARED, host, "POST /tokenize", "Origin: https://chat.example\r\n");
+        assert!(response.status == 200 && !response.headers.contains_key("access-control-allow-origin"), "{host}");
     }
 }
 
 #[test]
+fn a_proxys_name_is_let_in_by_a_flag_or_with_a_key() {
+    let base = ServerOptions::default;
+    for (options, other) in [
+        (ServerOptions { allowed_hosts: vec!["Chat.example".into()], ..base() }, 403),
+        (ServerOptions { allowed_origins: vec!["https://chat.example".into()], ..base() }, 403),
+        (ServerOptions { allowed_hosts: vec!["*".into()], ..base() }, 200),
+        (ServerOptions { api_key: Some("secret".into()), ..base() }, 200),
+    ] {
+        let server = Server::with(config(), options);
+        let status = |host| to(&server, host, "POST /tokenize", "x-api-key: secret\r\n").status;
+        assert_eq!(["chat.example", "chat.example:8443", "a.chat.example"].map(status), [200, 200, other]);
+    }
+    for wrong in ["", "https://chat.example", "*.example"] {
+        let error = ServerOptions { allowed_hosts: vec![wrong.into()], ..base() }.check(SHARED.address).unwrap_err();
+        assert!(error.to_string().contains("is not a host"), "{error}");
+    }
+}
+
+#[test]
+fn the_library_serves_beyond_loopback_only_with_a_key_or_when_opened() {
+    let service = service(&Checkpoint::open(fixture()).unwrap(), config());
+    let mut server = Server::on(TcpListener::bind("0.0.0.0:0").unwrap(), service, ServerOptions::default());
+    server.shutdown.request();
+    assert!(server.join().unwrap_err().to_string().contains("anyone who can reach"));
+    let needs_key = |address: &str| ServerOptions::default().needs_key(address.parse().unwrap());
+    assert_eq!(["[::]:1", "10.0.0.1:1", "[::1]:1", "[::ffff:127.0.0.1]:1"].map(needs_key), [true, true, false, false]);
+    ServerOptions { open: true, ..ServerOptions::default() }.check(server.address).unwrap();
+}
+
+#[test]
 fn an_allowed_origin_needs_the_key_but_not_for_a_preflight() {
-    let start = |origin| {
-        let options = ServerOptions { api_key: Some("secret".into()), ..ServerOptions::default() };
-        Server::allowing(&[origin], service(&Checkpoint::open(fixture()).unwrap(), config()), options)
+    let allowing = |origin: &str| ServerOptions {
+        api_key: Some("secret".into()),
+        allowed_origins: vec![origin.into()],
+        ..ServerOptions::default()
     };
+    let start = |origin| Server::with(config(), allowing(origin));
     let (origin, key) = ("https://chat.example", "Authorization: Bearer secret\r\n");
     let [named, any] = ["https://Chat.example/", "*"].map(start);
     for server in [&named, &any] {
@@ -74,6 +120,6 @@ fn an_allowed_origin_needs_the_key_but_not_for_a_preflight() {
         from(&named, "https://proxy.example", "POST", &format!("{key}Sec-Fetch-Site: same-origin\r\n")).status,
         200
     );
-    let error = qconv_serve::Server::default().allow_origins(["chat.example"]).err().unwrap();
+    let error = allowing("chat.example").check(any.address).unwrap_err();
     assert!(error.to_string().contains("not a web origin"), "{error}");
 }

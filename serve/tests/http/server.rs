@@ -57,15 +57,13 @@ pub struct Server {
 
 impl Server {
     pub fn start(service: Service, options: ServerOptions) -> Self {
-        Self::allowing(&[], service, options)
+        Self::on(TcpListener::bind("127.0.0.1:0").unwrap(), service, options)
     }
 
-    pub fn allowing(origins: &[&str], service: Service, options: ServerOptions) -> Self {
-        let server = qconv_serve::Server::new(options).allow_origins(origins).unwrap();
-        let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    pub fn on(listener: TcpListener, service: Service, options: ServerOptions) -> Self {
         let (address, service, shutdown) = (listener.local_addr().unwrap(), Arc::new(service), Shutdown::default());
         let (served, stop) = (service.clone(), shutdown.clone());
-        let thread = thread::spawn(move || server.serve_until(served, listener, &stop));
+        let thread = thread::spawn(move || qconv_serve::serve_until(served, listener, options, &stop));
         Self { address, service, shutdown, thread: Some(thread) }
     }
 
