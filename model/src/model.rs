@@ -93,6 +93,11 @@ impl Model {
         Ok(())
     }
 
+    /// Lowers the `most_tokens` of a tower that has been loaded.
+    pub fn limit_image_tokens(&mut self, most_tokens: usize) {
+        self.tower.iter_mut().for_each(|tower| tower.limit(most_tokens));
+    }
+
     /// `None` until it has been [loaded](Self::load_tower).
     pub fn tower(&self) -> Option<&Tower> {
         self.tower.as_ref()

@@ -52,7 +52,7 @@ fn step_times(model: &Arc<Model>, depth: usize, drafts: usize) -> Result<Vec<f64
         parallel: 1,
         context: Some(depth + tokens),
         draft,
-        prompt_cache_memory: 0,
+        prompt_cache_memory: Some(0),
         ..Default::default()
     };
     let sampling = SamplingParams { top_k: 20, top_p: 0.95, presence_penalty: 1.5, ..Default::default() };

@@ -27,16 +27,24 @@ pub struct Decoding {
     pub skip_check: bool,
 }
 
-#[derive(Args)]
+#[derive(Args, Clone, Copy)]
 pub struct ImageSize {
     /// The most tokens of one image, each 32 x 32 pixels; larger images are scaled down. 0 leaves out the vision tower
-    #[arg(long, value_name = "N", default_value_t = vision::DEFAULT_TOKENS, value_parser = RangedU64ValueParser::<usize>::from(0..=16_384))]
-    pub image_tokens: usize,
+    /// [default: 2048, or half of a shorter context]
+    #[arg(long, value_name = "N", value_parser = RangedU64ValueParser::<usize>::from(0..=16_384))]
+    pub image_tokens: Option<usize>,
+}
+
+impl ImageSize {
+    /// For a context of this length, if that is known.
+    pub fn tokens(self, context: Option<usize>) -> usize {
+        self.image_tokens.unwrap_or(vision::DEFAULT_TOKENS.min(context.unwrap_or(usize::MAX) / 2))
+    }
 }
 
 #[derive(Args)]
 pub struct ContextLength {
-    /// The most tokens of a prompt and its reply together [default: the most that fit; on the CPU, in 4 GiB]
+    /// The most tokens of a prompt and its reply together [default: the most that fit in free memory]
     #[arg(long, value_name = "N")]
     pub context: Option<usize>,
     /// Stretch the model's limit by this factor with YaRN, which costs some quality on short texts
@@ -113,10 +121,10 @@ pub struct Serve {
     /// The most prompt tokens in one step [default: 256, or more on cards]
     #[arg(long, value_name = "N", value_parser = count(1 << 16))]
     pub prefill_chunk: Option<usize>,
-    /// Keys and values of running requests [default: 4GiB, or what --context needs]
+    /// Keys and values of running requests [default: what the context needs, or a share of free memory]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub kv_memory: Option<u64>,
-    /// Memory kept for later prompts; 0 turns the cache off [default: 2GiB]
+    /// Memory kept for later prompts; 0 turns the cache off [default: a share of free memory; 2GiB on cards]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub prompt_cache: Option<u64>,
     /// Draft from every token, not only the likely ones

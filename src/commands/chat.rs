@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::load::{self, Load};
 use super::{Common, template_worker};
-use crate::arguments::Run;
+use crate::arguments::{ImageSize, Run};
 use crate::output::{note, note_piece, print};
 
 struct Chat {
@@ -28,8 +28,8 @@ struct Chat {
 
 pub(super) fn run(common: &Common, arguments: Run) -> Result<()> {
     let images: Vec<Value> = arguments.image.iter().map(|path| image_part(path)).collect::<Result<_>>()?;
-    let image_tokens = if images.is_empty() { 0 } else { arguments.images.image_tokens };
-    let load = Load { parallel: Some(1), prefill_chunk: None, image_tokens };
+    let image_size = if images.is_empty() { ImageSize { image_tokens: Some(0) } } else { arguments.images };
+    let load = Load { parallel: Some(1), prefill_chunk: None, images: image_size };
     let system = arguments.system.map(|text| json!({"role": "system", "content": text}));
     let request = json!({
         "messages": Vec::from_iter(system),

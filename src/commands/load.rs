@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use qconv_cuda::Cuda;
 use qconv_format::{Architecture, RopeScaling, Section, TensorSource};
 use qconv_kernels::Device;
@@ -11,22 +11,22 @@ use qconv_model::plan::{Needs, Plan, Sizes, Split, plan};
 use qconv_model::{LoadOptions, Model, Placement, fingerprint};
 use qconv_quantize::WrongCall;
 use qconv_serve::Service;
-use qconv_serve::engine::{Draft, EngineConfig};
+use qconv_serve::bench::Cost;
+use qconv_serve::engine::{Draft, EngineConfig, FreeMemory, SHORT_CONTEXT};
 
 use super::Common;
 use super::plan::{describe, host_memory, table};
-use crate::arguments::{Cards, ContextLength, Decoding};
+use crate::arguments::{Cards, ContextLength, Decoding, ImageSize};
 use crate::devices::{self, Choice};
 use crate::output::{note, note_piece, warn};
 use crate::source::Source;
 use crate::{allocator, machine, settings, units};
 
 /// The settings whose defaults differ between commands, or between the CPU and cards.
-#[derive(Default)]
 pub(super) struct Load {
     pub parallel: Option<usize>,
     pub prefill_chunk: Option<usize>,
-    pub image_tokens: usize,
+    pub images: ImageSize,
 }
 
 pub(super) fn source(decoding: &Decoding) -> Result<Source> {
@@ -77,7 +77,10 @@ pub(super) fn unchecked(
             plan.placement.clone()
         }
         None => {
-            check_host_memory(tensors, |section| section != Section::Vision && (mtp || section != Section::Mtp))?;
+            let weights =
+                weight_bytes(tensors, |section| section != Section::Vision && (mtp || section != Section::Mtp));
+            let context = needs.context.unwrap_or(SHORT_CONTEXT.min(architecture.context_length));
+            check_host_memory(weights, context, Cost::of(tensors, needs.kv_type).kv_bytes, machine::free_memory())?;
             Placement::by_layer(architecture, |_| 0)
         }
     };
@@ -119,17 +122,30 @@ fn place(
     plan_for(&cards).map(|plan| Some((cards, plan)))
 }
 
-fn check_host_memory(tensors: &dyn TensorSource, is_loaded: impl Fn(Section) -> bool) -> Result<()> {
+fn weight_bytes(tensors: &dyn TensorSource, is_loaded: impl Fn(Section) -> bool) -> u64 {
     let specs = tensors.architecture().tensors();
-    let bytes =
-        specs.iter().filter(|spec| is_loaded(spec.section)).map(|spec| spec.bytes(tensors.dtype(spec)) as u64).sum();
-    if let Some(free) = machine::free_memory().filter(|&free| free < bytes) {
+    specs.iter().filter(|spec| is_loaded(spec.section)).map(|spec| spec.bytes(tensors.dtype(spec)) as u64).sum()
+}
+
+/// Keys and values take their memory only as a context fills, so the system would kill the process much later.
+fn check_host_memory(weights: u64, context: usize, token_bytes: usize, free: Option<u64>) -> Result<()> {
+    let Some(free) = free else { return Ok(()) };
+    let Some(left) = free.checked_sub(weights) else {
         bail!(
             "the weights take {} of memory, and {} is free\nhint: make a smaller model with `qconv quantize --size`",
-            units::size(bytes),
+            units::size(weights),
             units::size(free)
         );
-    }
+    };
+    let needed = context as u64 * token_bytes as u64;
+    ensure!(
+        needed <= left,
+        "a context of {context} tokens takes {} of memory, and the weights leave {}\n\
+         hint: keep the context below {} tokens; `--kv-cache q8` holds about twice as many as bf16",
+        units::size(needed),
+        units::size(left),
+        left / token_bytes as u64
+    );
     Ok(())
 }
 
@@ -137,7 +153,7 @@ pub(super) fn service(
     common: &Common,
     decoding: &Decoding,
     length: &ContextLength,
-    Load { parallel, prefill_chunk, image_tokens }: Load,
+    Load { parallel, prefill_chunk, images }: Load,
     config: EngineConfig,
 ) -> Result<Service> {
     let source = source(decoding)?;
@@ -159,19 +175,21 @@ pub(super) fn service(
     };
     config.check(architecture.context_length).map_err(|error| WrongCall(error.to_string()))?;
 
+    let image_tokens = images.tokens(length.context);
     let needs = Needs {
         context: length.context,
         parallel: parallel.unwrap_or(Needs::default().parallel),
         mtp: decoding.draft != Draft::Fixed(0),
         image_tokens,
         prefill_rows: prefill_chunk,
-        prompt_cache: config.prompt_cache_memory,
+        prompt_cache: config.prompt_cache_memory.unwrap_or(Needs::default().prompt_cache),
         ..Needs::default()
     };
     let (mut model, plan) = model(common, &source, &architecture, decoding, needs)?;
     if image_tokens > 0 && architecture.vision.is_some() {
         // Text is still worth serving.
-        let room = if plan.is_some() { Ok(()) } else { check_host_memory(&*tensors, |it| it == Section::Vision) };
+        let free = machine::free_memory().filter(|_| plan.is_none());
+        let room = check_host_memory(weight_bytes(&*tensors, |section| section == Section::Vision), 0, 0, free);
         if let Err(error) = room.and_then(|()| model.load_tower(&*tensors, image_tokens)) {
             warn(format_args!("images are refused, because the vision tower cannot be loaded: {error:#}"));
         }
@@ -182,7 +200,28 @@ pub(super) fn service(
         config.context = config.context.or(config.kv_memory.is_none().then_some(plan.context));
     }
     scaling.map_or(Ok(()), |scaling| model.scale_rope(scaling))?;
+    // What loading has freed counts as free. It is measured once, so that the engine comes to the same context.
+    allocator::give_back_freed_memory();
+    config.host_memory = FreeMemory::now().map(|free| free.resident as usize);
+    model.limit_image_tokens(images.tokens(Some(config.context_for(&model)?)));
     let service = Service::new(source.name(), Arc::new(model), &*tensors, config)?;
     allocator::give_back_freed_memory();
     Ok(service)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_context_that_memory_cannot_hold_is_refused_with_the_figures() {
+        let check = |context, free| check_host_memory(16 << 30, context, 64 << 10, free).map_err(|it| it.to_string());
+        assert_eq!([check(65_536, Some(20 << 30)), check(262_144, None)], [Ok(()), Ok(())]);
+        let message = check(262_144, Some(20 << 30)).unwrap_err();
+        assert!(
+            ["takes 16.00 GiB", "leave 4.00 GiB", "below 65536"].iter().all(|it| message.contains(it)),
+            "{message}"
+        );
+        assert!(check(2, Some(15 << 30)).unwrap_err().starts_with("the weights take 16.00 GiB"));
+    }
 }

@@ -59,7 +59,7 @@ fn needs(serving: &Serving, architecture: &Architecture) -> Result<Needs> {
         parallel,
         kv_type: serving.cards.kv_cache,
         mtp: architecture.mtp.is_some(),
-        image_tokens: serving.images.image_tokens,
+        image_tokens: serving.images.tokens(serving.context),
         split: serving.cards.split,
         prompt_cache: serving.prompt_cache.map_or(defaults.prompt_cache, |bytes| bytes as usize),
         ..defaults

@@ -39,15 +39,11 @@ pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
     let config = EngineConfig {
         queue_limit: arguments.queue.map_or(defaults.queue_limit, |count| count as usize),
         kv_memory: arguments.kv_memory.map(|bytes| bytes as usize),
-        prompt_cache_memory: arguments.prompt_cache.map_or(defaults.prompt_cache_memory, |bytes| bytes as usize),
+        prompt_cache_memory: arguments.prompt_cache.map(|bytes| bytes as usize),
         full_draft_vocabulary: arguments.full_draft_vocabulary,
         ..defaults
     };
-    let load = Load {
-        parallel: arguments.parallel,
-        prefill_chunk: arguments.prefill_chunk,
-        image_tokens: arguments.images.image_tokens,
-    };
+    let load = Load { parallel: arguments.parallel, prefill_chunk: arguments.prefill_chunk, images: arguments.images };
     template_worker::isolate_templates();
     let service = load::service(common, &decoding, &length, load, config)?.fetch_images_from(image_hosts);
     let (url, name, context) = (format!("http://{address}/v1"), service.name(), service.engine().context());

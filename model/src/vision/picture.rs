@@ -8,8 +8,12 @@ use image::metadata::Orientation::{Rotate90, Rotate90FlipH, Rotate270, Rotate270
 use image::{DynamicImage, ImageDecoder, ImageFormat, ImageReader, Limits, RgbImage};
 use sha2::{Digest, Sha256};
 
-/// Above the 50 million of a phone's full-size photo.
-pub const MAX_PIXELS: u64 = 64_000_000;
+use super::jpeg;
+
+/// What is decoded in full: above the 9248 x 6944 of a 64 megapixel phone.
+const MAX_PIXELS: usize = 65_000_000;
+/// Of a JPEG file that can be decoded at half its size or less.
+const MAX_REDUCED_PIXELS: usize = 4 * MAX_PIXELS;
 /// Of the longer side to the shorter, as in transformers.
 const MAX_ASPECT: u32 = 200;
 /// What a decoder may take besides the pixels, as for a colour profile or a frame that is larger than its canvas.
@@ -43,10 +47,13 @@ impl Picture {
         let (width, height) = {
             let mut decoder = decoder(&file)?;
             let (width, height) = decoder.dimensions();
+            let area = (width as usize).saturating_mul(height as usize);
             ensure!(
-                (1..=MAX_PIXELS).contains(&(u64::from(width) * u64::from(height))),
-                "it has {width} x {height} pixels, and the limit is {} million\nhint: scale it down",
-                MAX_PIXELS / 1_000_000
+                (1..=MAX_PIXELS).contains(&area) || area <= MAX_REDUCED_PIXELS && jpeg::can_reduce(&file),
+                "it has {width} x {height} pixels, and the limit is {} million, or {} million for a JPEG of one scan\n\
+                 hint: scale it down",
+                MAX_PIXELS / 1_000_000,
+                MAX_REDUCED_PIXELS / 1_000_000
             );
             ensure!(
                 width.max(height) <= MAX_ASPECT * width.min(height),
@@ -66,28 +73,42 @@ impl Picture {
         self.digest
     }
 
+    /// How many pixels it has.
+    pub fn area(&self) -> usize {
+        self.width * self.height
+    }
+
     /// Reads the rest of the file, to see that it can be.
     pub fn check(&self) -> Result<()> {
-        self.decode().map(drop)
+        self.decode(usize::MAX).map(drop)
     }
 
-    fn decode(&self) -> Result<DynamicImage> {
+    fn decode(&self, shrinkage: usize) -> Result<DynamicImage> {
+        let decode = || match self.area() {
+            ..=MAX_PIXELS => DynamicImage::from_decoder(decoder(&self.file)?).map_err(damaged),
+            _ => jpeg::reduced(&self.file, shrinkage).map(DynamicImage::from).map_err(damaged),
+        };
         // A decoder that panics has met a damaged file too.
-        catch_unwind(|| DynamicImage::from_decoder(decoder(&self.file)?).map_err(damaged))
-            .unwrap_or_else(|_| Err(damaged("it cannot be decoded")))
+        catch_unwind(decode).unwrap_or_else(|_| Err(damaged("it cannot be decoded")))
     }
 
-    /// The first frame, upright and on white.
-    pub(super) fn pixels(&self) -> Result<RgbImage> {
-        let mut image = self.decode()?;
+    /// The first frame, upright and on white. A huge one comes smaller, as suits a resizing to `width` by `height`.
+    pub(super) fn pixels(&self, width: usize, height: usize) -> Result<RgbImage> {
+        let image = self.decode((self.width / width).min(self.height / height))?;
+        // Turning makes a copy, so it waits until a pixel has three bytes.
+        let mut image = DynamicImage::from(on_white(image));
         decoder(&self.file)?.orientation().into_iter().for_each(|orientation| image.apply_orientation(orientation));
-        if !image.color().has_alpha() {
-            return Ok(image.into_rgb8());
-        }
-        let image = image.into_rgba8();
-        Ok(RgbImage::from_fn(image.width(), image.height(), |x, y| {
-            let [red, green, blue, alpha] = image.get_pixel(x, y).0.map(u32::from);
-            [red, green, blue].map(|level| ((level * alpha + 255 * (255 - alpha) + 127) / 255) as u8).into()
-        }))
+        Ok(image.into_rgb8())
     }
+}
+
+fn on_white(image: DynamicImage) -> RgbImage {
+    if !image.color().has_alpha() {
+        return image.into_rgb8();
+    }
+    let image = image.into_rgba8();
+    RgbImage::from_fn(image.width(), image.height(), |x, y| {
+        let [red, green, blue, alpha] = image.get_pixel(x, y).0.map(u32::from);
+        [red, green, blue].map(|level| ((level * alpha + 255 * (255 - alpha) + 127) / 255) as u8).into()
+    })
 }

@@ -11,6 +11,20 @@ use crate::text::read_json;
 /// The least and the most pixels in every release of the family.
 const DEFAULT_AREAS: (usize, usize) = (1 << 16, 1 << 24);
 
+/// A picture at the size that the tower reads.
+pub struct Scaled {
+    pub(super) grid: Grid,
+    /// Three bytes each, row by row.
+    pixels: Vec<u8>,
+}
+
+impl Scaled {
+    pub fn bytes(&self) -> usize {
+        self.pixels.len()
+    }
+}
+
+#[derive(Clone)]
 pub struct Processor {
     patch_size: usize,
     merge_size: usize,
@@ -38,17 +52,30 @@ impl Processor {
         };
         let (mean, deviation) = (per_channel("image_mean")?, per_channel("image_std")?);
         ensure!(deviation.iter().all(|&value| value > 0.0), "the image processor's `image_std` is not positive");
-        let token_pixels = (vision.patch_size * vision.merge_size).pow(2);
-        let most_pixels = area("max_pixels", "longest_edge").unwrap_or(DEFAULT_AREAS.1);
-        let most_pixels = most_pixels.min(most_tokens.saturating_mul(token_pixels)).max(token_pixels);
-        Ok(Self {
+        let mut processor = Self {
             patch_size: vision.patch_size,
             merge_size: vision.merge_size,
-            least_pixels: area("min_pixels", "shortest_edge").unwrap_or(DEFAULT_AREAS.0).clamp(1, most_pixels),
-            most_pixels,
+            least_pixels: area("min_pixels", "shortest_edge").unwrap_or(DEFAULT_AREAS.0),
+            most_pixels: area("max_pixels", "longest_edge").unwrap_or(DEFAULT_AREAS.1),
             mean,
             deviation,
-        })
+        };
+        processor.limit(most_tokens);
+        Ok(processor)
+    }
+
+    fn token_pixels(&self) -> usize {
+        (self.patch_size * self.merge_size).pow(2)
+    }
+
+    pub(super) fn limit(&mut self, most_tokens: usize) {
+        let token_pixels = self.token_pixels();
+        self.most_pixels = self.most_pixels.min(most_tokens.saturating_mul(token_pixels)).max(token_pixels);
+        self.least_pixels = self.least_pixels.clamp(1, self.most_pixels);
+    }
+
+    pub(super) fn most_tokens(&self) -> usize {
+        self.most_pixels / self.token_pixels()
     }
 
     /// The size to which a picture is scaled.
@@ -64,7 +91,7 @@ impl Processor {
         }
         .map(|tokens| (tokens as usize).max(1));
         // Rounding up can pass a low cap, which memory has been planned for.
-        let most_tokens = self.most_pixels / (side * side);
+        let most_tokens = self.most_tokens();
         let short = rows.min(columns).min(most_tokens.isqrt());
         let long = rows.max(columns).min(most_tokens / short);
         if rows <= columns { Grid { rows: short, columns: long } } else { Grid { rows: long, columns: short } }
@@ -79,11 +106,17 @@ impl Processor {
         })
     }
 
+    /// Decodes and resizes a picture, which for a large photo takes seconds.
+    pub fn scale(&self, picture: &Picture) -> Result<Scaled> {
+        let grid = self.grid(picture);
+        let [height, width] = [grid.rows, grid.columns].map(|tokens| tokens * self.merge_size * self.patch_size);
+        Ok(Scaled { grid, pixels: resize(&picture.pixels(width, height)?, width, height) })
+    }
+
     /// The values of each patch, by channel, row and column. Unlike transformers', they are of one frame.
-    pub fn patches(&self, picture: &Picture) -> Result<Vec<f32>> {
-        let (grid, size) = (self.grid(picture), self.patch_size);
-        let [height, width] = [grid.rows, grid.columns].map(|tokens| tokens * self.merge_size * size);
-        let pixels = resize(&picture.pixels()?, width, height);
+    pub fn patches(&self, &Scaled { grid, ref pixels }: &Scaled) -> Vec<f32> {
+        let size = self.patch_size;
+        let width = grid.columns * self.merge_size * size;
         let mut values = Vec::with_capacity(pixels.len());
         for (row, column) in self.places(grid) {
             for (channel, y) in (0..3).flat_map(|channel| (0..size).map(move |y| (channel, y))) {
@@ -92,6 +125,6 @@ impl Processor {
                 values.extend(line[channel..].iter().step_by(3).map(|&level| (f32::from(level) - mean) / deviation));
             }
         }
-        Ok(values)
+        values
     }
 }

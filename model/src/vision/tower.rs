@@ -8,7 +8,7 @@ use qconv_format::{Section, TensorSource, TensorSpec, Vision};
 use qconv_kernels::vision::{Gelu, MAX_HEAD_SIZE, VisionOps};
 use qconv_kernels::{DType, Device, DeviceError, Matrix, Precision, WeightShape, Weights};
 
-use super::{Grid, Picture, Processor};
+use super::{Grid, Processor, Scaled};
 use crate::section::one_each;
 
 const NORM_EPS: f32 = 1e-6;
@@ -105,13 +105,24 @@ impl Tower {
         &self.processor
     }
 
-    pub fn begin(&self, picture: &Picture) -> Result<Encoding> {
-        let (grid, values) = (self.processor.grid(picture), self.processor.patches(picture)?);
+    pub(crate) fn limit(&mut self, most_tokens: usize) {
+        self.processor.limit(most_tokens);
+    }
+
+    /// The most that a picture takes on the device, for a model of this width.
+    pub fn scratch_bytes(&self, hidden_size: usize) -> usize {
+        let (kept, in_block) = scratch(&self.shape, hidden_size, self.processor.most_tokens());
+        kept + in_block
+    }
+
+    pub fn begin(&self, picture: &Scaled) -> Encoding {
+        let grid = picture.grid;
+        let values = self.processor.patches(picture);
         let (device, patches) = (&self.device, grid.tokens() * self.shape.merge_size.pow(2));
         let mut residual = device.upload(patches, self.shape.width, self.position_embeddings(grid));
         let rotary = device.upload(patches, self.shape.width / self.shape.heads, self.angles(grid));
         self.add_linear(&mut residual, "v.patch_embd", &device.upload(patches, values.len() / patches, values));
-        Ok(Encoding { residual, rotary, blocks_done: 0 })
+        Encoding { residual, rotary, blocks_done: 0 }
     }
 
     /// Runs one block, so that other work can go on in between. After the last, gives the picture's rows.

@@ -161,7 +161,7 @@ impl Bench<'_> {
             kv_type: self.options.kv_type,
             // All streams start in the same step.
             prefill_chunk: chunk.max(streams * self.lead_in),
-            prompt_cache_memory: 0,
+            prompt_cache_memory: Some(0),
             ..defaults
         };
         Engine::start(self.model.clone(), config)

@@ -2,12 +2,16 @@
 
 use anyhow::{Result, ensure};
 use qconv_kernels::PAGE_TOKENS;
+use qconv_model::plan::Needs;
 use qconv_model::{Model, Room};
 
 use super::memory::{Limits, pages_for};
-use super::{Draft, EngineConfig, MAX_DRAFTS};
+use super::{Draft, EngineConfig, FreeMemory, MAX_DRAFTS};
 
-const DEFAULT_KV_MEMORY: usize = 4 << 30;
+/// The context that is taken from free memory is no shorter than this, unless the model's limit is.
+pub const SHORT_CONTEXT: usize = 4096;
+/// Stands for the free memory of a system that does not say.
+const ASSUMED_MEMORY: usize = 8 << 30;
 /// The cache is searched entry by entry.
 const MAX_CACHE_ENTRIES: usize = 256;
 const MAX_PARALLEL: usize = 4096;
@@ -34,27 +38,76 @@ impl EngineConfig {
         }
         Ok(())
     }
+
+    /// The context that an engine would have with these settings.
+    pub fn context_for(&self, model: &Model) -> Result<usize> {
+        Ok(Budget::new(model, self)?.context)
+    }
+}
+
+struct Budget {
+    context: usize,
+    /// For running requests.
+    pages: usize,
+    cache_bytes: usize,
+}
+
+/// What the host can give to keys, values and saved states.
+fn spare_bytes(model: &Model, config: &EngineConfig) -> usize {
+    let measured = || FreeMemory::now().map(|free| free.resident as usize);
+    let free = config.host_memory.or_else(measured).unwrap_or(ASSUMED_MEMORY);
+    let tower = model.tower().map_or(0, |tower| tower.scratch_bytes(model.architecture().hidden_size));
+    // A fifth is left for steps, requests and other programs.
+    (free - free / 5).saturating_sub(config.parallel * model.slot_bytes() + tower)
+}
+
+/// The pages of running requests and the bytes of the prompt cache on the CPU.
+///
+/// Each gets a quarter of what is spare, so that a small model does not grow to fill a large machine. A whole context
+/// can have the other half too.
+fn share_host(model: &Model, config: &EngineConfig, page_bytes: usize) -> (usize, usize) {
+    let spare = spare_bytes(model, config);
+    let limit = model.architecture().context_length;
+    let uncached = spare.saturating_sub(config.prompt_cache_memory.unwrap_or(spare / 4));
+    let longest = pages_for(limit).min((uncached / page_bytes).max(pages_for(SHORT_CONTEXT)));
+    let shared = uncached.min(spare / 4) / page_bytes;
+    let default_pages = config.context.map_or(longest, pages_for).max(shared);
+    let pages = config.kv_memory.map_or(default_pages, |bytes| bytes / page_bytes);
+    (pages, config.prompt_cache_memory.unwrap_or(spare.saturating_sub(pages * page_bytes).min(spare / 4)))
+}
+
+impl Budget {
+    fn new(model: &Model, config: &EngineConfig) -> Result<Self> {
+        config.check(model.architecture().context_length)?;
+        let page_bytes = model.page_bytes(config.kv_type).max(1);
+        let needed = pages_for(config.context.unwrap_or(2));
+        let (pages, cache_bytes) = match model.room() {
+            None => share_host(model, config, page_bytes),
+            Some(room) => (
+                config.kv_memory.map_or(room.pages, |bytes| room.pages.min(bytes / page_bytes)),
+                config.prompt_cache_memory.unwrap_or(Needs::default().prompt_cache),
+            ),
+        };
+        let pages = pages.min(MAX_PAGES);
+        ensure!(
+            pages >= needed,
+            "the context needs {} bytes of keys and values, but the limit is {}\nhint: lower --context, or raise --kv-memory",
+            needed * page_bytes,
+            pages * page_bytes
+        );
+        let context = config.context.unwrap_or(model.architecture().context_length.min(pages * PAGE_TOKENS));
+        Ok(Self { context, pages, cache_bytes })
+    }
 }
 
 /// The context length, and the limits of the pools.
 pub(super) fn divide(model: &Model, config: &EngineConfig, uses_head: bool) -> Result<(usize, Limits)> {
-    config.check(model.architecture().context_length)?;
+    let Budget { context, pages, cache_bytes: budget } = Budget::new(model, config)?;
     let page_bytes = model.page_bytes(config.kv_type).max(1);
-    let needed = pages_for(config.context.unwrap_or(2));
-    let pages = config.kv_memory.map_or(needed.max(DEFAULT_KV_MEMORY / page_bytes), |bytes| bytes / page_bytes);
     let room = model.room().unwrap_or(Room { pages: 2 * MAX_PAGES, slots: usize::MAX, prefill_rows: 0 });
-    let pages = if model.room().is_some() && config.kv_memory.is_none() { room.pages } else { pages.min(room.pages) };
-    let pages = pages.min(MAX_PAGES);
-    ensure!(
-        pages >= needed,
-        "the context needs {} bytes of keys and values, but the limit is {}\nhint: lower --context, or raise --kv-memory",
-        needed * page_bytes,
-        pages * page_bytes
-    );
-    let context = config.context.unwrap_or(model.architecture().context_length.min(pages * PAGE_TOKENS));
 
     // Snapshots get most of the cache's budget, as entries can also borrow idle pages.
-    let (budget, slot_bytes) = (config.prompt_cache_memory, model.slot_bytes());
+    let slot_bytes = model.slot_bytes();
     let affordable = (budget - budget / 4).checked_div(slot_bytes).unwrap_or(budget);
     let cache_entries = affordable.min(MAX_CACHE_ENTRIES).min(room.slots.saturating_sub(config.parallel));
     if cache_entries == 0 && budget > 0 {

@@ -42,7 +42,7 @@ impl fmt::Display for Draft {
 /// The settings of an [`Engine`](super::Engine). Of these, only `kv_type` can change a reply's tokens.
 #[derive(Clone, Debug)]
 pub struct EngineConfig {
-    /// The most tokens of a prompt and its reply together. `None` is the model's limit, or what `kv_memory` holds.
+    /// The most tokens of a prompt and its reply together. `None` is the model's limit, or what memory holds.
     pub context: Option<usize>,
     /// How many requests run at once.
     pub parallel: usize,
@@ -52,10 +52,13 @@ pub struct EngineConfig {
     pub kv_type: KvType,
     /// The most prompt tokens in one step, which bounds how long a new prompt holds up running replies.
     pub prefill_chunk: usize,
-    /// Bytes of keys and values for running requests. `None` is 4 GiB, or what `context` needs if that is more.
+    /// Bytes of keys and values for running requests. `None` is what the context needs, or a share of `host_memory`.
     pub kv_memory: Option<usize>,
-    /// Bytes of keys, values and recurrent states kept for later prompts. 0 turns the prompt cache off.
-    pub prompt_cache_memory: usize,
+    /// Bytes of keys, values and recurrent states kept for later prompts. 0 turns the prompt cache off, and
+    /// `None` is a share of `host_memory`.
+    pub prompt_cache_memory: Option<usize>,
+    /// The free bytes that those defaults come from on the CPU. `None` is what the machine has when the engine starts.
+    pub host_memory: Option<usize>,
     /// Whether the MTP head chooses among all tokens, not only the common ones and those of the context.
     pub full_draft_vocabulary: bool,
     /// Rows of the output head that the tokenizer has no token for. They are never sampled.
@@ -72,7 +75,8 @@ impl Default for EngineConfig {
             kv_type: KvType::default(),
             prefill_chunk: 256,
             kv_memory: None,
-            prompt_cache_memory: 2 << 30,
+            prompt_cache_memory: None,
+            host_memory: None,
             full_draft_vocabulary: false,
             ids_without_token: Vec::new(),
         }

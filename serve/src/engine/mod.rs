@@ -4,6 +4,7 @@ mod answers;
 mod budget;
 mod config;
 mod depth;
+mod host;
 mod lookup;
 mod memory;
 mod mtp;
@@ -12,6 +13,7 @@ mod pool;
 mod prompt_cache;
 mod request;
 mod runner;
+mod scaling;
 mod scheduler;
 mod sequence;
 mod stats;
@@ -25,12 +27,16 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+pub use budget::SHORT_CONTEXT;
 pub use config::{Draft, EngineConfig, MAX_DRAFTS};
 pub(crate) use depth::WARM_UP_STEPS;
+pub use host::FreeMemory;
 pub(crate) use pictures::Pictures;
 use qconv_model::{CacheSize, Model};
 pub use request::{Event, Failure, FinishReason, Reply, Request, SubmitError, Token, Usage};
 use runner::{Drafter, Runner};
+use scaling::Background;
+pub(crate) use scaling::{PictureFile, Scaler};
 use scheduler::Scheduler;
 use sequence::Sequence;
 pub use stats::{PoolStats, Stats};
@@ -61,7 +67,8 @@ impl Engine {
 
         let mailbox = Arc::new(Mailbox::default());
         let scheduler = Scheduler::new(limits, config.prefill_chunk);
-        let worker = Worker::new(mailbox.clone(), scheduler, Runner { model, cache, drafter }, config.draft);
+        let runner = Runner { model, cache, drafter, background: Background::default() };
+        let worker = Worker::new(mailbox.clone(), scheduler, runner, config.draft);
         let thread = thread::Builder::new().name("engine".into()).spawn(|| worker.run());
         Ok(Self {
             mailbox,

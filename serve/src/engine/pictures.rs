@@ -3,11 +3,14 @@
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::Result;
 use qconv_kernels::{Device, Matrix};
 use qconv_model::Segment;
-use qconv_model::vision::{Encoding, Layout, Picture, Position, Tower};
+use qconv_model::vision::{Encoding, Layout, Position, Tower};
+
+use super::scaling::{Background, PictureFile};
 
 /// No token id has this bit.
 const PICTURE_KEY: u32 = 1 << 31;
@@ -17,7 +20,7 @@ const PICTURE_KEY: u32 = 1 << 31;
 pub(crate) struct Pictures {
     pub layout: Layout,
     /// In the layout's order.
-    pub files: Vec<Arc<Picture>>,
+    pub files: Vec<Arc<PictureFile>>,
 }
 
 impl Pictures {
@@ -25,7 +28,7 @@ impl Pictures {
     pub(super) fn keys(&self, prompt: &[u32]) -> Vec<u32> {
         let mut keys = prompt.to_vec();
         for (&(start, grid), file) in self.layout.0.iter().zip(&self.files) {
-            let digest = file.digest();
+            let digest = file.picture.digest();
             let words = digest.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word) | PICTURE_KEY);
             keys[start..][..grid.tokens()].iter_mut().zip(words.cycle()).for_each(|(key, word)| *key = word);
         }
@@ -59,10 +62,22 @@ impl Sight {
         self.encoding.is_some()
     }
 
-    /// Takes the next unseen picture through one more block of the tower.
-    pub(super) fn look(&mut self, tower: &Tower, index: usize) -> Result<()> {
+    /// Takes the next unseen picture through one more block of the tower, if its pixels are there within `patience`.
+    pub(super) fn look(
+        &mut self,
+        tower: &Tower,
+        index: usize,
+        background: &mut Background,
+        patience: Duration,
+    ) -> Result<()> {
         let Some((number, _)) = self.next_unseen(index) else { return Ok(()) };
-        let mut encoding = self.encoding.take().map_or_else(|| tower.begin(&self.pictures.files[number]), Ok)?;
+        let mut encoding = match self.encoding.take() {
+            Some(encoding) => encoding,
+            None => match background.scale(&self.pictures.files[number], patience)? {
+                Some(scaled) => tower.begin(&scaled),
+                None => return Ok(()),
+            },
+        };
         match tower.advance(&mut encoding)? {
             Some(rows) => drop(self.rows.insert(number, rows)),
             None => self.encoding = Some(encoding),

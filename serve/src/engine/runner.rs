@@ -1,7 +1,7 @@
 //! Does on the model what the scheduler has planned.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use qconv_kernels::Matrix;
@@ -13,6 +13,7 @@ use super::depth::Round;
 use super::memory::{Memory, Restore};
 use super::mtp::{Head, unread_rows};
 use super::prompt_cache::Place;
+use super::scaling::Background;
 use super::scheduler::Work;
 use super::sequence::Sequence;
 use super::{Failure, MAX_DRAFTS, lookup, pictures};
@@ -31,6 +32,7 @@ pub(super) struct Runner {
     pub model: Arc<Model>,
     pub cache: Cache,
     pub drafter: Drafter,
+    pub background: Background,
 }
 
 impl Runner {
@@ -60,8 +62,9 @@ impl Runner {
     }
 
     /// Works on the picture that a sequence waits for.
-    pub(super) fn look(&mut self, sequence: &mut Sequence) -> Result<()> {
-        sequence.sight.look(self.model.tower().context("the model has no vision tower")?, sequence.computed)
+    pub(super) fn look(&mut self, sequence: &mut Sequence, patience: Duration) -> Result<()> {
+        let tower = self.model.tower().context("the model has no vision tower")?;
+        sequence.sight.look(tower, sequence.computed, &mut self.background, patience)
     }
 
     /// Drafts, makes one pass through the model for the whole plan, and samples.

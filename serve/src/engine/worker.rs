@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use qconv_kernels::DeviceError;
@@ -18,6 +18,8 @@ use super::{Draft, Failure, Stats};
 /// The MTP head is reported as broken if, after this many checked drafts, under one in `BROKEN_RATIO` was right.
 const CHECKS_BEFORE_WARNING: usize = 16;
 const BROKEN_RATIO: usize = 20;
+/// How long an engine with nothing else to do waits for a picture's pixels before it looks for new requests.
+const PICTURE_POLL: Duration = Duration::from_millis(5);
 
 /// What the handle and the thread share.
 #[derive(Default)]
@@ -68,10 +70,10 @@ impl Worker {
                 self.stop(index);
             }
             self.admit();
-            self.step();
+            let patience = if self.step() { Duration::ZERO } else { PICTURE_POLL };
             self.retire();
             if let Some(index) = self.scheduler.next_to_look() {
-                self.guard(&[index], |runner, scheduler| runner.look(&mut scheduler.running[index]));
+                self.guard(&[index], |runner, scheduler| runner.look(&mut scheduler.running[index], patience));
             }
         }
     }
@@ -108,14 +110,15 @@ impl Worker {
         }
     }
 
-    fn step(&mut self) {
+    /// False if there was nothing to compute.
+    fn step(&mut self) -> bool {
         let plan = self.scheduler.plan(self.depth.choose(self.scheduler.decoding()));
         let members: Vec<usize> = plan.iter().map(|work| work.index).collect();
         if members.is_empty() {
-            return;
+            return false;
         }
         let Some(round) = self.guard(&members, |runner, scheduler| runner.step(&mut scheduler.running, &plan)) else {
-            return;
+            return true;
         };
         self.scheduler.count_rows(plan.iter().map(|work| work.rows).sum::<usize>() + round.drafts);
         self.depth.record(round);
@@ -125,6 +128,7 @@ impl Worker {
                 self.save(index, place);
             }
         }
+        true
     }
 
     fn save(&mut self, index: usize, place: Place) {

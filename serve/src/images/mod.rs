@@ -14,7 +14,7 @@ use qconv_model::{Model, Tokenizer};
 use remote::Allowance;
 pub use remote::ImageHosts;
 
-use crate::engine::Pictures;
+use crate::engine::{PictureFile, Pictures, Scaler};
 use crate::request::Image;
 use crate::{ErrorKind, RequestError};
 
@@ -25,6 +25,8 @@ const REMEMBERED: usize = 4 * MAX_IMAGES;
 pub(crate) struct Images {
     model: Arc<Model>,
     placeholder: Option<u32>,
+    /// Set if the model has its tower.
+    scaler: Option<Arc<Scaler>>,
     pub hosts: ImageHosts,
     /// Digests, the latest last.
     sound: Mutex<VecDeque<[u8; 32]>>,
@@ -41,7 +43,8 @@ fn unusable(image: &Image, error: anyhow::Error) -> RequestError {
 impl Images {
     pub fn new(model: Arc<Model>, tokenizer: &Tokenizer) -> Self {
         let placeholder = tokenizer.added_token(PLACEHOLDER);
-        Self { model, placeholder, hosts: ImageHosts::default(), sound: Mutex::default() }
+        let scaler = model.tower().map(|tower| Arc::new(Scaler::new(tower.processor().clone())));
+        Self { model, placeholder, scaler, hosts: ImageHosts::default(), sound: Mutex::default() }
     }
 
     /// Refuses what can be refused without a look at any file.
@@ -66,7 +69,8 @@ impl Images {
 
     /// Reads the headers of admitted images, and repeats each one's placeholder in the `prompt` for each of its rows.
     pub fn place(&self, images: &[&Image], prompt: Vec<u32>) -> Result<(Vec<u32>, Pictures), RequestError> {
-        let Some((first, (processor, placeholder))) = images.first().zip(self.reader()) else {
+        let (Some(first), Some((processor, placeholder)), Some(scaler)) = (images.first(), self.reader(), &self.scaler)
+        else {
             return Ok((prompt, Pictures::default()));
         };
         let texts: Vec<&[u32]> = prompt.split(|&token| token == placeholder).collect();
@@ -80,7 +84,7 @@ impl Images {
             let picture = Picture::open(self.file(image, &mut allowance)?).map_err(|error| unusable(image, error))?;
             let grid = processor.grid(&picture);
             pictures.layout.0.push((tokens.len(), grid));
-            pictures.files.push(Arc::new(picture));
+            pictures.files.push(Arc::new(PictureFile { picture, scaler: scaler.clone() }));
             tokens.extend(repeat_n(placeholder, grid.tokens()).chain(text.iter().copied()));
         }
         Ok((tokens, pictures))
@@ -97,20 +101,24 @@ impl Images {
         file.map_err(|error| unusable(image, error))
     }
 
-    /// Decodes each picture, so that a broken one is refused before its reply begins.
+    /// Decodes each picture, so that a broken one is refused before its reply begins, and the engine finds its pixels.
     pub fn check(&self, images: &[&Image], pictures: &Pictures) -> Result<(), RequestError> {
+        images.iter().zip(&pictures.files).try_for_each(|(image, file)| self.check_one(image, file))
+    }
+
+    /// Can take seconds.
+    pub fn check_one(&self, image: &Image, file: &PictureFile) -> Result<(), RequestError> {
         let sound = || self.sound.lock().unwrap_or_else(PoisonError::into_inner);
-        for (image, picture) in images.iter().zip(&pictures.files) {
-            if sound().contains(&picture.digest()) {
-                continue;
-            }
-            picture.check().map_err(|error| unusable(image, error))?;
-            let mut sound = sound();
-            if sound.len() == REMEMBERED {
-                sound.pop_front();
-            }
-            sound.push_back(picture.digest());
+        let digest = file.picture.digest();
+        if sound().contains(&digest) {
+            return Ok(());
         }
+        file.scale().map_err(|error| unusable(image, error))?;
+        let mut sound = sound();
+        if sound.len() == REMEMBERED {
+            sound.pop_front();
+        }
+        sound.push_back(digest);
         Ok(())
     }
 }

@@ -105,7 +105,7 @@ fn filling_the_heads_cache_computes_only_keys_and_values() {
 fn the_head_drafts_the_same_from_the_cache() {
     let (model, cases) = (load_exact(&fixture()), expected::<Vec<Case>>(&fixture(), "free_text.json"));
     let request = |case: &Case, given: usize| greedy(&[&case.prompt_ids, &case.completion_ids[..given]].concat(), 24);
-    let cold = start(&model, EngineConfig { prompt_cache_memory: 0, ..exact(2) });
+    let cold = start(&model, EngineConfig { prompt_cache_memory: Some(0), ..exact(2) });
     let warm = start(&model, exact(2));
     for case in &cases[..4] {
         run(&warm, &request(case, 0));
@@ -177,7 +177,7 @@ fn drafts_read_a_part_of_a_large_output_head() {
 fn a_step_reads_each_weight_once_for_all_sequences_and_drafts() {
     let probe = Probe::new(|_, _| ());
     let model = load_on(probe.clone(), &Synthetic::new(tiny_moe(), 1));
-    let engine = start(&model, EngineConfig { prompt_cache_memory: 0, ..config(Draft::Fixed(1)) });
+    let engine = start(&model, EngineConfig { prompt_cache_memory: Some(0), ..config(Draft::Fixed(1)) });
     let mut rng = Rng::with_seed(1);
     let requests = (0..8).map(|_| greedy(&random_ids(&mut rng, 5), 10));
     engine.submit_all(requests.collect()).unwrap().into_iter().for_each(|reply| drop(read(reply)));

@@ -35,7 +35,7 @@ fn guarded(config: EngineConfig) -> EngineConfig {
 }
 
 fn plain() -> EngineConfig {
-    guarded(EngineConfig { parallel: 1, prompt_cache_memory: 0, ..config(Draft::Fixed(0)) })
+    guarded(EngineConfig { parallel: 1, prompt_cache_memory: Some(0), ..config(Draft::Fixed(0)) })
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn a_thousand_requests_with_cancellations_and_faults_lose_nothing() {
     let limits = EngineConfig {
         context: Some(80),
         kv_memory: Some(8 * page_bytes),
-        prompt_cache_memory,
+        prompt_cache_memory: Some(prompt_cache_memory),
         ..config(Draft::Fixed(2))
     };
     // In this order, a failure drops the turnstile first.

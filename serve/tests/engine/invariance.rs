@@ -34,7 +34,8 @@ fn check(model: &Arc<Model>, prompts: &[Vec<u32>], kv_type: KvType, seed: u64, l
         ..greedy(prompt, rng.usize(20..50))
     };
     let requests: Vec<Request> = prompts.iter().map(request).collect();
-    let plain = start(model, EngineConfig { parallel: 1, prompt_cache_memory: 0, kv_type, ..config(Draft::Fixed(0)) });
+    let plain =
+        start(model, EngineConfig { parallel: 1, prompt_cache_memory: Some(0), kv_type, ..config(Draft::Fixed(0)) });
     let solo: Vec<Outcome> = requests.iter().map(|request| run(&plain, request)).collect();
     assert!(solo.iter().all(|outcome| outcome.reason.is_some()));
 

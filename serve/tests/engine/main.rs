@@ -1,6 +1,7 @@
 //! The engine on real models, at the level of tokens.
 
 mod bench;
+mod budget;
 mod cards;
 mod drafting;
 mod faults;

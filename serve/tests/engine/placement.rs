@@ -100,7 +100,7 @@ pub fn check_replies(model: &Arc<Model>, name: &str) {
     let alone = requests.each_ref().map(|request| run(&plain, request));
     let engine = start(
         model,
-        EngineConfig { parallel: 2, context: Some(64), prompt_cache_memory: 8 << 20, ..config(Draft::Fixed(2)) },
+        EngineConfig { parallel: 2, context: Some(64), prompt_cache_memory: Some(8 << 20), ..config(Draft::Fixed(2)) },
     );
     let mut outcomes: Vec<_> = engine.submit_all(requests.to_vec()).unwrap().into_iter().map(read).collect();
     outcomes.push(run(&engine, &requests[0]));

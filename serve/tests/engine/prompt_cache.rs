@@ -57,7 +57,8 @@ impl Chat {
 fn thirty_turns(snapshots: usize) -> Chat {
     let model = load(&miniature(Family::Qwen35, 64));
     let prompt_cache_memory = snapshots * model.slot_bytes() * 4 / 3 + 4;
-    let engine = start(&model, EngineConfig { prompt_cache_memory, ..config(Draft::Fixed(2)) });
+    let engine =
+        start(&model, EngineConfig { prompt_cache_memory: Some(prompt_cache_memory), ..config(Draft::Fixed(2)) });
     let mut chat = Chat { engine, plain: plain_engine(&model), messages: Vec::new() };
     let (mut rng, mut header) = (Rng::with_seed(1), 0);
     for turn in 0..30 {

@@ -137,7 +137,7 @@ pub fn miniature(family: Family, vocab_size: usize) -> Synthetic {
 }
 
 pub fn config(draft: Draft) -> EngineConfig {
-    EngineConfig { context: Some(2048), draft, prompt_cache_memory: 64 << 20, ..EngineConfig::default() }
+    EngineConfig { context: Some(2048), draft, prompt_cache_memory: Some(64 << 20), ..EngineConfig::default() }
 }
 
 pub fn start(model: &Arc<Model>, config: EngineConfig) -> Engine {
@@ -146,7 +146,7 @@ pub fn start(model: &Arc<Model>, config: EngineConfig) -> Engine {
 
 /// An engine with nothing that could change a reply.
 pub fn plain_engine(model: &Arc<Model>) -> Engine {
-    start(model, EngineConfig { parallel: 1, prompt_cache_memory: 0, ..config(Draft::Fixed(0)) })
+    start(model, EngineConfig { parallel: 1, prompt_cache_memory: Some(0), ..config(Draft::Fixed(0)) })
 }
 
 pub fn greedy(prompt: &[u32], max_tokens: usize) -> Request {

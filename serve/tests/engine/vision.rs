@@ -44,9 +44,10 @@ fn check(device: Arc<dyn Device>, model: &Path, most_tokens: usize, folder: &Pat
         let (grid, start) = (tower.processor().grid(&picture), (end..).find(|&at| tokens[at] == IMAGE_PAD).unwrap());
         layout.0.push((start, grid));
         end = start + grid.tokens();
+        let scaled = tower.processor().scale(&picture).unwrap();
         // transformers has each channel of a patch twice, for its two frames.
-        pixels.extend(tower.processor().patches(&picture).unwrap().chunks(16 * 16).flat_map(|it| it.repeat(2)));
-        let mut encoding = tower.begin(&picture).unwrap();
+        pixels.extend(tower.processor().patches(&scaled).chunks(16 * 16).flat_map(|it| it.repeat(2)));
+        let mut encoding = tower.begin(&scaled);
         features.extend((0..).find_map(|_| tower.advance(&mut encoding).unwrap()).unwrap());
         if file.tensor("vision_last_block").is_ok() {
             compare(&file, "vision_last_block", &device.download(encoding.residual()).unwrap(), LIMIT);

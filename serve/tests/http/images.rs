@@ -108,7 +108,8 @@ fn batching_drafting_preempting_and_the_cache_change_no_reply() {
         with(show(&urls), json!({"logprobs": true, "ignore_eos": true, "max_tokens": 40}))
     };
     let requests = [&[0][..], &[1], &[0, 1], &[1, 0], &[0, 2, 0], &[]].map(request);
-    let plain = capped(12, EngineConfig { draft: Draft::Fixed(0), parallel: 1, prompt_cache_memory: 0, ..config() });
+    let plain =
+        capped(12, EngineConfig { draft: Draft::Fixed(0), parallel: 1, prompt_cache_memory: Some(0), ..config() });
     let alone = requests.each_ref().map(|request| plain.post(CHAT, request).json(200)["choices"].take());
     assert!((1..alone.len()).all(|index| !alone[..index].contains(&alone[index])));
 
@@ -172,6 +173,52 @@ fn empty_gif(width: u16, height: u16) -> Vec<u8> {
     [&b"GIF89a"[..], &width.to_le_bytes(), &height.to_le_bytes(), &[0x80, 0, 0], &[0; 6], &frame].concat()
 }
 
+/// A grey JPEG of this size. Each block takes two bits, for no change of level and for its end.
+fn grey_jpeg(width: u16, height: u16, is_progressive: bool) -> Vec<u8> {
+    let segment = |marker: u8, body: &[u8]| [&[0xFF, marker, 0, body.len() as u8 + 2], body].concat();
+    let one_code = |class: u8| segment(0xC4, &[&[class, 1][..], &[0; 16]].concat());
+    let frame = [&[8][..], &height.to_be_bytes(), &width.to_be_bytes(), &[1, 1, 0x11, 0]].concat();
+    let blocks = usize::from(width.div_ceil(8)) * usize::from(height.div_ceil(8));
+    let parts = [
+        vec![0xFF, 0xD8],
+        segment(0xDB, &[&[0][..], &[1; 64]].concat()),
+        segment(if is_progressive { 0xC2 } else { 0xC0 }, &frame),
+        one_code(0),
+        one_code(0x10),
+        segment(0xDA, &[1, 1, 0, 0, if is_progressive { 0 } else { 63 }, 0]),
+        vec![0; blocks.div_ceil(4)],
+        vec![0xFF, 0xD9],
+    ];
+    parts.concat()
+}
+
+#[test]
+fn a_screenshot_keeps_its_size_and_every_phones_photo_is_taken() {
+    let tokens = |width, height, is_progressive| {
+        let request = show(&[data_url(&grey_jpeg(width, height, is_progressive))]);
+        let tokens = SHARED.post("/tokenize", &request).json(200)["tokens"].take();
+        tokens.as_array().unwrap().iter().filter(|&token| token == 1992).count()
+    };
+    assert_eq!(tokens(1920, 1080, false), 60 * 34);
+    for (width, height, is_progressive) in [(9248, 6944, true), (12_000, 9000, false), (16_384, 12_288, false)] {
+        assert_eq!(tokens(width, height, is_progressive), 52 * 39);
+    }
+    for file in [grey_jpeg(12_000, 9000, true), grey_jpeg(20_000, 15_000, false)] {
+        assert_refused(&SHARED, &[data_url(&file)], "260 million for a JPEG of one scan");
+    }
+}
+
+#[test]
+fn a_photo_too_large_to_decode_in_full_is_seen_as_a_small_one_is() {
+    let server = capped(12, config());
+    let [large, small] = [(9376, 7032), (128, 96)].map(|(width, height)| {
+        let request =
+            with(show(&[data_url(&grey_jpeg(width, height, false))]), json!({"logprobs": true, "max_tokens": 2}));
+        server.post(CHAT, &request).json(200)["choices"].take()
+    });
+    assert_eq!(large, small);
+}
+
 #[test]
 fn a_bad_image_fails_its_own_request_and_is_named() {
     let (good, file) = (data_url(&circle()), circle());
@@ -182,7 +229,7 @@ fn a_bad_image_fails_its_own_request_and_is_named() {
         (data_url(b""), "not PNG, JPEG, WebP or GIF"),
         ("data:image/png;base64,@@@@".into(), "not base64"),
         ("data:,".into(), "not base64"),
-        (data_url(&empty_gif(65_535, 65_535)), "the limit is 64 million"),
+        (data_url(&empty_gif(65_535, 65_535)), "the limit is 65 million"),
         (data_url(&empty_gif(1, 201)), "at most 200 times"),
         (format!("file://{}", fixture().join("expected/image.png").display()), "not `data:`"),
     ] {

@@ -164,7 +164,7 @@ fn each_turn_of_a_long_chat_recomputes_only_from_the_first_changed_message() {
             Some(json!({"role": "assistant", "content": format!("It is {turn}."), "reasoning_content": "Now I know."}));
     }
 
-    let cold = serve("tiny-dense", EngineConfig { prompt_cache_memory: 0, ..config() });
+    let cold = serve("tiny-dense", EngineConfig { prompt_cache_memory: Some(0), ..config() });
     let [warm, cold] = [&chat.server, &cold].map(|server| server.post(CHAT, &chat.request()).json(200));
     assert_eq!(cold["usage"]["prompt_tokens_details"]["cached_tokens"], 0);
     assert_eq!(warm["choices"], cold["choices"]);

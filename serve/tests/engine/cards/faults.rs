@@ -130,7 +130,8 @@ fn a_card_without_room_for_a_module_is_full_and_not_lost() {
 fn after_a_sticky_error_the_engine_fails_every_request_and_stops() {
     emulated("86:64").with("EMULATED_FAULT", "sticky:400").run(|mut cards| {
         let model = load_on(Arc::new(cards.remove(0)), &miniature(Family::Qwen35, 32));
-        let engine = start(&model, EngineConfig { parallel: 1, prompt_cache_memory: 0, ..config(Draft::Fixed(1)) });
+        let engine =
+            start(&model, EngineConfig { parallel: 1, prompt_cache_memory: Some(0), ..config(Draft::Fixed(1)) });
         for outcome in engine.submit_all(vec![greedy(&[1, 2], 100); 2]).unwrap().into_iter().map(read) {
             assert!(
                 matches!(&outcome.failure, Some(Failure::Internal(reason)) if reason.contains("ILLEGAL_ADDRESS")),

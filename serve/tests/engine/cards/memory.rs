@@ -105,7 +105,7 @@ fn every_launch_of_every_real_config_is_within_the_drivers_limits() {
                 let config = EngineConfig {
                     parallel: 3,
                     context: Some(1024),
-                    prompt_cache_memory: 0,
+                    prompt_cache_memory: Some(0),
                     ..config(Draft::Fixed(3))
                 };
                 let requests = vec![greedy(&[1; 300], 1), greedy(&[2; 3], 12), greedy(&[3; 3], 3)];

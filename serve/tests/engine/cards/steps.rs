@@ -39,7 +39,7 @@ fn filling_the_heads_cache_stores_the_keys_and_values_of_drafting() {
 /// the request is run once before it is counted.
 fn steady_events(model: &Arc<Model>, cards: usize, drafts: usize, tokens: usize) -> Vec<Value> {
     let config =
-        EngineConfig { parallel: 1, context: Some(64), prompt_cache_memory: 0, ..config(Draft::Fixed(drafts)) };
+        EngineConfig { parallel: 1, context: Some(64), prompt_cache_memory: Some(0), ..config(Draft::Fixed(drafts)) };
     let sampling =
         SamplingParams { top_k: 20, top_p: 0.95, presence_penalty: 1.5, seed: Some(1), ..SamplingParams::default() };
     let (engine, request) = (start(model, config), Request { sampling, ..greedy(&[1, 2, 3], tokens) });

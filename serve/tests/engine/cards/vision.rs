@@ -7,6 +7,7 @@ use qconv_cuda::Cuda;
 use qconv_format::TensorSource;
 use qconv_kernels::{DType, KvType};
 use qconv_model::plan::{Needs, Plan};
+use qconv_model::vision::DEFAULT_TOKENS;
 use qconv_model::{LoadOptions, Model};
 use qconv_serve::engine::{Draft, Usage};
 use qconv_serve::{Delta, Service};
@@ -86,14 +87,14 @@ fn the_plan_has_room_for_the_largest_pictures_at_real_sizes() {
             architecture.vision.as_mut().unwrap().depth = 3;
             let request = |height| {
                 let mut file = Cursor::new(Vec::new());
-                image::GrayImage::new(1024, height).write_to(&mut file, image::ImageFormat::Png).unwrap();
+                image::GrayImage::new(2048, height).write_to(&mut file, image::ImageFormat::Png).unwrap();
                 let url = format!("data:image/png;base64,{}", BASE64_STANDARD.encode(file.get_ref()));
                 json!({"messages": [{"role": "user", "content": [{"type": "image_url", "image_url": url}]}], "max_tokens": 6})
             };
-            let needs = Needs { context: Some(2048), parallel: 2, image_tokens: 1024, prefill_rows: Some(256), ..Needs::default() };
+            let needs = Needs { context: Some(4096), parallel: 2, image_tokens: DEFAULT_TOKENS, prefill_rows: Some(256), ..Needs::default() };
             let (source, texts) = (Hollow(architecture, DType::Q4K), Checkpoint::open(shared("tiny-moe")).unwrap());
             let (_, replies) = serve(cards, &source, &texts, &needs, &[request(256), request(1024)]);
-            assert!(replies[1].1.prompt > 1024);
+            assert!(replies[1].1.prompt > DEFAULT_TOKENS);
         });
     }
 }
