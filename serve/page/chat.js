@@ -4,6 +4,8 @@ const byId = (id) => document.getElementById(id);
 const [chat, input, attachments] = ["chat", "message", "attachments"].map(byId);
 let messages = [];
 let running = null;
+// Until the model is known or the user decides, the template does.
+byId("think").indeterminate = true;
 
 function showError(message) {
   byId("error").textContent = message;
@@ -25,7 +27,10 @@ async function call(path, options = {}) {
 
 async function showModel() {
   try {
-    byId("model").textContent = (await (await call("v1/models")).json()).data[0].id;
+    const [model] = (await (await call("v1/models")).json()).data;
+    byId("model").textContent = model.id;
+    const think = byId("think");
+    if (think.indeterminate) Object.assign(think, { checked: model.thinks_by_default, indeterminate: false });
     showError("");
   } catch (error) {
     showError(error.message);
@@ -134,7 +139,7 @@ async function send() {
   try {
     const body = JSON.stringify({
       messages: [...history, question],
-      chat_template_kwargs: { enable_thinking: byId("think").checked },
+      chat_template_kwargs: byId("think").indeterminate ? {} : { enable_thinking: byId("think").checked },
       stream: true,
       stream_options: { continuous_usage_stats: true },
     });

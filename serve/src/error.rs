@@ -1,5 +1,7 @@
 //! Why a request got no reply.
 
+use qconv_model::TooManyTokens;
+
 use crate::engine::{Failure, SubmitError};
 use crate::sampling::InvalidParameter;
 
@@ -34,6 +36,16 @@ impl RequestError {
 
     pub(crate) fn invalid(field: &str, message: impl ToString) -> Self {
         Self::new(ErrorKind::Invalid, Some(field), message)
+    }
+
+    /// For a prompt that could not be rendered, or tokenized within `context`.
+    pub(crate) fn untokenized(error: &anyhow::Error, field: &str, context: usize) -> Self {
+        match error.downcast_ref() {
+            Some(&TooManyTokens { at_least }) => {
+                Self::refused(SubmitError::TooLong { prompt: at_least, context }, field)
+            }
+            None => Self::invalid(field, format!("`{field}` cannot be used: {error:#}")),
+        }
     }
 
     /// `prompt_field` is where the request has its prompt.

@@ -60,6 +60,16 @@ def check_key(page: Page, key: str) -> None:
     expect(page.get_by_role("alert")).to_be_hidden()
 
 
+def check_thinking_follows_the_model(page: Page) -> None:
+    expect(page.get_by_label("Think")).to_be_checked()
+    card = {"data": [{"id": "small", "thinks_by_default": False}]}
+    page.route("**/v1/models", lambda route: route.fulfill(json=card), times=1)
+    page.reload()
+    expect(page.locator("#model")).to_have_text("small")
+    ask(page, "What is the capital of France?")
+    expect(page.locator(".answer")).to_have_text("Paris.")
+
+
 def check_code(page: Page) -> None:
     new_chat(page, think=False)
     ask(page, "Write a Python function that adds two numbers.")
@@ -142,6 +152,7 @@ def main() -> None:
         page.route(COMPLETIONS, with_fields())
         page.goto(arguments.url)
         check_key(page, arguments.api_key)
+        check_thinking_follows_the_model(page)
         for check in (check_code, check_stop, check_markup_stays_text, check_conversation, check_image):
             check(page)
         if arguments.screenshot:

@@ -28,7 +28,7 @@ pub enum SubmitError {
     #[error("the queue is full\nhint: try again in a moment")]
     QueueFull,
     #[error(
-        "the prompt has {prompt} tokens, which leaves no room for a reply in the context of {context}\n\
+        "the prompt has at least {prompt} tokens, which leaves no room for a reply in the context of {context}\n\
          hint: shorten the prompt, or raise --context"
     )]
     TooLong { prompt: usize, context: usize },

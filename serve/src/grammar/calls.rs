@@ -3,13 +3,15 @@
 use anyhow::{Result, bail};
 use serde_json::{Value, json};
 
-use super::rules::{Rules, check_size, literal};
-use crate::reply::Spelling;
-use crate::request::Tool;
+use super::rules::{Rules, alternatives, literal};
+use super::schema;
+use crate::reply::{Spelling, arguments_schema};
+use crate::request::{CUSTOM_PARAMETER, Language, Tool, ToolKind};
 
 /// Keywords that tie arguments to one another, which a list of separate parameters cannot follow.
-const JOINT_KEYWORDS: [&str; 13] = [
+const JOINT_KEYWORDS: [&str; 16] = [
     "$ref",
+    "$dynamicRef",
     "allOf",
     "anyOf",
     "oneOf",
@@ -20,28 +22,38 @@ const JOINT_KEYWORDS: [&str; 13] = [
     "minProperties",
     "maxProperties",
     "patternProperties",
+    "propertyNames",
+    "dependencies",
     "dependentRequired",
     "dependentSchemas",
 ];
 const VALUE_END: &str = "\n</parameter>\n";
+const XML_END: &str = "</function>\n</tool_call>";
 
 /// How the model's template writes a call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum CallForm {
-    Xml,
+    /// With the token for `</tool_call>`, if there is one.
+    Xml(Option<u32>),
     Json,
 }
 
 impl CallForm {
     /// Unless `exact`, any arguments will do.
     pub(super) fn call(self, rules: &mut Rules, tool: &Tool, exact: bool) -> Result<String> {
-        let (head, arguments, tail) = match self {
-            Self::Xml => {
+        let xml_head = format!("<function={}>\n", tool.name());
+        match (self, &tool.kind) {
+            (Self::Xml(end_token), ToolKind::Custom(Some(language))) => {
+                let head = literal(&format!("{xml_head}<parameter={CUSTOM_PARAMETER}>\n"));
+                Ok(format!("{head} {}", custom_input(rules, language, end_token)?))
+            }
+            (Self::Json, ToolKind::Custom(Some(_))) => bail!("this model writes a tool's input as a JSON string"),
+            (Self::Xml(_), _) => {
                 let any = r#"("<parameter=" /[^<>\s]+/ ">\n" VALUE)*"#;
                 let arguments = if exact { parameters(rules, tool)? } else { any.into() };
-                (format!("<function={}>\n", tool.name()), arguments, "</function>\n</tool_call>")
+                Ok(format!("{} {arguments} {}", literal(&xml_head), literal(XML_END)))
             }
-            Self::Json => {
+            (Self::Json, _) => {
                 let mut schema = match tool.parameters() {
                     _ if !exact => json!({}),
                     Value::Null => json!({"additionalProperties": false}),
@@ -49,63 +61,48 @@ impl CallForm {
                 };
                 schema["type"] = "object".into();
                 let head = format!(r#"{{"name": {}, "arguments": "#, Value::from(tool.name()));
-                (head, rules.json(schema, tool.strict)?, "}\n</tool_call>")
+                let arguments = rules.language(&Language::Json { schema, strict: tool.strict })?;
+                Ok(format!("{} {arguments} {}", literal(&head), literal("}\n</tool_call>")))
             }
-        };
-        Ok(format!("{} {arguments} {}", literal(&head), literal(tail)))
+        }
     }
+}
+
+/// From the text of a custom tool's input to the end of its call.
+///
+/// The lexer is greedy, so a grammar that ends with something like `/.+/` or `/\s*/` takes the closing tags, or their
+/// first line break, for its own. Only a token can end such a terminal, or the call would never end.
+fn custom_input(rules: &mut Rules, language: &Language, end_token: Option<u32>) -> Result<String> {
+    let end = rules.terminal(&format!(r#""\n"? {}"#, literal(&format!("{}{XML_END}", VALUE_END.trim_start()))))?;
+    let Some(end_token) = end_token else { bail!("this model has no token that ends a call") };
+    Ok(format!("{} ({end} | <[{end_token}]>)", rules.language(language)?))
 }
 
 /// The parameters in the schema's order.
 fn parameters(rules: &mut Rules, tool: &Tool) -> Result<String> {
-    let schema = tool.parameters();
-    check_size(schema)?;
-    if let Some(keyword) = JOINT_KEYWORDS.iter().find(|&keyword| schema.get(keyword).is_some()) {
+    schema::check_size(tool.parameters())?;
+    let whole = schema::without_annotations(tool.parameters());
+    let object = arguments_schema(&whole);
+    if let Some(keyword) = JOINT_KEYWORDS.iter().find(|&keyword| object.get(keyword).is_some()) {
         bail!("`{keyword}` is not supported at the top of a tool's schema");
     }
-    let required: Vec<&str> = schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
-    let listed = schema["properties"].as_object().into_iter().flatten().map(|(name, schema)| (name.as_str(), schema));
-    let other = schema.get("additionalProperties").unwrap_or(&Value::Bool(true));
-    let unlisted = required.iter().filter(|&name| schema["properties"].get(name).is_none()).map(|&name| (name, other));
+    let required: Vec<&str> = object["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
+    let listed = object["properties"].as_object().into_iter().flatten().map(|(name, schema)| (name.as_str(), schema));
+    let other = object.get("additionalProperties").unwrap_or(&Value::Bool(true));
+    let unlisted = required.iter().filter(|&name| object["properties"].get(name).is_none()).map(|&name| (name, other));
     let mut sequence = Vec::new();
     for (name, property) in listed.chain(unlisted) {
-        let words =
-            |words: &[&str]| words.iter().map(|word| literal(&format!("{word}{VALUE_END}"))).collect::<Vec<_>>();
-        let values = match Spelling::of(schema, name) {
-            Spelling::Text => vec!["VALUE".into()],
-            Spelling::Words(choices) => words(&choices),
-            Spelling::Json => {
-                let json = rules.json(standalone(property, schema), tool.strict)?;
-                vec![format!("{json} {}", literal(VALUE_END))]
-            }
-        };
+        let value =
+            rules.once(format!("{} {property}", tool.name()), |rules| match Spelling::of(&whole, property) {
+                Spelling::Text => Ok("VALUE".into()),
+                Spelling::Words(words) => rules.terminal(&format!("({}) {}", alternatives(&words), literal(VALUE_END))),
+                Spelling::Json => {
+                    let json = rules.json(schema::standalone(property, &whole), tool.strict)?;
+                    Ok(format!("{json} {}", literal(VALUE_END)))
+                }
+            })?;
         let optional = if required.contains(&name) { "" } else { "?" };
-        sequence.push(format!("({} ({})){optional}", literal(&format!("<parameter={name}>\n")), values.join(" | ")));
+        sequence.push(format!("({} {value}){optional}", literal(&format!("<parameter={name}>\n"))));
     }
     Ok(sequence.join(" "))
-}
-
-/// The schema of one property, with all that its references point to.
-fn standalone(property: &Value, whole: &Value) -> Value {
-    fn redirect(schema: &mut Value) -> bool {
-        if let Some(Value::String(target)) = schema.get_mut("$ref")
-            && (target == "#" || target.starts_with("#/"))
-        {
-            target.replace_range(..1, "#/$defs/tool");
-        }
-        let has_reference = schema["$ref"].is_string();
-        match schema {
-            Value::Object(fields) => fields.values_mut().map(redirect).fold(has_reference, |any, one| any | one),
-            Value::Array(items) => items.iter_mut().map(redirect).fold(false, |any, one| any | one),
-            _ => false,
-        }
-    }
-    let mut property = property.clone();
-    if !redirect(&mut property) {
-        return property;
-    }
-    let mut whole = whole.clone();
-    redirect(&mut whole);
-    whole.as_object_mut().map(|fields| fields.remove("$id"));
-    json!({"allOf": [property], "$defs": {"tool": whole}})
 }

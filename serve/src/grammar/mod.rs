@@ -1,7 +1,9 @@
-//! Turns a request's JSON schema and its demands on tool calls into a grammar for the answer.
+//! Turns a request's format and its demands on tool calls into a grammar for the answer.
 
 mod calls;
+mod gbnf;
 mod rules;
+mod schema;
 #[cfg(test)]
 mod tests;
 mod vocabulary;
@@ -16,7 +18,7 @@ use qconv_model::Tokenizer;
 pub(crate) use calls::CallForm;
 use rules::Rules;
 
-use crate::reply::CALL_OPEN;
+use crate::reply::{CALL_OPEN, arguments_schema};
 use crate::request::{Format, Tool, Tools};
 use crate::{ErrorKind, RequestError};
 
@@ -60,34 +62,29 @@ impl Compiler {
         };
         // A forced call is mostly a way to get structured data, so it keeps to its schema where that can be done.
         if tools.required
-            && let Ok(grammar) = attempt(&|tool| tool.strict || tool.parameters()["properties"].is_object())
+            && let Ok(grammar) =
+                attempt(&|tool| tool.strict || arguments_schema(tool.parameters())["properties"].is_object())
         {
             return Ok(grammar);
         }
         attempt(&|tool| tool.strict).map_err(|error| {
-            let field = strict.iter().find(|tool| !self.can_enforce(tool)).map_or(field, |tool| &tool.schema_field);
-            refusal(field, &format!("{error:#}"))
+            match strict.iter().find_map(|tool| Some((tool, self.alone(tool).err()?))) {
+                Some((tool, error)) => {
+                    refusal(&tool.schema_field, &format!("in the tool `{}`, {error:#}", tool.name()))
+                }
+                None => refusal(field, &format!("{error:#}")),
+            }
         })
     }
 
-    /// For tools that the model is free not to call: holds those strict ones to their schemas for which that can be done.
-    pub fn compile_leniently(&self, tools: &Tools) -> Option<Grammar> {
-        self.compile(None, tools).unwrap_or_else(|_| {
-            tracing::warn!("a strict tool's schema cannot be enforced, so its arguments are free");
-            let relaxed = |tool: &Tool| Tool { strict: tool.strict && self.can_enforce(tool), ..tool.clone() };
-            let offered = tools.offered.iter().map(relaxed).collect();
-            self.compile(None, &Tools { offered, parallel: tools.parallel, ..Tools::default() }).ok()?
-        })
-    }
-
-    fn can_enforce(&self, tool: &Tool) -> bool {
+    fn alone(&self, tool: &Tool) -> anyhow::Result<Matcher> {
         let alone = Tools { offered: vec![tool.clone()], required: true, ..Tools::default() };
-        self.rules(None, &alone, &[true]).and_then(|rules| self.matcher(rules)).is_ok()
+        self.matcher(self.rules(None, &alone, &[true])?)
     }
 
     fn rules(&self, format: Option<&Format>, tools: &Tools, exact: &[bool]) -> anyhow::Result<Rules> {
         let mut rules = Rules::default();
-        let json = format.map(|format| rules.json(format.schema.clone(), format.strict)).transpose()?;
+        let answer = format.map(|format| rules.language(&format.language)).transpose()?;
         let callable = tools.offered.iter().zip(exact).filter(|(tool, _)| tools.may_call(tool));
         let calls: Vec<String> =
             callable.map(|(tool, &exact)| self.form.call(&mut rules, tool, exact)).collect::<Result<_, _>>()?;
@@ -96,9 +93,9 @@ impl Compiler {
         }
         let more = if tools.parallel { format!(r#" ("\n{CALL_OPEN}\n" call)*"#) } else { String::new() };
         let only_calls = format!(r#""{CALL_OPEN}\n" call{more}"#);
-        let start = match json {
-            Some(json) if calls.is_empty() => json,
-            Some(json) => format!("{json} | {only_calls}"),
+        let start = match answer {
+            Some(answer) if calls.is_empty() => answer,
+            Some(answer) => format!("{answer} | {only_calls}"),
             None if tools.required => only_calls,
             None => {
                 rules.define("opening[lazy]", &format!(r#"TEXT "{CALL_OPEN}""#));
@@ -126,7 +123,11 @@ impl Compiler {
 }
 
 pub(crate) fn refusal(field: &str, reason: &str) -> RequestError {
-    let reason: String = reason.lines().next().unwrap_or_default().chars().take(300).collect();
-    let message = format!("`{field}` cannot be enforced: {reason}\nhint: correct or simplify the schema");
+    let mut lines = reason.lines();
+    let first = lines.next().unwrap_or_default();
+    // The fault in a regular expression is named below a drawing of its place.
+    let cause = lines.find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
+    let hint = "correct or simplify it; a schema that is not `strict` is enforced as far as it can be";
+    let message = format!("`{field}` cannot be enforced: {first:.300}{cause:.200}\nhint: {hint}");
     RequestError::new(ErrorKind::Invalid, Some(field), message)
 }

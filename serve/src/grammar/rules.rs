@@ -1,20 +1,24 @@
-//! A grammar in llguidance's Lark syntax, with the JSON schemas that it refers to.
+//! A grammar in llguidance's Lark syntax, with the schemas and the clients' grammars that it refers to.
+
+use std::collections::HashMap;
 
 use anyhow::{Result, ensure};
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
-use serde_json::{Map, Value, json};
+use llguidance::regex_to_lark;
+use serde_json::{Value, json};
 
-const MAX_SCHEMA_KIB: usize = 256;
-/// The time to compile an object grows with the square of this.
-pub(super) const MAX_PROPERTIES: usize = 1000;
-/// Each parameter with a `$ref` takes a copy of its tool's schema.
+use super::{gbnf, schema};
+use crate::request::Language;
+
 const MAX_TOTAL_MIB: usize = 8;
 /// Room for a pretty-printer, but not for a model that writes spaces for ever.
 const WHITE_SPACE: &str = r"[ ]|\n{1,2}[ \t]{0,32}";
 
 pub(super) struct Rules {
     text: String,
-    schemas: Vec<Value>,
+    inner: Vec<GrammarWithLexer>,
+    /// By source, so that what many parameters share is compiled once.
+    symbols: HashMap<String, String>,
     bytes: usize,
 }
 
@@ -25,7 +29,7 @@ impl Default for Rules {
 BARE: TEXT & ~/(?s:.*)<\/(parameter>|function>\s*<\/tool_call>)(?s:.*)/
 VALUE: BARE "\n</parameter>\n"
 "#;
-        Self { text: text.into(), schemas: Vec::new(), bytes: 0 }
+        Self { text: text.into(), inner: Vec::new(), symbols: HashMap::new(), bytes: 0 }
     }
 }
 
@@ -34,40 +38,88 @@ impl Rules {
         self.text += &format!("{name}: {expansion}\n");
     }
 
+    /// The symbol for `source`, which `make` gives the first time.
+    pub fn once(&mut self, source: String, make: impl FnOnce(&mut Self) -> Result<String>) -> Result<String> {
+        if let Some(symbol) = self.symbols.get(&source) {
+            return Ok(symbol.clone());
+        }
+        let symbol = make(self)?;
+        self.symbols.insert(source, symbol.clone());
+        Ok(symbol)
+    }
+
+    /// A symbol that the lexer matches in one piece.
+    pub fn terminal(&mut self, expansion: &str) -> Result<String> {
+        self.once(expansion.into(), |rules| {
+            rules.count(expansion.len())?;
+            let name = format!("T{}", rules.text.len());
+            rules.define(&name, expansion);
+            Ok(name)
+        })
+    }
+
+    pub fn language(&mut self, language: &Language) -> Result<String> {
+        let check_size = |bytes: usize| {
+            ensure!(bytes <= schema::MAX_KIB << 10, "it is larger than {} KiB", schema::MAX_KIB);
+            Ok(())
+        };
+        let lark = match language {
+            Language::Json { schema, strict } => {
+                schema::check_size(schema)?;
+                return self.json(schema::without_annotations(schema), *strict);
+            }
+            // Nobody means other scripts' digits by `\d`.
+            Language::Regex(pattern) => {
+                check_size(pattern.len())?;
+                format!("start: /{}/", regex_to_lark(pattern, "d"))
+            }
+            Language::Choice(texts) => {
+                check_size(texts.iter().map(|text| text.len() + 1).sum())?;
+                format!("start: CHOICE\nCHOICE: {}", alternatives(texts))
+            }
+            Language::Grammar(text) => {
+                check_size(text.len())?;
+                if gbnf::is_gbnf(text) { gbnf::to_lark(text)? } else { text.clone() }
+            }
+        };
+        self.count(lark.len())?;
+        Ok(self.nest(GrammarWithLexer::from_lark(lark)))
+    }
+
     /// A symbol for the JSON that fits `schema`. Unless `strict`, keywords that cannot be enforced are passed over.
     pub fn json(&mut self, mut schema: Value, strict: bool) -> Result<String> {
-        self.bytes += check_size(&schema)?;
-        ensure!(self.bytes <= MAX_TOTAL_MIB << 20, "the schemas together expand to more than {MAX_TOTAL_MIB} MiB");
+        self.count(schema.to_string().len())?;
+        if !strict {
+            schema::drop_irregular_patterns(&mut schema);
+        }
         if !schema.is_object() {
             schema = json!({"allOf": [schema]});
         }
         schema["x-guidance"] = json!({"whitespace_pattern": WHITE_SPACE, "lenient": !strict, "coerce_one_of": !strict});
-        self.schemas.push(schema);
-        Ok(format!("@json{}", self.schemas.len() - 1))
+        Ok(self.nest(GrammarWithLexer::from_json_schema(schema)))
+    }
+
+    fn nest(&mut self, grammar: GrammarWithLexer) -> String {
+        let name = format!("inner{}", self.inner.len());
+        self.inner.push(GrammarWithLexer { name: Some(name.clone()), ..grammar });
+        format!("@{name}")
+    }
+
+    fn count(&mut self, bytes: usize) -> Result<()> {
+        self.bytes += bytes;
+        ensure!(self.bytes <= MAX_TOTAL_MIB << 20, "the schemas together expand to more than {MAX_TOTAL_MIB} MiB");
+        Ok(())
     }
 
     pub fn into_grammar(self) -> TopLevelGrammar {
         let mut grammar = TopLevelGrammar::from_lark(self.text);
-        grammar.grammars.extend(self.schemas.into_iter().enumerate().map(|(index, schema)| GrammarWithLexer {
-            name: Some(format!("json{index}")),
-            ..GrammarWithLexer::from_json_schema(schema)
-        }));
+        grammar.grammars.extend(self.inner);
         grammar
     }
 }
 
-pub(super) fn check_size(schema: &Value) -> Result<usize> {
-    let bytes = schema.to_string().len();
-    ensure!(bytes <= MAX_SCHEMA_KIB << 10, "it is larger than {MAX_SCHEMA_KIB} KiB");
-    ensure!(most_properties(schema) <= MAX_PROPERTIES, "an object in it has more than {MAX_PROPERTIES} properties");
-    Ok(bytes)
-}
-
-fn most_properties(schema: &Value) -> usize {
-    let own =
-        schema["properties"].as_object().map_or(0, Map::len).max(schema["required"].as_array().map_or(0, Vec::len));
-    let inner = schema.as_object().into_iter().flat_map(Map::values).chain(schema.as_array().into_iter().flatten());
-    inner.map(most_properties).fold(own, usize::max)
+pub(super) fn alternatives(texts: &[impl AsRef<str>]) -> String {
+    texts.iter().map(|text| literal(text.as_ref())).collect::<Vec<_>>().join(" | ")
 }
 
 /// Lark's strings are JSON's, except for DEL.

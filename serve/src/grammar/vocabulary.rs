@@ -7,7 +7,7 @@ use llguidance::ParserFactory;
 use llguidance::toktrie::{TokEnv, TokRxInfo, TokTrie, TokenizerEnv};
 use qconv_model::Tokenizer;
 
-use super::rules::MAX_PROPERTIES;
+use super::schema::MAX_PROPERTIES;
 
 struct Vocabulary {
     tokenizer: Arc<Tokenizer>,

@@ -14,6 +14,7 @@ use super::client::Client;
 use super::error::{HttpError, dialect_of};
 use crate::RequestError;
 use crate::request::Field;
+use crate::service::Cancellation;
 
 const MAX_BODY_MIB: usize = 32;
 /// All that the parser takes.
@@ -29,17 +30,25 @@ const LARGE_AT_ONCE: usize = 16;
 
 static LARGE_TURNS: Semaphore = Semaphore::const_new(LARGE_AT_ONCE);
 
-/// Has `work` look at the request's JSON on a thread where it may take its time.
+pub(super) struct Body {
+    bytes: Vec<u8>,
+    /// Held by a large one.
+    turn: Option<SemaphorePermit<'static>>,
+}
+
+/// Has `work` look at the request's JSON on a thread where it may take its time. Dropping the future cancels it.
 pub(super) async fn handle<T: Send + 'static>(
-    request: Request,
-    work: impl FnOnce(&Field) -> Result<T, RequestError> + Send + 'static,
+    Body { bytes, turn }: Body,
+    work: impl FnOnce(&Field, &Cancellation) -> Result<T, RequestError> + Send + 'static,
 ) -> Result<T, HttpError> {
-    let (bytes, turn) = read(request).await?;
-    let done = tokio::task::spawn_blocking(move || {
+    let cancellation = Cancellation::default();
+    let _guard = cancellation.guard();
+    let prepare = move || {
         let _turn = turn;
-        Ok(work(&Field::root(&parse(bytes)?)?)?)
-    })
-    .await;
+        cancellation.check()?;
+        Ok(work(&Field::root(&parse(bytes)?)?, &cancellation)?)
+    };
+    let done = tokio::task::spawn_blocking(prepare).await;
     done.map_err(|_| HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", "cannot prepare the prompt"))?
 }
 
@@ -50,8 +59,7 @@ pub(super) async fn refuse(request: Request, error: HttpError) -> Response {
     error.response(dialect)
 }
 
-/// The body, and its turn if it is large.
-async fn read(request: Request) -> Result<(Vec<u8>, Option<SemaphorePermit<'static>>), HttpError> {
+pub(super) async fn read(request: Request) -> Result<Body, HttpError> {
     let limit = MAX_BODY_MIB << 20;
     if request.body().size_hint().lower() > limit as u64 {
         discard_unread(request).await;
@@ -76,7 +84,7 @@ async fn read(request: Request) -> Result<(Vec<u8>, Option<SemaphorePermit<'stat
         }
         bytes.extend_from_slice(&piece);
     }
-    Ok((bytes, turn))
+    Ok(Body { bytes, turn })
 }
 
 fn unreadable(client: &Client, error: axum::Error) -> HttpError {

@@ -4,15 +4,15 @@
 use std::convert::Infallible;
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
-use axum::Json;
 use axum::extract::Request;
-use axum::response::sse::Sse;
+use axum::response::sse::{Event, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{StreamExt, stream};
 
 use super::body;
+use super::error::HttpError;
 use super::metrics::Metrics;
 use super::routes::Shared;
 use super::writers::{self, Header, Writer};
@@ -31,24 +31,30 @@ struct Exchange {
     counted: Usage,
 }
 
-pub(super) async fn generate(Shared { service, metrics }: Shared, dialect: Dialect, request: Request) -> Response {
+pub(super) async fn generate(shared: Shared, dialect: Dialect, request: Request) -> Response {
+    // A place is taken only once the body has come, so that slow senders hold none.
+    if let Err(error) = shared.service.admit() {
+        return body::refuse(request, error.into()).await;
+    }
+    answer(shared, dialect, request).await.unwrap_or_else(|error| error.response(dialect))
+}
+
+async fn answer(shared: Shared, dialect: Dialect, request: Request) -> Result<Response, HttpError> {
+    let Shared { service, metrics, keep_alive } = shared;
     let began = Instant::now();
-    let started = body::handle(request, move |request| {
+    let body = body::read(request).await?;
+    let admission = service.admit()?;
+    let started = body::handle(body, move |request, cancellation| {
         let is_streamed = request.get("stream").flag()?.unwrap_or(false);
         let header = Header::new(dialect, service.name());
-        let (id, writer) = (header.id.clone(), writers::writer(header, dialect, request)?);
-        let generation = service.start(request, dialect)?;
-        Ok((
-            Exchange { id, generation, writer, metrics, began, has_output: false, counted: Usage::default() },
-            is_streamed,
-        ))
+        let id = header.id.clone();
+        let writer = writers::writer(header, dialect, request)?;
+        let generation = service.start(request, dialect, admission, cancellation)?;
+        let counted = Usage::default();
+        Ok((Exchange { id, generation, writer, metrics, began, has_output: false, counted }, is_streamed))
     });
-    let response = match started.await {
-        Ok((exchange, true)) => Ok(exchange.streamed()),
-        Ok((exchange, false)) => exchange.whole().await.map_err(Into::into),
-        Err(error) => Err(error),
-    };
-    response.unwrap_or_else(|error| error.response(dialect))
+    let (exchange, is_streamed) = started.await?;
+    Ok(if is_streamed { exchange.streamed(keep_alive) } else { exchange.whole().await? })
 }
 
 impl Exchange {
@@ -57,22 +63,35 @@ impl Exchange {
         while let Some(Update { choice, delta }) = self.next_update().await? {
             replies[choice].append(delta);
         }
-        Ok(Json(self.writer.whole(replies, &self.generation)).into_response())
+        Ok(self.writer.whole(replies, &self.generation))
     }
 
-    fn streamed(mut self) -> Response {
-        let (opening, keep_alive) = (self.writer.opening(&self.generation), self.writer.keep_alive());
-        let rest = stream::unfold(Some(self), |exchange| async move {
+    fn streamed(mut self, keep_alive: Duration) -> Response {
+        let opening = self.writer.opening(&self.generation);
+        let rest = stream::unfold(Some(self), move |exchange| async move {
             let mut exchange = exchange?;
-            Some(match exchange.next_update().await {
-                Ok(Some(update)) => (exchange.writer.update(update, &exchange.generation), Some(exchange)),
-                Ok(None) => (exchange.writer.closing(&exchange.generation), None),
-                Err(error) => (exchange.writer.failure(&error.into()), None),
-            })
+            let (events, goes_on) = exchange.next_events(keep_alive).await;
+            Some((events, goes_on.then_some(exchange)))
         });
         let events = stream::iter(opening).chain(rest.flat_map(stream::iter)).map(Ok::<_, Infallible>);
         // Proxies such as nginx would otherwise collect the events.
-        ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(keep_alive)).into_response()
+        ([("x-accel-buffering", "no")], Sse::new(events)).into_response()
+    }
+
+    /// At least one event, within `keep_alive`, and whether more follow.
+    async fn next_events(&mut self, keep_alive: Duration) -> (Vec<Event>, bool) {
+        let deadline = tokio::time::Instant::now() + keep_alive;
+        loop {
+            let events = match tokio::time::timeout_at(deadline, self.next_update()).await {
+                Ok(Ok(Some(update))) => self.writer.update(update, &self.generation),
+                Ok(Ok(None)) => return (self.writer.closing(&self.generation), false),
+                Ok(Err(error)) => return (self.writer.failure(&error.into()), false),
+                Err(_) => vec![self.writer.keep_alive()],
+            };
+            if !events.is_empty() {
+                return (events, true);
+            }
+        }
     }
 
     async fn next_update(&mut self) -> Result<Option<Update>, RequestError> {

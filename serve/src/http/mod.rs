@@ -86,7 +86,7 @@ fn block_on(server: impl Future<Output = Result<()>>) -> Result<()> {
 async fn run(service: Arc<Service>, listener: TcpListener, options: ServerOptions, shutdown: &Shutdown) -> Result<()> {
     let policy = options.policy(listener.local_addr()?)?;
     let connections = Connections::new(listener, &options)?;
-    let router = routes::router(service.clone(), options.api_key, policy).layer(middleware::from_fn(client::attend));
+    let router = routes::router(service.clone(), &options, policy).layer(middleware::from_fn(client::attend));
     let (stop_accepting, stopped) = oneshot::channel::<()>();
     let server = axum::serve(connections, router.into_make_service_with_connect_info::<Client>());
     let mut server = pin!(server.with_graceful_shutdown(async { drop(stopped.await) }).into_future());

@@ -21,6 +21,8 @@ pub struct ServerOptions {
     pub client_timeout: Duration,
     /// With more connections than this that keep the server waiting, the slowest are closed before their time.
     pub max_idle_connections: usize,
+    /// The longest silence in a stream, after which it gets an event that says nothing.
+    pub keep_alive: Duration,
     /// How long running replies may go on once the server is told to stop.
     pub shutdown_grace: Duration,
 }
@@ -35,6 +37,7 @@ impl Default for ServerOptions {
             client_timeout: Duration::from_secs(30),
             // Half of Linux's usual limit on open files.
             max_idle_connections: 512,
+            keep_alive: Duration::from_secs(15),
             shutdown_grace: Duration::from_secs(30),
         }
     }

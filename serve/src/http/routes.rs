@@ -1,6 +1,7 @@
 //! Which path does what, and what guards it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{Request, State};
 use axum::http::{StatusCode, header};
@@ -12,8 +13,9 @@ use serde_json::{Value, json};
 use super::error::HttpError;
 use super::metrics::{self, Metrics};
 use super::writers::unix_time;
-use super::{auth, body, exchange, origin, page, tokens};
+use super::{ServerOptions, auth, body, exchange, origin, page, tokens};
 use crate::request::{Dialect, Field};
+use crate::service::Cancellation;
 use crate::{RequestError, Service};
 
 const OPENAPI: &str = include_str!("../../../schemas/openapi.json");
@@ -23,11 +25,13 @@ const OPENAPI: &str = include_str!("../../../schemas/openapi.json");
 pub(super) struct Shared {
     pub service: Arc<Service>,
     pub metrics: Arc<Metrics>,
+    /// The longest silence in a stream.
+    pub keep_alive: Duration,
 }
 
-pub(super) fn router(service: Arc<Service>, api_key: Option<String>, origins: origin::Policy) -> Router {
+pub(super) fn router(service: Arc<Service>, options: &ServerOptions, origins: origin::Policy) -> Router {
     let (card, list) = models(&service);
-    let shared = Shared { service, metrics: Arc::new(Metrics::new()) };
+    let shared = Shared { service, metrics: Arc::new(Metrics::new()), keep_alive: options.keep_alive };
     let generate = |dialect| post(move |State(shared), request| exchange::generate(shared, dialect, request));
     let mut guarded = Router::new()
         .route("/v1/chat/completions", generate(Dialect::Chat))
@@ -44,7 +48,7 @@ pub(super) fn router(service: Arc<Service>, api_key: Option<String>, origins: or
         .route("/openapi.json", get(([(header::CONTENT_TYPE, "application/json")], OPENAPI)))
         .method_not_allowed_fallback(wrong_method)
         .fallback(unknown_path);
-    if let Some(key) = api_key {
+    if let Some(key) = options.api_key.as_deref() {
         guarded = guarded.layer(middleware::from_fn_with_state(Arc::<str>::from(key), auth::require_key));
     }
     let open = page::router().route("/health", get(health)).method_not_allowed_fallback(wrong_method);
@@ -58,10 +62,11 @@ pub(super) fn router(service: Arc<Service>, api_key: Option<String>, origins: or
 /// A route that needs no engine, and answers with JSON text.
 fn compute(
     dialect: Dialect,
-    work: fn(&Service, &Field, Dialect) -> Result<String, RequestError>,
+    work: fn(&Service, &Field, Dialect, &Cancellation) -> Result<String, RequestError>,
 ) -> MethodRouter<Shared> {
     post(move |State(shared): State<Shared>, request| async move {
-        match body::handle(request, move |fields| work(&shared.service, fields, dialect)).await {
+        let compute = move |fields: &Field, cancellation: &_| work(&shared.service, fields, dialect, cancellation);
+        match async { body::handle(body::read(request).await?, compute).await }.await {
             Ok(json) => ([(header::CONTENT_TYPE, "application/json")], json).into_response(),
             Err(error) => error.response(dialect),
         }
@@ -77,6 +82,7 @@ fn models(service: &Service) -> (Value, Value) {
         "created": unix_time(),
         "owned_by": "qconv",
         "max_model_len": service.engine().context(),
+        "thinks_by_default": service.thinks_by_default(),
         "type": "model",
         "display_name": name,
         "max_input_tokens": service.engine().context(),

@@ -4,6 +4,7 @@ use serde::Serialize;
 use serde_json::json;
 
 use crate::request::{self, Chat, Dialect, Field};
+use crate::service::Cancellation;
 use crate::{RequestError, Service};
 
 type Result<T> = std::result::Result<T, RequestError>;
@@ -16,8 +17,15 @@ struct Tokens {
     tokens: Vec<u32>,
 }
 
-pub(super) fn count(service: &Service, request: &Field, dialect: Dialect) -> Result<String> {
-    let mut count = json!({"input_tokens": service.prompt(&Chat::read(request, dialect)?, dialect)?.0.len()});
+/// It goes past the context, because clients count to learn how far past it they are.
+pub(super) fn count(
+    service: &Service,
+    request: &Field,
+    dialect: Dialect,
+    cancellation: &Cancellation,
+) -> Result<String> {
+    let mut count =
+        json!({"input_tokens": service.tokens(Chat::read(request, dialect)?, dialect, cancellation)?.len()});
     if dialect == Dialect::Responses {
         count["object"] = "response.input_tokens".into();
     }
@@ -25,7 +33,12 @@ pub(super) fn count(service: &Service, request: &Field, dialect: Dialect) -> Res
 }
 
 /// Takes vLLM's fields, `prompt` or `messages`, and llama.cpp's `content`.
-pub(super) fn tokenize(service: &Service, request: &Field, dialect: Dialect) -> Result<String> {
+pub(super) fn tokenize(
+    service: &Service,
+    request: &Field,
+    dialect: Dialect,
+    cancellation: &Cancellation,
+) -> Result<String> {
     let tokens = if request.get("messages").is_absent() {
         let (field, tokenizer) = (request.either("prompt", "content"), service.tokenizer());
         let text = field.required_text()?;
@@ -33,13 +46,13 @@ pub(super) fn tokenize(service: &Service, request: &Field, dialect: Dialect) -> 
         let tokens = if is_prompt { tokenizer.encode_prompt(text) } else { tokenizer.encode(text) };
         tokens.map_err(|error| field.invalid(format!("cannot be used: {error}")))?
     } else {
-        service.prompt(&Chat::read(request, dialect)?, dialect)?.0
+        service.tokens(Chat::read(request, dialect)?, dialect, cancellation)?
     };
     let tokens = Tokens { count: tokens.len(), max_model_len: service.engine().context(), tokens };
     Ok(serde_json::to_string(&tokens).expect("numbers are JSON"))
 }
 
-pub(super) fn detokenize(service: &Service, request: &Field, _: Dialect) -> Result<String> {
+pub(super) fn detokenize(service: &Service, request: &Field, _: Dialect, _: &Cancellation) -> Result<String> {
     let (field, vocabulary) = (request.get("tokens"), service.tokenizer().vocab_size());
     let ids = request::token_ids(&field).filter(|ids| ids.iter().all(|&id| (id as usize) < vocabulary));
     let ids = ids.ok_or_else(|| field.invalid(format!("must be an array of token ids below {vocabulary}")))?;

@@ -2,7 +2,7 @@
 
 mod remote;
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::iter::repeat_n;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -15,12 +15,16 @@ use remote::Allowance;
 pub use remote::ImageHosts;
 
 use crate::engine::{PictureFile, Pictures, Scaler};
-use crate::request::Image;
+use crate::request::{Chat, Image};
+use crate::service::Cancellation;
 use crate::{ErrorKind, RequestError};
 
 const MAX_IMAGES: usize = 256;
 /// A chat sends its pictures again with every turn, so this many are remembered as sound.
 const REMEMBERED: usize = 4 * MAX_IMAGES;
+
+/// By the field of the request that has each.
+pub(crate) type Files = HashMap<String, Arc<PictureFile>>;
 
 pub(crate) struct Images {
     model: Arc<Model>,
@@ -47,30 +51,45 @@ impl Images {
         Self { model, placeholder, scaler, hosts: ImageHosts::default(), sound: Mutex::default() }
     }
 
-    /// Refuses what can be refused without a look at any file.
-    pub fn admit(&self, images: &[&Image]) -> Result<(), RequestError> {
-        if let Some(first) = images.first().filter(|_| self.reader().is_none()) {
-            let problem = match self.model.architecture().vision {
-                None => "is an image, but the model takes only text\nhint: leave the image out",
-                Some(_) => "is an image, but the server runs without the vision tower\nhint: see its --image-tokens",
-            };
-            return Err(refusal(ErrorKind::Unsupported, first, problem));
-        }
-        images.get(MAX_IMAGES).map_or(Ok(()), |image| {
-            let problem = format!("is an image past the limit of {MAX_IMAGES}\nhint: leave out the earlier ones");
-            Err(refusal(ErrorKind::Invalid, image, problem))
-        })
-    }
-
     /// The image processor and the placeholder token, unless the model takes only text.
     pub fn reader(&self) -> Option<(&Processor, u32)> {
         self.model.tower().map(|tower| tower.processor()).zip(self.placeholder)
     }
 
-    /// Reads the headers of admitted images, and repeats each one's placeholder in the `prompt` for each of its rows.
-    pub fn place(&self, images: &[&Image], prompt: Vec<u32>) -> Result<(Vec<u32>, Pictures), RequestError> {
-        let (Some(first), Some((processor, placeholder)), Some(scaler)) = (images.first(), self.reader(), &self.scaler)
-        else {
+    /// Reads the header of each image. Those of the history that cannot be used leave the chat, as do the earliest
+    /// past the limit.
+    pub fn open(&self, chat: &mut Chat, cancellation: &Cancellation) -> Result<Files, RequestError> {
+        let mut files = Files::new();
+        let mut allowance = Allowance::default();
+        let mut count = 0;
+        chat.retain_images(|image| {
+            cancellation.check()?;
+            count += 1;
+            if count > MAX_IMAGES {
+                let problem = format!("is an image past the limit of {MAX_IMAGES}\nhint: send fewer in one message");
+                return Err(refusal(ErrorKind::Invalid, image, problem));
+            }
+            let scaler =
+                self.scaler.clone().filter(|_| self.reader().is_some()).ok_or_else(|| self.text_only(image))?;
+            let picture = Picture::open(self.file(image, &mut allowance)?).map_err(|error| unusable(image, error))?;
+            files.insert(image.field.clone(), Arc::new(PictureFile { picture, scaler }));
+            Ok(())
+        })?;
+        Ok(files)
+    }
+
+    fn text_only(&self, image: &Image) -> RequestError {
+        let problem = match self.model.architecture().vision {
+            None => "is an image, but the model takes only text\nhint: leave the image out",
+            Some(_) => "is an image, but the server runs without the vision tower\nhint: see its --image-tokens",
+        };
+        refusal(ErrorKind::Unsupported, image, problem)
+    }
+
+    /// Repeats each image's placeholder in the chat's `prompt` for each of its rows.
+    pub fn place(&self, chat: &Chat, files: &Files, prompt: Vec<u32>) -> Result<(Vec<u32>, Pictures), RequestError> {
+        let images: Vec<&Image> = chat.images().collect();
+        let Some((first, (processor, placeholder))) = images.first().zip(self.reader()) else {
             return Ok((prompt, Pictures::default()));
         };
         let texts: Vec<&[u32]> = prompt.split(|&token| token == placeholder).collect();
@@ -79,12 +98,13 @@ impl Images {
                            hint: send images in the user's messages, or leave them out";
             return Err(refusal(ErrorKind::Unsupported, first, problem));
         }
-        let (mut tokens, mut pictures, mut allowance) = (texts[0].to_vec(), Pictures::default(), Allowance::default());
+        let mut tokens = texts[0].to_vec();
+        let mut pictures = Pictures::default();
         for (image, text) in images.iter().zip(&texts[1..]) {
-            let picture = Picture::open(self.file(image, &mut allowance)?).map_err(|error| unusable(image, error))?;
-            let grid = processor.grid(&picture);
+            let file = &files[&image.field];
+            let grid = processor.grid(&file.picture);
             pictures.layout.0.push((tokens.len(), grid));
-            pictures.files.push(Arc::new(PictureFile { picture, scaler: scaler.clone() }));
+            pictures.files.push(file.clone());
             tokens.extend(repeat_n(placeholder, grid.tokens()).chain(text.iter().copied()));
         }
         Ok((tokens, pictures))
@@ -101,13 +121,18 @@ impl Images {
         file.map_err(|error| unusable(image, error))
     }
 
-    /// Decodes each picture, so that a broken one is refused before its reply begins, and the engine finds its pixels.
-    pub fn check(&self, images: &[&Image], pictures: &Pictures) -> Result<(), RequestError> {
-        images.iter().zip(&pictures.files).try_for_each(|(image, file)| self.check_one(image, file))
+    /// Decodes each picture, so that a broken one is found before its reply begins, and the engine finds its pixels.
+    /// Gives whether any has left the chat.
+    pub fn decode(&self, chat: &mut Chat, files: &Files, cancellation: &Cancellation) -> Result<bool, RequestError> {
+        chat.retain_images(|image| {
+            cancellation.check()?;
+            self.decode_one(image, &files[&image.field])
+        })?;
+        Ok(chat.images().count() < files.len())
     }
 
     /// Can take seconds.
-    pub fn check_one(&self, image: &Image, file: &PictureFile) -> Result<(), RequestError> {
+    fn decode_one(&self, image: &Image, file: &PictureFile) -> Result<(), RequestError> {
         let sound = || self.sound.lock().unwrap_or_else(PoisonError::into_inner);
         let digest = file.picture.digest();
         if sound().contains(&digest) {

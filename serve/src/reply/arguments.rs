@@ -2,10 +2,7 @@
 
 use serde_json::Value;
 
-use super::Spelling;
-
-/// Bounds the walk through a schema, whose references may form a cycle.
-const MAX_SUBSCHEMAS: usize = 64;
+use super::{Spelling, arguments_schema, schema};
 
 /// The JSON types that a parameter may have. None means that the schema does not say.
 #[derive(Clone)]
@@ -20,21 +17,19 @@ impl Types {
     pub fn of(parameters: &Value, name: &str) -> Self {
         let list = |value| Value::as_array(value).into_iter().flatten();
         let mut types = Vec::new();
-        let mut pending = vec![&parameters["properties"][name]];
-        for _ in 0..MAX_SUBSCHEMAS {
-            let Some(schema) = pending.pop() else { break };
+        for schema in schema::with_branches(schema::of_parameter(parameters, name), parameters) {
             let names = list(&schema["type"]).chain([&schema["type"]]).filter_map(Value::as_str);
             types.extend(names.map(|name| if name == "integer" { "number" } else { name }.to_owned()));
             types.extend(list(&schema["enum"]).chain(schema.get("const")).map(|value| type_of(value).to_owned()));
-            pending.extend(["anyOf", "oneOf", "allOf"].into_iter().flat_map(|key| list(&schema[key])));
-            pending.extend(schema["$ref"].as_str().and_then(|path| parameters.pointer(path.strip_prefix('#')?)));
         }
         Self { names: types, is_json: false }
     }
 
     /// For a value that was written as its [`Spelling`] says.
     pub fn exact(parameters: &Value, name: &str) -> Self {
-        Self { is_json: Spelling::of(parameters, name) == Spelling::Json, ..Self::of(parameters, name) }
+        let object = arguments_schema(parameters);
+        let property = object["properties"].get(name).unwrap_or(&object["additionalProperties"]);
+        Self { is_json: Spelling::of(parameters, property) == Spelling::Json, ..Self::of(parameters, name) }
     }
 
     /// Such a value can be passed on while it is being written.
@@ -80,6 +75,23 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+
+    #[test]
+    fn a_parameter_is_found_wherever_the_schema_declares_it() {
+        let text = json!({"type": "string"});
+        let object = json!({"type": "object", "properties": {"x": text}});
+        for parameters in [
+            json!({"$ref": "#/$defs/it", "$defs": {"it": object}}),
+            json!({"allOf": [{"required": ["x"]}, {"$ref": "#/definitions/it"}], "definitions": {"it": object}}),
+            json!({"oneOf": [{"properties": {"y": {"type": "integer"}}}, object]}),
+            json!({"if": {"required": ["y"]}, "then": object}),
+            json!({"additionalProperties": text}),
+            json!({"patternProperties": {"^x": text}}),
+            json!({"$ref": "#", "properties": {"x": text}}),
+        ] {
+            assert_eq!(Types::of(&parameters, "x").to_json("42"), r#""42""#, "{parameters}");
+        }
+    }
 
     #[test]
     fn the_schema_decides_the_type() {

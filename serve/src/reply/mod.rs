@@ -6,6 +6,7 @@ mod arguments;
 mod delta;
 mod json_call;
 mod reasoning;
+mod schema;
 mod spelling;
 mod stop;
 mod tool_calls;
@@ -13,9 +14,10 @@ mod utf8;
 
 pub use delta::{Delta, Finish, TokenLogprob, TokenLogprobs, ToolCall};
 pub(crate) use reasoning::{ReasoningSplitter, THINK_CLOSE, THINK_OPEN};
+pub(crate) use schema::arguments_schema;
 pub(crate) use spelling::Spelling;
 use stop::StopFilter;
-pub(crate) use tool_calls::{CALL_OPEN, FUNCTION_OPEN, ToolCallParser};
+pub(crate) use tool_calls::{CALL_CLOSE, CALL_OPEN, FUNCTION_OPEN, ToolCallParser};
 use utf8::Utf8Decoder;
 
 #[derive(Clone)]

@@ -2,6 +2,8 @@
 
 use serde_json::Value;
 
+use super::schema::resolve;
+
 /// The keywords that say nothing about a value, and `type`.
 const PLAIN_KEYWORDS: [&str; 7] = ["type", "title", "description", "default", "examples", "deprecated", "$comment"];
 const MAX_DEPTH: usize = 4;
@@ -20,10 +22,10 @@ pub(crate) enum Spelling<'a> {
 }
 
 impl<'a> Spelling<'a> {
-    /// `parameters` is the schema of all the function's arguments.
-    pub fn of(parameters: &'a Value, name: &str) -> Self {
+    /// `property` is the argument's own schema, and `parameters` that of all the function's arguments.
+    pub fn of(parameters: &'a Value, property: &'a Value) -> Self {
         let mut bare = Bare::default();
-        match bare.add(&parameters["properties"][name], parameters, MAX_DEPTH) {
+        match bare.add(property, parameters, MAX_DEPTH) {
             Some(()) if bare.any_text => Self::Text,
             Some(()) if !bare.words.is_empty() => Self::Words(bare.words),
             _ => Self::Json,
@@ -68,9 +70,7 @@ impl<'a> Bare<'a> {
             [("anyOf", Value::Array(branches))] if kind.is_null() && branches.len() <= MAX_BRANCHES => {
                 branches.iter().try_for_each(|branch| self.add(branch, root, depth))
             }
-            [("$ref", Value::String(path))] if kind.is_null() => {
-                self.add(root.pointer(path.strip_prefix('#')?)?, root, depth)
-            }
+            [("$ref", reference)] if kind.is_null() => self.add(resolve(reference, root)?, root, depth),
             _ => None,
         }
     }

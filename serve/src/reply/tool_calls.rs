@@ -11,7 +11,7 @@ use super::json_call::{JsonCall, json_call};
 use super::{THINK_CLOSE, ToolCall, take_until};
 
 pub(crate) const CALL_OPEN: &str = "<tool_call>";
-pub(super) const CALL_CLOSE: &str = "</tool_call>";
+pub(crate) const CALL_CLOSE: &str = "</tool_call>";
 pub(crate) const FUNCTION_OPEN: &str = "<function=";
 const FUNCTION_CLOSE: &str = "</function>";
 const PARAMETER_OPEN: &str = "<parameter=";

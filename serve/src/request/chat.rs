@@ -3,6 +3,7 @@
 use qconv_model::Conversation;
 use serde_json::{Value, json};
 
+use super::message::{Image, Message, Part, Role, note};
 use super::reasoning::Reasoning;
 use super::{Dialect, Field, Format, Result, Tools, anthropic, openai, responses};
 
@@ -15,110 +16,9 @@ pub(crate) struct Chat {
     pub reasoning: Reasoning,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Role {
-    System,
-    #[default]
-    User,
-    Assistant,
-    Tool,
-}
-
-#[derive(Debug, Default)]
-pub(crate) struct Message {
-    pub role: Role,
-    pub parts: Vec<Part>,
-    pub reasoning: Option<String>,
-    pub calls: Vec<Value>,
-    pub name: Option<String>,
-    /// The call that a tool's message answers.
-    pub call_id: Option<String>,
-}
-
-#[derive(Debug, PartialEq)]
-pub(crate) enum Part {
-    Text(String),
-    Image(Image),
-}
-
-#[derive(Debug, PartialEq)]
-pub(crate) struct Image {
-    /// A data URL, or the address of a picture.
-    pub url: String,
-    /// Where the request has it.
-    pub field: String,
-}
-
-impl Part {
-    pub(super) fn image(part: &Field, url: impl Into<String>) -> Self {
-        Self::Image(Image { url: url.into(), field: part.path().into() })
-    }
-}
-
-impl Message {
-    pub(super) fn new(role: Role, parts: Vec<Part>) -> Self {
-        Self { role, parts, ..Self::default() }
-    }
-
-    /// Adds a part that its sender sees as a block of its own.
-    pub(super) fn add_block(&mut self, part: Part) {
-        if let (Some(Part::Text(before)), Part::Text(text)) = (self.parts.last_mut(), &part)
-            && !(before.is_empty() || before.ends_with('\n') || text.is_empty())
-        {
-            before.push('\n');
-        }
-        self.parts.push(part);
-    }
-
-    pub(super) fn add_reasoning(&mut self, text: &str) {
-        let reasoning = self.reasoning.get_or_insert_default();
-        *reasoning += if reasoning.is_empty() || text.is_empty() { "" } else { "\n" };
-        *reasoning += text;
-    }
-
-    pub(super) fn add_call(&mut self, id: &Value, name: &str, arguments: Value) {
-        self.calls.push(json!({"id": id, "type": "function", "function": {"name": name, "arguments": arguments}}));
-    }
-
-    fn images(&self) -> impl Iterator<Item = &Image> {
-        self.parts.iter().filter_map(|part| if let Part::Image(image) = part { Some(image) } else { None })
-    }
-
-    fn text(&self) -> String {
-        self.parts.iter().map(|part| if let Part::Text(text) = part { text.as_str() } else { "" }).collect()
-    }
-
-    fn to_turn(&self) -> Value {
-        let part = |part: &Part| match part {
-            Part::Text(text) => json!({"type": "text", "text": text}),
-            Part::Image(_) => json!({"type": "image"}),
-        };
-        // Templates of text-only models take nothing but a string.
-        let content: Value =
-            if self.images().next().is_some() { self.parts.iter().map(part).collect() } else { self.text().into() };
-        let role = match self.role {
-            Role::System | Role::User => "user",
-            Role::Assistant => "assistant",
-            Role::Tool => "tool",
-        };
-        let mut turn = json!({"role": role, "content": content});
-        for (key, text) in
-            [("name", &self.name), ("tool_call_id", &self.call_id), ("reasoning_content", &self.reasoning)]
-        {
-            if let Some(text) = text {
-                turn[key] = text.as_str().into();
-            }
-        }
-        if !self.calls.is_empty() {
-            turn["tool_calls"] = self.calls.as_slice().into();
-        }
-        turn
-    }
-}
-
 impl Chat {
     pub fn read(request: &Field, dialect: Dialect) -> Result<Self> {
-        let chat = match dialect {
+        let mut chat = match dialect {
             Dialect::Chat | Dialect::Completion => openai::read(request),
             Dialect::Responses => responses::read(request),
             Dialect::Anthropic => anthropic::read(request),
@@ -130,7 +30,33 @@ impl Chat {
         if chat.opening.is_some() && (chat.format.is_some() || chat.tools.required) {
             return Err(field.unsupported("a constrained reply to be continued", "end with the user's message"));
         }
+        for part in chat.new_question().map_or(&[][..], |index| &chat.messages[index].parts) {
+            if let Part::Unreadable { refusal, .. } = part {
+                return Err(refusal.clone());
+            }
+        }
+        chat.explain_broken_calls();
         Ok(chat)
+    }
+
+    /// The user's message that the conversation ends with, if it ends with one. Only there is it of use to refuse what
+    /// cannot be read: a client sends the rest again and again, and a tool's result is not the user's to change.
+    fn new_question(&self) -> Option<usize> {
+        let last = self.messages.iter().rposition(|message| message.role != Role::System)?;
+        (self.messages[last].role == Role::User).then_some(last)
+    }
+
+    /// The note opens the next message. In the assistant's own, the model would learn to write such notes.
+    fn explain_broken_calls(&mut self) {
+        let mut names = Vec::new();
+        for message in &mut self.messages {
+            if message.role != Role::Assistant && !names.is_empty() {
+                let text = format!("The arguments for {} were cut off or malformed.", names.join(", "));
+                message.parts.insert(0, Part::Text(note(&text)));
+                names.clear();
+            }
+            names.append(&mut message.broken_calls);
+        }
     }
 
     /// Makes the last message the reply's opening, if it is the assistant's plain text.
@@ -145,6 +71,22 @@ impl Chat {
     /// The pictures, in the order of the prompt.
     pub fn images(&self) -> impl Iterator<Item = &Image> {
         self.messages.iter().flat_map(Message::images)
+    }
+
+    /// Asks `check` about the images of a new question, and then about the others from the latest back. The first kind
+    /// fails the request, and of the second the model gets a note.
+    pub fn retain_images(&mut self, mut check: impl FnMut(&Image) -> Result<()>) -> Result<()> {
+        let question = self.new_question();
+        question.into_iter().flat_map(|index| self.messages[index].images()).try_for_each(&mut check)?;
+        let others = self.messages.iter_mut().enumerate().filter(|(index, _)| Some(*index) != question);
+        for part in others.flat_map(|(_, message)| &mut message.parts).rev() {
+            if let Part::Image(image) = part
+                && let Err(refusal) = check(image)
+            {
+                *part = Part::unreadable("an image", refusal);
+            }
+        }
+        Ok(())
     }
 
     /// Templates take one system message of text, at the start. Leading ones are joined. A later one becomes a user

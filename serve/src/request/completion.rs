@@ -4,6 +4,7 @@ use qconv_model::Tokenizer;
 use serde_json::Value;
 
 use super::{Field, MAX_CHOICES, MAX_TOP_LOGPROBS, Result};
+use crate::RequestError;
 
 /// The tokens before the prefix, the suffix and the middle: Qwen's and StarCoder's.
 const FILLING_MARKERS: [[&str; 3]; 2] =
@@ -16,21 +17,22 @@ fn suffix<'a>(request: &Field<'a>) -> Result<Option<&'a str>> {
 }
 
 /// A prompt is a string or an array of token ids, and a request has one or an array of them.
-pub(crate) fn prompts(request: &Field, tokenizer: &Tokenizer) -> Result<Vec<Vec<u32>>> {
+pub(crate) fn prompts(request: &Field, tokenizer: &Tokenizer, context: usize) -> Result<Vec<Vec<u32>>> {
     if request.get("echo").flag()? == Some(true) {
         return Err(request.get("echo").unsupported("the prompt to be repeated", "leave it out"));
     }
-    let around = suffix(request)?.map(|text| around_prefix(&request.get("suffix"), text, tokenizer)).transpose()?;
+    let around =
+        suffix(request)?.map(|text| around_prefix(&request.get("suffix"), text, tokenizer, context)).transpose()?;
     let prompt = |field: &Field| {
         let ids = match (field.value.as_str(), &around) {
-            (Some(text), None) => tokenizer.encode_prompt(text),
+            (Some(text), None) => tokenizer.encode_prompt_within(text, context),
             // Source code may well mention the markers.
-            (Some(text), Some(_)) => tokenizer.encode_plain(text),
+            (Some(text), Some(_)) => tokenizer.encode_plain_within(text, context),
             (None, _) => {
                 Ok(token_ids(field).ok_or_else(|| field.invalid("must be a string or an array of token ids"))?)
             }
         };
-        let ids = ids.map_err(|error| field.invalid(format!("cannot be used: {error}")))?;
+        let ids = ids.map_err(|error| RequestError::untokenized(&error, field.path(), context))?;
         Ok(if let Some((before, after)) = &around { [&before[..], &ids, after].concat() } else { ids })
     };
     let field = request.get("prompt");
@@ -44,7 +46,7 @@ pub(crate) fn prompts(request: &Field, tokenizer: &Tokenizer) -> Result<Vec<Vec<
 }
 
 /// The tokens that go before and after the text that precedes the gap.
-fn around_prefix(field: &Field, text: &str, tokenizer: &Tokenizer) -> Result<(Vec<u32>, Vec<u32>)> {
+fn around_prefix(field: &Field, text: &str, tokenizer: &Tokenizer, context: usize) -> Result<(Vec<u32>, Vec<u32>)> {
     let known = FILLING_MARKERS.iter().find_map(|names| match names.map(|name| tokenizer.added_token(name)) {
         [Some(prefix), Some(suffix), Some(middle)] => Some([prefix, suffix, middle]),
         _ => None,
@@ -53,9 +55,9 @@ fn around_prefix(field: &Field, text: &str, tokenizer: &Tokenizer) -> Result<(Ve
         field
             .unsupported("a gap to be filled by a model without tokens for that", "leave it out, or serve a Qwen model")
     })?;
-    let unusable = |error| field.invalid(format!("cannot be used: {error}"));
+    let unusable = |error| RequestError::untokenized(&error, field.path(), context);
     let before = [tokenizer.encode_prompt("").map_err(unusable)?, vec![prefix]].concat();
-    Ok((before, [vec![suffix], tokenizer.encode_plain(text).map_err(unusable)?, vec![middle]].concat()))
+    Ok((before, [vec![suffix], tokenizer.encode_plain_within(text, context).map_err(unusable)?, vec![middle]].concat()))
 }
 
 /// The tokens that end this request's reply besides the model's own.

@@ -23,9 +23,19 @@ impl<'a> Field<'a> {
         Ok(Self { value, path: String::new() })
     }
 
+    /// For an error about a field that has been read.
+    pub fn named(path: &str) -> Self {
+        Self { value: &Value::Null, path: path.into() }
+    }
+
     pub fn get(&self, name: &str) -> Self {
         let path = if self.path.is_empty() { name.to_owned() } else { format!("{}.{name}", self.path) };
         Self { value: &self.value[name], path }
+    }
+
+    /// [`get`](Self::get) for names with dots between them.
+    pub fn at(&self, path: &str) -> Self {
+        path.split('.').fold(self.clone(), |field, name| field.get(name))
     }
 
     /// A field that clients know under two names.
@@ -44,6 +54,18 @@ impl<'a> Field<'a> {
 
     pub fn is_absent(&self) -> bool {
         self.value.is_null()
+    }
+
+    /// Whether it asks for nothing. Front ends send every setting that they have, the unused ones empty.
+    pub fn is_blank(&self) -> bool {
+        match self.value {
+            Value::Null => true,
+            Value::Bool(flag) => !flag,
+            Value::Number(number) => number.as_f64() == Some(0.0),
+            Value::String(text) => text.is_empty(),
+            Value::Array(items) => items.is_empty(),
+            Value::Object(_) => false,
+        }
     }
 
     pub fn invalid(&self, problem: impl Display) -> RequestError {

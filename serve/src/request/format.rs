@@ -1,54 +1,151 @@
-//! The JSON that an answer must be.
+//! What an answer must be: JSON of a schema, or the text of a regular expression or a grammar.
 
 use serde_json::{Value, json};
 
 use super::{Field, Result};
 
-/// How other servers are asked for output that follows something other than a JSON schema.
-const OTHER_GRAMMARS: [&str; 5] = ["grammar", "guided_regex", "guided_choice", "guided_grammar", "structured_outputs"];
+type Reader = fn(&Field) -> Result<Language>;
+
+/// The fields of llama.cpp, vLLM, SGLang and TabbyAPI. A dot leads into an object.
+const FIELDS: [(&str, Reader); 15] = [
+    ("json_schema", bare_schema),
+    ("guided_json", bare_schema),
+    ("structured_outputs.json", bare_schema),
+    ("structured_outputs.json_object", |_| Ok(Language::any_object())),
+    ("regex", regex),
+    ("regex_pattern", regex),
+    ("guided_regex", regex),
+    ("structured_outputs.regex", regex),
+    ("guided_choice", choice),
+    ("structured_outputs.choice", choice),
+    ("grammar", grammar),
+    ("grammar_string", grammar),
+    ("guided_grammar", grammar),
+    ("structured_outputs.grammar", grammar),
+    ("ebnf", grammar),
+];
+
+/// Their other demands on a reply, each with what to do instead.
+const UNSUPPORTED: [(&str, &str); 10] = [
+    ("structural_tag", "use strict tools"),
+    ("structured_outputs.structural_tag", "use strict tools"),
+    ("grammar_lazy", "use a grammar for the whole answer"),
+    ("allowed_token_ids", "use `logit_bias` or a grammar"),
+    ("bad_words", "use `logit_bias`"),
+    ("banned_strings", "use `logit_bias`"),
+    ("banned_tokens", "use `logit_bias`"),
+    ("custom_token_bans", "use `logit_bias`"),
+    ("stop_regex", "use `stop`"),
+    ("min_tokens", "use `ignore_eos` with `max_tokens`"),
+];
+
+/// A set of texts.
+#[derive(Clone, Debug)]
+pub(crate) enum Language {
+    /// With `strict`, a keyword that cannot be enforced is an error.
+    Json {
+        schema: Value,
+        strict: bool,
+    },
+    /// It matches the whole text.
+    Regex(String),
+    Choice(Vec<String>),
+    /// In GBNF or Lark.
+    Grammar(String),
+}
+
+impl Language {
+    fn any_object() -> Self {
+        Self::Json { schema: json!({"type": "object"}), strict: true }
+    }
+}
 
 #[derive(Debug)]
 pub(crate) struct Format {
-    pub schema: Value,
-    /// Whether a keyword that cannot be enforced is an error.
-    pub strict: bool,
-    /// Where the request has the schema.
+    pub language: Language,
+    /// Where the request has it.
     pub field: String,
 }
 
 impl Format {
-    /// `response_format`, or llama.cpp's and vLLM's fields for a bare schema.
-    pub fn of_completion(request: &Field) -> Result<Option<Self>> {
-        let mut others = OTHER_GRAMMARS.into_iter().map(|name| request.get(name));
-        if let Some(field) = others.find(|field| !field.is_absent() && field.value != "") {
-            return Err(field.unsupported("a grammar", "give a JSON schema in `response_format`"));
+    /// `own` is the dialect's field, which is `strict` unless it says otherwise. Every dialect takes the others' too.
+    pub fn read(request: &Field, own: &Field, strict: bool) -> Result<Option<Self>> {
+        refuse_unsupported(request)?;
+        let mut formats = Vec::new();
+        for (path, reader) in FIELDS {
+            let field = request.at(path);
+            if !field.is_blank() {
+                formats.push(Self::of(&field, reader(&field)?));
+            }
         }
-        let bare = request.either("json_schema", "guided_json");
-        if bare.is_absent() || bare.value == "" {
-            return Self::read(&request.get("response_format"));
+        formats.extend(match own.is_absent() {
+            true => Self::typed(&request.get("response_format"), false)?,
+            false => Self::typed(own, strict)?,
+        });
+        // Clients give one schema under several servers' names.
+        let is_json = |format: &Self| matches!(format.language, Language::Json { .. });
+        match &formats[..] {
+            [first, .., last] if !formats.iter().all(is_json) => {
+                let feature = format!("a second format beside `{}`", first.field);
+                Err(Field::named(&last.field).unsupported(&feature, "give one of them"))
+            }
+            _ => Ok(formats.into_iter().next()),
         }
-        Self::of_schema(&bare, false).map(Some)
+    }
+
+    fn of(field: &Field, language: Language) -> Self {
+        Self { language, field: field.path().into() }
     }
 
     /// An object with a `type`. Only chat completions put the schema one level down.
-    pub(super) fn read(format: &Field) -> Result<Option<Self>> {
+    fn typed(format: &Field, strict: bool) -> Result<Option<Self>> {
         if format.object()?.is_none() {
             return Ok(None);
         }
         let settings = format.inner("json_schema");
-        let (schema, strict) = (settings.get("schema"), settings.get("strict").flag()?.unwrap_or(false));
-        match format.get("type").required_text()? {
-            "text" => Ok(None),
-            "json_object" if schema.is_absent() => {
-                Ok(Some(Self { schema: json!({"type": "object"}), strict, field: format.path().into() }))
+        let schema = settings.get("schema");
+        let strict = settings.get("strict").flag()?.unwrap_or(strict);
+        Ok(match format.get("type").required_text()? {
+            "text" => None,
+            "json_object" if schema.is_absent() => Some(Self::of(format, Language::any_object())),
+            "json_object" | "json_schema" => {
+                let object = schema.object()?.ok_or_else(|| schema.invalid("is required"))?;
+                Some(Self::of(&schema, Language::Json { schema: object.clone().into(), strict }))
             }
-            "json_object" | "json_schema" => Self::of_schema(&schema, strict).map(Some),
-            _ => Err(format.get("type").invalid("must be text, json_object or json_schema")),
+            _ => return Err(format.get("type").invalid("must be text, json_object or json_schema")),
+        })
+    }
+}
+
+fn refuse_unsupported(request: &Field) -> Result<()> {
+    for (path, hint) in UNSUPPORTED {
+        let field = request.at(path);
+        let is_met = path == "min_tokens" && request.value["ignore_eos"] == true;
+        if !field.is_blank() && !is_met {
+            return Err(field.unsupported("a limit on the reply's tokens", hint));
         }
     }
+    Ok(())
+}
 
-    fn of_schema(field: &Field, strict: bool) -> Result<Self> {
-        let schema = field.object()?.ok_or_else(|| field.invalid("is required"))?;
-        Ok(Self { schema: schema.clone().into(), strict, field: field.path().into() })
-    }
+/// vLLM's clients may send it as JSON text.
+fn bare_schema(field: &Field) -> Result<Language> {
+    let schema = match field.value {
+        Value::String(text) => serde_json::from_str(text).ok(),
+        other => Some(other.clone()),
+    };
+    let schema = schema.filter(Value::is_object).ok_or_else(|| field.invalid("must be an object"))?;
+    Ok(Language::Json { schema, strict: false })
+}
+
+fn regex(field: &Field) -> Result<Language> {
+    Ok(Language::Regex(field.required_text()?.into()))
+}
+
+fn choice(field: &Field) -> Result<Language> {
+    field.items()?.map(|item| Ok(item.required_text()?.to_owned())).collect::<Result<_>>().map(Language::Choice)
+}
+
+fn grammar(field: &Field) -> Result<Language> {
+    Ok(Language::Grammar(field.required_text()?.into()))
 }

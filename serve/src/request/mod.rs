@@ -1,38 +1,43 @@
 //! Requests in every dialect, checked and brought into the one form that the template and the engine take.
 
 mod anthropic;
+mod builtin;
 mod chat;
 mod completion;
+mod defaults;
 mod field;
 mod format;
+mod message;
 mod openai;
 mod reasoning;
+mod response_tools;
 mod responses;
 mod sampling;
+mod stop;
 #[cfg(test)]
 mod tests;
 mod tools;
 
-use qconv_model::Tokenizer;
-
-pub(crate) use chat::{Chat, Image};
+pub(crate) use builtin::ItemShape;
+pub(crate) use chat::Chat;
 pub(crate) use completion::{filling_stop_tokens, prompts, token_ids};
+pub(crate) use defaults::{Mode, SamplingDefaults};
 pub(crate) use field::Field;
-pub(crate) use format::Format;
-pub(crate) use responses::{FREEFORM_PARAMETER, response_tools};
-pub(crate) use sampling::model_defaults;
-pub(crate) use tools::{Tool, Tools};
+pub(crate) use format::{Format, Language};
+pub(crate) use message::Image;
+pub(crate) use openai::chat_tools;
+pub(crate) use response_tools::response_tools;
+pub(crate) use sampling::read as sampling;
+use stop::Stops;
+pub(crate) use tools::{CUSTOM_PARAMETER, Tool, ToolKind, Tools};
 
 use crate::RequestError;
-use crate::sampling::SamplingParams;
 
 type Result<T> = std::result::Result<T, RequestError>;
 
 /// The most replies to one request.
 pub(crate) const MAX_CHOICES: usize = 128;
 const MAX_TOP_LOGPROBS: usize = 20;
-const MAX_STOP_STRINGS: usize = 256;
-const MAX_STOP_BYTES: usize = 1024;
 /// OpenAI's default. Raw text seldom ends by itself.
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
 
@@ -60,23 +65,20 @@ impl Dialect {
 
 /// What chat and completion requests have in common.
 pub(crate) struct Options {
-    pub sampling: SamplingParams,
     pub max_tokens: Option<usize>,
     pub choices: usize,
-    pub stop: Vec<String>,
+    pub stop: Stops,
     pub ignore_eos: bool,
     pub logprobs: Option<usize>,
 }
 
 impl Options {
-    pub fn read(request: &Field, dialect: Dialect, defaults: &SamplingParams, tokenizer: &Tokenizer) -> Result<Self> {
+    pub fn read(request: &Field, dialect: Dialect, vocabulary: usize) -> Result<Self> {
         let limit = match dialect {
             Dialect::Responses => request.get("max_output_tokens"),
             _ => request.either("max_completion_tokens", "max_tokens"),
         };
         let default_limit = (dialect == Dialect::Completion).then_some(DEFAULT_COMPLETION_TOKENS);
-        let stop = request.get(if dialect == Dialect::Anthropic { "stop_sequences" } else { "stop" });
-        let stop = stop.short_texts(MAX_STOP_STRINGS, MAX_STOP_BYTES)?;
         let (choices, logprobs) = match dialect {
             Dialect::Chat => (choices(request)?, openai::logprobs(request)?),
             Dialect::Completion => (choices(request)?, completion::logprobs(request)?),
@@ -89,10 +91,9 @@ impl Options {
             _ => limit.count(1..=usize::MAX)?.or(default_limit),
         };
         Ok(Self {
-            sampling: sampling::read(request, defaults, tokenizer)?,
             max_tokens,
             choices,
-            stop: stop.into_iter().map(str::to_owned).collect(),
+            stop: Stops::read(request, dialect, vocabulary)?,
             ignore_eos: request.get("ignore_eos").flag()?.unwrap_or(false),
             logprobs,
         })

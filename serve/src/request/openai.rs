@@ -2,10 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::chat::{Message, Part, Role};
+use super::builtin::ITEM_SHAPES;
+use super::message::{Message, Part, Role};
 use super::reasoning::Reasoning;
-use super::tools::Choice;
-use super::{Chat, Field, Format, MAX_TOP_LOGPROBS, Result, Tool, Tools};
+use super::response_tools::qualified;
+use super::tools::{Choice, ToolList};
+use super::{CUSTOM_PARAMETER, Chat, Field, Format, MAX_TOP_LOGPROBS, Result, Tool, Tools};
 
 pub(super) fn read(request: &Field) -> Result<Chat> {
     if let Some(modality) = request.get("modalities").items()?.find(|modality| modality.value != "text") {
@@ -15,8 +17,8 @@ pub(super) fn read(request: &Field) -> Result<Chat> {
         messages: request.get("messages").items()?.map(|item| message(&item)).collect::<Result<_>>()?,
         opening: None,
         tools: tools(request)?,
-        format: Format::of_completion(request)?,
-        reasoning: Reasoning::read(request, None)?,
+        format: Format::read(request, &request.get("response_format"), false)?,
+        reasoning: Reasoning::read(request, None, None)?,
     };
     let (continued, opened) = (request.get("continue_final_message"), request.get("add_generation_prompt"));
     if continued.flag()? == Some(true) {
@@ -31,8 +33,11 @@ pub(super) fn read(request: &Field) -> Result<Chat> {
 
 pub(super) fn logprobs(request: &Field) -> Result<Option<usize>> {
     let top = request.get("top_logprobs").count(0..=MAX_TOP_LOGPROBS)?.unwrap_or(0);
-    match request.get("logprobs").flag()? {
-        Some(true) => Ok(Some(top)),
+    let field = request.get("logprobs");
+    // TabbyAPI's clients send a number here too, and 0 for none.
+    let count = if field.value.is_number() { field.count(0..=MAX_TOP_LOGPROBS)? } else { None };
+    match count.map_or_else(|| field.flag(), |count| Ok(Some(count > 0)))? {
+        Some(true) => Ok(Some(top.max(count.unwrap_or(0)))),
         _ if top > 0 => Err(request.get("top_logprobs").invalid("needs `logprobs` to be true")),
         _ => Ok(None),
     }
@@ -58,10 +63,23 @@ fn message(field: &Field) -> Result<Message> {
     };
     if message.role == Role::Assistant {
         message.reasoning = field.either("reasoning_content", "reasoning").text()?.map(str::to_owned);
+        if let Some(refusal) = text("refusal") {
+            message.add_text(refusal);
+        }
+        if !field.get("audio").is_absent() {
+            message.add_block(Part::unsupported(&field.get("audio"), "audio"));
+        }
         for call in field.get("tool_calls").items()? {
-            let function = call.get("function");
-            let name = function.get("name").required_text()?;
-            message.add_call(&call.value["id"], name, arguments(&function.get("arguments"))?);
+            if call.value["custom"].is_object() {
+                let arguments = json!({CUSTOM_PARAMETER: call.at("custom.input").text()?.unwrap_or_default()});
+                message.add_call(&call.value["id"], call.at("custom.name").required_text()?, &arguments);
+            } else {
+                let name = call.at("function.name").required_text()?;
+                message.add_call(&call.value["id"], name, &call.value["function"]["arguments"]);
+            }
+        }
+        if let Some(name) = field.at("function_call.name").text()?.filter(|_| message.calls.is_empty()) {
+            message.add_call(&Value::Null, name, &field.value["function_call"]["arguments"]);
         }
     }
     Ok(message)
@@ -76,70 +94,81 @@ pub(super) fn content(field: &Field) -> Result<Vec<Part>> {
     }
 }
 
-fn part(field: &Field) -> Result<Part> {
+pub(super) fn part(field: &Field) -> Result<Part> {
     if let Some(text) = field.value.as_str() {
         return Ok(Part::Text(text.into()));
     }
     match field.get("type").required_text()? {
         "text" | "input_text" | "output_text" => Ok(Part::Text(field.get("text").required_text()?.into())),
         "refusal" => Ok(Part::Text(field.get("refusal").required_text()?.into())),
-        "image_url" | "input_image" => {
+        "input_image" | "computer_screenshot" if field.get("image_url").is_absent() => {
+            Ok(Part::unsupported(field, "a stored image"))
+        }
+        "image_url" | "input_image" | "computer_screenshot" => {
             let image = field.get("image_url");
             let url = if image.value.is_object() { image.get("url") } else { image };
             Ok(Part::image(field, url.required_text()?))
         }
-        _ => Err(field.unsupported("input such as audio or a file", "send its text in a part of type `text`")),
+        "file" | "input_file" => Ok(Part::unsupported(field, "a file")),
+        "input_audio" | "audio_url" => Ok(Part::unsupported(field, "audio")),
+        other => Ok(Part::unsupported(field, &format!("a part of type `{other:.64}`"))),
     }
 }
 
-/// Clients send a call's arguments as JSON text, and templates want the object.
-pub(super) fn arguments(field: &Field) -> Result<Value> {
-    let arguments = match field.value {
-        Value::String(text) if text.trim().is_empty() => Value::Null,
-        Value::String(text) => {
-            serde_json::from_str(text).map_err(|error| field.invalid(format!("is not JSON: {error}")))?
-        }
-        parsed => parsed.clone(),
-    };
-    match arguments {
-        Value::Null => Ok(json!({})),
-        Value::Object(_) => Ok(arguments),
-        _ => Err(field.invalid("must be a JSON object")),
+/// The template gets functions as the client wrote them. Tools of other types would run on OpenAI's servers.
+pub(crate) fn chat_tools(request: &Field) -> Result<Vec<Tool>> {
+    let mut list = ToolList::default();
+    for field in request.get("tools").items()? {
+        let tool = match field.get("type").text()? {
+            None | Some("function") => {
+                Tool { definition: field.value.clone(), ..Tool::read(&field.get("function"), "parameters")? }
+            }
+            Some("custom") => Tool::read_custom(&field.inner("custom"))?,
+            Some(_) => continue,
+        };
+        list.add(tool, &field)?;
     }
+    Ok(list.into_offered())
 }
 
-/// The template gets the tools as the client wrote them. Those of other types would run on OpenAI's servers.
 fn tools(request: &Field) -> Result<Tools> {
     if request.get("functions").items()?.next().is_some() {
         return Err(request.get("functions").unsupported("the older form of function calling", "use `tools`"));
     }
-    let mut offered = Vec::new();
-    for tool in request.get("tools").items()? {
-        if tool.get("type").text()?.is_none_or(|kind| kind == "function") {
-            offered.push(Tool { definition: tool.value.clone(), ..Tool::read(&tool.get("function"), "parameters")? });
-        }
-    }
+    choose(request, chat_tools(request)?)
+}
+
+/// Responses has the same fields.
+pub(super) fn choose(request: &Field, offered: Vec<Tool>) -> Result<Tools> {
     let choice = request.get("tool_choice");
     Tools::new(offered, tool_choice(&choice)?, &choice, request.get("parallel_tool_calls").flag()?.unwrap_or(true))
 }
 
-/// Responses has the same choices, with one level of nesting less.
 pub(super) fn tool_choice(field: &Field) -> Result<Choice> {
-    let name = |tool: &Field| Ok(tool.inner("function").get("name").required_text()?.to_owned());
     let kind = if field.value.is_object() { field.get("type").text()? } else { field.text()? };
     match kind {
         None | Some("auto") if field.value["function"].is_null() => Ok(Choice::Auto),
         Some("none") => Ok(Choice::None),
         Some("required" | "any") => Ok(Choice::Required),
-        None | Some("function" | "custom") => Ok(Choice::Named(name(field)?)),
         Some("allowed_tools") => {
             let allowed = field.inner("allowed_tools");
             let tools = allowed.get("tools");
-            let functions =
-                tools.items()?.filter(|tool| tool.value["type"] == "function" || tool.value["type"] == "custom");
-            let names = functions.map(|tool| name(&tool)).collect::<Result<_>>()?;
+            let names = tools.items()?.filter_map(|tool| chosen_name(&tool).transpose()).collect::<Result<_>>()?;
             Ok(Choice::Among { names, required: allowed.get("mode").text()? == Some("required") })
         }
-        _ => Err(field.invalid("must be `auto`, `none`, `required` or a function")),
+        _ if !field.value.is_object() => Err(field.invalid("must be `auto`, `none`, `required` or a function")),
+        _ => chosen_name(field)?.map(Choice::Named).ok_or_else(|| {
+            field.unsupported("a tool that runs on the provider's servers", "choose one that the client runs")
+        }),
     }
+}
+
+/// The name by which the model knows the tool that a choice points to. Responses has one level of nesting less.
+pub(super) fn chosen_name(tool: &Field) -> Result<Option<String>> {
+    Ok(match tool.get("type").text()?.unwrap_or("function") {
+        kind @ ("function" | "custom") => {
+            Some(qualified(tool.get("namespace").text()?, tool.inner(kind).get("name").required_text()?))
+        }
+        kind => ITEM_SHAPES.iter().any(|shape| shape.name == kind).then(|| kind.to_owned()),
+    })
 }

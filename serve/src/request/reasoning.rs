@@ -15,21 +15,26 @@ pub(crate) struct Reasoning {
 
 impl Reasoning {
     /// Without a `default`, the template decides. Of the switches, the one that is read last wins.
-    pub(super) fn read(request: &Field, default: Option<bool>) -> Result<Self> {
+    /// `changed_effort` is one that the conversation has set since its start.
+    pub(super) fn read(request: &Field, default: Option<bool>, changed_effort: Option<&str>) -> Result<Self> {
         let (reasoning, thinking) = (request.get("reasoning"), request.get("thinking"));
         let kwargs = request.get("chat_template_kwargs");
-        let effort = request.get(EFFORT).text()?.or(reasoning.get("effort").text()?);
+        let effort = changed_effort.or(request.get(EFFORT).text()?).or(reasoning.get("effort").text()?);
         let by_type = match thinking.get("type").text()? {
             None | Some("auto") => None,
             Some("enabled" | "adaptive") => Some(true),
-            Some("disabled") => Some(false),
-            Some(_) => return Err(thinking.get("type").invalid("must be enabled, adaptive, auto or disabled")),
+            // The second is off too, with short notes between calls that only Anthropic's models write.
+            Some("disabled" | "between_tools") => Some(false),
+            Some(_) => {
+                return Err(thinking.get("type").invalid("must be enabled, adaptive, auto, between_tools or disabled"));
+            }
         };
         let switches = [
             default,
             reasoning.get("effort").text()?.map(|effort| effort != "none"),
             // Programs send this with any model, also one that answers at once unless it is told to think.
             (request.get(EFFORT).text()? == Some("none")).then_some(false),
+            changed_effort.map(|effort| effort != "none").filter(|_| default.is_none()),
             reasoning.get("enabled").flag()?,
             by_type,
             request.get(SWITCH).flag()?,

@@ -2,12 +2,12 @@
 
 use serde_json::{Value, json};
 
-use super::chat::{Message, Part, Role};
+use super::builtin::ITEM_SHAPES;
+use super::message::{Message, Part, Role};
 use super::reasoning::Reasoning;
-use super::{Chat, Field, Format, Result, Tool, Tools, openai};
+use super::response_tools::{qualified, response_tools};
+use super::{CUSTOM_PARAMETER, Chat, Field, Format, Result, openai};
 
-/// A `custom` tool takes free text, so the model sees it as a function with this one string.
-pub(crate) const FREEFORM_PARAMETER: &str = "input";
 const STATELESS: &str = "send the whole conversation in `input`, with `store` false";
 
 pub(super) fn read(request: &Field) -> Result<Chat> {
@@ -22,15 +22,22 @@ pub(super) fn read(request: &Field) -> Result<Chat> {
     if request.get("top_logprobs").count(0..=usize::MAX)?.is_some_and(|top| top > 0) {
         return Err(request.get("top_logprobs").unsupported("log-probabilities here", "use /v1/chat/completions"));
     }
-    let choice = request.get("tool_choice");
-    let parallel = request.get("parallel_tool_calls").flag()?.unwrap_or(true);
+    let format = last_update(request, "text.format").unwrap_or_else(|| request.at("text.format"));
+    let effort = last_update(request, "reasoning.effort").map_or(Ok(None), |effort| effort.text())?;
     Ok(Chat {
         messages: messages(request)?,
         opening: None,
-        tools: Tools::new(response_tools(request)?, openai::tool_choice(&choice)?, &choice, parallel)?,
-        format: Format::read(&request.get("text").get("format"))?,
-        reasoning: Reasoning::read(request, None)?,
+        tools: openai::choose(request, response_tools(request)?)?,
+        format: Format::read(request, &format, false)?,
+        reasoning: Reasoning::read(request, None, effort)?,
     })
+}
+
+/// A setting as the last item that changes it has it.
+fn last_update<'a>(request: &Field<'a>, path: &str) -> Option<Field<'a>> {
+    let input = request.get("input");
+    let updates = input.items().ok()?.filter(|item| item.value["type"] == "configuration_update");
+    updates.map(|item| item.at(path)).filter(|setting| !setting.is_absent()).last()
 }
 
 fn messages(request: &Field) -> Result<Vec<Message>> {
@@ -58,25 +65,75 @@ fn add_item(messages: &mut Vec<Message>, item: &Field) -> Result<()> {
                 assistant_turn(messages).add_reasoning(part.get("text").required_text()?);
             }
         }
-        kind @ ("function_call" | "custom_tool_call") => {
-            let name = qualified(item.get("namespace").text()?, item.get("name").required_text()?);
-            let arguments = match kind {
-                // Agents keep a call that was cut off in their history, and refusing it would end their session.
-                "function_call" => openai::arguments(&item.get("arguments")).unwrap_or_else(|_| json!({})),
-                _ => json!({FREEFORM_PARAMETER: item.get("input").required_text()?}),
-            };
-            assistant_turn(messages).add_call(&item.value["call_id"], &name, arguments);
-        }
-        "function_call_output" | "custom_tool_call_output" => {
-            let call_id = item.get("call_id").text()?.map(str::to_owned);
-            let message = Message { call_id, ..Message::new(Role::Tool, Vec::new()) };
-            add_content(messages.push_mut(message), &item.get("output"))?;
-        }
         "item_reference" => return Err(item.unsupported("a stored item", STATELESS)),
-        // Further tools, and the records of those that ran on OpenAI's servers.
-        _ => {}
+        "compaction" => {
+            let summary = Part::unsupported(item, "an encrypted summary of the conversation so far");
+            messages.push(Message::new(Role::System, vec![summary]));
+        }
+        "current_time_reminder" => {
+            let time = item.get("current_time").required_text()?;
+            messages.push_mut(Message::new(Role::System, Vec::new())).add_text(format!("The time is {time}."));
+        }
+        // The provider's own servers ran it, and what came of it is in the messages.
+        _ if item.value["execution"] == "server" => {}
+        kind => {
+            if let Some((name, arguments)) = call(item, kind)? {
+                assistant_turn(messages).add_call(&item.value["call_id"], &name, &arguments);
+            }
+            messages.extend(result(item, kind)?);
+        }
     }
     Ok(())
+}
+
+/// The name and the arguments, if the item is a call that the client ran.
+fn call(item: &Field, kind: &str) -> Result<Option<(String, Value)>> {
+    let name = || Result::Ok(qualified(item.get("namespace").text()?, item.get("name").required_text()?));
+    Ok(match kind {
+        "function_call" => Some((name()?, item.value["arguments"].clone())),
+        "custom_tool_call" => Some((name()?, json!({CUSTOM_PARAMETER: item.get("input").required_text()?}))),
+        "computer_call" => Some(("computer".into(), json!({"actions": item.either("actions", "action").value}))),
+        _ => ITEM_SHAPES.iter().find(|shape| shape.call == kind).map(|shape| {
+            let mut arguments = item.value[shape.key].clone();
+            // Clients add the fields that the model left out. It should see its call as it wrote it.
+            if let Value::Object(fields) = &mut arguments {
+                fields.retain(|key, value| match key.as_str() {
+                    "type" => value != "exec",
+                    "env" => *value != json!({}),
+                    _ => !value.is_null() && value != "",
+                });
+            }
+            (shape.name.into(), arguments)
+        }),
+    })
+}
+
+/// The tool's message, if the item is the result of such a call.
+fn result(item: &Field, kind: &str) -> Result<Option<Message>> {
+    let output = item.get("output");
+    let mut message = Message::result(item.either("call_id", "id").value, item.value["status"] == "failed");
+    match kind {
+        "apply_patch_call_output" if output.is_blank() && message.parts.is_empty() => message.add_text("Done."),
+        "function_call_output" | "custom_tool_call_output" | "local_shell_call_output" | "apply_patch_call_output" => {
+            add_content(&mut message, &output)?;
+        }
+        "computer_call_output" => message.add_block(openai::part(&output)?),
+        "shell_call_output" => {
+            for command in output.items()? {
+                let streams = ["stdout", "stderr"].iter().filter_map(|&stream| command.value[stream].as_str());
+                streams.filter(|text| !text.is_empty()).for_each(|text| message.add_text(text));
+                let code = command.value["outcome"]["exit_code"].as_i64();
+                message.add_text(code.map_or_else(|| "Timed out.".into(), |code| format!("Exit code: {code}")));
+            }
+        }
+        "tool_search_output" => {
+            let tools = item.get("tools");
+            let names: Vec<&str> = tools.items()?.filter_map(|tool| tool.value["name"].as_str()).collect();
+            message.add_text(format!("Found: {}", json!(names)));
+        }
+        _ => return Ok(None),
+    }
+    Ok(Some(message))
 }
 
 fn add_content(message: &mut Message, content: &Field) -> Result<()> {
@@ -88,49 +145,4 @@ fn add_content(message: &mut Message, content: &Field) -> Result<()> {
 fn assistant_turn(messages: &mut Vec<Message>) -> &mut Message {
     let turn = messages.pop_if(|last| last.role == Role::Assistant);
     messages.push_mut(turn.unwrap_or_else(|| Message::new(Role::Assistant, Vec::new())))
-}
-
-/// The tools that the client runs, those that its items add included, with namespaces flattened.
-pub(crate) fn response_tools(request: &Field) -> Result<Vec<Tool>> {
-    let (mut tools, input) = (Vec::new(), request.get("input"));
-    let mut fields: Vec<Field> = request.get("tools").items()?.collect();
-    for item in input.items().into_iter().flatten().filter(|item| item.value["type"] == "additional_tools") {
-        fields.extend(item.get("tools").items()?);
-    }
-    for field in fields {
-        if field.get("type").text()? == Some("namespace") {
-            let namespace = field.get("name").required_text()?;
-            for member in field.get("tools").items()? {
-                tools.extend(tool(&member, Some(namespace))?);
-            }
-        } else {
-            tools.extend(tool(&field, None)?);
-        }
-    }
-    Ok(tools)
-}
-
-fn tool(field: &Field, namespace: Option<&str>) -> Result<Option<Tool>> {
-    let is_freeform = match field.get("type").text()? {
-        None | Some("function") => false,
-        Some("custom") => true,
-        _ => return Ok(None),
-    };
-    let mut tool = Tool::read(&field.inner("function"), "parameters")?;
-    let name = tool.name().to_owned();
-    let function = &mut tool.definition["function"];
-    function["name"] = qualified(namespace, &name).into();
-    if is_freeform {
-        let mut input = json!({"type": "string"});
-        if let Some(grammar) = field.get("format").get("definition").text()? {
-            input["description"] = format!("Text that follows this grammar:\n{grammar}").into();
-        }
-        function["parameters"] =
-            json!({"type": "object", "properties": {FREEFORM_PARAMETER: input}, "required": [FREEFORM_PARAMETER]});
-    }
-    Ok(Some(Tool { is_freeform, namespace: namespace.map(|namespace| (namespace.to_owned(), name)), ..tool }))
-}
-
-fn qualified(namespace: Option<&str>, name: &str) -> String {
-    namespace.map_or_else(|| name.to_owned(), |namespace| format!("{}__{name}", namespace.trim_end_matches('_')))
 }

@@ -1,11 +1,9 @@
 //! The sampler's fields: OpenAI's names, and llama.cpp's for the samplers that OpenAI lacks.
 
-use anyhow::Result;
-use qconv_format::{Family, TensorSource};
 use qconv_model::Tokenizer;
 use serde_json::Value;
 
-use super::Field;
+use super::{Field, Mode, SamplingDefaults};
 use crate::RequestError;
 use crate::sampling::{Dry, SamplingParams};
 
@@ -13,43 +11,22 @@ const DEFAULT_BREAKERS: [&str; 4] = ["\n", ":", "\"", "*"];
 const MAX_BREAKERS: usize = 32;
 const MAX_BREAKER_BYTES: usize = 64;
 
-/// What `generation_config.json` recommends. A file that makes no sense is reported and left aside.
-pub(crate) fn model_defaults(source: &dyn TensorSource) -> Result<SamplingParams> {
-    let Some(file) = source.file("generation_config.json")? else {
-        // The smaller Qwen3.5 models ship no such file, and every recommendation for them has this.
-        let top_k = if source.architecture().family == Family::Qwen35 { 20 } else { 0 };
-        return Ok(SamplingParams { top_k, ..SamplingParams::default() });
-    };
-    let read = || -> Result<SamplingParams> {
-        let config: Value = serde_json::from_slice(&file)?;
-        let mut sampling = numbers(&Field::root(&config)?, SamplingParams::default())?;
-        if config["do_sample"] == false {
-            sampling.temperature = 0.0;
-        }
-        sampling.validate(source.architecture().vocab_size)?;
-        Ok(sampling)
-    };
-    Ok(read().unwrap_or_else(|error| {
-        tracing::warn!("the sampling defaults in `generation_config.json` are not used: {error}");
-        SamplingParams::default()
-    }))
-}
-
 /// The engine checks the ranges.
-pub(super) fn read(
+pub(crate) fn read(
     request: &Field,
-    defaults: &SamplingParams,
+    defaults: &SamplingDefaults,
+    mode: Mode,
     tokenizer: &Tokenizer,
 ) -> Result<SamplingParams, RequestError> {
     Ok(SamplingParams {
         dry: dry(request, tokenizer)?,
         logit_bias: logit_bias(&request.get("logit_bias"))?,
         seed: seed(&request.get("seed"))?,
-        ..numbers(request, defaults.clone())?
+        ..defaults.under(request, mode)?
     })
 }
 
-fn numbers(request: &Field, mut sampling: SamplingParams) -> Result<SamplingParams, RequestError> {
+pub(super) fn numbers(request: &Field, mut sampling: SamplingParams) -> Result<SamplingParams, RequestError> {
     for (field, value) in [
         (request.get("temperature"), &mut sampling.temperature),
         (request.get("top_p"), &mut sampling.top_p),
@@ -98,9 +75,15 @@ fn breaker_tokens(texts: &[&str], tokenizer: &Tokenizer) -> Vec<u32> {
     ids
 }
 
+/// llama.cpp's clients send pairs, in which `false` bans a token.
 fn logit_bias(field: &Field) -> Result<Vec<(u32, f32)>, RequestError> {
-    let entry = |(id, bias): (&String, &Value)| Some((id.parse().ok()?, bias.as_f64()? as f32));
-    let entries: Option<_> = field.object()?.into_iter().flatten().map(entry).collect();
+    let bias = |bias: &Value| if bias == false { Some(-100.0) } else { bias.as_f64().map(|bias| bias as f32) };
+    let entries: Option<_> = match field.value {
+        Value::Array(pairs) => {
+            pairs.iter().map(|pair| Some((pair[0].as_u64()?.try_into().ok()?, bias(&pair[1])?))).collect()
+        }
+        _ => field.object()?.into_iter().flatten().map(|(id, value)| Some((id.parse().ok()?, bias(value)?))).collect(),
+    };
     entries.ok_or_else(|| field.invalid(r#"must map token ids to numbers, as in {"42": -100}"#))
 }
 

@@ -1,38 +1,81 @@
 //! The tools that a request offers, and which of them the model may or must call.
 
+use std::collections::BTreeSet;
+
 use serde_json::{Value, json};
 
-use super::{Field, Result};
+use super::builtin::ItemShape;
+use super::{Field, Language, Result};
+
+/// A `custom` tool takes free text, so the model sees it as a function with this one string.
+pub(crate) const CUSTOM_PARAMETER: &str = "input";
+const MAX_TOOLS: usize = 2048;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Tool {
     /// What the template shows the model: a function in the form of OpenAI's chat completions.
     pub definition: Value,
-    /// Whether the arguments must fit the schema.
+    /// Whether the arguments must fit the schema, or a custom tool's grammar.
     pub strict: bool,
-    /// Where the request has the schema.
+    /// Where the request has the schema or the grammar.
     pub schema_field: String,
-    /// Whether the client wants the one argument as bare text.
-    pub is_freeform: bool,
+    pub kind: ToolKind,
     /// The client's namespace for it, and its name there.
     pub namespace: Option<(String, String)>,
 }
 
+/// The form in which the client wants a call.
+#[derive(Clone, Debug, Default)]
+pub(crate) enum ToolKind {
+    #[default]
+    Function,
+    /// The one argument as bare text, which may have a grammar.
+    Custom(Option<Language>),
+    /// An item of a type of its own in Responses.
+    Item(&'static ItemShape),
+}
+
 impl Tool {
+    pub(super) fn new(name: &str, description: Option<&str>, parameters: Option<Value>) -> Self {
+        let mut function = json!({"name": name});
+        if let Some(description) = description {
+            function["description"] = description.into();
+        }
+        if let Some(parameters) = parameters {
+            function["parameters"] = parameters;
+        }
+        Self { definition: json!({"type": "function", "function": function}), ..Self::default() }
+    }
+
     pub(super) fn read(function: &Field, schema_key: &str) -> Result<Self> {
         let schema = function.get(schema_key);
-        let mut definition = json!({"name": function.get("name").required_text()?});
-        if let Some(description) = function.value["description"].as_str() {
-            definition["description"] = description.into();
-        }
-        if schema.object()?.is_some() {
-            definition["parameters"] = schema.value.clone();
-        }
+        let name = function.get("name").required_text()?;
+        let parameters = schema.object()?.map(|_| schema.value.clone());
         Ok(Self {
-            definition: json!({"type": "function", "function": definition}),
             strict: function.get("strict").flag()?.unwrap_or(false),
             schema_field: schema.path().into(),
-            ..Self::default()
+            ..Self::new(name, function.value["description"].as_str(), parameters)
+        })
+    }
+
+    /// Chat completions nest the grammar one level deeper than Responses.
+    pub(super) fn read_custom(custom: &Field) -> Result<Self> {
+        let format = custom.get("format").inner("grammar");
+        let definition = format.get("definition");
+        let mut input = json!({"type": "string"});
+        let mut grammar = None;
+        if let Some(text) = definition.text()? {
+            let is_regex = format.get("syntax").text()? == Some("regex");
+            grammar = Some(if is_regex { Language::Regex(text.into()) } else { Language::Grammar(text.into()) });
+            input["description"] = format!("Text that follows this grammar:\n{text}").into();
+        }
+        let parameters =
+            json!({"type": "object", "properties": {CUSTOM_PARAMETER: input}, "required": [CUSTOM_PARAMETER]});
+        Ok(Self {
+            strict: grammar.is_some(),
+            schema_field: definition.path().into(),
+            kind: ToolKind::Custom(grammar),
+            ..Self::new(custom.get("name").required_text()?, custom.value["description"].as_str(), Some(parameters))
         })
     }
 
@@ -43,6 +86,41 @@ impl Tool {
     /// Null for a tool that states none.
     pub fn parameters(&self) -> &Value {
         &self.definition["function"]["parameters"]
+    }
+}
+
+/// The tools on offer, which a conversation can change as it goes.
+#[derive(Default)]
+pub(super) struct ToolList {
+    offered: Vec<Tool>,
+    /// They can be brought back by name.
+    removed: Vec<Tool>,
+}
+
+impl ToolList {
+    /// A later definition takes the place of an earlier one of the same name.
+    pub fn add(&mut self, tool: Tool, field: &Field) -> Result<()> {
+        if let Some(earlier) = self.offered.iter_mut().find(|earlier| earlier.name() == tool.name()) {
+            *earlier = tool;
+        } else if self.offered.len() + self.removed.len() < MAX_TOOLS {
+            self.offered.push(tool);
+        } else {
+            return Err(field.invalid(format!("is past the limit of {MAX_TOOLS} tools\nhint: offer fewer")));
+        }
+        Ok(())
+    }
+
+    pub fn remove(&mut self, is_named: impl Fn(&Tool) -> bool) {
+        self.removed.extend(self.offered.extract_if(.., |tool| is_named(tool)));
+    }
+
+    pub fn restore(&mut self, is_named: impl Fn(&Tool) -> bool, field: &Field) -> Result<()> {
+        let restored: Vec<Tool> = self.removed.extract_if(.., |tool| is_named(tool)).collect();
+        restored.into_iter().try_for_each(|tool| self.add(tool, field))
+    }
+
+    pub fn into_offered(self) -> Vec<Tool> {
+        self.offered
     }
 }
 
@@ -59,7 +137,7 @@ pub(crate) struct Tools {
     /// All that the model sees. A choice among them leaves the prompt, and so its cache, as it is.
     pub offered: Vec<Tool>,
     /// The names that may be called, unless all may.
-    pub only: Option<Vec<String>>,
+    pub only: Option<BTreeSet<String>>,
     pub required: bool,
     pub parallel: bool,
 }
@@ -71,8 +149,8 @@ impl Tools {
             Choice::Among { names, required: false } if names.is_empty() => return Ok(Self::default()),
             Choice::Auto => (None, false, parallel),
             Choice::Required => (None, true, parallel),
-            Choice::Named(name) => (Some(vec![name]), true, false),
-            Choice::Among { names, required } => (Some(names), required, parallel),
+            Choice::Named(name) => (Some(BTreeSet::from([name])), true, false),
+            Choice::Among { names, required } => (Some(BTreeSet::from_iter(names)), required, parallel),
         };
         if let Some(name) = only.iter().flatten().find(|name| offered.iter().all(|tool| tool.name() != *name)) {
             return Err(
@@ -87,6 +165,6 @@ impl Tools {
     }
 
     pub fn may_call(&self, tool: &Tool) -> bool {
-        self.only.as_ref().is_none_or(|names| names.iter().any(|name| name == tool.name()))
+        self.only.as_ref().is_none_or(|names| names.contains(tool.name()))
     }
 }

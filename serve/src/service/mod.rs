@@ -1,9 +1,12 @@
 //! Text in, text out, with no transport: what the HTTP routes and the terminal chat both call.
 
+mod admission;
 mod plan;
 
 use std::sync::Arc;
 
+use admission::Queue;
+pub(crate) use admission::{Admission, Cancellation};
 use anyhow::Result;
 use plan::Plan;
 use qconv_format::TensorSource;
@@ -13,8 +16,8 @@ use serde_json::Value;
 use crate::engine::{Engine, EngineConfig, Request, SubmitError};
 use crate::grammar::{CallForm, Compiler};
 use crate::images::Images;
-use crate::reply::{FUNCTION_OPEN, THINK_OPEN};
-use crate::request::{self, Chat, Dialect, Field, MAX_CHOICES, Options};
+use crate::reply::{CALL_CLOSE, FUNCTION_OPEN, THINK_OPEN};
+use crate::request::{self, Chat, Dialect, Field, MAX_CHOICES, Options, SamplingDefaults};
 use crate::sampling::{Constraint, Fault, SamplingParams};
 use crate::{Generation, ImageHosts, RequestError};
 
@@ -32,9 +35,9 @@ pub struct Service {
     template: Option<ChatTemplate>,
     grammars: Compiler,
     images: Images,
-    defaults: SamplingParams,
-    /// More replies than this would not fit the queue even when it is empty.
-    max_choices: usize,
+    defaults: SamplingDefaults,
+    thinks_by_default: bool,
+    queue: Queue,
 }
 
 impl Service {
@@ -50,14 +53,17 @@ impl Service {
         let ids = 0..tokenizer.vocab_size() as u32;
         config.ids_without_token = ids.filter(|&id| tokenizer.token_bytes(id).is_none()).collect();
         let writes_xml = template.as_ref().is_some_and(|template| template.mentions(FUNCTION_OPEN));
+        let call_form = if writes_xml { CallForm::Xml(tokenizer.added_token(CALL_CLOSE)) } else { CallForm::Json };
+        let thinks_by_default = template.as_ref().is_some_and(ChatTemplate::thinks_by_default);
         Ok(Self {
             name: name.into(),
-            grammars: Compiler::new(tokenizer.clone(), if writes_xml { CallForm::Xml } else { CallForm::Json }),
+            grammars: Compiler::new(tokenizer.clone(), call_form),
             images: Images::new(model.clone(), &tokenizer),
             tokenizer,
             template,
-            defaults: request::model_defaults(source)?,
-            max_choices: MAX_CHOICES.min(config.parallel.saturating_add(config.queue_limit)),
+            defaults: SamplingDefaults::new(source, thinks_by_default)?,
+            thinks_by_default,
+            queue: Queue::new(config.parallel.saturating_add(config.queue_limit)),
             engine: Engine::start(model, config)?,
         })
     }
@@ -81,6 +87,11 @@ impl Service {
         self.template.is_some()
     }
 
+    /// Whether the model reasons before it answers if a request does not say.
+    pub fn thinks_by_default(&self) -> bool {
+        self.thinks_by_default
+    }
+
     /// Whether a chat can have images.
     pub fn takes_images(&self) -> bool {
         self.can_chat() && self.images.reader().is_some()
@@ -88,52 +99,84 @@ impl Service {
 
     /// Starts the assistant's reply to the request's `messages`.
     pub fn chat(&self, request: &Value) -> Result<Generation, RequestError> {
-        self.start(&Field::root(request)?, Dialect::Chat)
+        self.start(&Field::root(request)?, Dialect::Chat, self.admit()?, &Cancellation::default())
     }
 
     /// Starts to continue the request's `prompt` as it is.
     pub fn complete(&self, request: &Value) -> Result<Generation, RequestError> {
-        self.start(&Field::root(request)?, Dialect::Completion)
+        self.start(&Field::root(request)?, Dialect::Completion, self.admit()?, &Cancellation::default())
     }
 
     pub(crate) fn tokenizer(&self) -> &Tokenizer {
         &self.tokenizer
     }
 
-    pub(crate) fn start(&self, request: &Field, dialect: Dialect) -> Result<Generation, RequestError> {
-        let options = Options::read(request, dialect, &self.defaults, &self.tokenizer)?;
-        let plan = match dialect {
-            Dialect::Completion => self.plan_completion(request, &options)?,
-            _ => self.plan_chat(&Chat::read(request, dialect)?, dialect, &options)?,
-        };
-        self.submit(plan, dialect.prompt_field(), &options)
+    /// Takes a place in the queue for a request that has not been looked at yet.
+    pub(crate) fn admit(&self) -> Result<Admission, RequestError> {
+        self.queue.admit(&self.engine)
     }
 
-    fn submit(&self, plan: Plan, prompt_field: &str, options: &Options) -> Result<Generation, RequestError> {
-        let Plan { prompts, pictures, more_stop_tokens, parser, thinking, grammar } = plan;
-        let (count, limit) = (prompts.len() * options.choices, self.max_choices);
+    pub(crate) fn start(
+        &self,
+        request: &Field,
+        dialect: Dialect,
+        admission: Admission,
+        cancellation: &Cancellation,
+    ) -> Result<Generation, RequestError> {
+        let options = Options::read(request, dialect, self.tokenizer.vocab_size())?;
+        let plan = match dialect {
+            Dialect::Completion => self.plan_completion(request, &options)?,
+            _ => self.plan_chat(Chat::read(request, dialect)?, dialect, &options, cancellation)?,
+        };
+        let sampling = request::sampling(request, &self.defaults, plan.mode, &self.tokenizer)?;
+        cancellation.check()?;
+        // The engine counts it from here on.
+        drop(admission);
+        self.submit(plan, dialect.prompt_field(), &options, &sampling)
+    }
+
+    fn check_length(&self, prompt: &[u32], field: &str) -> Result<(), RequestError> {
+        let context = self.engine.context();
+        if prompt.len() >= context {
+            return Err(RequestError::refused(SubmitError::TooLong { prompt: prompt.len(), context }, field));
+        }
+        Ok(())
+    }
+
+    fn submit(
+        &self,
+        plan: Plan,
+        prompt_field: &str,
+        options: &Options,
+        sampling: &SamplingParams,
+    ) -> Result<Generation, RequestError> {
+        let Plan { prompts, pictures, more_stop_tokens, parser, thinking, grammar, .. } = plan;
+        let count = prompts.len() * options.choices;
+        // More would not fit the queue even when it is empty.
+        let limit = MAX_CHOICES.min(self.queue.capacity());
         if count > limit {
             let message = format!("the request asks for {count} replies, but the limit is {limit}\nhint: split it up");
             return Err(RequestError::invalid(if options.choices > 1 { "n" } else { prompt_field }, message));
         }
         let refused = |error| RequestError::refused(error, prompt_field);
-        let stop_tokens = [self.tokenizer.stop_tokens(), &more_stop_tokens].concat();
+        let mut stop_tokens = options.stop.tokens.clone();
+        if !options.ignore_eos {
+            stop_tokens.extend(self.tokenizer.stop_tokens().iter().chain(&more_stop_tokens));
+        }
         let mut requests = Vec::with_capacity(count);
         for prompt in prompts {
             // The engine checks this too, but only after the prompt has been copied for each choice.
-            if prompt.len() >= self.engine.context() {
-                return Err(refused(SubmitError::TooLong { prompt: prompt.len(), context: self.engine.context() }));
-            }
+            self.check_length(&prompt, prompt_field)?;
             let checkpoints =
                 checkpoints(&prompt, self.tokenizer.stop_tokens(), self.tokenizer.added_token(THINK_OPEN));
             requests.extend((0..options.choices as u64).map(|choice| Request {
                 prompt: prompt.clone(),
                 max_tokens: options.max_tokens,
                 sampling: SamplingParams {
-                    seed: options.sampling.seed.map(|seed| seed.wrapping_add(choice)),
-                    ..options.sampling.clone()
+                    seed: sampling.seed.map(|seed| seed.wrapping_add(choice)),
+                    ..sampling.clone()
                 },
-                stop_tokens: if options.ignore_eos { Vec::new() } else { stop_tokens.clone() },
+                stop_tokens: stop_tokens.clone(),
                 checkpoints: checkpoints.clone(),
                 logprobs: options.logprobs,
             }));

@@ -2,11 +2,12 @@
 
 use anyhow::Result;
 
-use super::{HEADER_TOKENS, Service};
+use super::{Cancellation, HEADER_TOKENS, Service};
 use crate::engine::Pictures;
 use crate::grammar::Grammar;
+use crate::images::Files;
 use crate::reply::{CALL_OPEN, ReasoningSplitter, ReplyParser, THINK_CLOSE, THINK_OPEN, ToolCallParser};
-use crate::request::{self, Chat, Dialect, Field, Format, Image, Options, Tools};
+use crate::request::{self, Chat, Dialect, Field, Format, Mode, Options, Tools};
 use crate::sampling::Thinking;
 use crate::{ErrorKind, RequestError};
 
@@ -17,6 +18,7 @@ pub(super) struct Plan {
     pub pictures: Pictures,
     /// Besides the model's own.
     pub more_stop_tokens: Vec<u32>,
+    pub mode: Mode,
     pub parser: ReplyParser,
     /// Set if a budget or a grammar has to know where the reasoning ends.
     pub thinking: Option<Thinking>,
@@ -24,38 +26,58 @@ pub(super) struct Plan {
 }
 
 impl Service {
-    /// The tokens that the model reads for a chat, and the pictures that some of them stand for.
-    pub(crate) fn prompt(&self, chat: &Chat, dialect: Dialect) -> Result<(Vec<u32>, Pictures), RequestError> {
+    /// The tokens that the model reads for a chat, however many they are.
+    pub(crate) fn tokens(
+        &self,
+        mut chat: Chat,
+        dialect: Dialect,
+        cancellation: &Cancellation,
+    ) -> Result<Vec<u32>, RequestError> {
+        let files = self.images.open(&mut chat, cancellation)?;
+        cancellation.check()?;
+        Ok(self.prompt(&chat, &files, dialect, usize::MAX)?.0)
+    }
+
+    /// The tokens of a chat, and the pictures that some of them stand for. Tokenizing stops past `limit`.
+    fn prompt(
+        &self,
+        chat: &Chat,
+        files: &Files,
+        dialect: Dialect,
+        limit: usize,
+    ) -> Result<(Vec<u32>, Pictures), RequestError> {
         let field = dialect.prompt_field();
         let template = self.template.as_ref().ok_or_else(|| {
             let message = "the model has no chat template\nhint: use /v1/completions, or an instruction-tuned model";
             RequestError::new(ErrorKind::Unsupported, Some(field), message)
         })?;
-        let images: Vec<&Image> = chat.images().collect();
-        self.images.admit(&images)?;
         let encode = || -> Result<Vec<u32>> {
-            let opening = self.tokenizer.encode_plain(chat.opening.as_deref().unwrap_or_default())?;
-            Ok([template.encode(&chat.conversation(), &self.tokenizer)?, opening].concat())
+            let opening = self.tokenizer.encode_plain_within(chat.opening.as_deref().unwrap_or_default(), limit)?;
+            Ok([template.encode_within(&chat.conversation(), &self.tokenizer, limit)?, opening].concat())
         };
-        self.images.place(&images, encode().map_err(|error| RequestError::invalid(field, format!("{error:#}")))?)
+        self.images.place(chat, files, encode().map_err(|error| RequestError::untokenized(&error, field, limit))?)
     }
 
-    pub(super) fn plan_chat(&self, chat: &Chat, dialect: Dialect, options: &Options) -> Result<Plan, RequestError> {
-        let (prompt, pictures) = self.prompt(chat, dialect)?;
-        // A prompt that is too long is refused for that, without the work of decoding.
-        if prompt.len() < self.engine.context() {
-            self.images.check(&chat.images().collect::<Vec<_>>(), &pictures)?;
+    pub(super) fn plan_chat(
+        &self,
+        mut chat: Chat,
+        dialect: Dialect,
+        options: &Options,
+        cancellation: &Cancellation,
+    ) -> Result<Plan, RequestError> {
+        let context = self.engine.context();
+        let files = self.images.open(&mut chat, cancellation)?;
+        cancellation.check()?;
+        let (mut prompt, mut pictures) = self.prompt(&chat, &files, dialect, context)?;
+        self.check_length(&prompt, dialect.prompt_field())?;
+        cancellation.check()?;
+        let grammar = self.grammars.compile(chat.format.as_ref(), &chat.tools)?;
+        if self.images.decode(&mut chat, &files, cancellation)? {
+            (prompt, pictures) = self.prompt(&chat, &files, dialect, context)?;
         }
-        let grammar = match (dialect, &chat.format, &chat.tools) {
-            // Programs rely on such a request being served whatever its schemas are.
-            (Dialect::Chat, None, tools @ Tools { required: false, only: None, .. }) => {
-                self.grammars.compile_leniently(tools)
-            }
-            (_, format, tools) => self.grammars.compile(format.as_ref(), tools)?,
-        };
         let prompt_end = self.tokenizer.decode(&prompt[prompt.len().saturating_sub(HEADER_TOKENS)..]);
         // A budget that the reply cannot reach is none.
-        let room = self.engine.context().saturating_sub(prompt.len()).min(options.max_tokens.unwrap_or(usize::MAX));
+        let room = context.saturating_sub(prompt.len()).min(options.max_tokens.unwrap_or(usize::MAX));
         let budget = chat.reasoning.budget.filter(|&budget| budget < room);
         let has_tools = !chat.tools.offered.is_empty();
         let thinking = self.thinking(&prompt_end, budget, has_tools).filter(|_| budget.is_some() || grammar.is_some());
@@ -70,8 +92,9 @@ impl Service {
             let exact = grammar.as_ref().map(|grammar| grammar.exact_tools.clone());
             ToolCallParser::new(definitions, chat.tools.parallel).with_exact(exact.unwrap_or_default())
         });
-        let parser = ReplyParser::new(splitter, tools, &options.stop);
-        Ok(Plan { prompts: vec![prompt], pictures, more_stop_tokens: Vec::new(), parser, thinking, grammar })
+        let parser = ReplyParser::new(splitter, tools, &options.stop.texts);
+        let mode = if prompt_end.trim_end().ends_with(THINK_OPEN) { Mode::Thinking } else { Mode::NonThinking };
+        Ok(Plan { prompts: vec![prompt], pictures, more_stop_tokens: Vec::new(), mode, parser, thinking, grammar })
     }
 
     /// `None` if the model has no tokens for reasoning, or the prompt has closed the block.
@@ -90,13 +113,15 @@ impl Service {
     }
 
     pub(super) fn plan_completion(&self, request: &Field, options: &Options) -> Result<Plan, RequestError> {
+        let format = Format::read(request, &request.get("response_format"), false)?;
         Ok(Plan {
-            prompts: request::prompts(request, &self.tokenizer)?,
+            prompts: request::prompts(request, &self.tokenizer, self.engine.context())?,
             pictures: Pictures::default(),
             more_stop_tokens: request::filling_stop_tokens(request, &self.tokenizer)?,
-            parser: ReplyParser::new(None, None, &options.stop),
+            mode: Mode::Completion,
+            parser: ReplyParser::new(None, None, &options.stop.texts),
             thinking: None,
-            grammar: self.grammars.compile(Format::of_completion(request)?.as_ref(), &Tools::default())?,
+            grammar: self.grammars.compile(format.as_ref(), &Tools::default())?,
         })
     }
 }

@@ -115,3 +115,15 @@ fn the_service_works_from_blocking_code() {
     assert_eq!(pieces.concat(), "Paris.");
     assert_eq!(generation.usage().completion, pieces.len());
 }
+
+#[test]
+fn other_servers_spellings_of_stops_logprobs_and_biases_are_taken() {
+    let choice = |extra| SHARED.post(CHAT, &without_thinking(CAPITAL, extra)).json(200)["choices"][0].take();
+    let full_stop = &SHARED.post("/tokenize", &json!({"content": "."})).json(200)["tokens"][0];
+    for extra in [json!({"stop": ["x", full_stop]}), json!({"stop_token_ids": [full_stop], "ignore_eos": true})] {
+        assert_eq!(choice(extra)["message"]["content"], "Paris");
+    }
+    assert_eq!(choice(json!({"logprobs": 0})), choice(json!({})));
+    assert_eq!(choice(json!({"logprobs": 2})), choice(json!({"logprobs": true, "top_logprobs": 2})));
+    assert_eq!(choice(json!({"logit_bias": [[39, 100]], "max_tokens": 2}))["message"]["content"], "HH");
+}

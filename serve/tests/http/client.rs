@@ -61,7 +61,7 @@ impl Response {
     }
 
     /// The lines of a stream's next event, or `None` at its end.
-    fn event(&mut self) -> Option<String> {
+    pub fn event(&mut self) -> Option<String> {
         assert_eq!((self.status, self.headers["content-type"].as_str()), (200, "text/event-stream"));
         loop {
             let Some(end) = self.unread.find("\n\n") else {

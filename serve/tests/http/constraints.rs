@@ -5,7 +5,7 @@ use qconv_serve::engine::{Draft, EngineConfig};
 use serde_json::{Value, json};
 
 use crate::server::{SHARED, Server, config};
-use crate::{CAPITAL, CHAT, COMPLETIONS, ask, with};
+use crate::{CAPITAL, CHAT, COMPLETIONS, MESSAGES, RESPONSES, ask, with};
 
 fn format(schema: Value) -> Value {
     json!({"response_format": {"type": "json_schema", "json_schema": {"name": "it", "strict": true, "schema": schema}}})
@@ -112,11 +112,41 @@ fn a_grammar_that_gives_up_midway_is_the_requests_fault() {
 }
 
 #[test]
-fn a_strict_tool_that_cannot_be_enforced_is_served_unless_a_call_is_forced() {
-    let parameters = json!({"properties": {"tags": {"type": "array", "uniqueItems": true}}});
-    let tools = json!([{"type": "function", "function": {"name": "f", "parameters": parameters, "strict": true}}]);
-    let request = ask("Hello!", json!({"tools": tools, "max_tokens": 2}));
-    assert_eq!(SHARED.post(CHAT, &request).json(200)["usage"]["completion_tokens"], 2);
-    let error = SHARED.post(CHAT, &with(request, json!({"tool_choice": "required"}))).json(400);
-    assert_eq!(error["error"]["param"], "tools[0].function.parameters");
+fn a_promise_that_cannot_be_kept_is_refused_by_name() {
+    let schema = json!({"properties": {"tags": {"type": "array", "uniqueItems": true}}});
+    let tools = json!([{"type": "function", "function": {"name": "tag", "parameters": schema, "strict": true}}]);
+    let format = json!({"format": {"type": "json_schema", "schema": schema}});
+    for (path, extra, name) in [
+        (CHAT, json!({"tools": tools}), "`tools[0].function.parameters` cannot be enforced: in the tool `tag`"),
+        (MESSAGES, json!({"output_config": format}), "`output_config.format.schema`"),
+    ] {
+        let error = SHARED.post(path, &ask("Hello!", extra)).json(400);
+        let message = error["error"]["message"].as_str().unwrap();
+        assert!(message.starts_with(name) && message.contains("uniqueItems"), "{error}");
+    }
+}
+
+#[test]
+fn a_regular_expression_or_a_grammar_holds_in_every_dialect() {
+    for extra in [json!({"regex_pattern": "Oslo, [1]{2}"}), json!({"grammar_string": r#"root ::= "Oslo, " "1"{2}"#})] {
+        for (path, prompt, answer) in [
+            (CHAT, json!({}), "/choices/0/message/content"),
+            (COMPLETIONS, json!({"prompt": CAPITAL}), "/choices/0/text"),
+            (RESPONSES, json!({"input": CAPITAL}), "/output/1/content/0/text"),
+            (MESSAGES, json!({}), "/content/0/text"),
+        ] {
+            let request = with(ask(CAPITAL, prompt), extra.clone());
+            assert_eq!(SHARED.post(path, &request).json(200).pointer(answer).unwrap(), "Oslo, 11", "{path}");
+        }
+    }
+}
+
+#[test]
+fn a_custom_tool_is_called_in_a_chat_with_input_of_its_grammar() {
+    let format = json!({"type": "grammar", "grammar": {"syntax": "regex", "definition": r#"say "hi\}""#}});
+    let tools = json!([{"type": "custom", "custom": {"name": "f", "format": format}}]);
+    let choice = json!({"type": "custom", "custom": {"name": "f"}});
+    let response = SHARED.both_ways(CHAT, &ask("Hello!", json!({"tools": tools, "tool_choice": choice})));
+    let call = json!({"type": "custom", "custom": {"name": "f", "input": r#"say "hi}""#}});
+    assert_eq!(response["choices"][0]["message"]["tool_calls"], json!([call]));
 }

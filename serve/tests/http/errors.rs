@@ -15,20 +15,23 @@ use crate::{CHAT, COMPLETIONS, MESSAGES, RESPONSES, ask, with};
 
 #[test]
 fn a_wrong_field_is_named() {
-    let arguments = json!([{"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": "{"}}]}]);
+    let nameless = json!([{"role": "assistant", "tool_calls": [{"function": {"arguments": "{}"}}]}]);
+    let many: Vec<_> = (0..2049).map(|index| json!({"name": index.to_string()})).collect();
     for (path, extra, field) in [
         (CHAT, json!({"messages": []}), "messages"),
         (CHAT, json!({"messages": "Hello"}), "messages"),
         (CHAT, json!({"messages": [{"role": "robot", "content": ""}]}), "messages[0].role"),
         (CHAT, json!({"messages": [{"role": "user", "content": 5}]}), "messages[0].content"),
-        (CHAT, json!({"messages": arguments}), "messages[0].tool_calls[0].function.arguments"),
+        (CHAT, json!({"messages": nameless}), "messages[0].tool_calls[0].function.name"),
+        (RESPONSES, json!({"input": "a", "tools": many}), "tools[2048]"),
         (CHAT, json!({"tools": [{"type": "function"}]}), "tools[0].function.name"),
         (CHAT, json!({"temperature": "hot"}), "temperature"),
         (CHAT, json!({"top_p": 1.5}), "top_p"),
         (CHAT, json!({"max_tokens": 0}), "max_tokens"),
         (CHAT, json!({"n": 1000}), "n"),
         (CHAT, json!({"seed": 0.5}), "seed"),
-        (CHAT, json!({"stop": [1]}), "stop[0]"),
+        (CHAT, json!({"stop": [true]}), "stop[0]"),
+        (CHAT, json!({"stop": ["a", 2048]}), "stop[1]"),
         (CHAT, json!({"stream": "yes"}), "stream"),
         (CHAT, json!({"top_logprobs": 2}), "top_logprobs"),
         (CHAT, json!({"logit_bias": {"word": 1}}), "logit_bias"),
@@ -59,7 +62,12 @@ fn what_cannot_be_honoured_is_refused() {
     let audio = json!([{"role": "user", "content": [{"type": "input_audio"}]}]);
     for (path, extra, field) in [
         (CHAT, json!({"messages": audio}), "messages[0].content[0]"),
-        (CHAT, json!({"grammar": "root ::= \"a\""}), "grammar"),
+        (CHAT, json!({"regex_pattern": "a", "response_format": {"type": "json_object"}}), "response_format"),
+        (CHAT, json!({"structured_outputs": {"structural_tag": "{}"}}), "structured_outputs.structural_tag"),
+        (CHAT, json!({"banned_strings": ["a"]}), "banned_strings"),
+        (COMPLETIONS, json!({"prompt": "a", "min_tokens": 5}), "min_tokens"),
+        (RESPONSES, json!({"input": "a", "tools": [{"type": "computer"}]}), "tools[0]"),
+        (RESPONSES, json!({"input": "a", "tool_choice": {"type": "file_search"}}), "tool_choice"),
         (CHAT, json!({"functions": [{"name": "f"}]}), "functions"),
         (CHAT, json!({"modalities": ["text", "audio"]}), "modalities[1]"),
         (CHAT, json!({"add_generation_prompt": false}), "add_generation_prompt"),
@@ -98,6 +106,14 @@ fn a_prompt_past_the_context_is_told_both_lengths() {
     assert!(error["code"] == "context_length_exceeded" && message.contains("70") && message.contains("64"), "{error}");
     let error = &server.post(MESSAGES, &ask(&"a ".repeat(70), json!({}))).json(400)["error"];
     assert!(error["message"].as_str().unwrap().starts_with("prompt is too long"), "{error}");
+    for (path, request) in
+        [(COMPLETIONS, json!({"prompt": "a ".repeat(1 << 20)})), (CHAT, ask(&"a ".repeat(1 << 20), json!({})))]
+    {
+        let error = &server.post(path, &request).json(400)["error"];
+        let counted =
+            error["message"].as_str().unwrap().split(' ').find_map(|word| word.parse::<usize>().ok()).unwrap();
+        assert!(error["code"] == "context_length_exceeded" && counted < 1 << 17, "tokenizing went on: {error}");
+    }
     let cut =
         server.post(COMPLETIONS, &json!({"prompt": vec![39; 60], "max_tokens": 99, "ignore_eos": true})).json(200);
     assert_eq!((&cut["choices"][0]["finish_reason"], &cut["usage"]["total_tokens"]), (&json!("length"), &json!(64)));

@@ -24,7 +24,7 @@ const QUESTION: &str = "What is in this picture?";
 const CIRCLE: &str = "A red circle on a blue background.";
 const FORMATS: [ImageFormat; 4] = [ImageFormat::Png, ImageFormat::Jpeg, ImageFormat::WebP, ImageFormat::Gif];
 
-fn circle() -> Vec<u8> {
+pub fn circle() -> Vec<u8> {
     std::fs::read(fixture().join("expected/image.png")).unwrap()
 }
 
@@ -39,12 +39,12 @@ fn noise(width: u32, height: u32, seed: u64) -> DynamicImage {
     image::RgbImage::from_fn(width, height, |_, _| [(); 3].map(|()| random.u8(..)).into()).into()
 }
 
-fn data_url(file: &[u8]) -> String {
+pub fn data_url(file: &[u8]) -> String {
     format!("data:image/png;base64,{}", BASE64_STANDARD.encode(file))
 }
 
 /// A question after some images.
-fn show(urls: &[String]) -> Value {
+pub fn show(urls: &[String]) -> Value {
     let images = urls.iter().map(|url| json!({"type": "image_url", "image_url": {"url": url}}));
     let content: Value = images.chain([json!({"type": "text", "text": QUESTION})]).collect();
     ask("", json!({"messages": [{"role": "user", "content": content}], "enable_thinking": false, "max_tokens": 20}))
@@ -64,7 +64,7 @@ fn assert_refused(server: &Server, urls: &[String], cause: &str) {
 }
 
 /// 0 is without the tower.
-fn capped(image_tokens: usize, config: EngineConfig) -> Server {
+pub fn capped(image_tokens: usize, config: EngineConfig) -> Server {
     let source = Checkpoint::open(fixture()).unwrap();
     Server::start(service_on(Arc::new(Cpu::new(1)), &source, image_tokens, config), ServerOptions::default())
 }

@@ -1,11 +1,15 @@
+use std::io::{BufRead, BufReader, ErrorKind, Read, Write};
+use std::net::{Shutdown, TcpListener};
 use std::time::Duration;
 
-use qconv_serve::ServerOptions;
+use qconv_convert::Checkpoint;
 use qconv_serve::engine::EngineConfig;
-use serde_json::json;
+use qconv_serve::{ImageHosts, ServerOptions};
+use serde_json::{Value, json};
 
 use crate::client::{PATIENCE, Response};
-use crate::server::{Server, config};
+use crate::images::{circle, show};
+use crate::server::{Server, config, fixture, service};
 use crate::{CHAT, MESSAGES, RESPONSES, ask, endless, with};
 
 fn with_grace(shutdown_grace: Duration) -> Server {
@@ -21,6 +25,48 @@ fn a_disconnect_cancels_the_request() {
         drop(socket);
         server.wait_for(|stats| stats.running == 0 && stats.pages.running == 0 && stats.slots.running == 0);
     }
+}
+
+#[test]
+fn a_request_in_preparation_has_its_place_and_ends_when_its_client_leaves() {
+    let host = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = host.local_addr().unwrap();
+    let config = EngineConfig { parallel: 1, queue_limit: 0, ..config() };
+    let service = service(&Checkpoint::open(fixture()).unwrap(), config);
+    let service = service.fetch_images_from(ImageHosts::new([address.to_string()]).unwrap());
+    let server = Server::start(service, ServerOptions::default());
+    let mut client = server.begin(CHAT, &show(&["first", "second"].map(|name| format!("http://{address}/{name}"))));
+    let (mut first, _) = host.accept().unwrap();
+    let other = || server.post(CHAT, &ask("Hello!", json!({"max_tokens": 1}))).status;
+    assert_eq!(other(), 429);
+
+    client.shutdown(Shutdown::Write).unwrap();
+    assert_eq!(client.read(&mut [0]).unwrap(), 0);
+    BufReader::new(&first).lines().find(|line| line.as_ref().unwrap().is_empty());
+    first.write_all(&[&b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n"[..], &circle()].concat()).unwrap();
+    drop(first);
+    server.wait_for(|_| other() == 200);
+    host.set_nonblocking(true).unwrap();
+    assert_eq!(host.accept().unwrap_err().kind(), ErrorKind::WouldBlock);
+}
+
+#[test]
+fn a_stream_gets_events_while_its_prompt_is_read() {
+    let options = ServerOptions { keep_alive: Duration::from_millis(5), ..ServerOptions::default() };
+    let (server, turnstile) = Server::held(0, config(), options);
+    let request = ask("Hello!", json!({"input": "Hello!", "stream": true, "reasoning_effort": "none"}));
+    let mut streams = [RESPONSES, CHAT, MESSAGES].map(|path| server.post(path, &request));
+    let [response, chat, message] = streams.each_mut().map(|stream| {
+        let fourth = std::iter::from_fn(|| stream.event()).nth(3).unwrap();
+        serde_json::from_str::<Value>(fourth.split_once("data: ").unwrap().1).unwrap()
+    });
+    assert_eq!((&response["type"], &response["sequence_number"]), (&json!("response.in_progress"), &json!(3)));
+    assert_eq!((&chat["choices"][0]["delta"], &message["type"]), (&json!({}), &json!("ping")));
+    drop(turnstile);
+    let [response, chat, _] = streams;
+    assert!(response.named_events().iter().zip(4..).all(|(event, number)| event["sequence_number"] == number));
+    let whole = server.post(CHAT, &with(request, json!({"stream": false}))).json(200);
+    assert_eq!(chat.assembled()["choices"][0]["message"]["content"], whole["choices"][0]["message"]["content"]);
 }
 
 #[test]
@@ -41,6 +87,8 @@ fn a_full_queue_answers_429_until_there_is_room() {
     let refused = server.post(CHAT, &ask("Hello!", json!({})));
     assert_eq!(refused.headers["retry-after"], "1");
     assert_eq!(refused.json(429)["error"]["code"], "queue_full");
+    // It is refused before its JSON is looked at.
+    assert_eq!(server.post(CHAT, &json!("no request")).status, 429);
     drop(running);
     assert_eq!(waiting.assembled()["choices"][0]["message"]["content"], "Hello! How can I help you today?");
     server.wait_for(|stats| stats.running == 0);

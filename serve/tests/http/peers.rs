@@ -7,7 +7,7 @@ use qconv_serve::ServerOptions;
 use qconv_serve::engine::{Draft, EngineConfig};
 
 use crate::reference::{folder, path_from, serve};
-use crate::server::{Server, config};
+use crate::server::{SHARED, Server, config};
 
 fn url(server: &Server) -> String {
     format!("http://{}", server.address)
@@ -42,6 +42,12 @@ fn sampled_replies_fit_their_schema_and_do_not_depend_on_drafting() {
     let [drafting, plain] =
         [3, 0].map(|depth| serve("tiny-dense", EngineConfig { draft: Draft::Fixed(depth), ..config() }));
     run("structured_replies.py", &drafting, &["--without-drafts", &url(&plain)]).unwrap();
+}
+
+#[test]
+#[ignore = "needs QCONV_PYTHON"]
+fn every_member_of_the_official_request_types_is_served_or_refused_as_documented() {
+    run("sdk_members.py", &SHARED, &[]).unwrap();
 }
 
 #[test]

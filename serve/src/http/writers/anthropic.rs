@@ -1,6 +1,8 @@
 //! Anthropic's Messages.
 
-use axum::response::sse::{Event, KeepAlive};
+use axum::Json;
+use axum::response::sse::Event;
+use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 use super::blocks::{Blocks, Change, Kind};
@@ -109,11 +111,12 @@ fn block(kind: &Kind, text: Option<&str>) -> Value {
 }
 
 impl Writer for Messages {
-    fn whole(&mut self, replies: Vec<Delta>, generation: &Generation) -> Value {
+    fn whole(&mut self, replies: Vec<Delta>, generation: &Generation) -> Response {
         replies.into_iter().for_each(|reply| drop(self.push(reply)));
         // `input` is an object, so a call that was cut off would look like one that can be run.
         let finished = self.blocks.all.iter().filter(|block| !block.is_unfinished());
-        self.message(finished.map(|finished| block(&finished.kind, Some(&finished.text))).collect(), generation)
+        let content = finished.map(|finished| block(&finished.kind, Some(&finished.text))).collect();
+        Json(self.message(content, generation)).into_response()
     }
 
     fn opening(&mut self, generation: &Generation) -> Vec<Event> {
@@ -135,7 +138,7 @@ impl Writer for Messages {
         vec![typed(error.to_json(Dialect::Anthropic))]
     }
 
-    fn keep_alive(&self) -> KeepAlive {
-        KeepAlive::new().event(typed(json!({"type": "ping"})))
+    fn keep_alive(&mut self) -> Event {
+        typed(json!({"type": "ping"}))
     }
 }

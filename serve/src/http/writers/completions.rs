@@ -2,16 +2,19 @@
 
 use std::collections::HashMap;
 
+use axum::Json;
 use axum::response::sse::Event;
-use serde_json::{Map, Value, json};
+use axum::response::{IntoResponse, Response};
+use serde::Serialize;
+use serde_json::{Value, json};
 
+use super::custom_calls::ChatCalls;
+use super::logprobs::Logprobs;
 use super::{Header, Writer};
 use crate::http::error::HttpError;
-use crate::request::{Dialect, Field};
-use crate::{Delta, Finish, Generation, RequestError, TokenLogprob, TokenLogprobs, ToolCall, Update};
+use crate::request::{self, Dialect, Field};
+use crate::{Delta, Finish, Generation, RequestError, ToolCall, Update};
 
-/// OpenAI's stand-in for minus infinity, which JSON lacks.
-const LOWEST_LOGPROB: f32 = -9999.0;
 const CHUNK: &str = "chat.completion.chunk";
 
 pub(super) struct Completions {
@@ -19,12 +22,42 @@ pub(super) struct Completions {
     is_chat: bool,
     usage_at_end: bool,
     usage_in_every_chunk: bool,
+    calls: ChatCalls,
     /// For each choice, how many characters its tokens have had so far.
     text_offsets: HashMap<usize, usize>,
+    /// The choices that a stream has ended.
+    finished: Vec<usize>,
 }
 
-fn event(chunk: Value) -> Event {
-    Event::default().data(chunk.to_string())
+#[derive(Serialize)]
+struct Envelope<'a> {
+    id: &'a str,
+    object: &'a str,
+    created: u64,
+    model: &'a str,
+    choices: Vec<Choice<'a>>,
+    usage: Option<Value>,
+}
+
+#[derive(Serialize)]
+struct Choice<'a> {
+    index: usize,
+    #[serde(flatten)]
+    content: Content,
+    logprobs: Option<Logprobs<'a>>,
+    finish_reason: Option<&'static str>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "lowercase")]
+enum Content {
+    Message(Value),
+    Delta(Value),
+    Text(String),
+}
+
+fn event(chunk: &impl Serialize) -> Event {
+    Event::default().data(serde_json::to_string(chunk).expect("a chunk has only strings as keys"))
 }
 
 fn done() -> Event {
@@ -32,87 +65,116 @@ fn done() -> Event {
 }
 
 impl Writer for Completions {
-    fn whole(&mut self, replies: Vec<Delta>, generation: &Generation) -> Value {
-        let choices = replies.iter().enumerate();
-        let choices = choices.map(|(index, reply)| self.choice(index, reply, "message", Delta::to_message)).collect();
-        self.envelope("chat.completion", choices, Some(generation))
+    fn whole(&mut self, replies: Vec<Delta>, generation: &Generation) -> Response {
+        let choices = replies.iter().enumerate().map(|(index, reply)| self.choice(index, reply, Self::message));
+        let choices = choices.collect();
+        Json(self.envelope("chat.completion", choices, Some(generation))).into_response()
     }
 
     /// A chat's stream names the role first.
     fn opening(&mut self, generation: &Generation) -> Vec<Event> {
-        let delta = json!({"role": "assistant", "content": ""});
-        let choice = |index| json!({"index": index, "delta": delta, "logprobs": null, "finish_reason": null});
         let indices = (0..generation.choices()).filter(|_| self.is_chat);
-        indices.map(|index| event(self.envelope(CHUNK, vec![choice(index)], None))).collect()
+        indices.map(|index| self.bare_chunk(index, json!({"role": "assistant", "content": ""}))).collect()
     }
 
     fn update(&mut self, update: Update, generation: &Generation) -> Vec<Event> {
-        let choice = self.choice(update.choice, &update.delta, "delta", chat_delta);
-        vec![event(self.envelope(CHUNK, vec![choice], self.usage_in_every_chunk.then_some(generation)))]
+        self.finished.extend(update.delta.finish.map(|_| update.choice));
+        let choice = self.choice(update.choice, &update.delta, Self::delta);
+        vec![event(&self.envelope(CHUNK, vec![choice], self.usage_in_every_chunk.then_some(generation)))]
     }
 
     fn closing(&mut self, generation: &Generation) -> Vec<Event> {
-        let usage = self.usage_at_end.then(|| event(self.envelope(CHUNK, Vec::new(), Some(generation))));
+        let usage = self.usage_at_end.then(|| event(&self.envelope(CHUNK, Vec::new(), Some(generation))));
         usage.into_iter().chain([done()]).collect()
     }
 
     fn failure(&mut self, error: &HttpError) -> Vec<Event> {
-        vec![event(error.to_json(Dialect::Chat)), done()]
+        vec![event(&error.to_json(Dialect::Chat)), done()]
+    }
+
+    fn keep_alive(&mut self) -> Event {
+        match (0..).find(|index| !self.finished.contains(index)).filter(|_| self.is_chat) {
+            Some(index) => self.bare_chunk(index, json!({})),
+            // Benchmarks take a text completion's first chunk for its first token.
+            None => Event::default().comment(""),
+        }
     }
 }
 
 impl Completions {
     pub fn new(header: Header, dialect: Dialect, request: &Field) -> Result<Self, RequestError> {
         let option = |name| request.get("stream_options").get(name).flag().map(|flag| flag == Some(true));
+        let is_chat = dialect == Dialect::Chat;
         Ok(Self {
             header,
-            is_chat: dialect == Dialect::Chat,
+            is_chat,
             usage_at_end: option("include_usage")?,
             usage_in_every_chunk: option("continuous_usage_stats")?,
+            calls: ChatCalls::new(&if is_chat { request::chat_tools(request)? } else { Vec::new() }),
             text_offsets: HashMap::new(),
+            finished: Vec::new(),
         })
     }
 
-    fn envelope(&self, chat_object: &str, choices: Vec<Value>, counted: Option<&Generation>) -> Value {
-        json!({
-            "id": self.header.id,
-            "object": if self.is_chat { chat_object } else { "text_completion" },
-            "created": self.header.created,
-            "model": self.header.model,
-            "choices": choices,
-            "usage": counted.map(usage_json),
-        })
+    fn envelope<'a>(
+        &'a self,
+        chat_object: &'a str,
+        choices: Vec<Choice<'a>>,
+        counted: Option<&Generation>,
+    ) -> Envelope<'a> {
+        let Header { id, created, model } = &self.header;
+        let object = if self.is_chat { chat_object } else { "text_completion" };
+        Envelope { id, object, created: *created, model, choices, usage: counted.map(usage_json) }
     }
 
-    fn choice(&mut self, index: usize, delta: &Delta, chat_key: &str, chat_value: fn(&Delta) -> Value) -> Value {
+    fn bare_chunk(&self, index: usize, delta: Value) -> Event {
+        let choice = Choice { index, content: Content::Delta(delta), logprobs: None, finish_reason: None };
+        event(&self.envelope(CHUNK, vec![choice], None))
+    }
+
+    fn choice<'a>(
+        &mut self,
+        index: usize,
+        delta: &'a Delta,
+        chat_content: fn(&mut Self, usize, &Delta) -> Content,
+    ) -> Choice<'a> {
         let tokens = Some(delta.logprobs.as_slice()).filter(|tokens| !tokens.is_empty());
-        let (key, value, logprobs) = match self.is_chat {
-            true => (chat_key, chat_value(delta), tokens.map(chat_logprobs)),
+        let (content, logprobs) = match self.is_chat {
+            true => (chat_content(self, index, delta), tokens.map(Logprobs::of_chat)),
             false => {
                 let offset = self.text_offsets.entry(index).or_default();
-                ("text", delta.content.as_str().into(), tokens.map(|tokens| completion_logprobs(tokens, offset)))
+                (Content::Text(delta.content.clone()), tokens.map(|tokens| Logprobs::of_completion(tokens, offset)))
             }
         };
-        json!({"index": index, key: value, "logprobs": logprobs, "finish_reason": delta.finish.map(Finish::name)})
+        Choice { index, content, logprobs, finish_reason: delta.finish.map(Finish::name) }
     }
-}
 
-fn chat_delta(delta: &Delta) -> Value {
-    let mut fields = Map::new();
-    for (key, text) in [("reasoning_content", &delta.reasoning), ("content", &delta.content)] {
-        if !text.is_empty() {
-            fields.insert(key.into(), text.as_str().into());
+    fn message(&mut self, index: usize, reply: &Delta) -> Content {
+        let mut message = reply.to_message();
+        if let Some(calls) = message.get_mut("tool_calls") {
+            *calls = reply.tool_calls.iter().filter_map(|call| self.calls.write(index, call)).collect();
         }
+        Content::Message(message)
     }
-    let indexed = |call: &ToolCall| {
-        let mut piece = call.to_json();
-        piece["index"] = call.index.into();
-        piece
-    };
-    if !delta.tool_calls.is_empty() {
-        fields.insert("tool_calls".into(), delta.tool_calls.iter().map(indexed).collect());
+
+    fn delta(&mut self, index: usize, delta: &Delta) -> Content {
+        let mut fields = json!({});
+        for (key, text) in [("reasoning_content", &delta.reasoning), ("content", &delta.content)] {
+            if !text.is_empty() {
+                fields[key] = text.as_str().into();
+            }
+        }
+        let indexed = |call: &ToolCall| {
+            let mut piece = self.calls.write(index, call)?;
+            piece["index"] = call.index.into();
+            Some(piece)
+        };
+        let pieces: Vec<Value> = delta.tool_calls.iter().filter_map(indexed).collect();
+        if !pieces.is_empty() {
+            fields["tool_calls"] = pieces.into();
+        }
+        Content::Delta(fields)
     }
-    fields.into()
 }
 
 fn usage_json(generation: &Generation) -> Value {
@@ -127,38 +189,5 @@ fn usage_json(generation: &Generation) -> Value {
             "accepted_prediction_tokens": usage.accepted,
             "rejected_prediction_tokens": usage.rejected,
         },
-    })
-}
-
-fn logprob(token: &TokenLogprob) -> Value {
-    token.logprob.max(LOWEST_LOGPROB).into()
-}
-
-fn chat_logprobs(tokens: &[TokenLogprobs]) -> Value {
-    let entry = |token: &TokenLogprob| json!({"token": String::from_utf8_lossy(&token.bytes), "logprob": logprob(token), "bytes": token.bytes});
-    let with_top = |token: &TokenLogprobs| {
-        let mut chosen = entry(&token.chosen);
-        chosen["top_logprobs"] = token.top.iter().map(entry).collect();
-        chosen
-    };
-    json!({"content": tokens.iter().map(with_top).collect::<Value>()})
-}
-
-fn completion_logprobs(tokens: &[TokenLogprobs], offset: &mut usize) -> Value {
-    // Tokens are keys here, so those that hold part of a character need distinct names. These are OpenAI's.
-    let name = |token: &TokenLogprob| match std::str::from_utf8(&token.bytes) {
-        Ok(text) => text.to_owned(),
-        Err(_) => token.bytes.iter().fold("bytes:".to_owned(), |name, byte| format!("{name}\\x{byte:02x}")),
-    };
-    let top = |token: &TokenLogprobs| token.top.iter().map(|token| (name(token), logprob(token))).collect::<Value>();
-    let advance = |token: &TokenLogprobs| {
-        let characters = token.chosen.bytes.iter().filter(|&byte| byte & 0xC0 != 0x80).count();
-        std::mem::replace(offset, *offset + characters)
-    };
-    json!({
-        "tokens": tokens.iter().map(|token| name(&token.chosen)).collect::<Value>(),
-        "token_logprobs": tokens.iter().map(|token| logprob(&token.chosen)).collect::<Value>(),
-        "top_logprobs": tokens.iter().map(top).collect::<Value>(),
-        "text_offset": tokens.iter().map(advance).collect::<Value>(),
     })
 }

@@ -3,11 +3,14 @@
 mod anthropic;
 mod blocks;
 mod completions;
+mod custom_calls;
+mod logprobs;
 mod responses;
 
 use std::time::{SystemTime, UNIX_EPOCH};
 
-use axum::response::sse::{Event, KeepAlive};
+use axum::response::Response;
+use axum::response::sse::Event;
 use serde_json::Value;
 
 use super::error::HttpError;
@@ -16,16 +19,14 @@ use crate::{Delta, Generation, RequestError, Update};
 
 /// Writes the response to one request: either `whole`, or `opening`, any `update`s, and `closing` or `failure`.
 pub(super) trait Writer: Send {
-    fn whole(&mut self, replies: Vec<Delta>, generation: &Generation) -> Value;
+    fn whole(&mut self, replies: Vec<Delta>, generation: &Generation) -> Response;
     fn opening(&mut self, generation: &Generation) -> Vec<Event>;
     fn update(&mut self, update: Update, generation: &Generation) -> Vec<Event>;
     fn closing(&mut self, generation: &Generation) -> Vec<Event>;
     fn failure(&mut self, error: &HttpError) -> Vec<Event>;
 
-    /// What keeps proxies and clients from giving up during a long prompt.
-    fn keep_alive(&self) -> KeepAlive {
-        KeepAlive::default()
-    }
+    /// What keeps proxies and clients from giving up during a long prompt. Some clients count only events, and no comment.
+    fn keep_alive(&mut self) -> Event;
 }
 
 pub(super) struct Header {

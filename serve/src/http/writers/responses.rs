@@ -1,12 +1,15 @@
 //! OpenAI's Responses.
 
+use axum::Json;
 use axum::response::sse::Event;
+use axum::response::{IntoResponse, Response};
 use serde_json::{Map, Value, json};
 
 use super::blocks::{Block, Blocks, Change, Kind};
+use super::custom_calls::custom_input;
 use super::{Header, Writer, typed};
 use crate::http::error::HttpError;
-use crate::request::{self, FREEFORM_PARAMETER, Field, Tool};
+use crate::request::{self, Field, ItemShape, Tool, ToolKind};
 use crate::{Delta, Finish, Generation, RequestError, Update};
 
 pub(super) struct Responses {
@@ -42,7 +45,9 @@ impl Responses {
     }
 
     fn response(&self, status: &str, counted: Option<&Generation>) -> Value {
-        let output: Value = (0..self.blocks.all.len()).map(|index| self.item(index, true)).collect();
+        // The last block is still being written then.
+        let items = self.blocks.all.len().saturating_sub(usize::from(status == "in_progress"));
+        let output: Value = (0..items).map(|index| self.item(index, true)).collect();
         let response = json!({
             "id": self.header.id,
             "object": "response",
@@ -67,15 +72,19 @@ impl Responses {
         self.tools.iter().find(|tool| tool.name() == name)
     }
 
-    fn is_freeform(&self, kind: &Kind) -> bool {
-        self.tool(kind).is_some_and(|tool| tool.is_freeform)
+    fn tool_kind(&self, kind: &Kind) -> &ToolKind {
+        self.tool(kind).map_or(&ToolKind::Function, |tool| &tool.kind)
+    }
+
+    fn is_custom(&self, kind: &Kind) -> bool {
+        matches!(self.tool_kind(kind), ToolKind::Custom(_))
     }
 
     fn item_id(&self, index: usize) -> String {
         let prefix = match &self.blocks.all[index].kind {
             Kind::Reasoning => "rs",
             Kind::Text => "msg",
-            call if self.is_freeform(call) => "ctc",
+            call if self.is_custom(call) => "ctc",
             Kind::Call { .. } => "fc",
         };
         format!("{}{index:02x}", self.header.id.replacen("resp", prefix, 1))
@@ -85,7 +94,7 @@ impl Responses {
     fn item(&self, index: usize, is_filled: bool) -> Value {
         let block @ Block { kind, text } = &self.blocks.all[index];
         let is_cut = index + 1 == self.blocks.all.len() && self.blocks.finish.is_none_or(|it| it == Finish::Length);
-        let (status, text) = match is_filled {
+        let (mut status, text) = match is_filled {
             false => ("in_progress", ""),
             true => (if is_cut || block.is_unfinished() { "incomplete" } else { "completed" }, text.as_str()),
         };
@@ -93,11 +102,11 @@ impl Responses {
         let mut item = match kind {
             Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content()}),
             Kind::Text => json!({"type": "message", "role": "assistant", "content": content()}),
-            Kind::Call { id, name } if self.is_freeform(kind) => {
-                json!({"type": "custom_tool_call", "call_id": id, "name": name, "input": freeform_input(text)})
-            }
-            Kind::Call { id, name } => json!({"type": "function_call", "call_id": id, "name": name, "arguments": text}),
+            Kind::Call { id, name } => joined(call(self.tool_kind(kind), name, text), json!({"call_id": id})),
         };
+        if let (ToolKind::Item(shape), "incomplete") = (self.tool_kind(kind), status) {
+            status = shape.unfinished;
+        }
         if let Some((namespace, name)) = self.tool(kind).and_then(|tool| tool.namespace.as_ref()) {
             item = joined(item, json!({"namespace": namespace, "name": name}));
         }
@@ -115,6 +124,8 @@ impl Responses {
             Vec::from_iter(matches!(change, Change::Opened(_)).then(|| ("output_item.added", item(false))));
         let part_done = || ("content_part.done", of_part(json!({"part": part(kind, text)})));
         events.extend(match (&change, kind) {
+            // Clients read such a call from its finished item.
+            _ if matches!(self.tool_kind(kind), ToolKind::Item(_)) => Vec::new(),
             (Change::Opened(_), Kind::Call { .. }) => Vec::new(),
             (Change::Opened(_), _) => vec![("content_part.added", of_part(json!({"part": part(kind, "")})))],
             (Change::Grew(_, delta), Kind::Reasoning) => {
@@ -124,7 +135,7 @@ impl Responses {
                 vec![("output_text.delta", of_part(json!({"delta": delta, "logprobs": []})))]
             }
             // The bare text is known once the JSON around it is whole.
-            (Change::Grew(..), _) if self.is_freeform(kind) => Vec::new(),
+            (Change::Grew(..), _) if self.is_custom(kind) => Vec::new(),
             (Change::Grew(_, delta), _) => vec![("function_call_arguments.delta", of_item(json!({"delta": delta})))],
             (Change::Closed(_), Kind::Reasoning) => {
                 vec![("reasoning_text.done", of_part(json!({"text": text}))), part_done()]
@@ -132,9 +143,9 @@ impl Responses {
             (Change::Closed(_), Kind::Text) => {
                 vec![("output_text.done", of_part(json!({"text": text, "logprobs": []}))), part_done()]
             }
-            (Change::Closed(_), _) if self.is_freeform(kind) => vec![
-                ("custom_tool_call_input.delta", of_item(json!({"delta": freeform_input(text)}))),
-                ("custom_tool_call_input.done", of_item(json!({"input": freeform_input(text)}))),
+            (Change::Closed(_), _) if self.is_custom(kind) => vec![
+                ("custom_tool_call_input.delta", of_item(json!({"delta": input(text)}))),
+                ("custom_tool_call_input.done", of_item(json!({"input": input(text)}))),
             ],
             (Change::Closed(_), Kind::Call { name, .. }) => {
                 vec![("function_call_arguments.done", of_item(json!({"name": name, "arguments": text})))]
@@ -165,9 +176,21 @@ fn part(kind: &Kind, text: &str) -> Value {
     }
 }
 
-fn freeform_input(arguments: &str) -> String {
-    let arguments: Value = serde_json::from_str(arguments).unwrap_or_default();
-    arguments[FREEFORM_PARAMETER].as_str().unwrap_or_default().into()
+/// A call in the form that its tool's client expects.
+fn call(kind: &ToolKind, name: &str, arguments: &str) -> Value {
+    match kind {
+        ToolKind::Function => json!({"type": "function_call", "name": name, "arguments": arguments}),
+        ToolKind::Custom(_) => json!({"type": "custom_tool_call", "name": name, "input": input(arguments)}),
+        ToolKind::Item(ItemShape { call, key, blank, .. }) => {
+            let mut item: Value = serde_json::from_str(blank).expect("it is JSON");
+            item[key] = joined(item[key].take(), serde_json::from_str(arguments).unwrap_or_default());
+            joined(item, json!({"type": call}))
+        }
+    }
+}
+
+fn input(arguments: &str) -> String {
+    custom_input(arguments).unwrap_or_default()
 }
 
 fn usage(generation: &Generation) -> Value {
@@ -182,14 +205,13 @@ fn usage(generation: &Generation) -> Value {
 }
 
 impl Writer for Responses {
-    fn whole(&mut self, replies: Vec<Delta>, generation: &Generation) -> Value {
+    fn whole(&mut self, replies: Vec<Delta>, generation: &Generation) -> Response {
         replies.into_iter().for_each(|reply| drop(self.blocks.push(reply)));
-        self.response(self.final_status(), Some(generation))
+        Json(self.response(self.final_status(), Some(generation))).into_response()
     }
 
     fn opening(&mut self, _: &Generation) -> Vec<Event> {
-        let fields = json!({"response": self.response("in_progress", None)});
-        vec![self.event("created", fields.clone()), self.event("in_progress", fields)]
+        vec![self.event("created", json!({"response": self.response("in_progress", None)})), self.keep_alive()]
     }
 
     fn update(&mut self, update: Update, _: &Generation) -> Vec<Event> {
@@ -208,5 +230,9 @@ impl Writer for Responses {
         let response =
             joined(self.response("failed", None), json!({"error": {"code": code, "message": error.message}}));
         vec![self.event("failed", json!({"response": response}))]
+    }
+
+    fn keep_alive(&mut self) -> Event {
+        self.event("in_progress", json!({"response": self.response("in_progress", None)}))
     }
 }

@@ -1,5 +1,7 @@
 //! A model that says anything at all must still give what the request asked for.
 
+mod languages;
+
 use std::path::Path;
 use std::sync::LazyLock;
 
@@ -8,13 +10,15 @@ use serde_json::{Map, Value, json};
 
 use super::*;
 use crate::reply::{ReplyParser, ToolCallParser};
-use crate::request::{Chat, Dialect, Field};
+use crate::request::{Chat, Dialect, Field, Language};
 use crate::{Delta, Finish};
 
 static TOKENIZER: LazyLock<Arc<Tokenizer>> = LazyLock::new(|| {
     let fixture = Path::new(env!("CARGO_MANIFEST_DIR")).join("../tests/fixtures/tiny-dense");
     Arc::new(Tokenizer::from_source(&Checkpoint::open(fixture).unwrap()).unwrap())
 });
+
+const XML: CallForm = CallForm::Xml(Some(1995));
 
 fn compile(form: CallForm, mut request: Value) -> Result<Option<Grammar>, RequestError> {
     request["messages"] = json!([{"role": "user"}]);
@@ -90,7 +94,7 @@ fn any_forced_call_has_arguments_that_fit_the_schema() {
     };
     let tools = [tool("other", &Value::Null, false), tool("f", &schema, true)];
     let mut random = fastrand::Rng::with_seed(1);
-    for form in [CallForm::Xml, CallForm::Json] {
+    for form in [XML, CallForm::Json] {
         let request = json!({"tools": tools, "tool_choice": {"type": "function", "function": {"name": "f"}}});
         let grammar = compile(form, request).unwrap().unwrap();
         let calls = ToolCallParser::new(tools.clone().into(), true).with_exact(grammar.exact_tools.clone());
@@ -109,7 +113,7 @@ fn any_forced_call_has_arguments_that_fit_the_schema() {
 fn a_strict_tool_leaves_text_and_other_tools_free() {
     let schema = json!({"properties": {"n": {"type": "integer"}, "on": {"type": "boolean"}}, "required": ["n"]});
     let tools = [tool("strict", &schema, true), tool("loose", &schema, false)];
-    let grammar = compile(CallForm::Xml, json!({"tools": tools})).unwrap().unwrap();
+    let grammar = compile(XML, json!({"tools": tools})).unwrap().unwrap();
     let (right, other) = (xml("strict", &[("n", "1"), ("on", "True")]), xml("loose", &[("x", "a </function> b")]));
     for text in ["", "Only <text>.", &right, &format!("Both.\n\n{right}\n{other}\nDone.")] {
         assert!(accepts(&grammar, text), "{text}");
@@ -117,7 +121,7 @@ fn a_strict_tool_leaves_text_and_other_tools_free() {
     for text in [xml("strict", &[("n", "one")]), xml("strict", &[]), xml("unknown", &[])] {
         assert!(!accepts(&grammar, &format!("So.\n{text}")), "{text}");
     }
-    assert!(compile(CallForm::Xml, json!({"tools": [tools[1]]})).unwrap().is_none());
+    assert!(compile(XML, json!({"tools": [tools[1]]})).unwrap().is_none());
 }
 
 #[test]
@@ -125,7 +129,7 @@ fn a_format_leaves_room_for_calls_and_a_choice_narrows_them() {
     let tools = [tool("a", &Value::Null, false), tool("b", &Value::Null, false)];
     let only = json!({"type": "allowed_tools", "allowed_tools": {"mode": "auto", "tools": [tools[1]]}});
     let request = json!({"tools": tools, "tool_choice": only, "response_format": {"type": "json_object"}});
-    let grammar = compile(CallForm::Xml, request).unwrap().unwrap();
+    let grammar = compile(XML, request).unwrap().unwrap();
     let texts = ["{\n  \"a\": [1]\n}", &xml("b", &[]), &xml("a", &[]), "[1]", "Hello"];
     assert_eq!(texts.map(|text| accepts(&grammar, text)), [true, true, false, false, false]);
 }
@@ -137,14 +141,14 @@ fn what_cannot_be_enforced_is_an_error_only_when_strict() {
     let forced = |schema, strict| json!({"tools": [tool("a", &json!({}), true), tool("b", schema, strict)], "tool_choice": "required"});
     let joint = json!({"properties": {}, "anyOf": [{"required": ["a"]}]});
     for request in [format(false), forced(&schema, false), forced(&joint, false)] {
-        assert!(compile(CallForm::Xml, request).unwrap().is_some());
+        assert!(compile(XML, request).unwrap().is_some());
     }
     for (request, field, keyword) in [
         (format(true), "response_format.json_schema.schema", "uniqueItems"),
         (forced(&schema, true), "tools[1].function.parameters", "uniqueItems"),
         (forced(&joint, true), "tools[1].function.parameters", "anyOf"),
     ] {
-        let error = compile(CallForm::Xml, request).err().unwrap();
+        let error = compile(XML, request).err().unwrap();
         assert!(error.field.as_deref() == Some(field) && error.message.contains(keyword), "{error:?}");
     }
 }
@@ -154,7 +158,7 @@ fn extreme_schemas_compile_or_are_refused_at_once() {
     let link = |index: usize| (format!("{index:x}"), json!({"$ref": format!("#/d/{:x}", index + 1)}));
     let mut chain: Value = (0..0x2400).map(link).collect();
     chain["2400"] = json!({"const": 1});
-    let compiled = |schema: Value| compile(CallForm::Xml, json!({"json_schema": schema})).map(Option::unwrap);
+    let compiled = |schema: Value| compile(XML, json!({"json_schema": schema})).map(Option::unwrap);
     assert!(accepts(&compiled(json!({"type": "array", "maxItems": 1_000_000_000})).unwrap(), "[1]"));
     for (schema, reason) in [
         (json!({"description": "x".repeat(256 << 10)}), "256 KiB"),
@@ -167,5 +171,47 @@ fn extreme_schemas_compile_or_are_refused_at_once() {
     ] {
         let error = compiled(schema.clone()).err().unwrap_or_else(|| panic!("{schema}"));
         assert!(error.kind == ErrorKind::Invalid && error.message.contains(reason), "{error}");
+    }
+}
+
+#[test]
+fn a_pattern_that_is_not_regular_is_passed_over_or_refused_with_its_reason() {
+    let code = json!({"type": "string", "pattern": "^(?=a).+$", "maxLength": 2, "deprecated": true});
+    let schema = json!({"properties": {"enum": code, "pattern": {"const": {"pattern": "(?=a)"}}}});
+    let format = |strict| json!({"response_format": {"type": "json_schema", "schema": schema, "strict": strict}});
+    let grammar = compile(XML, format(false)).unwrap().unwrap();
+    let texts = [r#"{"enum": "ab", "pattern": {"pattern": "(?=a)"}}"#, r#"{"enum": "abc"}"#, r#"{"pattern": {}}"#];
+    assert_eq!(texts.map(|text| accepts(&grammar, text)), [true, false, false]);
+    let error = compile(XML, format(true)).err().unwrap();
+    assert!(error.message.contains("look-around"), "{error}");
+}
+
+#[test]
+fn a_strict_tools_parameters_can_be_behind_a_reference() {
+    let object = json!({"type": "object", "properties": {"zip": {"type": "string"}, "n": {"$ref": "#/$defs/a%20b"}}});
+    let schema = json!({"$ref": "#/$defs/it", "type": "object", "$defs": {"it": object, "a b": {"type": "integer"}}});
+    let tools = [tool("f", &schema, true)];
+    let grammar = compile(XML, json!({"tools": tools})).unwrap().unwrap();
+    let call = xml("f", &[("zip", "42"), ("n", "42")]);
+    assert!(accepts(&grammar, &call) && !accepts(&grammar, &xml("f", &[("n", "many")])));
+    let (_, calls) = ToolCallParser::new(tools.into(), true).with_exact(grammar.exact_tools).push(&call, true);
+    assert_eq!(calls[0].arguments, r#"{"zip": "42", "n": 42}"#);
+}
+
+#[test]
+fn a_large_tool_with_many_references_is_within_the_limits() {
+    let words: Vec<String> = (0..6000).map(|index| format!("word-{index:06}")).collect();
+    let own = |index: usize| json!({"type": "integer", "maximum": index, "description": "x".repeat(850)});
+    let distinct: Value = (0..100).map(|index| (index.to_string(), own(index))).collect();
+    let shared = json!({"0": {"type": "array", "items": {"enum": words}}});
+    for (definitions, right, wrong) in [(distinct, "99", "100"), (shared, r#"["word-005999"]"#, r#"["word"]"#)] {
+        let count = definitions.as_object().unwrap().len();
+        let reference =
+            |index: usize| json!({"$ref": format!("#/$defs/{}", index % count), "title": index.to_string()});
+        let properties: Value = (0..100).map(|index| (format!("p{index}"), reference(index))).collect();
+        let schema = json!({"type": "object", "properties": properties, "$defs": definitions});
+        assert!(schema.to_string().len() > 88_000);
+        let grammar = compile(XML, json!({"tools": [tool("f", &schema, true)]})).unwrap().unwrap();
+        assert!(accepts(&grammar, &xml("f", &[("p99", right)])) && !accepts(&grammar, &xml("f", &[("p99", wrong)])));
     }
 }

@@ -1,3 +1,5 @@
+mod history;
+
 use serde_json::{Value, json};
 
 use super::*;
@@ -36,7 +38,7 @@ fn every_dialect_gives_the_form_that_templates_expect() {
             {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
             {"type": "web_search_call", "id": "ws"},
             {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{\"a\": 1}"},
-            {"type": "function_call", "call_id": "1", "name": "f", "arguments": "{\"a\": "},
+            {"type": "function_call", "call_id": "1", "name": "f", "arguments": ""},
             {"type": "function_call_output", "call_id": "1", "output": "2"},
             {"role": "developer", "content": "Late."},
         ],
@@ -129,6 +131,7 @@ fn every_spelling_switches_thinking_and_explicit_template_options_win() {
         (Dialect::Chat, json!({"reasoning_effort": "none", "reasoning_budget": -1}), off.clone(), None),
         (Dialect::Chat, overruled, on.clone(), None),
         (Dialect::Responses, json!({"reasoning": {"effort": "minimal", "max_tokens": 0}}), at("low"), Some(0)),
+        (Dialect::Anthropic, json!({"thinking": {"type": "between_tools"}}), off.clone(), None),
         (Dialect::Anthropic, json!({}), off, None),
         (Dialect::Anthropic, json!({"thinking": {"type": "enabled", "budget_tokens": 9}}), on, Some(9)),
         (
