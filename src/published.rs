@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail, ensure};
 use qconv_format::{Artifact, MODEL_FILES, Manifest, PublicKey, RESTORE_HINT, Scope, Verification};
 use qconv_hub::{HubConfig, Snapshot};
 use qconv_quantize::WrongCall;
@@ -21,6 +21,17 @@ pub fn not_an_artifact(location: &impl std::fmt::Display) -> WrongCall {
     WrongCall(format!(
         "`{location}` is not an artifact: it has no qconv.json\nhint: make one with `qconv quantize` or `qconv convert`"
     ))
+}
+
+/// Opens the files before `check` hashes them, so that no change falls between the two.
+pub fn open(folder: &Path, check: impl FnOnce() -> Result<Manifest>) -> Result<Artifact> {
+    let opened = Artifact::open(folder);
+    // Of the two, the check says more about what is wrong.
+    let checked = check()?;
+    let artifact = opened?;
+    let hint = "hint: let whatever writes to it finish, and repeat the command";
+    ensure!(*artifact.manifest() == checked, "`{}` changed while qconv was reading it\n{hint}", folder.display());
+    Ok(artifact)
 }
 
 /// Checks an artifact before use. With a key that means every file, since the signature covers them all.

@@ -4,10 +4,9 @@ use std::collections::BTreeMap;
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use qconv_format::Outcome;
+use qconv_format::{InputFile, Outcome};
 use qconv_kernels::{DType, blocks};
 
-use crate::checkpoint::map_ordinary_file;
 use crate::gguf::{self, Gguf, TensorInfo, Value};
 
 const SUMS: &str = ".in_sum2";
@@ -53,17 +52,24 @@ impl ImatrixEntry {
 
 impl Imatrix {
     pub fn read(path: impl AsRef<Path>) -> Result<Self> {
-        let path = path.as_ref();
+        Self::read_with_hash(path.as_ref()).map(|(imatrix, _)| imatrix)
+    }
+
+    /// With the SHA-256 of the very bytes that it came from.
+    pub fn read_with_hash(path: &Path) -> Result<(Self, String)> {
         let unusable = |error: anyhow::Error, hint: &str| {
             anyhow!("cannot use `{}` as an importance matrix: {error:#}\nhint: {hint}", path.display())
         };
-        // Mapped, since a whole model given by mistake should be refused without being read.
-        let bytes = map_ordinary_file(path).map_err(|error| unusable(error.into(), "check the path"))?;
-        if is_legacy(&bytes) {
-            let hint = "convert it with `llama-imatrix -m MODEL.gguf --in-file OLD.dat -o NEW.gguf`";
-            return Err(unusable(anyhow!("it is in llama.cpp's legacy .dat format"), hint));
-        }
-        Self::parse(&bytes).map_err(|error| unusable(error, "make one with `qconv calibrate` or `llama-imatrix`"))
+        let file = InputFile::open(path).map_err(|error| unusable(error.into(), "check the path"))?;
+        // A whole model given by mistake should be refused without being read.
+        let imatrix = file.peek(|bytes| {
+            if is_legacy(bytes) {
+                let hint = "convert it with `llama-imatrix -m MODEL.gguf --in-file OLD.dat -o NEW.gguf`";
+                return Err(unusable(anyhow!("it is in llama.cpp's legacy .dat format"), hint));
+            }
+            Self::parse(bytes).map_err(|error| unusable(error, "make one with `qconv calibrate` or `llama-imatrix`"))
+        })??;
+        Ok((imatrix, file.sha256(|_| {})?))
     }
 
     fn parse(bytes: &[u8]) -> Result<Self> {

@@ -3,6 +3,7 @@
 mod architecture;
 mod artifact;
 mod fingerprint;
+mod input;
 pub mod lock;
 mod manifest;
 mod output;
@@ -13,6 +14,7 @@ mod tensors;
 pub use architecture::*;
 pub use artifact::*;
 pub use fingerprint::{Fingerprint, LayerSummary, TopLogits};
+pub use input::{InputFile, SafetensorsHeader};
 pub use manifest::{Calibration, FORMAT_VERSION, FileEntry, Manifest, Provenance, Quality, TensorEntry};
 pub use output::{Outcome, PARTIAL_SUFFIX, StagedFile, partial_path};
 pub use signing::{PrivateKey, PublicKey, check_signature};

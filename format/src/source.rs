@@ -41,9 +41,6 @@ pub trait TensorSource: Send + Sync {
     /// One of [`MODEL_FILES`], if the model has it.
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>>;
 
-    /// Advises that what has been read now has a copy elsewhere, so a mapped file need not stay resident too.
-    fn release(&self) {}
-
     fn read(&self, spec: &TensorSpec) -> Result<Cow<'_, [u8]>> {
         self.read_rows(spec, 0..spec.rows())
     }

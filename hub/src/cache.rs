@@ -78,6 +78,10 @@ impl RepoCache {
         let _ = create_parent(&marker).and_then(|()| File::create(&marker));
     }
 
+    pub(crate) fn is_marked_absent(&self, commit: &str, name: &str) -> bool {
+        self.absence_marker(commit, name).exists()
+    }
+
     fn absence_marker(&self, commit: &str, name: &str) -> PathBuf {
         self.folder.join(".no_exist").join(commit).join(name)
     }
@@ -88,7 +92,7 @@ impl RepoCache {
         match self.linked_hash(commit, &file.name) {
             Some(hash) => hash != file.hash,
             None if entry.exists() => file.matches(&entry, &|_| ()).is_ok_and(|matches| !matches),
-            None => self.absence_marker(commit, &file.name).exists(),
+            None => self.is_marked_absent(commit, &file.name),
         }
     }
 

@@ -71,10 +71,11 @@ impl<'a> Cached<'a> {
         if self.has(INDEX) {
             self.verify(&self.file(INDEX)?, &|_| ())?;
             names.push(INDEX.to_owned());
-            names.extend(self.job.shards_in(&self.folder)?);
-        } else {
-            names.push(SINGLE_WEIGHTS.to_owned());
         }
+        // A shard that the cache lacks may be one that an interrupted pull did not reach.
+        let may_be_unfetched =
+            |name: &str| ![INDEX, SINGLE_WEIGHTS].contains(&name) && !self.cache.is_marked_absent(&self.commit, name);
+        names.extend(self.job.weights_in(&self.folder, |name| self.has(name) || may_be_unfetched(name))?);
         names.iter().map(|name| self.file(name)).collect()
     }
 

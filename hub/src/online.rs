@@ -13,7 +13,7 @@ use crate::download::Download;
 use crate::http::Client;
 use crate::listing::Listing;
 use crate::pull::{Job, Snapshot, Weights};
-use crate::select::{self, CONFIG, INDEX, SINGLE_WEIGHTS};
+use crate::select::{self, CONFIG, INDEX};
 
 /// The config, the index and an artifact's manifest are read into memory whole.
 const MAX_JSON_BYTES: u64 = 128 << 20;
@@ -37,7 +37,8 @@ impl Online<'_> {
         self.job.check_config_in(&folder, check_config)?;
 
         let index = self.fetch_json(INDEX)?;
-        let names = if index.is_some() { self.job.shards_in(&folder)? } else { [SINGLE_WEIGHTS.to_owned()].into() };
+        // Only `listed` leaves the mark by which an offline pull knows that a file is absent.
+        let names = self.job.weights_in(&folder, |name| !matches!(self.listed(name), Ok(None)))?;
         let weights = names.iter().map(|name| self.weight_file(name)).collect::<Result<Vec<_>>>()?;
         let small = self.small_files()?;
         self.finish(folder, config.into_iter().chain(index).collect(), small, weights)

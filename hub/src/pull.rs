@@ -16,7 +16,7 @@ use crate::offline::Cached;
 use crate::online::Online;
 use crate::pin::{Elsewhere, Pin};
 use crate::retry::{Backoff, Failure};
-use crate::select::{self, CONFIG, INDEX};
+use crate::select::{self, CONFIG, INDEX, SINGLE_WEIGHTS};
 use crate::{Hash, HubConfig, HubFile, Progress, RepoId, Stage};
 
 /// A checkpoint or an artifact in the cache, every file of which has just passed its hash.
@@ -167,7 +167,12 @@ impl Job<'_> {
         check(&read(&folder.join(CONFIG))?).with_context(|| format!("`{}` cannot be used", self.repo))
     }
 
-    pub(crate) fn shards_in(&self, folder: &Path) -> Result<BTreeSet<String>> {
+    /// The weights to take, once any index is in `folder`. `exists` says whether the repository has a file.
+    pub(crate) fn weights_in(&self, folder: &Path, exists: impl Fn(&str) -> bool) -> Result<BTreeSet<String>> {
+        if exists(SINGLE_WEIGHTS) || !exists(INDEX) {
+            let index = exists(INDEX).then(|| read(&folder.join(INDEX))).transpose()?;
+            return Ok(select::beside_single_file(index.as_deref(), exists));
+        }
         let is_wanted = |tensor: &str| match self.weights {
             Weights::Holding(is_wanted) => is_wanted(tensor),
             Weights::All | Weights::Unfetched => true,

@@ -20,6 +20,13 @@ pub(crate) fn optional_files<'a>(model_files: &[&'a str]) -> BTreeSet<&'a str> {
     all.filter(|name| ![CONFIG, INDEX, SINGLE_WEIGHTS].contains(name)).collect()
 }
 
+/// The weight files of a repository that has [`SINGLE_WEIGHTS`], which transformers prefers to any index. An index
+/// that names this file is its own, and may add others, such as an MTP head.
+pub(crate) fn beside_single_file(index: Option<&[u8]>, exists: impl Fn(&str) -> bool) -> BTreeSet<String> {
+    let own = index.and_then(|index| shards(index, |_| true).ok()).filter(|names| names.contains(SINGLE_WEIGHTS));
+    own.into_iter().flatten().filter(|name| exists(name)).chain([SINGLE_WEIGHTS.to_owned()]).collect()
+}
+
 /// The files that an index names for the tensors that are wanted, each safe to join to a folder.
 pub(crate) fn shards(index: &[u8], is_wanted: impl Fn(&str) -> bool) -> Result<BTreeSet<String>> {
     #[derive(Deserialize)]

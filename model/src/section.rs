@@ -35,7 +35,6 @@ impl Tensors {
             let Some(selection) = select(spec) else { continue };
             let loaded = tensors.load_one(source, spec, &selection, precision);
             loaded.with_context(|| format!("cannot load `{}`", spec.name))?;
-            source.release();
         }
         Ok(tensors)
     }

@@ -3,7 +3,7 @@
 use anyhow::{Result, anyhow, bail};
 use qconv_convert::Imatrix;
 use qconv_format::{
-    Architecture, Artifact, Calibration, FeedForward, Manifest, Provenance, TensorSource, check_destination, hash_bytes,
+    Architecture, Artifact, Calibration, FeedForward, Manifest, Provenance, TensorSource, check_destination,
 };
 use serde_json::json;
 
@@ -154,11 +154,11 @@ pub(crate) fn check_chunks(chunks: Option<usize>) -> Result<(), WrongCall> {
 /// The file, and its hash.
 fn read_imatrix(recipe: &Recipe, architecture: &Architecture) -> Result<Option<(Imatrix, String)>> {
     let Some(path) = &recipe.imatrix else { return Ok(None) };
-    let imatrix = Imatrix::read(path)?;
+    let (imatrix, sha256) = Imatrix::read_with_hash(path)?;
     check_imatrix(&imatrix, architecture).map_err(|error| {
         anyhow!("`{}` is for another model: {error}\nhint: make one with `qconv calibrate`", path.display())
     })?;
-    Ok(Some((imatrix, hash_bytes(&std::fs::read(path)?))))
+    Ok(Some((imatrix, sha256)))
 }
 
 pub(crate) fn widest(architecture: &Architecture) -> usize {

@@ -46,8 +46,7 @@ impl Source {
     pub fn open_signed(mut location: Location, key: Option<&PublicKey>) -> Result<Self> {
         let contents = match &mut location {
             Location::Folder(folder) if is_artifact_or_remains(folder) => {
-                published::check(folder, key, None)?;
-                Contents::Artifact(Arc::new(Artifact::open(folder)?))
+                Contents::Artifact(Arc::new(published::open(folder, || published::check(folder, key, None))?))
             }
             Location::Folder(folder) if key.is_some() => {
                 bail!("`{}` is not a signed artifact\nhint: leave out --key", folder.display())
@@ -57,8 +56,8 @@ impl Source {
                 let snapshot = pull(name, commit.as_deref(), key)?;
                 *commit = Some(snapshot.commit.clone());
                 if snapshot.is_artifact() {
-                    published::check(&snapshot.folder, key, Some(&snapshot))?;
-                    Contents::Artifact(Arc::new(Artifact::open(&snapshot.folder)?))
+                    let check = || published::check(&snapshot.folder, key, Some(&snapshot));
+                    Contents::Artifact(Arc::new(published::open(&snapshot.folder, check)?))
                 } else {
                     Contents::Checkpoint(open_checkpoint(&snapshot.folder)?, Some(snapshot))
                 }

@@ -34,9 +34,9 @@ impl Inventory {
                 bail!(
                     "one tensor is stored twice: as `{}` in {} and as `{}` in {}\nhint: remove the stale copy",
                     other.name,
-                    other.shard.path.display(),
+                    other.shard.path().display(),
                     tensor.name,
-                    tensor.shard.path.display()
+                    tensor.shard.path().display()
                 );
             }
             tensors.insert(name, tensor);
@@ -75,7 +75,7 @@ impl Inventory {
             _ => {}
         }
         if architecture.tied_embeddings {
-            architecture.tied_embeddings = self.merge_tied_head();
+            architecture.tied_embeddings = self.merge_tied_head()?;
             if !architecture.tied_embeddings {
                 warnings.push(format!("config.json ties `{HEAD}` to the embedding, but they differ; keeping both"));
             }
@@ -84,16 +84,16 @@ impl Inventory {
     }
 
     /// A tied matrix may be saved under either name, or both. Returns false if it is two different matrices.
-    fn merge_tied_head(&mut self) -> bool {
+    fn merge_tied_head(&mut self) -> Result<bool> {
         if let (Some(head), Some(embedding)) = (self.tensors.get(HEAD), self.tensors.get(EMBEDDING))
-            && (head.dtype, head.bytes()) != (embedding.dtype, embedding.bytes())
+            && !head.equals(embedding)?
         {
-            return false;
+            return Ok(false);
         }
         if let Some(head) = self.tensors.remove(HEAD) {
             self.tensors.entry(EMBEDDING.into()).or_insert(head);
         }
-        true
+        Ok(true)
     }
 
     fn expert_layout(&self, section: Section) -> ExpertLayout {

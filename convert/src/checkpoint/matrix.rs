@@ -52,28 +52,32 @@ impl StoredMatrix {
         self.stored.shape.last().copied().unwrap_or(1)
     }
 
-    pub fn row_bytes(&self, rows: Range<usize>, columns: usize) -> &[u8] {
+    /// As stored.
+    pub fn read(&self, rows: Range<usize>, columns: usize) -> Result<Vec<u8>> {
         let row = columns * self.stored.dtype.bitsize() / 8;
-        &self.stored.bytes()[rows.start * row..rows.end * row]
+        self.stored.read(rows.start * row..rows.end * row)
     }
 
-    pub fn decode_row(&self, row: usize, values: &mut [f32]) {
-        let bytes = self.row_bytes(row..row + 1, values.len());
-        match &self.encoding {
-            Encoding::Native(dtype) => blocks::decode_into(*dtype, bytes, values),
-            Encoding::F16 => {
-                let halves = bytes.as_chunks().0;
-                values.iter_mut().zip(halves).for_each(|(value, &half)| *value = f16::from_le_bytes(half).to_f32());
-            }
+    /// The rows must not be none.
+    pub fn decode(&self, rows: Range<usize>, columns: usize) -> Result<Vec<f32>> {
+        let bytes = self.read(rows.clone(), columns)?;
+        Ok(match &self.encoding {
+            Encoding::Native(dtype) => blocks::decode(*dtype, &bytes),
+            Encoding::F16 => bytes.as_chunks().0.iter().map(|&half| f16::from_le_bytes(half).to_f32()).collect(),
             Encoding::Fp8 { scales, block } => {
-                let mut factors = vec![0.0; scales.columns()];
-                scales.decode_row(self.scale_row(row, block[0]), &mut factors);
+                let [first, last] = [rows.start, rows.end - 1].map(|row| self.scale_row(row, block[0]));
+                let factors = scales.decode(first..last + 1, scales.columns())?;
                 let table = &*E4M3;
-                for ((values, codes), factor) in values.chunks_mut(block[1]).zip(bytes.chunks(block[1])).zip(factors) {
-                    values.iter_mut().zip(codes).for_each(|(value, &code)| *value = table[code as usize] * factor);
+                let mut values = Vec::with_capacity(bytes.len());
+                for (row, codes) in rows.zip(bytes.chunks(columns)) {
+                    let factors = &factors[(self.scale_row(row, block[0]) - first) * scales.columns()..];
+                    for (codes, factor) in codes.chunks(block[1]).zip(factors) {
+                        values.extend(codes.iter().map(|&code| table[code as usize] * factor));
+                    }
                 }
+                values
             }
-        }
+        })
     }
 
     /// Blocks start anew with each expert of a fused tensor.

@@ -11,36 +11,36 @@ mod shards;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
-use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use anyhow::{Context, Result, bail, ensure};
 use qconv_format::{
-    Architecture, ByteProgress, MODEL_FILES, OTHER_LICENCE_FILES, Section, TensorSource, TensorSpec, hash_reader,
+    Architecture, ByteProgress, InputFile, MODEL_FILES, OTHER_LICENCE_FILES, Section, TensorSource, TensorSpec,
 };
 use qconv_kernels::DType;
 use rayon::prelude::*;
 
-use crate::config::{Config, ORIGINAL_HINT, refuse_lfs_pointer, without_bom};
+use crate::config::{Config, ORIGINAL_HINT, without_bom};
 use inventory::Inventory;
 pub(crate) use inverse::Original;
 pub use names::is_mtp_tensor;
 use reader::TensorReader;
-use shards::{Shards, cannot_use, is_present, refuse_adapter};
-pub(crate) use shards::{map_file, map_ordinary_file};
+pub(crate) use shards::open_file;
+use shards::{Shards, cannot_use, is_present, refuse_adapter, refuse_pointer};
 
 const CONFIG: &str = "config.json";
 const LICENCE: &str = "LICENSE";
 
-/// A checkpoint's memory-mapped shards. Rows that need no transform are borrowed from the map.
+/// A checkpoint's open files. Reading one that has changed since is an error.
 pub struct Checkpoint {
     dir: PathBuf,
     architecture: Architecture,
     /// By canonical name.
     readers: HashMap<String, TensorReader>,
-    files: Vec<PathBuf>,
+    files: Vec<Arc<InputFile>>,
     warnings: Vec<String>,
 }
 
@@ -57,16 +57,19 @@ impl Checkpoint {
 
     fn open_part(dir: &Path, only_head: bool) -> Result<Self> {
         require_checkpoint_folder(dir)?;
-        let config = dir.join(CONFIG);
+        let config = Arc::new(open_file(&dir.join(CONFIG))?);
         let Config { mut architecture, fp8_block } =
-            Config::parse(&map_file(&config)?).with_context(|| cannot_use(&config))?;
+            Config::parse(&config.read_all()?).with_context(|| cannot_use(config.path()))?;
         architecture.vision = architecture.vision.filter(|_| !only_head);
         let mut warnings = Vec::new();
         let shards = Shards::open(dir, |tensor| !only_head || is_mtp_tensor(tensor), &mut warnings)?;
         let readers = Inventory::new(shards.tensors, fp8_block)
             .and_then(|inventory| bind(inventory, &mut architecture, only_head, &mut warnings))
             .with_context(|| cannot_use(dir))?;
-        let mut files = if only_head { vec![config] } else { model_files(dir)? };
+        let mut files = vec![config];
+        if !only_head {
+            files.extend(other_model_files(dir)?);
+        }
         files.extend(shards.files);
         Ok(Self { dir: dir.to_owned(), architecture, readers, files, warnings })
     }
@@ -77,20 +80,20 @@ impl Checkpoint {
     }
 
     /// Every file that the model is read from, each as the opened folder joined with its name.
-    pub fn files(&self) -> &[PathBuf] {
-        &self.files
+    pub fn files(&self) -> Vec<PathBuf> {
+        self.files.iter().map(|file| file.path().to_owned()).collect()
     }
 
     /// The SHA-256 of each of those files by its name in the folder, read only where `known` lacks it.
     pub fn hashes(&self, known: &BTreeMap<String, String>, progress: ByteProgress) -> Result<BTreeMap<String, String>> {
-        let total = self.files.iter().filter_map(|path| path.metadata().ok()).map(|file| file.len()).sum();
+        let total = self.files.iter().map(|file| file.size() as u64).sum();
         let done = AtomicU64::new(0);
         let advance = |bytes| progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
-        let entry = |path: &PathBuf| {
+        let entry = |file: &Arc<InputFile>| {
+            let path = file.path();
             let parts = path.strip_prefix(&self.dir).unwrap_or(path).iter().map(|part| part.to_string_lossy());
             let name = parts.collect::<Vec<_>>().join("/");
-            let read = || File::open(path).and_then(|file| hash_reader(file, advance));
-            let hash = known.get(&name).cloned().map_or_else(read, Ok).with_context(|| cannot_use(path))?;
+            let hash = known.get(&name).cloned().map_or_else(|| file.sha256(advance), Ok)?;
             Ok((name, hash))
         };
         self.files.par_iter().map(entry).collect()
@@ -132,12 +135,14 @@ fn bind(
 }
 
 /// Checked on opening, so that a tokenizer that never arrived is not found out after hours of work.
-fn model_files(dir: &Path) -> Result<Vec<PathBuf>> {
-    let paths: Vec<_> = MODEL_FILES.iter().filter_map(|name| places(dir, name).find(|path| is_present(path))).collect();
-    for path in &paths {
-        refuse_lfs_pointer(&map_file(path)?).with_context(|| cannot_use(path))?;
-    }
-    Ok(paths)
+fn other_model_files(dir: &Path) -> Result<Vec<Arc<InputFile>>> {
+    let open = |path: PathBuf| {
+        let file = open_file(&path)?;
+        refuse_pointer(&file).with_context(|| cannot_use(&path))?;
+        Ok(Arc::new(file))
+    };
+    let names = MODEL_FILES.into_iter().filter(|name| *name != CONFIG);
+    names.filter_map(|name| places(dir, name).find(|path| is_present(path))).map(open).collect()
 }
 
 /// Where one of the [`MODEL_FILES`] may be, the usual place first.
@@ -158,11 +163,12 @@ impl TensorSource for Checkpoint {
     fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
         let reader = self.readers.get(&spec.name).with_context(|| format!("the model has no `{}`", spec.name))?;
         ensure!(rows.start <= rows.end && rows.end <= reader.rows(), "`{}` has no rows {rows:?}", spec.name);
-        reader.read(rows)
+        reader.read(rows).map(Cow::Owned)
     }
 
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let path = places(&self.dir, name).find(|path| MODEL_FILES.contains(&name) && self.files.contains(path));
-        path.map(|path| Ok(without_bom(&map_file(&path)?).to_vec())).transpose()
+        let mut paths = places(&self.dir, name).filter(|_| MODEL_FILES.contains(&name));
+        let file = paths.find_map(|path| self.files.iter().find(|file| file.path() == path));
+        file.map(|file| Ok(without_bom(&file.read_all()?).to_vec())).transpose()
     }
 }

@@ -1,6 +1,5 @@
 //! How one canonical tensor comes from stored ones: which rows, in which order, with what done to the values.
 
-use std::borrow::Cow;
 use std::ops::Range;
 
 use anyhow::{Result, bail};
@@ -9,6 +8,9 @@ use qconv_kernels::{DType, blocks};
 
 use super::matrix::{StoredMatrix, all_finite};
 use super::names::{ExpertLayout, patch_frame};
+
+/// Values that are decoded together, on their way to another type.
+const DECODED_AT_ONCE: usize = 1 << 18;
 
 /// Where each canonical row or column is in the checkpoint.
 #[derive(Clone, Copy, PartialEq)]
@@ -142,7 +144,7 @@ impl TensorReader {
         self.rows_per_part * self.parts.len()
     }
 
-    pub fn read(&self, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
+    pub fn read(&self, rows: Range<usize>) -> Result<Vec<u8>> {
         let runs = self.stored_runs(rows.clone());
         if let [(part, run)] = &runs[..]
             && self.column_order == Order::Same
@@ -159,7 +161,7 @@ impl TensorReader {
                 }
             }
         }
-        Ok(output.into())
+        Ok(output)
     }
 
     fn stored_runs(&self, rows: Range<usize>) -> Vec<(&StoredMatrix, Range<usize>)> {
@@ -173,26 +175,26 @@ impl TensorReader {
     }
 
     /// Consecutive stored rows in the canonical type, with their columns still in stored order.
-    fn read_run<'a>(&self, part: &'a StoredMatrix, rows: Range<usize>) -> Result<Cow<'a, [u8]>> {
+    fn read_run(&self, part: &StoredMatrix, rows: Range<usize>) -> Result<Vec<u8>> {
         if part.is(self.dtype) && self.transform.is_none() {
-            let bytes = part.row_bytes(rows.clone(), self.columns);
-            self.require_finite(part, rows.start, self.dtype, bytes)?;
-            return Ok(bytes.into());
+            let bytes = part.read(rows.clone(), self.columns)?;
+            self.require_finite(part, rows.start, self.dtype, &bytes)?;
+            return Ok(bytes);
         }
         let mut output = Vec::with_capacity(rows.len() * self.dtype.row_bytes(self.columns));
-        let mut values = vec![0.0; self.columns];
-        for row in rows.clone() {
-            part.decode_row(row, &mut values);
+        let step = DECODED_AT_ONCE.div_ceil(self.columns);
+        for first in rows.clone().step_by(step) {
+            let mut values = part.decode(first..rows.end.min(first + step), self.columns)?;
             if let Some(transform) = self.transform {
                 // Checked before as well as after, since `exp` makes negative infinity finite.
-                self.require_finite(part, row, DType::F32, &blocks::encode_f32(&values))?;
+                self.require_finite(part, first, DType::F32, &blocks::encode_f32(&values))?;
                 values.iter_mut().for_each(|value| *value = transform(*value));
             }
             let encode = if self.dtype == DType::F32 { blocks::encode_f32 } else { blocks::encode_bf16 };
             output.append(&mut encode(&values));
         }
         self.require_finite(part, rows.start, self.dtype, &output)?;
-        Ok(output.into())
+        Ok(output)
     }
 
     fn require_finite(&self, part: &StoredMatrix, first_row: usize, dtype: DType, bytes: &[u8]) -> Result<()> {
@@ -205,7 +207,7 @@ impl TensorReader {
             "`{}` in {} has a NaN or infinite weight in row {row}\n\
              hint: download the file again; if it is intact, the model was saved with broken weights",
             part.stored.name,
-            part.stored.shard.path.display()
+            part.stored.shard.path().display()
         )
     }
 }

@@ -1,26 +1,24 @@
-//! The safetensors files of a checkpoint folder, mapped and checked against the index.
+//! The safetensors files of a checkpoint folder, checked against the index.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::fs::{self, File};
-use std::io;
 use std::ops::Range;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Component, Path};
 use std::sync::Arc;
+use std::{fs, io};
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use memmap2::Mmap;
-use safetensors::{Dtype, SafeTensorError, SafeTensors};
+use qconv_format::{InputFile, SafetensorsHeader};
+use safetensors::{Dtype, SafeTensorError};
 
 use crate::config::{RESTORE_HINT, parse_object, refuse_lfs_pointer};
 
 const INDEX: &str = "model.safetensors.index.json";
 const SINGLE_FILE: &str = "model.safetensors";
 const DOWNLOAD_HINT: &str = "hint: download it again; `qconv pull` checks every file";
+const COMPARED_AT_ONCE: usize = 1 << 22;
 
-pub(super) struct Shard {
-    pub path: PathBuf,
-    map: Mmap,
-}
+/// The tensors that each shard should hold, by the shard's name.
+type Listing = BTreeMap<String, Vec<String>>;
 
 /// A tensor as the checkpoint has it.
 #[derive(Clone)]
@@ -28,52 +26,84 @@ pub(super) struct Stored {
     pub name: String,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
-    pub shard: Arc<Shard>,
+    pub shard: Arc<InputFile>,
     range: Range<usize>,
 }
 
 impl Stored {
-    pub fn bytes(&self) -> &[u8] {
-        &self.shard.map[self.range.clone()]
+    /// A range of its bytes.
+    pub fn read(&self, bytes: Range<usize>) -> Result<Vec<u8>> {
+        self.shard.read(self.range.start + bytes.start..self.range.start + bytes.end)
+    }
+
+    pub fn equals(&self, other: &Self) -> Result<bool> {
+        let length = self.range.len();
+        if self.dtype != other.dtype || length != other.range.len() {
+            return Ok(false);
+        }
+        for start in (0..length).step_by(COMPARED_AT_ONCE) {
+            let piece = start..length.min(start + COMPARED_AT_ONCE);
+            if self.read(piece.clone())? != other.read(piece)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
 
 pub(super) struct Shards {
     pub tensors: Vec<Stored>,
-    /// The index, if there is one, and the shards.
-    pub files: Vec<PathBuf>,
+    /// The index, if one is used, and the shards.
+    pub files: Vec<Arc<InputFile>>,
 }
 
 impl Shards {
     /// Opens only the shards that the index lists for a tensor that `is_wanted`.
     pub fn open(dir: &Path, is_wanted: impl Fn(&str) -> bool, warnings: &mut Vec<String>) -> Result<Self> {
-        let index_path = dir.join(INDEX);
-        let mut files = Vec::new();
-        let listing = if is_present(&index_path) {
-            files.push(index_path.clone());
-            parse_index(&map_file(&index_path)?).with_context(|| cannot_use(&index_path))?
-        } else if is_present(&dir.join(SINGLE_FILE)) {
-            BTreeMap::from([(SINGLE_FILE.to_owned(), Vec::new())])
-        } else {
-            refuse_adapter(dir)?;
-            return Err(no_weights(dir));
+        let (index, listing) = list(dir)?;
+        let ignored = |name: &String| match name.as_str() {
+            INDEX => index.is_none(),
+            _ => name.ends_with(".safetensors") && !listing.contains_key(name),
         };
-        let mut tensors = Vec::new();
+        let cause = match index {
+            Some(_) => format!("{INDEX} does not list it"),
+            None => format!("the weights are in {SINGLE_FILE}"),
+        };
+        let ignored = file_names(dir).into_iter().filter(ignored);
+        warnings.extend(ignored.map(|name| format!("`{name}` is ignored, because {cause}")));
+
+        let mut shards = Self { tensors: Vec::new(), files: Vec::from_iter(index.map(Arc::new)) };
         let is_needed = |listed: &[String]| listed.is_empty() || listed.iter().any(|tensor| is_wanted(tensor));
-        for (file, listed) in listing.iter().filter(|(_, listed)| is_needed(listed)) {
-            let path = dir.join(file);
-            let map = map_file(&path)?;
-            let shard = Arc::new(Shard { path: path.clone(), map });
-            tensors.extend(read_header(&shard, listed).with_context(|| cannot_use(&path))?);
-            files.push(path);
+        for (name, listed) in listing.iter().filter(|(_, listed)| is_needed(listed)) {
+            let shard = Arc::new(open_file(&dir.join(name))?);
+            shards.tensors.extend(read_header(&shard, listed).with_context(|| cannot_use(shard.path()))?);
+            shards.files.push(shard);
         }
-        tensors.retain(|tensor| is_wanted(&tensor.name));
-        let unused = |name: &String| name.ends_with(".safetensors") && !listing.contains_key(name);
-        for name in file_names(dir).into_iter().filter(unused) {
-            warnings.push(format!("`{name}` is ignored, because no {INDEX} lists it"));
-        }
-        Ok(Self { tensors, files })
+        shards.tensors.retain(|tensor| is_wanted(&tensor.name));
+        Ok(shards)
     }
+}
+
+/// The shards, and the index if they come from it. As in transformers, [`SINGLE_FILE`] comes first: saving a model
+/// in one piece leaves the old index behind. An index that names that file is its own, and may add an MTP head.
+fn list(dir: &Path) -> Result<(Option<InputFile>, Listing)> {
+    let read_index = || -> Result<_> {
+        let index = open_file(&dir.join(INDEX))?;
+        let listing = parse_index(&index.read_all()?).with_context(|| cannot_use(index.path()))?;
+        Ok((Some(index), listing))
+    };
+    if is_present(&dir.join(SINGLE_FILE)) {
+        let own = read_index().ok().filter(|(_, listing)| listing.contains_key(SINGLE_FILE));
+        let (index, mut listing) = own.unwrap_or_default();
+        listing.retain(|name, _| is_present(&dir.join(name)));
+        listing.insert(SINGLE_FILE.to_owned(), Vec::new());
+        return Ok((index, listing));
+    }
+    if is_present(&dir.join(INDEX)) {
+        return read_index();
+    }
+    refuse_adapter(dir)?;
+    Err(no_weights(dir))
 }
 
 pub(super) fn cannot_use(path: &Path) -> String {
@@ -86,9 +116,9 @@ pub(super) fn is_present(path: &Path) -> bool {
 }
 
 /// Follows links, since a Hugging Face cache is made of them.
-pub(crate) fn map_file(path: &Path) -> Result<Mmap> {
+pub(crate) fn open_file(path: &Path) -> Result<InputFile> {
     let shown = path.display();
-    map_ordinary_file(path).map_err(|error| match error.kind() {
+    InputFile::open(path).map_err(|error| match error.kind() {
         io::ErrorKind::InvalidInput => anyhow!("{shown} is not a regular file\n{DOWNLOAD_HINT}"),
         _ if path.is_symlink() && !path.exists() => anyhow!(
             "{shown} is a link to a file that is missing\n\
@@ -99,20 +129,16 @@ pub(crate) fn map_file(path: &Path) -> Result<Mmap> {
     })
 }
 
-pub(crate) fn map_ordinary_file(path: &Path) -> io::Result<Mmap> {
-    if !path.metadata()?.is_file() {
-        return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not an ordinary file"));
-    }
-    // SAFETY: the map is only read. As with any reader of mapped weights, the file must not be changed in place
-    // while it is open; downloads and qconv's own outputs appear by rename.
-    unsafe { Mmap::map(&File::open(path)?) }
+/// A pointer is short, so the start of a file tells.
+pub(super) fn refuse_pointer(file: &InputFile) -> Result<()> {
+    refuse_lfs_pointer(&file.head(1024)?)
 }
 
-/// The tensors that each shard should hold. Nothing else in the index is needed, so nothing else can be wrong.
-fn parse_index(bytes: &[u8]) -> Result<BTreeMap<String, Vec<String>>> {
+/// Nothing else in the index is needed, so nothing else can be wrong.
+fn parse_index(bytes: &[u8]) -> Result<Listing> {
     let index = parse_object(bytes)?;
     let weight_map = index.get("weight_map").and_then(|map| map.as_object()).filter(|map| !map.is_empty());
-    let mut listing = BTreeMap::<String, Vec<String>>::new();
+    let mut listing = Listing::new();
     for (tensor, file) in weight_map.ok_or_else(|| anyhow!("it lists no tensors in `weight_map`\n{RESTORE_HINT}"))? {
         let Some(inside) = file.as_str().and_then(path_inside_folder) else {
             bail!("it puts `{tensor}` in {file}, which is not a file inside the checkpoint's folder\n{RESTORE_HINT}")
@@ -130,11 +156,11 @@ fn path_inside_folder(path: &str) -> Option<String> {
     Some(parts.collect::<Option<Vec<_>>>()?.join("/")).filter(|path| !path.is_empty())
 }
 
-fn read_header(shard: &Arc<Shard>, listed: &[String]) -> Result<Vec<Stored>> {
-    refuse_lfs_pointer(&shard.map)?;
-    let (header_len, header) = SafeTensors::read_metadata(&shard.map).map_err(|error| {
+fn read_header(shard: &Arc<InputFile>, listed: &[String]) -> Result<Vec<Stored>> {
+    refuse_pointer(shard)?;
+    let SafetensorsHeader { data_start: data, tensors: header } = shard.safetensors_header()?.map_err(|error| {
         use SafeTensorError::{HeaderTooSmall, InvalidHeaderLength, MetadataIncompleteBuffer};
-        let size = shard.map.len();
+        let size = shard.size();
         match error {
             HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer => {
                 anyhow!(
@@ -147,7 +173,6 @@ fn read_header(shard: &Arc<Shard>, listed: &[String]) -> Result<Vec<Stored>> {
     if let Some(absent) = listed.iter().find(|name| header.info(name).is_none()) {
         bail!("it has no tensor `{absent}`, though the index says so\nhint: download the index and its shards again");
     }
-    let data = size_of::<u64>() + header_len;
     let sorted: BTreeMap<_, _> = header.tensors().into_iter().collect();
     let stored = sorted.into_iter().map(|(name, info)| Stored {
         name,

@@ -10,6 +10,7 @@ use super::schemes::{GROUP, packed_bits};
 use crate::checkpoint::Original;
 
 const SLAB_VALUES: usize = 1 << 22;
+const ROWS_PER_TASK: usize = 16;
 /// A `q4_0` or `q8_0` block starts with its `f16` scale.
 const SCALE_BYTES: usize = 2;
 
@@ -73,9 +74,16 @@ impl<'a> Part<'a> {
         let run = if original.shape.len() > 1 && columns.is_multiple_of(GROUP) { GROUP } else { 1 };
         let runs = original.column_runs(run);
         for rows in original.rows().chunks(SLAB_VALUES.div_ceil(columns)) {
-            let encode =
-                |&(spec, row)| Ok(self.encode(source.dtype(spec), &source.read_rows(spec, row..row + 1)?, &runs));
-            sink(&rows.par_iter().map(encode).collect::<Result<Vec<_>>>()?.concat())?;
+            let mut encoded = Vec::new();
+            // Rows that follow one another are one read.
+            for stretch in rows.chunk_by(|(spec, row), (other, next)| std::ptr::eq(*spec, *other) && row + 1 == *next) {
+                let (spec, first) = stretch[0];
+                let dtype = source.dtype(spec);
+                let bytes = source.read_rows(spec, first..first + stretch.len())?;
+                let rows = bytes.par_chunks(dtype.row_bytes(columns)).with_min_len(ROWS_PER_TASK);
+                encoded.extend(rows.map(|row| self.encode(dtype, row, &runs)).collect::<Vec<_>>());
+            }
+            sink(&encoded.concat())?;
         }
         Ok(())
     }

@@ -5,10 +5,10 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, ensure};
-use memmap2::Mmap;
+use qconv_format::InputFile;
 use qconv_kernels::DType;
 
-use crate::checkpoint::map_file;
+use crate::checkpoint::open_file;
 use crate::gguf::{ForeignType, Gguf, Metadata};
 
 #[derive(Clone, Copy)]
@@ -37,11 +37,15 @@ pub(super) struct Stored {
     pub shape: Vec<usize>,
     pub encoding: Encoding,
     file: usize,
-    range: Range<usize>,
+    /// Where its bytes start in that file.
+    start: usize,
 }
 
+/// The names of the tensors of each type that cannot be read.
+type Unreadable = BTreeMap<ForeignType, Vec<String>>;
+
 pub(super) struct Files {
-    maps: Vec<Mmap>,
+    parts: Vec<InputFile>,
     /// Of the first file.
     pub metadata: Metadata,
     pub tensors: BTreeMap<String, Stored>,
@@ -51,28 +55,14 @@ impl Files {
     /// Refuses a model with types that cannot be read, naming all of them.
     pub fn open(path: &Path) -> Result<Self> {
         let paths = parts(path).unwrap_or_else(|| vec![path.to_owned()]);
-        let maps = paths.iter().map(|path| map_file(path)).collect::<Result<Vec<_>>>()?;
-        let (mut metadata, mut tensors) = (None, BTreeMap::new());
-        let mut unreadable = BTreeMap::<ForeignType, Vec<String>>::new();
-        for (file, (path, map)) in paths.iter().zip(&maps).enumerate() {
-            let gguf = Gguf::parse(map).map_err(|error| {
+        let mut files = Self { parts: Vec::new(), metadata: Metadata::new(), tensors: BTreeMap::new() };
+        let mut unreadable = Unreadable::new();
+        for path in &paths {
+            let part = open_file(path)?;
+            part.peek(|bytes| files.add_header(bytes, &mut unreadable))?.map_err(|error| {
                 anyhow!("cannot use `{}`: {error:#}\nhint: name a whole GGUF file, or a model's folder", path.display())
             })?;
-            metadata.get_or_insert(gguf.metadata);
-            for (name, tensor) in gguf.tensors {
-                let (encoding, bytes) = match (tensor.data, gguf.foreign.get(&name)) {
-                    (Some((dtype, bytes)), _) => (Encoding::Native(dtype), bytes),
-                    (_, Some(&(foreign, Some(bytes)))) => (Encoding::Foreign(foreign), bytes),
-                    (_, foreign) => {
-                        foreign
-                            .into_iter()
-                            .for_each(|(foreign, _)| unreadable.entry(*foreign).or_default().push(name.clone()));
-                        continue;
-                    }
-                };
-                let start = bytes.as_ptr().addr().saturating_sub(map.as_ptr().addr());
-                tensors.insert(name, Stored { shape: tensor.shape, encoding, file, range: start..start + bytes.len() });
-            }
+            files.parts.push(part);
         }
         let describe = |(foreign, names): (&ForeignType, &Vec<String>)| {
             format!("\n  {} in {} of its tensors, such as {:?}", foreign.name(), names.len(), names[0])
@@ -85,11 +75,35 @@ impl Files {
             unreadable.iter().map(describe).collect::<String>(),
             readable.collect::<Vec<_>>().join(", ")
         );
-        Ok(Self { maps, metadata: metadata.unwrap_or_default(), tensors })
+        Ok(files)
     }
 
-    pub fn bytes(&self, stored: &Stored) -> &[u8] {
-        &self.maps[stored.file][stored.range.clone()]
+    /// Takes note of the tensors in the next part.
+    fn add_header(&mut self, part: &[u8], unreadable: &mut Unreadable) -> Result<()> {
+        let gguf = Gguf::parse(part)?;
+        let file = self.parts.len();
+        if file == 0 {
+            self.metadata = gguf.metadata;
+        }
+        for (name, tensor) in gguf.tensors {
+            let (encoding, bytes) = match (tensor.data, gguf.foreign.get(&name)) {
+                (Some((dtype, bytes)), _) => (Encoding::Native(dtype), bytes),
+                (_, Some(&(foreign, Some(bytes)))) => (Encoding::Foreign(foreign), bytes),
+                (_, Some(&(foreign, None))) => {
+                    unreadable.entry(foreign).or_default().push(name);
+                    continue;
+                }
+                (_, None) => continue,
+            };
+            let start = bytes.as_ptr().addr().saturating_sub(part.as_ptr().addr());
+            self.tensors.insert(name, Stored { shape: tensor.shape, encoding, file, start });
+        }
+        Ok(())
+    }
+
+    /// A range of a tensor's bytes.
+    pub fn read(&self, stored: &Stored, bytes: Range<usize>) -> Result<Vec<u8>> {
+        self.parts[stored.file].read(stored.start + bytes.start..stored.start + bytes.end)
     }
 }
 

@@ -133,20 +133,24 @@ impl TensorSource for GgufModel {
     fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
         let view = self.views.get(&spec.name).with_context(|| format!("the model has no `{}`", spec.name))?;
         ensure!(rows.start <= rows.end && rows.end <= spec.rows(), "`{}` has no rows {rows:?}", spec.name);
-        let (encoding, stored, length) = (view.stored.encoding, self.files.bytes(&view.stored), expert_length(spec));
+        let encoding = view.stored.encoding;
+        let length = expert_length(spec);
         let (first, end) = (rows.start * spec.columns(), rows.end * spec.columns());
         let piece = |expert: usize| {
             let within = first.saturating_sub(expert * length)..length.min(end - expert * length);
             let position = |value| encoding.bytes(expert * view.stride + view.start + value);
-            &stored[position(within.start)..position(within.end)]
+            self.files.read(&view.stored, position(within.start)..position(within.end))
         };
-        let pieces: Vec<_> = (first / length..end.div_ceil(length)).map(piece).collect();
-        let bytes = if let [only] = pieces[..] { Cow::Borrowed(only) } else { Cow::Owned(pieces.concat()) };
-        Ok(match encoding {
+        let mut pieces = (first / length..end.div_ceil(length)).map(piece);
+        let mut bytes = pieces.next().transpose()?.unwrap_or_default();
+        for piece in pieces {
+            bytes.append(&mut piece?);
+        }
+        Ok(Cow::Owned(match encoding {
             Encoding::Native(dtype) if dtype == self.dtype(spec) => bytes,
-            Encoding::Native(dtype) => blocks::encode_f32(&blocks::decode(dtype, &bytes)).into(),
-            Encoding::Foreign(foreign) => blocks::encode_f32(&foreign.decode(&bytes)).into(),
-        })
+            Encoding::Native(dtype) => blocks::encode_f32(&blocks::decode(dtype, &bytes)),
+            Encoding::Foreign(foreign) => blocks::encode_f32(&foreign.decode(&bytes)),
+        }))
     }
 
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {

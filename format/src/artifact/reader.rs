@@ -2,25 +2,23 @@
 
 use std::borrow::Cow;
 use std::collections::HashMap;
-use std::fs::File;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use memmap2::Mmap;
 use qconv_kernels::DType;
 
 use super::checks::{read_manifest, read_small};
 use super::checksums::hash_bytes;
 use super::{MANIFEST_FILE, RESTORE_HINT, shard, verify};
-use crate::{Architecture, FileEntry, Manifest, TensorEntry, TensorSource, TensorSpec};
+use crate::{Architecture, FileEntry, InputFile, Manifest, TensorEntry, TensorSource, TensorSpec};
 
 #[derive(Debug)]
 pub struct Artifact {
     folder: PathBuf,
     manifest: Manifest,
     manifest_hash: String,
-    shards: HashMap<String, Mmap>,
+    shards: HashMap<String, InputFile>,
     tensor_indices: HashMap<String, usize>,
 }
 
@@ -39,8 +37,8 @@ impl Artifact {
         let mut shards = HashMap::new();
         let mut problems = Vec::new();
         for file in &manifest.shards {
-            match map_shard(folder, &manifest, file) {
-                Ok(map) => drop(shards.insert(file.name.clone(), map)),
+            match open_shard(folder, &manifest, file) {
+                Ok(shard) => drop(shards.insert(file.name.clone(), shard)),
                 Err(error) => problems.push(format!("`{}` cannot be read: {error:#}", file.name)),
             }
         }
@@ -69,13 +67,11 @@ impl Artifact {
     }
 }
 
-fn map_shard(folder: &Path, manifest: &Manifest, file: &FileEntry) -> Result<Mmap> {
-    let handle = File::open(folder.join(&file.name))?;
-    // SAFETY: the map is only read, and qconv never changes a finished shard: it replaces whole folders by rename.
-    let map = unsafe { Mmap::map(&handle) }?;
+fn open_shard(folder: &Path, manifest: &Manifest, file: &FileEntry) -> Result<InputFile> {
+    let input = InputFile::open(&folder.join(&file.name))?;
     let tensors: Vec<_> = manifest.tensors.iter().filter(|tensor| tensor.shard == file.name).collect();
-    shard::check_header(&map, &tensors)?;
-    Ok(map)
+    shard::check_header(&input.safetensors_header()??, &tensors)?;
+    Ok(input)
 }
 
 impl TensorSource for Artifact {
@@ -93,15 +89,7 @@ impl TensorSource for Artifact {
         let entry = self.entry(spec).with_context(|| format!("the artifact has no `{name}` of {:?}", spec.shape))?;
         ensure!(rows.start <= rows.end && rows.end <= spec.rows(), "`{name}` has no rows {rows:?}");
         let position = |row: usize| entry.offset as usize + row * entry.dtype.row_bytes(spec.columns());
-        Ok(Cow::Borrowed(&self.shards[&entry.shard][position(rows.start)..position(rows.end)]))
-    }
-
-    fn release(&self) {
-        #[cfg(unix)]
-        for map in self.shards.values() {
-            // SAFETY: the map is of a file and only read, so a page that is used again comes back the same.
-            let _ = unsafe { map.unchecked_advise(memmap2::UncheckedAdvice::DontNeed) };
-        }
+        self.shards[&entry.shard].read(position(rows.start)..position(rows.end)).map(Cow::Owned)
     }
 
     /// These are small, so each is checked against its hash on every read.

@@ -2,10 +2,10 @@
 
 use anyhow::{Context, Result, ensure};
 use qconv_kernels::DType;
-use safetensors::{Dtype, SafeTensors};
+use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
-use crate::{TensorEntry, TensorSpec};
+use crate::{SafetensorsHeader, TensorEntry, TensorSpec};
 
 /// Small enough that a model's shards hash in parallel. A larger tensor gets a shard to itself.
 pub const TARGET_BYTES: u64 = 2 << 30;
@@ -81,14 +81,14 @@ fn header(tensors: &[(TensorSpec, DType)]) -> Vec<u8> {
 }
 
 /// Checks that a shard's own header describes exactly the tensors that the manifest puts in it.
-pub fn check_header(file: &[u8], tensors: &[&TensorEntry]) -> Result<()> {
-    let (header_bytes, metadata) = SafeTensors::read_metadata(file)?;
+pub fn check_header(header: &SafetensorsHeader, tensors: &[&TensorEntry]) -> Result<()> {
+    let SafetensorsHeader { data_start, tensors: metadata } = header;
     for tensor in tensors {
         let name = &tensor.name;
         let info = metadata.info(name).with_context(|| format!("its header has no tensor `{name}`"))?;
         let same_layout = (info.dtype, info.shape.clone()) == stored_as(&tensor.shape, tensor.dtype);
         ensure!(same_layout, "its header gives `{name}` another type or shape than the manifest does");
-        let offset = (LENGTH_BYTES + header_bytes + info.data_offsets.0) as u64;
+        let offset = (data_start + info.data_offsets.0) as u64;
         ensure!(offset == tensor.offset, "its header puts `{name}` at byte {offset} instead of {}", tensor.offset);
     }
     ensure!(metadata.tensors().len() == tensors.len(), "its header has tensors that the manifest does not list");

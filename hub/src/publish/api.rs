@@ -2,7 +2,7 @@
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use qconv_format::ReleaseFile;
+use qconv_format::{ReleaseFile, hash_bytes};
 use reqwest::header::{ACCEPT, CONTENT_TYPE};
 use reqwest::{Method, Url};
 use serde_json::{Value, json};
@@ -183,7 +183,13 @@ impl Api<'_> {
             body += &if in_lfs {
                 line("lfsFile", json!({"path": name, "algo": "sha256", "oid": sha256, "size": bytes}))
             } else {
-                let content = BASE64_STANDARD.encode(read_range(path, 0, *bytes)?);
+                let content = read_range(path, 0, *bytes)?;
+                ensure!(
+                    hash_bytes(&content) == *sha256,
+                    "`{}` changed while qconv was reading it, so nothing was committed\nhint: publish again",
+                    path.display()
+                );
+                let content = BASE64_STANDARD.encode(content);
                 line("file", json!({"content": content, "path": name, "encoding": "base64"}))
             };
         }

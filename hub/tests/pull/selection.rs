@@ -16,7 +16,7 @@ fn only_the_needed_files_are_fetched_all_from_one_commit() {
     let mut world = World::new();
     world.files.insert("hf_quant_config.json", b"{}".into());
     let mut all = world.files.clone();
-    all.extend(["README.md", "model.safetensors", "pytorch_model.bin", "onnx/config.json"].map(|name| (name, vec![1])));
+    all.extend(["README.md", "other.safetensors", "pytorch_model.bin", "onnx/config.json"].map(|name| (name, vec![1])));
     let commit = world.hub.add_repo(REPO, all);
     world.hub.set_page_size(2);
 
@@ -40,6 +40,27 @@ fn a_folder_with_one_weight_file_is_pulled() {
     let files = ["config.json", "model.safetensors", "tokenizer.json"];
     let expected = files.map(|name| (name, fs::read(format!("{folder}/{name}")).unwrap()));
     assert_holds(&world.pull_repo("acme/dense").unwrap(), &expected.into());
+}
+
+#[test]
+fn one_weight_file_wins_over_an_index_unless_that_names_it() {
+    const SINGLE: &str = "model.safetensors";
+    for (listed, expected) in [
+        (&[FIRST][..], &[SINGLE][..]),
+        (&["gone.safetensors"], &[SINGLE]),
+        (&[SINGLE, FIRST, "gone.safetensors"], &[FIRST, SINGLE]),
+    ] {
+        let mut world = World::new();
+        let mut files = world.files.clone();
+        files.extend([(SINGLE, vec![1]), (INDEX, index(listed))]);
+        world.hub.add_repo(REPO, files);
+        for offline in [false, true] {
+            world.config.offline = offline;
+            let files = world.pull_repo(REPO).unwrap().files;
+            let names = files.iter().map(|file| &file.name).filter(|name| name.ends_with(".safetensors"));
+            assert_eq!(names.collect::<Vec<_>>(), expected);
+        }
+    }
 }
 
 #[test]

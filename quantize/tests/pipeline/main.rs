@@ -2,6 +2,7 @@
 
 mod budgets;
 mod cards;
+mod changes;
 mod extremes;
 mod idle;
 mod imatrix;

@@ -5,7 +5,7 @@ mod release;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
-use qconv_format::{Artifact, Changes, PrivateKey, ReleaseFile, SIGNATURE_FILE, folder_changes, publish_folder};
+use qconv_format::{Changes, PrivateKey, ReleaseFile, SIGNATURE_FILE, folder_changes, publish_folder};
 use qconv_hub::{HubConfig, Progress, PublishOptions, Published, Publisher, RepoId, Stage};
 use qconv_quantize::WrongCall;
 use serde_json::json;
@@ -66,8 +66,8 @@ pub(super) fn publish(common: &Common, arguments: Publish) -> Result<()> {
     };
 
     let folder = published::folder(&mut location, Need::Everything, None)?;
-    published::verify(&location, &folder, None)?;
-    let (artifact, scratch) = (Artifact::open(folder)?, Scratch::open(&arguments.to)?);
+    let artifact = published::open(&folder, || published::verify(&location, &folder, None))?;
+    let scratch = Scratch::open(&arguments.to)?;
     let files = release::assemble(&artifact, &arguments, &config, repo, key.as_ref(), scratch.folder())?;
     let (changes, commit) = match (&target, publisher) {
         (Target::Folder(folder), _) if arguments.dry_run => (folder_changes(&files, folder, arguments.force)?, None),

@@ -1,13 +1,11 @@
 //! What the canonical tensors mean.
 
-use std::borrow::Cow;
-
 use qconv_convert::Checkpoint;
 use qconv_format::TensorSource;
 use qconv_kernels::DType;
 
 use super::saved::{EXPERT_WIDTH, EXPERTS, HIDDEN, Saved};
-use super::{assert_ranges_agree, spec, values};
+use super::{assert_ranges_agree, values};
 
 fn dot(left: &[f32], right: &[f32]) -> f64 {
     left.iter().zip(right).map(|(&left, &right)| f64::from(left) * f64::from(right)).sum()
@@ -167,15 +165,13 @@ fn any_row_range_is_part_of_the_whole() {
 }
 
 #[test]
-fn the_fixture_opens_and_lends_its_matrices() {
+fn the_fixture_opens() {
     let checkpoint = Checkpoint::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/tiny-dense")).unwrap();
     assert!(checkpoint.warnings().is_empty());
     assert!(checkpoint.architecture().mtp.is_some() && checkpoint.architecture().vision.is_some());
     for spec in checkpoint.architecture().tensors() {
         assert_eq!(checkpoint.dtype(&spec), if spec.role.is_always_f32() { DType::F32 } else { DType::Bf16 });
     }
-    let embedding = spec(&checkpoint, "token_embd.weight");
-    assert!(matches!(checkpoint.read_rows(&embedding, 5..900).unwrap(), Cow::Borrowed(_)));
     assert!(checkpoint.file("tokenizer.json").unwrap().is_some());
     assert!(checkpoint.file("LICENSE").unwrap().is_none());
     assert!(checkpoint.file("../README.md").unwrap().is_none());

@@ -61,8 +61,30 @@ fn file_namings_with_a_float_total_size() {
         let checkpoint = Checkpoint::open(&dir).unwrap();
         assert_same(&checkpoint, &saved.open().unwrap());
         let expected: Vec<_> = ["config.json", INDEX].iter().chain(files).map(|name| dir.path().join(name)).collect();
-        assert_eq!((checkpoint.files(), checkpoint.warnings()), (&expected[..], &[][..]));
+        assert_eq!((checkpoint.files(), checkpoint.warnings()), (expected, &[][..]));
     }
+}
+
+#[test]
+fn one_weight_file_wins_over_an_index_unless_that_names_it() {
+    let saved = Saved::decoder("llama");
+    let earlier = saved.clone().with(|saved| saved.get_mut("up_proj.weight").values.fill(0.5));
+    let dir = earlier.write_shards(&["old.safetensors"]);
+    let path = |name: &str| dir.path().join(name);
+    fs::copy(saved.write().path().join("model.safetensors"), path("model.safetensors")).unwrap();
+    let check = || {
+        let checkpoint = Checkpoint::open(&dir).unwrap();
+        assert_same(&checkpoint, &saved.open().unwrap());
+        assert!(checkpoint.warnings()[0].contains("index.json` is ignored, because the weights are in model."));
+    };
+    check();
+    fs::remove_file(path("old.safetensors")).unwrap();
+    check();
+    fs::write(path(INDEX), "{").unwrap();
+    check();
+
+    let dir = saved.write_shards(&["model.safetensors", "more.safetensors"]);
+    assert_same(&Checkpoint::open(&dir).unwrap(), &saved.open().unwrap());
 }
 
 #[test]

@@ -1,0 +1,180 @@
+//! A file that is read for hours, and must stay what it was when it was opened.
+
+use std::fs::{File, Metadata};
+use std::io;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow, ensure};
+use safetensors::SafeTensorError;
+use sha2::{Digest, Sha256};
+
+const HASHED_AT_ONCE: usize = 1 << 20;
+/// The limit of the safetensors format.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// Every read gives the bytes that the file had when it was opened, or fails. So nothing that is computed from them,
+/// and kept under the file's hash, can come from other contents. A map could promise neither that nor an error.
+#[derive(Debug)]
+pub struct InputFile {
+    path: PathBuf,
+    file: File,
+    opened: Metadata,
+}
+
+/// The tensors of a safetensors file.
+pub struct SafetensorsHeader {
+    /// Where their offsets count from.
+    pub data_start: usize,
+    pub tensors: safetensors::tensor::Metadata,
+}
+
+impl InputFile {
+    /// Follows links. Anything but an ordinary file is [`io::ErrorKind::InvalidInput`].
+    pub fn open(path: &Path) -> io::Result<Self> {
+        // Opening a pipe could wait for ever.
+        if !path.metadata()?.is_file() {
+            return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not an ordinary file"));
+        }
+        let file = File::open(path)?;
+        Ok(Self { path: path.to_owned(), opened: file.metadata()?, file })
+    }
+
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    pub fn size(&self) -> usize {
+        self.opened.len() as usize
+    }
+
+    pub fn read(&self, range: Range<usize>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; range.len()];
+        let outcome = read_exact_at(&self.file, &mut bytes, range.start as u64);
+        // The system stamps a file before it changes the contents, so a look afterwards misses nothing.
+        self.check_unchanged()?;
+        outcome.map(|()| bytes).map_err(|error| self.unreadable(error))
+    }
+
+    /// The first bytes, or all of a shorter file.
+    pub fn head(&self, length: usize) -> Result<Vec<u8>> {
+        self.read(0..length.min(self.size()))
+    }
+
+    pub fn read_all(&self) -> Result<Vec<u8>> {
+        self.read(0..self.size())
+    }
+
+    /// Tells `advance` each piece's length.
+    pub fn sha256(&self, advance: impl Fn(u64)) -> Result<String> {
+        let mut hasher = Sha256::new();
+        for start in (0..self.size()).step_by(HASHED_AT_ONCE) {
+            let piece = self.read(start..self.size().min(start + HASHED_AT_ONCE))?;
+            hasher.update(&piece);
+            advance(piece.len() as u64);
+        }
+        Ok(hex::encode(hasher.finalize()))
+    }
+
+    /// Maps the file while `parse` runs, for a header that does not say how long it is. Keep that short.
+    pub fn peek<T>(&self, parse: impl FnOnce(&[u8]) -> T) -> Result<T> {
+        // SAFETY: the map is only read and ends with this call, and what came from a changed file is dropped.
+        let map = unsafe { memmap2::Mmap::map(&self.file) }.map_err(|error| self.unreadable(error))?;
+        let parsed = parse(&map);
+        self.check_unchanged().map(|()| parsed)
+    }
+
+    /// Checks as the safetensors crate does, which wants the whole file. The inner error is about the contents.
+    pub fn safetensors_header(&self) -> Result<Result<SafetensorsHeader, SafeTensorError>> {
+        let start = size_of::<u64>();
+        let data_start = match self.head(start)?.try_into().map(u64::from_le_bytes) {
+            Err(_) => return Ok(Err(SafeTensorError::HeaderTooSmall)),
+            Ok(length) if length > MAX_HEADER_BYTES => return Ok(Err(SafeTensorError::HeaderTooLarge)),
+            Ok(length) => start + length as usize,
+        };
+        let Some(data_bytes) = self.size().checked_sub(data_start) else {
+            return Ok(Err(SafeTensorError::InvalidHeaderLength));
+        };
+        Ok(match serde_json::from_slice::<safetensors::tensor::Metadata>(&self.read(start..data_start)?) {
+            Ok(tensors) if tensors.data_len() == data_bytes => Ok(SafetensorsHeader { data_start, tensors }),
+            Ok(_) => Err(SafeTensorError::MetadataIncompleteBuffer),
+            Err(error) => Err(SafeTensorError::InvalidHeaderDeserialization(error)),
+        })
+    }
+
+    fn check_unchanged(&self) -> Result<()> {
+        let now = self.file.metadata().map_err(|error| self.unreadable(error))?;
+        let is_same = now.len() == self.opened.len() && now.modified().ok() == self.opened.modified().ok();
+        ensure!(
+            is_same && !is_backdated(&self.opened, &now),
+            "`{}` changed while qconv was reading it\nhint: let whatever writes to it finish, and repeat the command",
+            self.path.display()
+        );
+        Ok(())
+    }
+
+    fn unreadable(&self, error: io::Error) -> anyhow::Error {
+        anyhow!("cannot read `{}`: {error}\nhint: check that disk, and repeat the command", self.path.display())
+    }
+}
+
+/// A writer can put the time of modification back, but not that of the last change. New links or permissions move
+/// the latter too, and are harmless: an open file keeps its contents when it is deleted or replaced by rename.
+#[cfg(unix)]
+fn is_backdated(before: &Metadata, now: &Metadata) -> bool {
+    use std::os::unix::fs::MetadataExt;
+    let changed_at = |file: &Metadata| (file.ctime(), file.ctime_nsec());
+    let attributes = |file: &Metadata| (file.nlink(), file.mode(), file.uid(), file.gid());
+    changed_at(before) != changed_at(now) && attributes(before) == attributes(now)
+}
+
+#[cfg(windows)]
+fn is_backdated(_: &Metadata, _: &Metadata) -> bool {
+    false
+}
+
+#[cfg(unix)]
+fn read_exact_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+    std::os::unix::fs::FileExt::read_exact_at(file, bytes, offset)
+}
+
+#[cfg(windows)]
+fn read_exact_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
+    let mut done = 0;
+    while done < bytes.len() {
+        match std::os::windows::fs::FileExt::seek_read(file, &mut bytes[done..], offset + done as u64)? {
+            0 => return Err(io::ErrorKind::UnexpectedEof.into()),
+            length => done += length,
+        }
+    }
+    Ok(())
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use std::fs;
+    use std::os::unix::fs::{FileExt, MetadataExt};
+
+    use super::*;
+
+    #[test]
+    fn an_edit_is_found_even_if_backdated_and_a_replacement_changes_nothing() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join("weights");
+        fs::write(&path, "first").unwrap();
+        let replaced = InputFile::open(&path).unwrap();
+        fs::remove_file(&path).unwrap();
+        fs::write(&path, "other").unwrap();
+        assert_eq!(replaced.read_all().unwrap(), b"first");
+
+        let edited = InputFile::open(&path).unwrap();
+        let writer = File::options().write(true).open(&path).unwrap();
+        let changed_at = |file: &Metadata| (file.ctime(), file.ctime_nsec());
+        // The file system's clock is coarse.
+        while changed_at(&writer.metadata().unwrap()) == changed_at(&edited.opened) {
+            writer.write_all_at(b"O", 0).unwrap();
+            writer.set_modified(edited.opened.modified().unwrap()).unwrap();
+        }
+        assert!(edited.read(3..5).unwrap_err().to_string().contains("weights` changed while"));
+    }
+}
