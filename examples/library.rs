@@ -33,6 +33,7 @@ pub fn quantize_and_ask(checkpoint: &Path, output: &Path, question: &str) -> Res
         provenance: Provenance { source_files, ..Provenance::default() },
         destination: output.into(),
         force: false,
+        free: Default::default(),
         recipe,
         progress: Arc::new(|_| {}),
     })?;

@@ -3,10 +3,12 @@
 use std::fmt;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail};
+use anyhow::{Result, anyhow};
 use qconv_hub::HubConfig;
 use qconv_quantize::WrongCall;
 use serde::{Deserialize, Serialize};
+
+use crate::storage;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -31,15 +33,14 @@ pub fn is_only_a_path(text: &str) -> bool {
 }
 
 impl Location {
-    /// A folder that exists wins over a repository of the same name.
+    /// A folder that exists wins over a repository, or a model in the home, of the same name.
     pub fn parse(text: &str) -> Result<Self> {
         let path = expand_home(text);
         if path.exists() {
             return Self::folder(&path);
         }
         if is_only_a_path(text) {
-            let hint = "hint: give a folder that exists, or a hub repository as `owner/name`";
-            bail!(WrongCall(format!("there is no folder `{text}`\n{hint}")));
+            return Self::folder(&storage::model_named(text)?);
         }
         let wrong = |error| WrongCall(format!("there is no such folder, and {error:#}"));
         Ok(Self::Repository { name: HubConfig::from_env()?.parse_repo(text).map_err(wrong)?.to_string(), commit: None })

@@ -11,5 +11,5 @@ pub fn free_memory() -> Option<u64> {
 
 /// On the disk that holds `path`, or would.
 pub fn free_disk(path: &Path) -> Option<u64> {
-    qconv_hub::free_bytes(&std::path::absolute(path).ok()?)
+    qconv_format::free_bytes(&std::path::absolute(path).ok()?)
 }

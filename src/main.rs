@@ -4,6 +4,7 @@ mod allocator;
 mod api_key;
 mod arguments;
 mod commands;
+mod destination;
 mod devices;
 mod location;
 mod machine;

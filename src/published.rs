@@ -3,7 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow, bail, ensure};
-use qconv_format::{Artifact, MODEL_FILES, Manifest, PublicKey, RESTORE_HINT, Scope, Verification};
+use qconv_format::{
+    Artifact, CHECKSUMS_FILE, MANIFEST_FILE, MODEL_FILES, Manifest, PublicKey, RESTORE_HINT, SIGNATURE_FILE, Scope,
+    Verification,
+};
 use qconv_hub::{HubConfig, Snapshot};
 use qconv_quantize::WrongCall;
 
@@ -21,6 +24,13 @@ pub fn not_an_artifact(location: &impl std::fmt::Display) -> WrongCall {
     WrongCall(format!(
         "`{location}` is not an artifact: it has no qconv.json\nhint: make one with `qconv quantize` or `qconv convert`"
     ))
+}
+
+/// The folder, and the files without which the artifact in it does not run or verify.
+pub fn paths(folder: &Path, manifest: &Manifest) -> Vec<PathBuf> {
+    let names = manifest.shards.iter().chain(&manifest.files).map(|file| file.name.as_str());
+    let files = names.chain([MANIFEST_FILE, CHECKSUMS_FILE, SIGNATURE_FILE]).map(|name| folder.join(name));
+    [folder.to_owned()].into_iter().chain(files).collect()
 }
 
 /// Opens the files before `check` hashes them, so that no change falls between the two.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, bail};
 use qconv_kernels::DType;
-use qconv_quantize::{Effort, SetRule, WrongCall, read_text};
+use qconv_quantize::{Effort, SetRule, WrongCall, parse_type, read_text};
 use schemars::JsonSchema;
 use serde::de::Error;
 use serde::{Deserialize, Deserializer};
@@ -39,7 +39,7 @@ pub struct Recipe {
     /// One type for every large matrix.
     #[serde(rename = "type")]
     #[schemars(with = "Option<DType>")]
-    dtype: Option<Parsed<DType>>,
+    dtype: Option<Parsed<TypeName>>,
     /// "REGEX=TYPE" for the matrices whose GGUF name matches. The last match wins.
     #[schemars(with = "Option<Vec<String>>")]
     set: Option<Vec<Parsed<SetRule>>>,
@@ -65,6 +65,16 @@ pub struct Recipe {
 enum Size {
     Bytes(u64),
     Text(String),
+}
+
+struct TypeName(DType);
+
+impl std::str::FromStr for TypeName {
+    type Err = WrongCall;
+
+    fn from_str(text: &str) -> Result<Self, WrongCall> {
+        parse_type(text).map(Self)
+    }
 }
 
 /// A string that is read as the flag of the same name is.
@@ -122,7 +132,9 @@ impl Recipe {
             Some(Size::Text(text)) => {
                 parse_size(text).map(Some).map_err(|hint| wrong(format!("`size` is {text:?}"), hint))
             }
-            Some(Size::Bytes(bytes)) => Ok(Some(*bytes)),
+            Some(Size::Bytes(bytes)) => {
+                parse_size(&bytes.to_string()).map(Some).map_err(|hint| wrong(format!("`size` is {bytes}"), hint))
+            }
             None => Ok(None),
         }
     }
@@ -155,7 +167,7 @@ impl Recipe {
         if arguments.bits.is_none() && arguments.size.is_none() && arguments.dtype.is_none() && !arguments.fit {
             taken.push(fill("bits", &mut arguments.bits, self.bits));
             taken.push(fill("size", &mut arguments.size, self.size_in_bytes()?));
-            taken.push(fill("type", &mut arguments.dtype, self.dtype.map(|dtype| dtype.0)));
+            taken.push(fill("type", &mut arguments.dtype, self.dtype.map(|Parsed(TypeName(dtype))| dtype)));
         }
         if let Some(rules) = self.set {
             arguments.set.splice(..0, rules.into_iter().map(|rule| rule.0));

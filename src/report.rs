@@ -75,7 +75,9 @@ fn summary(manifest: &Manifest) -> String {
     figures.extend(manifest.quality.as_ref().map_or(vec![("Quality", "not measured".into())], quality_figures));
     let cards: String =
         figures.iter().map(|(name, value)| format!("<div><dt>{name}</dt><dd>{value}</dd></div>\n")).collect();
-    format!("<dl>\n{cards}</dl>\n")
+    let damage = manifest.quality.as_ref().and_then(Quality::damage_report);
+    let damage = damage.map(|report| format!("<p><strong>This model is damaged.</strong> {report}</p>\n"));
+    format!("{}<dl>\n{cards}</dl>\n", damage.unwrap_or_default())
 }
 
 fn quality_figures(quality: &Quality) -> Vec<(&'static str, String)> {

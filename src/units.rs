@@ -2,6 +2,10 @@
 
 use std::time::Duration;
 
+pub use qconv_format::size;
+
+/// A smaller number without a unit means GiB, or the MiB that `nvidia-smi` shows, far more often than bytes.
+const LEAST_BARE_BYTES: f64 = 1e6;
 const PREFIXES: [&str; 4] = ["K", "M", "G", "T"];
 
 /// `GB` is a power of 1000. `GiB` and a bare `G` are powers of 1024.
@@ -16,16 +20,11 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
     let factor = if matches!(unit.as_str(), "" | "B") { Some(1.0) } else { prefixed };
     let bytes = number.trim().parse::<f64>().ok().zip(factor).map(|(number, factor)| number * factor);
     let bytes = bytes.filter(|bytes| (0.0..=(1u64 << 53) as f64).contains(bytes));
-    bytes.map(|bytes| bytes as u64).ok_or_else(|| "expected a size such as 16GiB, 7.5GB or 900000000".into())
-}
-
-pub fn size(bytes: u64) -> String {
-    match bytes {
-        0..0x400 => format!("{bytes} B"),
-        0x400..0x10_0000 => format!("{:.1} KiB", bytes as f64 / f64::from(1 << 10)),
-        0x10_0000..0x4000_0000 => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
-        _ => format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30)),
+    let bytes = bytes.ok_or("expected a size such as 16GiB, 7.5GB or 900000000")?;
+    if unit.is_empty() && bytes > 0.0 && bytes < LEAST_BARE_BYTES {
+        return Err(format!("{bytes} needs a unit, as in {bytes}GiB or {bytes}MiB"));
     }
+    Ok(bytes as u64)
 }
 
 pub fn time(duration: Duration) -> String {
@@ -43,11 +42,14 @@ mod tests {
     #[test]
     fn sizes_are_read_in_every_usual_spelling() {
         let binary = ["16GiB", "16G", "16gib", " 16 Gi ", "16\u{a0}g", "16384M"].map(|text| (text, 16 << 30));
-        let decimal = [("16 GB", 16_000_000_000), ("7.5 gb", 7_500_000_000), ("105454240", 105_454_240)];
+        let decimal =
+            [("16 GB", 16_000_000_000), ("7.5 gb", 7_500_000_000), ("105454240", 105_454_240), ("0", 0), ("8B", 8)];
         for (text, bytes) in binary.into_iter().chain(decimal) {
             assert_eq!(parse_size(text), Ok(bytes), "{text}");
         }
-        for text in ["", "GiB", "-1", "nan", "inf", "1,5GiB", "4 bits", "1e9", "99999999TiB", "4Gé"] {
+        for text in
+            ["", "8", "7.5", "24576", "GiB", "-1", "nan", "inf", "1,5GiB", "4 bits", "1e9", "99999999TiB", "4Gé"]
+        {
             assert!(parse_size(text).is_err(), "{text}");
         }
     }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
-use qconv_format::{Architecture, Section, TensorSource, TensorSpec};
+use qconv_format::{Architecture, Attention, FeedForward, Section, TensorSource, TensorSpec};
 use qconv_kernels::DType;
 
 const HINT: &str = "hint: give `--mtp-from` the base model that this one was tuned from";
@@ -41,13 +41,26 @@ impl WithMtpFrom {
 }
 
 /// All that decides the shapes of a head's tensors and what they mean. Rotary scaling does not: it is set later.
-fn head_traits(architecture: &Architecture) -> [(&'static str, String); 5] {
+fn head_traits(architecture: &Architecture) -> Vec<(&'static str, String)> {
     let Architecture { family, hidden_size, attention, feed_forward, rope, .. } = architecture;
-    [
-        ("family", format!("{family:?}")),
+    let Attention { heads, kv_heads, head_size, gated, qk_norm, qkv_bias } = *attention;
+    let switch = |is_on| String::from(if is_on { "on" } else { "off" });
+    let feed_forward = match feed_forward {
+        FeedForward::Dense { width } => format!("dense and {width} wide"),
+        FeedForward::Experts { count, active, width, shared_width } => {
+            format!("{active} of {count} experts, each {width} wide, with a shared one of {shared_width}")
+        }
+    };
+    vec![
+        ("family", family.to_string()),
         ("hidden size", hidden_size.to_string()),
-        ("attention", format!("{attention:?}")),
-        ("feed-forward network", format!("{feed_forward:?}")),
+        ("number of attention heads", heads.to_string()),
+        ("number of KV heads", kv_heads.to_string()),
+        ("head size", head_size.to_string()),
+        ("attention gate", switch(gated)),
+        ("norm of queries and keys", switch(qk_norm)),
+        ("attention bias", switch(qkv_bias)),
+        ("feed-forward network", feed_forward),
         ("rotary width", rope.dims.to_string()),
     ]
 }

@@ -1,5 +1,7 @@
 //! The description of a model, free of any checkpoint's spelling.
 
+use std::fmt;
+
 use anyhow::{Result, ensure};
 use qconv_kernels::{AttentionShape, DeltaShape};
 use schemars::JsonSchema;
@@ -34,6 +36,17 @@ pub enum Family {
     Qwen2,
     /// Query and key rows are in GGUF's order, in which rotary pairs are adjacent.
     Llama,
+}
+
+impl fmt::Display for Family {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.pad(match self {
+            Self::Qwen35 => "Qwen3.5",
+            Self::Qwen3 => "Qwen3",
+            Self::Qwen2 => "Qwen2",
+            Self::Llama => "Llama",
+        })
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -128,6 +141,15 @@ impl Architecture {
         }
     }
 
+    /// YaRN that stretches the context which the model was trained on, whatever its config stretches that to.
+    pub fn yarn(&self, factor: f64) -> RopeScaling {
+        let original_context = match self.rope.scaling {
+            Some(RopeScaling::Yarn { original_context, .. }) => original_context,
+            _ => self.context_length,
+        };
+        RopeScaling::Yarn { factor, original_context }
+    }
+
     /// Checks everything that the tensor list and the kernels rely on. Call it on any description read from a file.
     pub fn validate(&self) -> Result<()> {
         within("the hidden size", self.hidden_size, MAX_WIDTH)?;
@@ -182,7 +204,7 @@ impl Rope {
                     && original_context > 0
             }
         };
-        ensure!(usable, "the rotary scaling {:?} has a value out of range", self.scaling);
+        ensure!(usable, "the rotary scaling {} has a value out of range", serde_json::json!(self.scaling));
         Ok(())
     }
 }

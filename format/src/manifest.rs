@@ -7,7 +7,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{Architecture, Fingerprint, Role, Section, TensorSpec};
+use crate::{Architecture, Damage, Fingerprint, Role, Section, TensorSpec};
 
 /// The newest format that this version reads, and the one it writes.
 pub const FORMAT_VERSION: u32 = 1;
@@ -119,6 +119,9 @@ pub struct Quality {
     pub base_mtp_acceptance: Option<f64>,
     /// How many positions were scored.
     pub tokens: usize,
+    /// Only where `kld` is 0.5 or more.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub damage: Option<Damage>,
 }
 
 impl TensorEntry {

@@ -1,5 +1,6 @@
 //! The canonical tensors of an architecture: GGUF's names, shapes in row-major order.
 
+use std::fmt;
 use std::ops::Range;
 
 use qconv_kernels::{DType, WeightShape};
@@ -18,6 +19,18 @@ pub enum Section {
     Output,
     Mtp,
     Vision,
+}
+
+impl fmt::Display for Section {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Embedding => formatter.write_str("embedding"),
+            Self::Layer(index) => write!(formatter, "layer {index}"),
+            Self::Output => formatter.write_str("output head"),
+            Self::Mtp => formatter.write_str("MTP head"),
+            Self::Vision => formatter.write_str("vision tower"),
+        }
+    }
 }
 
 /// What a tensor does. Outside the vision tower, a section has at most one tensor of each role.

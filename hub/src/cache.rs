@@ -143,19 +143,6 @@ impl RepoCache {
     }
 }
 
-/// On the disk that holds `path` or its nearest existing parent, if that is known.
-#[cfg(unix)]
-pub fn free_bytes(path: &Path) -> Option<u64> {
-    let disk = path.ancestors().find_map(|folder| rustix::fs::statvfs(folder).ok())?;
-    // Some network and FUSE file systems report no blocks at all.
-    (disk.f_blocks > 0).then(|| disk.f_bavail.saturating_mul(disk.f_frsize))
-}
-
-#[cfg(not(unix))]
-pub fn free_bytes(_: &Path) -> Option<u64> {
-    None
-}
-
 pub(crate) fn disk_error(action: &str, path: &Path, error: &io::Error) -> anyhow::Error {
     let hint = match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "free some space and pull again to resume",

@@ -25,7 +25,6 @@ mod select;
 mod store;
 
 pub use artifact::{cached_artifact, has_cached_checkpoint, is_snapshot};
-pub use cache::free_bytes;
 pub use card::{CARD_FILE, Card, Licence};
 pub use config::{HubConfig, Token};
 pub use file::{Hash, HubFile};

@@ -4,11 +4,11 @@ use std::path::PathBuf;
 use std::slice;
 
 use anyhow::{Context, Result, bail, ensure};
-use qconv_format::MANIFEST_FILE;
+use qconv_format::{MANIFEST_FILE, free_bytes};
 
 use crate::HubFile;
 use crate::artifact::INDEX_FILES;
-use crate::cache::{RepoCache, free_bytes};
+use crate::cache::RepoCache;
 use crate::download::Download;
 use crate::http::Client;
 use crate::listing::Listing;

@@ -20,7 +20,7 @@ pub(crate) struct Batches<'a> {
     pub device: &'a Arc<dyn Device>,
     pub sequences: &'a [Vec<u32>],
     /// Where tapes go that are too large for memory.
-    folder: &'a Path,
+    pub folder: &'a Path,
     batch_tokens: usize,
 }
 

@@ -14,7 +14,7 @@ use crate::stages::{Place, Stages};
 use crate::tape::{MAX_BYTES_IN_MEMORY, Tape};
 use crate::tensors::language_sections;
 use crate::text::{ScoredText, same_tokens};
-use crate::{EvaluationText, Event, Progress, Stage};
+use crate::{EvaluationText, Event, Progress, Stage, damage};
 
 /// Measures how far `model`'s predictions are from `base`'s, such as those of the checkpoint it was made from.
 pub fn evaluate(
@@ -81,11 +81,15 @@ pub(crate) fn measure(
     }
     let share =
         |best: fn(&Comparison) -> u32| mean(drafts.iter().zip(&main).map(|(a, b)| f64::from(best(a) == best(b))));
-    Ok(Quality {
+    let mut quality = Quality {
         mtp_acceptance: model.architecture().mtp.map(|_| share(|both| both.model.best)),
         base_mtp_acceptance: base.architecture().mtp.map(|_| share(|both| both.base.best)),
         ..summarize(&main)
-    })
+    };
+    if quality.is_damaged() {
+        quality.damage = damage::locate(&Batches::new(device, &text.sequences[..1], folder), model, base)?;
+    }
+    Ok(quality)
 }
 
 fn final_states(
@@ -134,5 +138,6 @@ fn summarize(comparisons: &[Comparison]) -> Quality {
         mtp_acceptance: None,
         base_mtp_acceptance: None,
         tokens: comparisons.len(),
+        damage: None,
     }
 }

@@ -8,7 +8,7 @@ use qconv_format::{Architecture, Role, Section, TensorSpec};
 use serde::{Deserialize, Serialize};
 
 use crate::run::Run;
-use crate::tensors::{matrices, section_name};
+use crate::tensors::matrices;
 
 /// An expert with fewer tokens counts as rare.
 pub(crate) const RARE_TOKENS: usize = 256;
@@ -30,7 +30,7 @@ pub(crate) struct Seen {
 }
 
 pub(crate) fn record_name(section: Section) -> String {
-    format!("importance of {}", section_name(section))
+    format!("importance of {section}")
 }
 
 /// llama.cpp calls the head `output.weight` even when it is tied.

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use qconv_format::{Manifest, Provenance, TensorSource};
+use qconv_format::{Free, Manifest, Provenance, TensorSource};
 use qconv_kernels::{DType, Device};
 use serde::Serialize;
 
@@ -22,6 +22,8 @@ pub struct Job {
     pub destination: PathBuf,
     /// Whether to replace a different artifact at the destination.
     pub force: bool,
+    /// A job that needs more is refused before it starts.
+    pub free: Free,
     pub recipe: Recipe,
     pub progress: Progress,
 }
@@ -53,7 +55,7 @@ pub struct Plan {
     /// Calibration tokens for each column of the widest matrix.
     pub tokens_per_column: f64,
     pub memory_bytes: u64,
-    /// The artifact and the work folder at their largest.
+    /// The artifact and the work folder at their largest, less what an interrupted run has already written.
     pub disk_bytes: u64,
     /// The time on one processor core.
     pub core_seconds: f64,

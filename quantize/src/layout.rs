@@ -1,6 +1,7 @@
 //! Which tensors' types a recipe settles by itself, and how many bytes are left for the others.
 
 use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
 
 use qconv_format::{Architecture, FeedForward, Role, Section, TensorSource, TensorSpec};
 use qconv_kernels::DType;
@@ -35,12 +36,28 @@ pub fn default_bits(architecture: &Architecture) -> f64 {
     bits_for(language.map(|spec| spec.elements() as u64).sum())
 }
 
+/// The fewest and the most bits per weight that a budget can be met with, to a hundredth.
+pub fn possible_bits(source: &dyn TensorSource, set: &[SetRule]) -> Result<RangeInclusive<f64>, WrongCall> {
+    let layout = Layout::before_budget(source, &Recipe { set: set.to_vec(), ..Recipe::default() })?;
+    let [least, most] = layout.possible_bytes().map(|bytes| layout.bits_rounded_up(bytes));
+    Ok(least..=most)
+}
+
 fn bits_for(weights: u64) -> f64 {
     if weights < 1_000_000_000 { 6.0 } else { 4.5 }
 }
 
 impl Layout {
     pub fn new(source: &dyn TensorSource, recipe: &Recipe) -> Result<Self, WrongCall> {
+        let mut layout = Self::before_budget(source, recipe)?;
+        match recipe.target {
+            Target::Type(dtype) => layout.warn_of_misfits(dtype),
+            target => layout.fit(target)?,
+        }
+        Ok(layout)
+    }
+
+    fn before_budget(source: &dyn TensorSource, recipe: &Recipe) -> Result<Self, WrongCall> {
         let mut language = source.architecture().tensors();
         language.retain(|spec| spec.section != Section::Vision);
         let weights = language.iter().map(|spec| spec.elements() as u64).sum();
@@ -56,10 +73,6 @@ impl Layout {
                 (None, Target::Type(dtype)) => layout.settle(&spec, nearest(&spec, dtype)),
                 (None, _) => layout.open.push(spec),
             }
-        }
-        match recipe.target {
-            Target::Type(dtype) => layout.warn_of_misfits(dtype),
-            target => layout.fit(target)?,
         }
         Ok(layout)
     }
@@ -84,10 +97,19 @@ impl Layout {
         }
     }
 
-    fn fit(&mut self, target: Target) -> Result<(), WrongCall> {
+    fn bits_rounded_up(&self, bytes: u64) -> f64 {
+        (100.0 * self.bits(bytes)).ceil() / 100.0
+    }
+
+    /// With every open matrix in its smallest type, and in its largest.
+    fn possible_bytes(&self) -> [u64; 2] {
         let total = |pick: fn(&TensorSpec) -> usize| self.open.iter().map(|spec| pick(spec) as u64).sum::<u64>();
-        let smallest = self.bytes + total(|spec| candidates(spec).map(|dtype| spec.bytes(dtype)).min().unwrap_or(0));
-        let largest = self.bytes + total(|spec| spec.bytes(DType::Bf16));
+        let smallest = total(|spec| candidates(spec).map(|dtype| spec.bytes(dtype)).min().unwrap_or(0));
+        [smallest, total(|spec| spec.bytes(DType::Bf16))].map(|open| self.bytes + open)
+    }
+
+    fn fit(&mut self, target: Target) -> Result<(), WrongCall> {
+        let [smallest, largest] = self.possible_bytes();
         let of_bits = |bits: f64| (bits * self.weights as f64 / 8.0) as u64;
         let budget = match target {
             Target::Bits(bits) => of_bits(bits),
@@ -95,7 +117,7 @@ impl Layout {
             _ => of_bits(bits_for(self.weights)).clamp(smallest, largest),
         };
         if budget < smallest {
-            let bits = (100.0 * self.bits(smallest)).ceil() / 100.0;
+            let bits = self.bits_rounded_up(smallest);
             let rules = if self.settled.is_empty() { "" } else { " with these --set rules" };
             return Err(WrongCall(format!(
                 "{target} is below the smallest possible file{rules}: {smallest} bytes, or {bits:.2} bits per weight\n\

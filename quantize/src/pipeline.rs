@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Result, bail};
 use qconv_convert::Imatrix;
 use qconv_format::{
-    Calibration, Description, Fingerprint, Manifest, Provenance, Role, TensorNote, TensorSource, TensorSpec,
-    verify_artifact, write_artifact,
+    Calibration, Description, Fingerprint, Manifest, Provenance, RESTORE_HINT, Role, SIGNATURE_FILE, TensorNote,
+    TensorSource, TensorSpec, verify_artifact, write_artifact,
 };
 use qconv_kernels::Device;
 use qconv_model::fingerprint;
@@ -16,6 +16,7 @@ use crate::crew::Crew;
 use crate::importance::Importance;
 use crate::inputs::Input;
 use crate::layout::Types;
+use crate::room::Needs;
 use crate::run::Run;
 use crate::setup::{Setup, check_source, count, existing};
 use crate::stored::Stored;
@@ -32,6 +33,7 @@ pub fn convert(job: &Job) -> Result<Report> {
         Found::Finished(report) => return Ok(*report),
         Found::Nothing { force } => force,
     };
+    Needs::to_convert(job).require(job)?;
     let text = job.recipe.evaluation_chunks.map(|chunks| EvaluationText { file: None, chunks: Some(chunks) });
     let quality = text.map(|text| crate::evaluate(&job.device, source, source, &text, &job.progress)).transpose()?;
     let fingerprint = record_fingerprint(job, source)?;
@@ -56,6 +58,7 @@ pub fn calibrate(job: &Job) -> Result<Imatrix> {
         }
         _ => setup.warnings.iter().for_each(|warning| warn(job, warning.clone())),
     }
+    Needs::to_calibrate(job, &setup)?.require(job)?;
     let work = Work::open(&job.destination, &identity)?;
     let devices = calibrating_devices(job, &[]);
     let run = start(job, &devices, &setup, &work)?;
@@ -107,6 +110,7 @@ impl<'a> Quantization<'a> {
             Found::Finished(report) => return Work::clear_leftovers(&job.destination, &identity).map(|()| *report),
             Found::Nothing { force } => force,
         };
+        self.require_room()?;
         setup.warnings.iter().for_each(|warning| warn(job, warning.clone()));
         let held_out = ScoredText::held_out(source, job.recipe.evaluation_chunks)?;
         let work = Work::open(&job.destination, &identity)?;
@@ -187,6 +191,10 @@ fn find(job: &Job, provenance: &Provenance) -> Result<Found> {
     let _ = qconv_format::discard_partial_folder(&job.destination);
     Ok(match verify_artifact(&job.destination, &|_, _| {}) {
         Ok(manifest) => Found::Finished(Box::new(Report { manifest, already_there: true })),
+        Err(error) if !job.force && job.destination.join(SIGNATURE_FILE).exists() => bail!(
+            "{}\nhint: making it again would drop its signature; publish it again, or add --force",
+            error.to_string().trim_end_matches(RESTORE_HINT).trim_end()
+        ),
         Err(_) => {
             warn(job, format!("`{}` is damaged, and is made again", job.destination.display()));
             Found::Nothing { force: true }

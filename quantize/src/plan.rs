@@ -4,13 +4,11 @@ use std::collections::BTreeMap;
 
 use anyhow::Result;
 use qconv_format::{Architecture, FeedForward, Role, Section, TensorSpec};
-use qconv_kernels::DType;
 
-use crate::batches::BATCH_TOKENS;
 use crate::inputs::Input;
+use crate::room::Needs;
 use crate::sensitivity::probe_tokens;
-use crate::setup::{Setup, count, existing, widest};
-use crate::tape::MAX_BYTES_IN_MEMORY;
+use crate::setup::{Setup, count, existing};
 use crate::tensors::{home, language_sections, matrices};
 use crate::text::ScoredText;
 use crate::{CardBytes, CardPlan, Effort, Job, Plan, Quantization};
@@ -42,27 +40,41 @@ const CARD: Rates = Rates {
     values_moved: 400e6,
 };
 
-/// The program, its tokenizer and the slabs of a tensor.
-const BASE_MEMORY: usize = 400 << 20;
-
 /// Checks a job as [`quantize`](crate::quantize) would and says what it will make and need. Writes nothing.
 pub fn plan(job: &Job) -> Result<Plan> {
     Ok(Quantization::new(job, &[])?.plan()?.plan)
 }
 
 impl Quantization<'_> {
+    fn vision_bytes(&self) -> u64 {
+        let source = &*self.job.source;
+        let vision = source.architecture().section_tensors(Section::Vision);
+        vision.iter().map(|spec| spec.bytes(source.dtype(spec)) as u64).sum()
+    }
+
+    fn needs(&self) -> Result<Needs> {
+        Needs::to_quantize(self.job, &self.setup, self.vision_bytes())
+    }
+
+    /// Fails as [`run`](Self::run) would for lack of memory or disk space.
+    pub fn require_room(&self) -> Result<()> {
+        let Needs { memory, disk } = self.needs()?;
+        let hint = "close other programs, lower it with --effort fast or fewer --calibration-tokens, \
+                    or add --overcommit to try all the same";
+        self.job.free.require_memory(memory, hint)?;
+        self.job.free.require_disk(disk, &self.job.destination)
+    }
+
     /// See [`plan`].
     pub fn plan(&self) -> Result<CardPlan> {
         let (Self { job, helpers, setup }, source) = (self, &*self.job.source);
         let already_there = existing(job, &setup.provenance)?.is_some();
         let (architecture, layout, effort) = (source.architecture(), &setup.layout, job.recipe.effort);
-        let vision = architecture.section_tensors(Section::Vision);
-        let vision_bytes = vision.iter().map(|spec| spec.bytes(source.dtype(spec)) as u64).sum();
         let mut types = BTreeMap::new();
         if layout.open.is_empty() {
             layout.settled.values().for_each(|choice| *types.entry(choice.dtype).or_default() += 1);
         }
-        let (memory, scratch) = space(architecture, setup, effort);
+        let needs = self.needs()?;
         let evaluated = count(&ScoredText::held_out(source, job.recipe.evaluation_chunks)?.sequences);
         let specs = language_sections(architecture).into_iter().flat_map(|section| matrices(architecture, section));
         let specs: Vec<TensorSpec> = specs.collect();
@@ -72,13 +84,13 @@ impl Quantization<'_> {
         };
         let plan = Plan {
             language_bytes: layout.bytes,
-            vision_bytes,
+            vision_bytes: self.vision_bytes(),
             bits_per_weight: layout.bits(layout.bytes),
             types,
             calibration_tokens: setup.calibration.tokens,
             tokens_per_column: setup.calibration.tokens_per_column,
-            memory_bytes: memory as u64,
-            disk_bytes: layout.bytes + (layout.bytes + vision_bytes).max(scratch as u64),
+            memory_bytes: needs.memory,
+            disk_bytes: needs.disk,
             core_seconds: time(CORE, 1),
             already_there,
             warnings: setup.warnings.clone(),
@@ -86,39 +98,6 @@ impl Quantization<'_> {
         let card_bytes = CardBytes::to_quantize(source, &job.recipe)?.lead as u64;
         Ok(CardPlan { plan, card_bytes, card_seconds: job.is_on_card().then(|| time(CARD, 1 + helpers.len())) })
     }
-}
-
-/// Bytes of memory, and bytes of disk beside the finished tensors.
-fn space(architecture: &Architecture, setup: &Setup, effort: Effort) -> (usize, usize) {
-    let (tokens, hidden, widest) = (count(&setup.sequences), architecture.hidden_size, widest(architecture));
-    let streams = if effort == Effort::Fast { 1 } else { 2 };
-    let mut widths = vec![hidden; streams];
-    let mut statistics = 0;
-    if effort != Effort::Fast {
-        statistics = 4 * widest * (2 * widest + hidden);
-        widths.extend(match architecture.feed_forward {
-            FeedForward::Dense { .. } => vec![widest],
-            FeedForward::Experts { active, width, shared_width, .. } => {
-                [hidden, shared_width, active * width].repeat(2)
-            }
-        });
-    }
-    let (spilled, held): (Vec<usize>, Vec<usize>) =
-        widths.iter().map(|width| 4 * tokens * width).partition(|&bytes| bytes > MAX_BYTES_IN_MEMORY);
-
-    let loaded = |spec: &TensorSpec| {
-        let stays_narrow = effort == Effort::Fast || spec.weight_shape().experts > 1;
-        spec.bytes(if stays_narrow { DType::Bf16 } else { DType::F32 })
-    };
-    let layer = |index| {
-        let sizes: Vec<usize> = matrices(architecture, Section::Layer(index)).iter().map(loaded).collect();
-        sizes.iter().sum::<usize>() + sizes.iter().max().unwrap_or(&0)
-    };
-    let weights = (0..architecture.layers.len()).map(layer).max().unwrap_or(0);
-    let batch =
-        4 * setup.sequences.iter().map(Vec::len).max().unwrap_or(0).max(BATCH_TOKENS) * (3 * widest + 6 * hidden);
-    let snapshots = 3 * streams * 4 * tokens * hidden;
-    (BASE_MEMORY + weights + statistics + batch + held.iter().sum::<usize>(), snapshots + spilled.iter().sum::<usize>())
 }
 
 /// Times one job on one kind of device.

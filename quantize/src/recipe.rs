@@ -7,6 +7,8 @@ use std::str::FromStr;
 use qconv_kernels::{DType, Search};
 use regex::Regex;
 
+use crate::parse_type;
+
 /// A request that cannot be met as it was made, as opposed to a failure while carrying it out.
 #[derive(Debug, thiserror::Error)]
 #[error("{0}")]
@@ -118,7 +120,7 @@ impl FromStr for SetRule {
         let (pattern, dtype) = text.rsplit_once('=').ok_or_else(|| wrong(&"there is no `=`"))?;
         Ok(Self {
             pattern: Regex::new(pattern).map_err(|error| wrong(&error))?,
-            dtype: dtype.trim().parse().map_err(|error| wrong(&error))?,
+            dtype: parse_type(dtype.trim()).map_err(|error| wrong(&error.0.replace("\nhint: ", "; ")))?,
         })
     }
 }

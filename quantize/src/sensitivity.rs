@@ -18,7 +18,7 @@ use crate::logits::{Predictor, compare, mean};
 use crate::run::Run;
 use crate::stages::Stages;
 use crate::tape::Tape;
-use crate::tensors::{language_sections, matrices, section_name};
+use crate::tensors::{language_sections, matrices};
 use crate::trial::Trial;
 use crate::{Effort, Stage, depth};
 
@@ -55,7 +55,7 @@ struct Ending {
 }
 
 fn record_name(section: Section) -> String {
-    format!("sensitivity of {}", section_name(section))
+    format!("sensitivity of {section}")
 }
 
 fn scored(length: usize) -> impl Iterator<Item = usize> {
@@ -248,7 +248,7 @@ impl Survey<'_> {
     /// The whole rounded model's divergence from the source, whose final `states` are known.
     fn kld(&self, name: &str, states: &[f32]) -> Result<f64> {
         let (run, batches) = (self.run, self.batches);
-        let record = |section| format!("{name} types up to {}", section_name(section));
+        let record = |section: Section| format!("{name} types up to {section}");
         let step = |section, tapes: &mut Vec<Tape>| {
             let mut kld = 0.0;
             match section {

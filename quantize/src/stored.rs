@@ -11,7 +11,6 @@ use qconv_format::{Architecture, Section, TensorSource, TensorSpec};
 use qconv_kernels::DType;
 use serde::{Deserialize, Serialize};
 
-use crate::tensors::section_name;
 use crate::work::{Work, disk_error};
 
 /// How one tensor turned out. The counts are of experts, and a dense matrix is one.
@@ -54,7 +53,7 @@ pub(crate) struct Stored<'a> {
 }
 
 fn record_name(section: Section) -> String {
-    format!("rounded {}", section_name(section))
+    format!("rounded {section}")
 }
 
 impl<'a> Stored<'a> {

@@ -74,13 +74,3 @@ pub(crate) fn matrices(architecture: &Architecture, section: Section) -> Vec<Ten
     specs.retain(|spec| spec.role.is_quantizable() && home(architecture, spec) == section);
     specs
 }
-
-pub(crate) fn section_name(section: Section) -> String {
-    match section {
-        Section::Embedding => "embedding".into(),
-        Section::Layer(index) => format!("layer {index}"),
-        Section::Output => "output head".into(),
-        Section::Mtp => "MTP head".into(),
-        Section::Vision => "vision tower".into(),
-    }
-}

@@ -47,6 +47,11 @@ impl Work {
         Ok(hex::encode(&Sha256::digest(serde_json::to_vec(identity)?)[..8]))
     }
 
+    /// What earlier runs of the job have saved.
+    pub fn bytes(destination: &Path, identity: &impl Serialize) -> Result<u64> {
+        Ok(qconv_format::bytes_in(&Self::root(destination)?.join(Self::name(identity)?)))
+    }
+
     fn root(destination: &Path) -> Result<PathBuf> {
         let path = destination.canonicalize().or_else(|_| std::path::absolute(destination));
         let path = path.map_err(|error| disk_error(destination, error))?;

@@ -35,6 +35,12 @@ pub struct Serving {
     /// The most tokens of a prompt and its reply together [default: the most that fit; 16384 for --fit]
     #[arg(long, value_name = "N")]
     pub context: Option<usize>,
+    /// Stretch the model's limit by this factor with YaRN
+    #[arg(long, value_name = "FACTOR", value_parser = between(1.0, 64.0))]
+    pub yarn: Option<f64>,
+    /// 0 leaves out the MTP head
+    #[arg(long, default_value_t, value_name = "auto|N")]
+    pub draft: Draft,
     /// Requests that run at once [default: 4]
     #[arg(long, value_name = "N", value_parser = count(4096))]
     pub parallel: Option<usize>,
@@ -43,17 +49,31 @@ pub struct Serving {
     pub prompt_cache: Option<u64>,
 }
 
+impl Serving {
+    /// One of its flags that was given another value than the default.
+    pub fn given_flag(&self) -> Option<&'static str> {
+        let flags = [
+            ("--gpu-memory", !self.cards.gpu_memory.is_empty()),
+            ("--kv-cache", self.cards.kv_cache != KvType::default()),
+            ("--split", self.cards.split != Split::default()),
+            ("--context", self.context.is_some()),
+            ("--yarn", self.yarn.is_some()),
+            ("--draft", self.draft != Draft::default()),
+            ("--parallel", self.parallel.is_some()),
+            ("--prompt-cache", self.prompt_cache.is_some()),
+        ];
+        flags.into_iter().find_map(|(flag, is_given)| is_given.then_some(flag))
+    }
+}
+
 #[derive(Args)]
 pub struct Plan {
     pub source: Option<String>,
     #[command(flatten)]
     pub serving: Serving,
     /// Bits per weight [default: an artifact's own types, or else what `quantize` would take]
-    #[arg(long, value_parser = between(1.0, 32.0))]
+    #[arg(long, value_parser = between(0.0, 32.0))]
     pub bits: Option<f64>,
-    /// 0 leaves out the MTP head
-    #[arg(long, default_value_t, value_name = "auto|N")]
-    pub draft: Draft,
 }
 
 #[derive(Args)]
@@ -86,9 +106,9 @@ pub struct Compile {
     /// The card's compute capability, such as sm_86 or 8.6
     #[arg(value_parser = capability)]
     pub target: u32,
-    /// Folders of models whose shapes to add to the published ones
+    /// Models whose shapes to add to the published ones
     #[arg(value_name = "MODEL")]
-    pub models: Vec<PathBuf>,
+    pub models: Vec<String>,
     /// Compile only the programs whose names hold this text; repeat it for several
     #[arg(long, value_name = "TEXT")]
     pub only: Vec<String>,

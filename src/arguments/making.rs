@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use qconv_kernels::DType;
-use qconv_quantize::{Effort, SetRule};
+use qconv_quantize::{Effort, SetRule, parse_type};
 
 use super::{ExportFormat, Serving, Trust, count};
 use crate::units::parse_size;
@@ -68,7 +68,7 @@ pub struct Quantize {
     #[arg(long, group = "target", value_parser = parse_size)]
     pub size: Option<u64>,
     /// One type for every large matrix, such as q4_k
-    #[arg(long = "type", group = "target", value_name = "TYPE")]
+    #[arg(long = "type", group = "target", value_name = "TYPE", value_parser = parse_type)]
     pub dtype: Option<DType>,
     /// The largest size that will be served wholly from this machine's cards, or from those of --gpu-memory
     #[arg(long, group = "target")]
@@ -90,6 +90,9 @@ pub struct Quantize {
     /// Print the size, memory, disk and time needed, and stop
     #[arg(long)]
     pub dry_run: bool,
+    /// Start even if the estimate of memory is more than is free
+    #[arg(long)]
+    pub overcommit: bool,
     #[command(flatten, next_help_heading = "The server that --fit is for")]
     pub serving: Serving,
 }

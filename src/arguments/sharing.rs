@@ -17,7 +17,7 @@ pub struct Publish {
     /// Add the GGUF export
     #[arg(long)]
     pub gguf: bool,
-    /// Create the repository as private, and refuse one that is public
+    /// Create the repository as private, and refuse one that is public [default: as its owner's settings say]
     #[arg(long)]
     pub private: bool,
     /// The licence's identifier on the hub, such as apache-2.0 [default: the source's]
@@ -29,7 +29,7 @@ pub struct Publish {
     /// List what would be sent, and stop
     #[arg(long)]
     pub dry_run: bool,
-    /// Publish over a different model in the way
+    /// Publish even if that replaces another model or an edited file, or drops or breaks a signature
     #[arg(long)]
     pub force: bool,
 }

@@ -1,25 +1,26 @@
 //! `qconv inspect`, `verify` and `export`.
 
-use anyhow::{Result, bail};
-use qconv_convert::{ExportOptions, ExportedFile, export_compressed_tensors, export_gguf};
+use anyhow::Result;
+use qconv_convert::{ExportOptions, ExportedFile, export_compressed_tensors, export_gguf, mmproj_path};
 use qconv_format::{Manifest, Outcome, PublicKey, SIGNATURE_FILE, StagedFile};
-use qconv_quantize::WrongCall;
 use serde_json::json;
 
 use super::{Common, summary};
 use crate::arguments::{Export, ExportFormat, Inspect, Verify};
-use crate::location::Location;
 use crate::output::{note, print, print_json};
 use crate::published::{self, Need};
 use crate::source::Source;
-use crate::{progress, report, settings, units};
+use crate::{destination, progress, report, settings, units};
 
 pub(super) fn inspect(common: &Common, arguments: Inspect) -> Result<()> {
     let mut location = settings::model(arguments.model.as_deref())?;
-    let manifest = Manifest::read(published::folder(&mut location, Need::Manifest, None)?)?;
+    let folder = published::folder(&mut location, Need::Manifest, None)?;
+    let manifest = Manifest::read(&folder)?;
     settings::remember_model(&location);
+    summary::warn_of_damage(manifest.quality.as_ref());
     match arguments.html {
         Some(Some(path)) => {
+            destination::check(&path, &published::paths(&folder, &manifest), Some(arguments.force))?;
             let page = report::page(&manifest);
             let mut file = StagedFile::create(&path, page.len() as u64, arguments.force)?;
             file.write(page.as_bytes())?;
@@ -62,11 +63,12 @@ pub(super) fn export(common: &Common, arguments: Export) -> Result<()> {
         progress: &progress::bytes("exporting"),
     };
     let (tensors, path) = (model.tensors(), arguments.output);
+    let has_mmproj = arguments.format == ExportFormat::Gguf && tensors.architecture().vision.is_some();
+    for output in [path.clone()].into_iter().chain(has_mmproj.then(|| mmproj_path(&path))) {
+        destination::check(&output, &model.paths(), Some(arguments.force))?;
+    }
     let files = match arguments.format {
         ExportFormat::Gguf => export_gguf(&*tensors, &path, options)?,
-        ExportFormat::CompressedTensors if Location::folder(&path).is_ok_and(|output| output == model.location) => {
-            bail!(WrongCall(format!("`{}` is the input of this command\nhint: choose another output", path.display())))
-        }
         ExportFormat::CompressedTensors => {
             vec![ExportedFile { outcome: export_compressed_tensors(&*tensors, &path, options)?, path }]
         }

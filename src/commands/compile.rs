@@ -13,14 +13,18 @@ use serde_json::json;
 
 use super::{Common, generate};
 use crate::arguments::{Compile, Shape, is_named};
-use crate::devices;
+use crate::location::Location;
 use crate::output::{Table, print_json};
+use crate::source::outline_folder;
+use crate::{destination, devices};
 
 pub(super) fn compile(common: &Common, Compile { target, models, only, output }: Compile) -> Result<()> {
     let mut architectures: Vec<_> = Shape::value_variants().iter().map(|&shape| generate::full_size(shape)).collect();
-    for folder in models {
+    let folders = models.iter().map(|model| outline_folder(Location::parse(model)?)).collect::<Result<Vec<_>>>()?;
+    for folder in &folders {
         architectures.push(Outline::open_any(folder)?.architecture().clone());
     }
+    output.iter().try_for_each(|output| destination::check(output, &folders, None))?;
     let mut programs = [Program::usual(), of_checks(), architectures.iter().flat_map(of_model).collect()].concat();
     programs.sort_by_cached_key(Program::to_string);
     programs.dedup();

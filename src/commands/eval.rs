@@ -5,9 +5,9 @@ use std::path::Path;
 use anyhow::{Result, bail};
 use qconv_convert::GgufModel;
 use qconv_format::{Quality, TensorSource};
-use qconv_quantize::{CardBytes, EvaluationText, WrongCall, evaluate};
+use qconv_quantize::{CardBytes, EvaluationText, WrongCall, evaluate, require_room_to_evaluate};
 
-use super::{Common, summary};
+use super::{Common, free_for, summary};
 use crate::arguments::Eval;
 use crate::location::Location;
 use crate::output::{Table, note, print_json};
@@ -64,9 +64,15 @@ fn eval_gguf(common: &Common, path: &Path, arguments: Eval) -> Result<()> {
 
 fn compare(common: &Common, model: &dyn TensorSource, base: &Source, arguments: &Eval) -> Result<Quality> {
     let device = common.worker(CardBytes::to_evaluate(model, &*base.tensors()))?;
+    require_room_to_evaluate(&*device, &*base.tensors(), free_for(&std::env::temp_dir()))?;
     note(format_args!("comparing with {} on {}", base.location, device.name()));
     let text = EvaluationText { file: arguments.text.clone(), chunks: arguments.chunks };
-    evaluate(&device, model, &*base.tensors(), &text, &progress::job())
+    let quality = evaluate(&device, model, &*base.tensors(), &text, &progress::job())?;
+    if quality.is_damaged() && arguments.base.is_some() {
+        note(format_args!("what follows holds only if {} is the model's source", base.location));
+    }
+    summary::warn_of_damage(Some(&quality));
+    Ok(quality)
 }
 
 /// What an artifact was made from. A checkpoint is its own base.

@@ -7,16 +7,18 @@ use qconv_convert::synthetic::{Synthetic, tiny, tiny_moe};
 use qconv_format::{Architecture, Attention, DeltaNet, Family, FeedForward, LayerKind, Provenance, Rope};
 use qconv_quantize::{Job, Recipe};
 
-use super::{Common, summary};
+use super::{Common, free_for, summary};
 use crate::arguments::{Generate, Shape};
 use crate::output::print_json;
-use crate::progress;
+use crate::{destination, progress};
 
 pub(super) fn generate(common: &Common, Generate { shape, layers, output, force }: Generate) -> Result<()> {
+    destination::check(&output, &[], Some(force))?;
     let architecture = cut(shape, layers);
     let (path, source) = (output.to_string_lossy().into_owned(), Arc::new(Synthetic::new(architecture, 0)));
     let (provenance, recipe, progress) = (Provenance::default(), Recipe::default(), progress::job());
-    let job = Job { device: common.cpu(), source, provenance, destination: output, force, recipe, progress };
+    let free = free_for(&output);
+    let job = Job { device: common.cpu(), source, provenance, destination: output, force, free, recipe, progress };
     let manifest = qconv_quantize::convert(&job)?.manifest;
     if common.json {
         print_json(&serde_json::json!({"path": path}))

@@ -7,12 +7,14 @@ use serde_json::json;
 use super::Common;
 use crate::arguments::Keygen;
 use crate::output::{Table, note, print_json};
-use crate::settings;
+use crate::{destination, settings};
 
 /// A key is never replaced, since whatever it signed could then never be signed again.
 pub(super) fn keygen(common: &Common, arguments: Keygen) -> Result<()> {
     let folder = arguments.output.map_or_else(|| settings::home().map(|home| home.join("keys")), Ok)?;
     let (private, public) = (folder.join("private.pem"), folder.join("public.pem"));
+    // A key that is there is read, not written.
+    destination::check(if private.exists() { &public } else { &private }, &[], None)?;
     let existing = private.symlink_metadata().is_ok().then(|| PrivateKey::read(&private)).transpose()?;
     let already_there = existing.is_some();
     let key = existing.map_or_else(PrivateKey::generate, Ok)?;

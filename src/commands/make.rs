@@ -6,16 +6,16 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use qconv_convert::WithMtpFrom;
 use qconv_format::Provenance;
-use qconv_quantize::{CardBytes, CardPlan, Effort, Job, Plan, Quantization, Recipe, Report, Target, WrongCall};
+use qconv_quantize::{CardBytes, CardPlan, Effort, Job, Quantization, Recipe, Report, Target, WrongCall};
 use serde_json::json;
 
-use super::{Common, summary};
+use super::{Common, free_for, summary};
 use crate::arguments::{Calibrate, CalibrationText, Convert, Quantize};
 use crate::location::Location;
 use crate::output::{Table, note, print_json, warn};
 use crate::settings::{self, Previous};
 use crate::source::{MTP_FROM, Source};
-use crate::{devices, machine, progress, units};
+use crate::{destination, devices, progress, units};
 
 /// Enough to tell how well a borrowed MTP head drafts.
 const BORROWED_HEAD_CHUNKS: usize = 8;
@@ -23,7 +23,7 @@ const BORROWED_HEAD_CHUNKS: usize = 8;
 pub(super) fn convert(common: &Common, arguments: Convert) -> Result<()> {
     let evaluation_chunks = arguments.mtp_from.as_ref().map(|_| BORROWED_HEAD_CHUNKS);
     let (source, job) =
-        job(common, arguments, Source::open, "exact", Recipe { evaluation_chunks, ..Recipe::default() })?;
+        job(common, arguments, Source::open_quietly, "exact", Recipe { evaluation_chunks, ..Recipe::default() })?;
     note(format_args!("converting on {}", job.device.name()));
     finish(common, &source, &job, qconv_quantize::convert(&job)?)
 }
@@ -31,7 +31,7 @@ pub(super) fn convert(common: &Common, arguments: Convert) -> Result<()> {
 pub(super) fn calibrate(common: &Common, Calibrate { source, text, output, force }: Calibrate) -> Result<()> {
     let path = output.to_string_lossy().into_owned();
     let arguments = Convert { source, output: Some(output), mtp_from: None, force };
-    let (source, mut job) = job(common, arguments, Source::open, "imatrix", recipe_for(text))?;
+    let (source, mut job) = job(common, arguments, Source::open_quietly, "imatrix", recipe_for(text))?;
     job.device = common.worker(CardBytes::to_calibrate(&*job.source, &job.recipe))?;
     note(format_args!("calibrating on {}", job.device.name()));
     let imatrix = qconv_quantize::calibrate(&job)?;
@@ -46,10 +46,23 @@ pub(super) fn calibrate(common: &Common, Calibrate { source, text, output, force
 }
 
 pub(super) fn quantize(common: &Common, arguments: Quantize) -> Result<()> {
-    let Quantize { artifact, bits, size, dtype, fit, set, text, imatrix, effort, eval_chunks, dry_run, serving } =
-        arguments;
-    if !fit && (serving.context.is_some() || !serving.cards.gpu_memory.is_empty()) {
-        bail!(WrongCall("--gpu-memory and --context describe the server that --fit is for\nhint: add --fit".into()));
+    let Quantize {
+        artifact,
+        bits,
+        size,
+        dtype,
+        fit,
+        set,
+        text,
+        imatrix,
+        effort,
+        eval_chunks,
+        dry_run,
+        overcommit,
+        serving,
+    } = arguments;
+    if let Some(flag) = serving.given_flag().filter(|_| !fit) {
+        bail!(WrongCall(format!("{flag} describes the server that --fit is for\nhint: add --fit")));
     }
     let (target, mut label) = match (bits, size, dtype) {
         (Some(bits), ..) => (Target::Bits(bits), format!("{bits}bit")),
@@ -62,9 +75,12 @@ pub(super) fn quantize(common: &Common, arguments: Quantize) -> Result<()> {
     }
     let recipe = Recipe { target, set, imatrix, effort, evaluation_chunks: eval_chunks, ..recipe_for(text) };
     let (source, mut job) =
-        job(common, artifact, if dry_run { Source::open_outline } else { Source::open }, &label, recipe)?;
+        job(common, artifact, if dry_run { Source::open_outline } else { Source::open_quietly }, &label, recipe)?;
+    if overcommit {
+        job.free.memory = None;
+    }
     if fit {
-        job.recipe.target = Target::Bits(super::plan::fitting_bits(common, &serving, job.source.architecture())?);
+        job.recipe.target = Target::Bits(super::plan::fitting_bits(common, &serving, &*job.source, &job.recipe.set)?);
     }
     let workers = common.workers(CardBytes::to_quantize(&*job.source, &job.recipe)?, dry_run)?;
     let names = workers.iter().map(|device| device.name()).collect::<Vec<_>>().join(" + ");
@@ -72,10 +88,12 @@ pub(super) fn quantize(common: &Common, arguments: Quantize) -> Result<()> {
     let quantization = Quantization::new(&job, &workers[1..])?;
     let estimate = quantization.plan()?;
     let plan = &estimate.plan;
-    warn_of_shortages(&job, plan);
+    let room = if plan.already_there { Ok(()) } else { quantization.require_room() };
     if dry_run {
+        room.unwrap_or_else(warn);
         return print_plan(common, &job, &estimate, &names, source.missing_bytes());
     }
+    room?;
     if !plan.already_there {
         let (size, time) = (units::size(plan.language_bytes), units::time(estimate.time(common.threads)));
         note(format_args!("quantizing to {size} on {names}, which takes about {time}"));
@@ -96,6 +114,8 @@ fn job(
     recipe: Recipe,
 ) -> Result<(Source, Job)> {
     let source = open(settings::source(arguments.source.as_deref())?)?;
+    let is_heeded = |warning: &String| arguments.mtp_from.is_some() && warning.contains("--mtp-from");
+    source.warnings().iter().filter(|warning| !is_heeded(warning)).for_each(warn);
     let donor = arguments.mtp_from.map(|donor| source.open_donor(Location::parse(&donor)?)).transpose()?;
     let mut tensors = source.tensors();
     if let Some(donor) = &donor {
@@ -107,11 +127,10 @@ fn job(
         Ok(settings::home()?.join("models").join(format!("{}-{label}", source.name().replace('/', "--"))))
     };
     let destination = arguments.output.map_or_else(default_output, Ok)?;
-    let is_destination = |input: &Source| Location::folder(&destination).is_ok_and(|output| output == input.location);
-    if is_destination(&source) || donor.as_ref().is_some_and(is_destination) {
-        let shown = destination.display();
-        bail!(WrongCall(format!("`{shown}` is an input of this command\nhint: choose another output")));
-    }
+    let mut inputs = source.paths();
+    inputs.extend(donor.iter().flat_map(Source::paths));
+    inputs.extend(recipe.calibration.iter().chain(&recipe.imatrix).cloned());
+    destination::check(&destination, &inputs, Some(arguments.force))?;
     let mut provenance = source.provenance_for(&destination)?;
     if let Some(Provenance { repository, commit, source_files, .. }) =
         donor.map(|donor| donor.provenance_for(&destination)).transpose()?
@@ -120,7 +139,8 @@ fn job(
         provenance.recipe.insert(MTP_FROM.into(), origin);
     }
     let (device, force, progress) = (common.cpu(), arguments.force, progress::job());
-    Ok((source, Job { device, source: tensors, provenance, destination, force, recipe, progress }))
+    let free = free_for(&destination);
+    Ok((source, Job { device, source: tensors, provenance, destination, force, free, recipe, progress }))
 }
 
 fn finish(common: &Common, source: &Source, job: &Job, Report { manifest, already_there }: Report) -> Result<()> {
@@ -129,6 +149,7 @@ fn finish(common: &Common, source: &Source, job: &Job, Report { manifest, alread
         note(format_args!("{model} is already there, and whole"));
     }
     devices::repeat_fallback_warning();
+    summary::warn_of_damage(manifest.quality.as_ref());
     let path = model.to_string();
     Previous { source: Some(source.location.clone()), model: Some(model) }.save();
     if !common.json {
@@ -143,16 +164,6 @@ fn finish(common: &Common, source: &Source, job: &Job, Report { manifest, alread
         "calibration": manifest.provenance.calibration,
         "quality": manifest.quality,
     }))
-}
-
-/// Only a warning: the needs are estimates, and a job that fails keeps its finished layers.
-fn warn_of_shortages(job: &Job, plan: &Plan) {
-    let disk = ("disk space", plan.disk_bytes, machine::free_disk(&job.destination));
-    for (what, needed, free) in [("memory", plan.memory_bytes, machine::free_memory()), disk] {
-        if let Some(free) = free.filter(|&free| free < needed && !plan.already_there) {
-            warn(format_args!("this needs about {} of {what}, and {} is free", units::size(needed), units::size(free)));
-        }
-    }
 }
 
 fn print_plan(common: &Common, job: &Job, estimate: &CardPlan, devices: &str, download_bytes: u64) -> Result<()> {

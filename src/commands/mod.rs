@@ -21,14 +21,17 @@ mod summary;
 mod template_worker;
 mod workers;
 
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
+use qconv_format::Free;
 use qconv_kernels::{Cpu, Device};
 use qconv_quantize::WrongCall;
 
 use crate::arguments::{Arguments, Command};
 use crate::devices::Choice;
+use crate::machine;
 
 /// The options that every command takes.
 struct Common {
@@ -41,6 +44,11 @@ impl Common {
     fn cpu(&self) -> Arc<dyn Device> {
         Arc::new(Cpu::new(self.threads))
     }
+}
+
+/// What this machine has left for a job that writes `output`.
+fn free_for(output: &Path) -> Free {
+    Free { memory: machine::free_memory(), disk: machine::free_disk(output) }
 }
 
 pub fn run(Arguments { mut command, device, threads, json }: Arguments) -> Result<()> {

@@ -8,26 +8,28 @@ use qconv_cuda::Cuda;
 use qconv_format::{Architecture, Artifact, Section, TensorSource};
 use qconv_model::Share;
 use qconv_model::plan::{self, Card, Footprint, Needs, Plan, Sizes};
-use qconv_quantize::{WrongCall, default_bits};
+use qconv_quantize::{SetRule, WrongCall, default_bits, possible_bits};
 use qconv_serve::engine::{Draft, EngineConfig};
 
 use super::Common;
 use crate::arguments::{self, Serving};
-use crate::location::Location;
 use crate::output::{print, print_json};
-use crate::source::pull_outline;
+use crate::source::outline_folder;
 use crate::{devices, machine, settings, units};
 
 pub(super) fn plan(common: &Common, arguments: arguments::Plan) -> Result<()> {
-    let arguments::Plan { source, bits, serving, draft, .. } = arguments;
-    let folder = match settings::model(source.as_deref())? {
-        Location::Folder(folder) => folder,
-        Location::Repository { name, commit } => pull_outline(&name, commit.as_deref())?.folder,
-    };
+    let arguments::Plan { source, bits, serving } = arguments;
+    let folder = outline_folder(settings::model(source.as_deref())?)?;
     let tensors = Outline::open_any(&folder)?;
-    let architecture = tensors.architecture();
-    let bits = bits.or((!Artifact::is_artifact(&folder)).then(|| default_bits(architecture)));
-    let needs = Needs { mtp: architecture.mtp.is_some() && draft != Draft::Fixed(0), ..needs(&serving, architecture)? };
+    let architecture = &as_served(tensors.architecture(), &serving);
+    let least = *possible_bits(&tensors, &[])?.start();
+    if let Some(bits) = bits.filter(|&bits| bits < least) {
+        bail!(WrongCall(format!(
+            "--bits {bits} is below the smallest size that this model can have\nhint: ask for at least --bits {least}"
+        )));
+    }
+    let bits = bits.or((!Artifact::is_artifact(&folder)).then(|| default_bits(architecture).max(least)));
+    let needs = needs(&serving, architecture)?;
     let sizes = bits.map_or(Sizes::Stored(&tensors), Sizes::Bits);
     let plan = plan::plan(architecture, sizes, &cards_to_plan_for(common, &serving)?, &needs)?;
     if common.json {
@@ -38,15 +40,31 @@ pub(super) fn plan(common: &Common, arguments: arguments::Plan) -> Result<()> {
 }
 
 /// The size for `quantize --fit`, in bits per weight.
-pub(super) fn fitting_bits(common: &Common, serving: &Serving, architecture: &Architecture) -> Result<f64> {
+pub(super) fn fitting_bits(
+    common: &Common,
+    serving: &Serving,
+    source: &dyn TensorSource,
+    set: &[SetRule],
+) -> Result<f64> {
+    let architecture = &as_served(source.architecture(), serving);
     let cards = cards_to_plan_for(common, serving)?;
+    let (least, most) = possible_bits(source, set)?.into_inner();
     match plan::largest_fit(architecture, &cards, &needs(serving, architecture)?)? {
-        Some(bits) => Ok(bits),
-        None => bail!(
-            "no size of this model fits in {}\nhint: lower --context or --parallel, or leave out --fit and let the CPU take a part",
-            units::size(cards.iter().map(|card| card.memory as u64).sum())
+        Some(bits) if bits >= least => Ok(bits.min(most)),
+        fitting => bail!(
+            "no size of this model fits in {}: the smallest{} has {least} bits per weight, and there is room for {}\n\
+             hint: lower --context or --parallel, or leave out --fit and let the CPU take a part",
+            units::size(cards.iter().map(|card| card.memory as u64).sum()),
+            if set.is_empty() { "" } else { " with these --set rules" },
+            fitting.map_or("less than 1".into(), |bits| bits.to_string())
         ),
     }
+}
+
+fn as_served(stored: &Architecture, serving: &Serving) -> Architecture {
+    let mut architecture = stored.clone();
+    serving.yarn.into_iter().for_each(|factor| architecture.scale_rope(stored.yarn(factor)));
+    architecture
 }
 
 fn needs(serving: &Serving, architecture: &Architecture) -> Result<Needs> {
@@ -58,7 +76,7 @@ fn needs(serving: &Serving, architecture: &Architecture) -> Result<Needs> {
         context: serving.context,
         parallel,
         kv_type: serving.cards.kv_cache,
-        mtp: architecture.mtp.is_some(),
+        mtp: architecture.mtp.is_some() && serving.draft != Draft::Fixed(0),
         image_tokens: serving.images.tokens(serving.context),
         split: serving.cards.split,
         prompt_cache: serving.prompt_cache.map_or(defaults.prompt_cache, |bytes| bytes as usize),
@@ -124,6 +142,13 @@ pub(super) fn table(architecture: &Architecture, plan: &Plan) -> String {
         }
         text += &row.checked_sub(1).map_or("holds".into(), |device| holdings(architecture, plan, device));
         text.push('\n');
+    }
+    match &plan.to_avoid_offload {
+        Some(options) if options.is_empty() => text += "the CPU's part slows it down, and no option avoids that\n",
+        Some(options) => {
+            text += &format!("the CPU's part slows it down; each of these avoids that: {}\n", options.join("; "));
+        }
+        None => {}
     }
     text
 }

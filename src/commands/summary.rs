@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use qconv_format::{FeedForward, Manifest, Quality, Section};
 use qconv_kernels::DType;
 
-use crate::output::Table;
+use crate::output::{Table, warn};
 use crate::units;
 
 pub fn of_artifact(path: &str, manifest: &Manifest) -> Table {
@@ -16,7 +16,7 @@ pub fn of_artifact(path: &str, manifest: &Manifest) -> Table {
         table.add("source", format_args!("{repository}@{commit}"));
     }
     let mut traits = vec![
-        format!("{:?}", architecture.family),
+        architecture.family.to_string(),
         format!("{:.1}M weights", manifest.language_weights() as f64 / 1e6),
         format!("{} layers", architecture.layers.len()),
     ];
@@ -66,12 +66,25 @@ pub fn calibration_amount(tokens: usize, per_column: f64) -> String {
 
 pub fn add_quality(table: &mut Table, quality: &Quality) {
     let Quality { kld, kld_p99, top1, perplexity, base_perplexity, tokens, .. } = quality;
+    let verdict = if quality.is_damaged() { ": the model is damaged" } else { "" };
     table
-        .add("KL divergence", format_args!("{kld:.5} over {tokens} tokens, {kld_p99:.4} at the 99th percentile"))
+        .add(
+            "KL divergence",
+            format_args!("{kld:.5} over {tokens} tokens, {kld_p99:.4} at the 99th percentile{verdict}"),
+        )
         .add("same best token", format_args!("{:.1}%", 100.0 * top1))
         .add("perplexity", format_args!("{perplexity:.3}; the source has {base_perplexity:.3}"));
     if let Some(share) = quality.mtp_acceptance {
         let base = quality.base_mtp_acceptance.map(|base| format!("; the source has {:.1}%", 100.0 * base));
         table.add("MTP acceptance", format_args!("{:.1}%{}", 100.0 * share, base.unwrap_or_default()));
+    }
+}
+
+pub fn warn_of_damage(quality: Option<&Quality>) {
+    if let Some(report) = quality.and_then(Quality::damage_report) {
+        warn(format_args!(
+            "this model is damaged. {report}\n\
+             hint: quantize it with more --bits, or keep those parts wider, as with --set '^blk\\.0\\.|^output=q8_0'"
+        ));
     }
 }

@@ -1,10 +1,13 @@
 //! Brings a repository, or the part of it that a command needs, into the cache.
 
+use std::path::PathBuf;
+
 use anyhow::Result;
 use qconv_convert::{is_mtp_tensor, parse_config};
 use qconv_format::{MODEL_FILES, OTHER_LICENCE_FILES, PublicKey};
 use qconv_hub::{HubConfig, Progress, RepoId, Snapshot};
 
+use crate::location::Location;
 use crate::progress;
 
 pub fn pinned(config: &HubConfig, name: &str, commit: Option<&str>) -> Result<RepoId> {
@@ -48,6 +51,14 @@ pub fn pull_outline(name: &str, commit: Option<&str>) -> Result<Snapshot> {
     fetch(name, commit, |config, repo, progress| {
         qconv_hub::pull_outline(config, repo, &small_files(), &check_config, progress)
     })
+}
+
+/// A folder with at least the small files.
+pub fn outline_folder(location: Location) -> Result<PathBuf> {
+    match location {
+        Location::Folder(folder) => Ok(folder),
+        Location::Repository { name, commit } => Ok(pull_outline(&name, commit.as_deref())?.folder),
+    }
 }
 
 /// Fetches the shards that hold the MTP head. A plan does without them, unless it has only the cache to go by.

@@ -2,20 +2,20 @@
 
 mod fetch;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use qconv_convert::{Checkpoint, Outline};
-use qconv_format::{Artifact, CHECKSUMS_FILE, MANIFEST_FILE, Manifest, Provenance, PublicKey, TensorSource};
+use qconv_format::{Artifact, CHECKSUMS_FILE, MANIFEST_FILE, Manifest, Provenance, PublicKey, Quality, TensorSource};
 use qconv_hub::Snapshot;
 
 use crate::location::Location;
 use crate::output::warn;
 use crate::settings::{self, Previous};
 use crate::{progress, published};
-use fetch::pull_mtp_head;
-pub use fetch::{pinned, pull, pull_outline};
+pub use fetch::{outline_folder, pinned, pull};
+use fetch::{pull_mtp_head, pull_outline};
 
 /// A model whose files have passed every hash that there is for them, unless it is only for planning.
 pub struct Source {
@@ -32,9 +32,7 @@ enum Contents {
 }
 
 fn open_checkpoint(folder: &Path) -> Result<Arc<Checkpoint>> {
-    let checkpoint = Checkpoint::open(folder)?;
-    checkpoint.warnings().iter().for_each(warn);
-    Ok(Arc::new(checkpoint))
+    Checkpoint::open(folder).map(Arc::new)
 }
 
 impl Source {
@@ -43,7 +41,16 @@ impl Source {
     }
 
     /// With a key, it opens only an artifact that the key signed.
-    pub fn open_signed(mut location: Location, key: Option<&PublicKey>) -> Result<Self> {
+    pub fn open_signed(location: Location, key: Option<&PublicKey>) -> Result<Self> {
+        Self::open_whole(location, key).inspect(|source| source.warnings().iter().for_each(warn))
+    }
+
+    /// For a job, which gives the [`warnings`](Self::warnings) that apply to it.
+    pub fn open_quietly(location: Location) -> Result<Self> {
+        Self::open_whole(location, None)
+    }
+
+    fn open_whole(mut location: Location, key: Option<&PublicKey>) -> Result<Self> {
         let contents = match &mut location {
             Location::Folder(folder) if is_artifact_or_remains(folder) => {
                 Contents::Artifact(Arc::new(published::open(folder, || published::check(folder, key, None))?))
@@ -66,7 +73,7 @@ impl Source {
         Ok(Self { location, contents, is_for_planning: false })
     }
 
-    /// Like [`open`](Self::open), but neither fetches nor hashes a checkpoint's weights. It is good only for planning.
+    /// Like [`open_quietly`](Self::open_quietly), but only for planning: it neither fetches nor hashes weights.
     pub fn open_outline(location: Location) -> Result<Self> {
         let (folder, snapshot) = match &location {
             Location::Folder(folder) => (folder.clone(), None),
@@ -84,7 +91,7 @@ impl Source {
         match contents {
             Ok(contents) => Ok(Self { location, contents, is_for_planning: true }),
             // That completes a snapshot, or says what is wrong with the folder.
-            Err(_) => Self::open(location),
+            Err(_) => Self::open_quietly(location),
         }
     }
 
@@ -106,6 +113,31 @@ impl Source {
             Err(_) if is_artifact_or_remains(&folder) => Self::open(location),
             Err(error) => Err(error),
         }
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        match &self.contents {
+            Contents::Checkpoint(checkpoint, _) => checkpoint.warnings().to_vec(),
+            Contents::Artifact(artifact) => {
+                let report = artifact.manifest().quality.as_ref().and_then(Quality::damage_report);
+                Vec::from_iter(report.map(|report| format!("`{}` was damaged by quantizing. {report}", self.location)))
+            }
+            Contents::Outline(..) => Vec::new(),
+        }
+    }
+
+    /// The folder and the files that it is read from.
+    pub fn paths(&self) -> Vec<PathBuf> {
+        let (snapshot, mut paths) = match &self.contents {
+            Contents::Artifact(artifact) => return published::paths(artifact.folder(), artifact.manifest()),
+            Contents::Checkpoint(checkpoint, snapshot) => (snapshot.as_ref(), checkpoint.files()),
+            Contents::Outline(_, snapshot) => (Some(snapshot), Vec::new()),
+        };
+        paths.extend(snapshot.map(|snapshot| snapshot.folder.clone()));
+        if let Location::Folder(folder) = &self.location {
+            paths.push(folder.clone());
+        }
+        paths
     }
 
     /// Bytes of weights that are still on the hub.

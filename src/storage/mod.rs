@@ -10,12 +10,15 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, anyhow, ensure};
 use qconv_convert::{mmproj_path, parse_config};
 use qconv_format::lock::is_locked;
-use qconv_format::{Artifact, EXPORT_FILE, PARTIAL_SUFFIX, discard_partial_folder, partial_path, remove_artifact};
+use qconv_format::{
+    Artifact, EXPORT_FILE, PARTIAL_SUFFIX, bytes_in, discard_partial_folder, partial_path, remove_artifact,
+};
 use qconv_hub::{CachedRepo, HubConfig};
-use qconv_quantize::WORK_SUFFIX;
+use qconv_quantize::{WORK_SUFFIX, WrongCall};
 use serde::Serialize;
 
 use crate::settings;
+use crate::spelling::did_you_mean;
 pub use records::{Scratch, record_output};
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -130,6 +133,22 @@ pub fn items() -> Result<Vec<Item>> {
     Ok(items)
 }
 
+/// The folder of the model that `list` shows under this name.
+pub fn model_named(name: &str) -> Result<PathBuf, WrongCall> {
+    let models = settings::home().map(|home| home.join("models"));
+    let outputs: Vec<_> = models.iter().flat_map(|models| entries(models).map(output_of)).collect();
+    let names = || outputs.iter().filter_map(|output| output.file_name()?.to_str());
+    match outputs.iter().find(|output| output.file_name() == Some(name.as_ref())) {
+        Some(output) if output.is_dir() => Ok(output.clone()),
+        Some(_) => Err(WrongCall(format!("`{name}` is unfinished\nhint: repeat the command that was making it"))),
+        None => Err(WrongCall(format!(
+            "there is no folder `{name}`, and no model of that name\n\
+             hint: {}give a folder, a name that `qconv list` shows, or a hub repository as `owner/name`",
+            did_you_mean(name, names())
+        ))),
+    }
+}
+
 /// The cache is shared with other programs, so only the repositories that qconv can read count.
 fn downloads() -> Result<Vec<Item>> {
     let is_ours = |snapshot: &PathBuf| {
@@ -168,13 +187,4 @@ fn output_of(path: PathBuf) -> PathBuf {
 
 fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
-/// Links are not followed, since removing one frees nothing.
-fn bytes_in(path: &Path) -> u64 {
-    match path.symlink_metadata() {
-        Ok(metadata) if metadata.is_dir() => entries(path).map(|entry| bytes_in(&entry)).sum(),
-        Ok(metadata) if metadata.is_file() => metadata.len(),
-        _ => 0,
-    }
 }

@@ -30,7 +30,7 @@ fn other_types_are_refused_with_options_that_work() {
 
     let before = contents(user.path("ported"));
     user.refused(&format!("{EXPORT} --no-mtp"), 1, "--force");
-    user.refused("export made -o made --format compressed-tensors --force", 2, "is the input");
+    user.refused("export made -o made --format compressed-tensors --force", 2, "is an input");
     user.refused("export made -o tiny --format compressed-tensors --force", 1, "not an export");
     user.run(&format!("{EXPORT} --no-mtp --force"));
     let after = contents(user.path("ported"));

@@ -18,10 +18,14 @@ mod frozen;
 mod gpu_run;
 mod images;
 mod main_job;
+mod messages;
+mod overwrites;
 mod peers;
 mod publish;
 mod publish_peers;
 mod recipes;
+#[cfg(target_os = "linux")]
+mod room;
 mod server;
 mod serving;
 mod signatures;

@@ -123,7 +123,11 @@ fn a_model_without_a_head_can_borrow_one() {
     let own = user.json("eval tiny")["mtp_acceptance"].clone();
     assert!(own.as_f64() > Some(0.2));
     assert_eq!(user.json("convert tuned --mtp-from tiny")["quality"]["mtp_acceptance"], own);
-    let [summary, _] = user.run(&format!("quantize tuned --mtp-from tiny --type q8_0 {QUICKLY}"));
+    let [summary, logged] = user.run(&format!("quantize tuned --mtp-from tiny --type q8_0 {QUICKLY}"));
+    assert!(
+        !logged.contains("--mtp-from") && user.run("quantize tuned --dry-run")[1].contains("--mtp-from"),
+        "{logged}"
+    );
     assert!(summary.contains("MTP acceptance"), "{summary}");
 }
 

@@ -136,7 +136,7 @@ fn a_repository_that_was_edited_after_publishing_serves_only_if_its_model_is_who
 fn a_killed_publish_leaves_the_repository_as_it_was_and_goes_on_where_it_stopped() {
     let hub = TestHub::start();
     let user = online(&hub, publisher());
-    hub.add_repo("test/small", [("README.md", "Soon.")]);
+    hub.add_repo("test/small", [("notes.txt", "Soon.")]);
     let (before, command) = (hub.files("test/small", "main"), "publish made --to test/small --gguf");
     let files = user.json(&format!("{command} --dry-run"))["files"].clone();
     let address = |name: &str| {
@@ -164,7 +164,7 @@ fn nothing_is_sent_by_a_dry_run_without_a_token_or_from_a_damaged_artifact() {
     let [listed, _] = user.run("publish made --to test/small --dry-run");
     assert!([SHARD, "README.md", "SHA256SUMS"].iter().all(|name| listed.contains(name)), "{listed}");
     user.run("publish made --to out --dry-run");
-    user.refused("publish made --to made", 2, "is the input");
+    user.refused("publish made --to made", 2, "is an input");
     user.refused("publish made --to made/small", 2, "could be a new folder or a hub repository");
     user.refused("publish made --to keys", 1, "not empty and not an artifact");
     user.refused("publish made --to test/small --sign keys/public.pem", 1, "is a public key");
@@ -218,7 +218,7 @@ fn a_folder_is_updated_in_one_step_and_whole_copies_from_a_killed_run_are_used()
     user.run("verify out --key keys/public.pem");
 
     fs::write(user.path("out/notes.txt"), "Mine.").unwrap();
-    assert_eq!(user.json("publish made --to out")["removed"], json!(["model.gguf", "model.sig"]));
+    assert_eq!(user.json("publish made --to out --force")["removed"], json!(["model.gguf", "model.sig"]));
     user.run("verify out");
     assert!(inode("out") == left && user.path("out/notes.txt").exists() && !user.path(".out.qconv-partial").exists());
 

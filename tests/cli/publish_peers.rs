@@ -67,9 +67,8 @@ fn we_send_what_pythons_client_sends() {
         }
         facts
     });
-    // Ours spells out two defaults and has its own summary, and Python has the card checked beforehand.
-    let is_free =
-        |fact: &&String| ["summary=", ".type=", ".private=", "validate-yaml"].iter().any(|free| fact.contains(free));
+    // Ours spells out a default and has its own summary, and Python has the card checked beforehand.
+    let is_free = |fact: &&String| ["summary=", ".type=", "validate-yaml"].iter().any(|free| fact.contains(free));
     let differences: Vec<_> = ours.symmetric_difference(&theirs).filter(|fact| !is_free(fact)).collect();
     assert!(differences.is_empty() && ours.iter().any(|fact| fact.contains("partNumber=2")), "{differences:#?}");
 }

@@ -9,7 +9,7 @@ mod schemes;
 use std::path::Path;
 
 use anyhow::{Result, anyhow};
-use qconv_format::{ExportFolder, MODEL_FILES, Outcome, Section, Sink, TensorSource};
+use qconv_format::{ExportFolder, Free, MODEL_FILES, Outcome, Section, Sink, TensorSource};
 use safetensors::Dtype;
 use serde_json::{Map, Value, json};
 
@@ -40,6 +40,7 @@ pub fn export_compressed_tensors(source: &dyn TensorSource, folder: &Path, optio
         source.file(name)?.map_or(Ok(()), |bytes| output.add(name, &bytes))?;
     }
     let (total, mut done) = (parts.iter().map(|part| part.bytes() as u64).sum(), 0);
+    Free::disk_at(folder).require_disk(total, folder)?;
     let (shards, mut weight_map) = (into_shards(parts, SHARD_BYTES), Map::new());
     for (shard, number) in shards.iter().zip(1..) {
         let name = format!("model-{number:05}-of-{:05}.safetensors", shards.len());

@@ -8,7 +8,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
-use qconv_format::{ByteProgress, Outcome, Role, Section, TensorSource, TensorSpec};
+use qconv_format::{ByteProgress, Free, Outcome, Role, Section, TensorSource, TensorSpec};
 use qconv_kernels::{DType, blocks};
 
 use crate::config::without_bom;
@@ -52,6 +52,7 @@ pub fn export_gguf(
     let open = |plan: &FilePlan| gguf::Writer::create(&plan.path, &plan.metadata, plan.infos(source), options.force);
     let writers = plans.iter().map(open).collect::<Result<Vec<_>>>()?;
     let total = plans.iter().flat_map(|plan| plan.infos(source)).map(|info| info.bytes() as u64).sum();
+    Free::disk_at(path.as_ref()).require_disk(total, path.as_ref())?;
     let (mut files, mut done) = (Vec::new(), 0);
     for (plan, mut writer) in plans.into_iter().zip(writers) {
         plan.stream(source, |bytes| {

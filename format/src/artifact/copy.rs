@@ -4,45 +4,36 @@ use std::fs::{self, File};
 use std::io::{self, Read, Write};
 use std::path::Path;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, anyhow, ensure};
 use rayon::prelude::*;
 
 use super::checks::read_small;
-use super::checksums::{has_hash, hash_bytes};
+use super::checksums::has_hash;
 use super::ownership::owned_names;
 use super::staging::{Staging, check_destination};
-use super::{Artifact, MANIFEST_FILE, ReleaseFile};
+use super::{Artifact, Changes, Destination, MANIFEST_FILE, ReleaseFile};
+use crate::Free;
 use crate::output::write_error;
 use crate::signing::unsigned_entries;
 
-/// How a destination differs from the files to publish.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Changes {
-    /// Files that it lacks, or has with other contents.
-    pub missing: Vec<String>,
-    /// Files of an earlier release that this one does not have.
-    pub removed: Vec<String>,
-    /// Files that qconv did not write, which stay.
-    pub foreign: Vec<String>,
-}
+struct Folder<'a>(&'a Path);
 
-impl Changes {
-    pub fn is_empty(&self) -> bool {
-        self.missing.is_empty() && self.removed.is_empty()
+impl Destination for Folder<'_> {
+    fn has(&self, name: &str) -> bool {
+        self.0.join(name).exists()
+    }
+
+    fn read(&self, name: &str) -> Result<Vec<u8>> {
+        let path = self.0.join(name);
+        read_small(&path).map_err(|error| anyhow!("cannot read `{}`: {error}\nhint: add --force", path.display()))
     }
 }
 
-/// What [`publish_folder`] would do. A different artifact in the way needs `force`.
+/// What [`publish_folder`] would do. It takes `force` to [lose anything](Changes::refuse_losses).
 pub fn folder_changes(files: &[ReleaseFile], destination: &Path, force: bool) -> Result<Changes> {
     check_destination(destination)?;
     let mut changes = Changes::default();
     if Artifact::is_artifact(destination) {
-        let manifest = hash_bytes(&read_small(&destination.join(MANIFEST_FILE)).unwrap_or_default());
-        ensure!(
-            force || files.iter().any(|file| file.name == MANIFEST_FILE && file.sha256 == manifest),
-            "`{}` holds a different artifact\nhint: add --force to replace it, or choose another folder",
-            destination.display()
-        );
         let is_published = |name: &str| files.iter().any(|file| file.name == name);
         let failed = |error| write_error(destination, error);
         changes.removed = owned_names(destination, &|name| !is_published(name)).map_err(failed)?;
@@ -51,6 +42,9 @@ pub fn folder_changes(files: &[ReleaseFile], destination: &Path, force: bool) ->
     }
     let lacking = files.par_iter().filter(|file| !has_hash(&destination.join(&file.name), &file.sha256));
     changes.missing = lacking.map(|file| file.name.clone()).collect();
+    if !force {
+        changes.refuse_losses(files, &Folder(destination), &destination.to_string_lossy())?;
+    }
     Ok(changes)
 }
 
@@ -68,6 +62,9 @@ pub fn publish_folder(
     if changes.is_empty() {
         return Ok(changes);
     }
+    let to_copy =
+        |file: &&ReleaseFile| changes.missing.contains(&file.name) && !staging.folder().join(&file.name).exists();
+    Free::disk_at(destination).require_disk(files.iter().filter(to_copy).map(|file| file.bytes).sum(), destination)?;
     files.par_iter().with_max_len(1).try_for_each(|file| {
         let (target, present) = (staging.folder().join(&file.name), destination.join(&file.name));
         let is_unchanged = !changes.missing.contains(&file.name) && !present.is_symlink();

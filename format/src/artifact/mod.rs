@@ -1,5 +1,6 @@
 //! The artifact: a folder with a manifest, safetensors shards, the model's small files and their checksums.
 
+mod changes;
 mod checks;
 mod checksums;
 mod copy;
@@ -12,12 +13,13 @@ mod staging;
 mod verify;
 mod writer;
 
+pub use changes::{Changes, Destination, Vacant};
 pub(crate) use checks::read_small;
 pub(crate) use checksums::{Checksums, is_hash};
 pub use checksums::{hash_bytes, hash_reader};
-pub use copy::{Changes, folder_changes, publish_folder};
+pub use copy::{folder_changes, publish_folder};
 pub use export_folder::{EXPORT_FILE, ExportFolder, Sink};
-pub use ownership::remove_artifact;
+pub use ownership::{remove_artifact, replaced_files};
 pub use reader::Artifact;
 pub use release::{ReleaseFile, is_export, listed_names, release_files};
 pub use staging::{check_destination, discard_partial_folder};

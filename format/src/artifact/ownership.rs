@@ -1,7 +1,7 @@
 //! Tells the files that qconv wrote into an output's folder from the user's.
 
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use super::checks::read_small;
@@ -15,6 +15,11 @@ use crate::MODEL_FILES;
 pub fn remove_artifact(folder: &Path) -> io::Result<()> {
     remove_files(folder, owned_names(folder, &|_| true)?)?;
     if entry_names(folder)?.is_empty() { fs::remove_dir(folder) } else { Ok(()) }
+}
+
+/// The files that go when the artifact or export in `folder` is replaced. The user's own move into the new one.
+pub fn replaced_files(folder: &Path) -> Vec<PathBuf> {
+    owned_names(folder, &|_| true).unwrap_or_default().iter().map(|name| folder.join(name)).collect()
 }
 
 /// The files in `folder` that qconv wrote, among the `candidates`. A text that was edited since is the user's.

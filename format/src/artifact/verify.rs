@@ -70,7 +70,8 @@ impl Verification<'_> {
             }
             Err(problem) => problems.push(problem),
         }
-        let objections = signed.iter().flat_map(|signed| objections(folder, signed, &essential, &others));
+        let objections = signed.iter().zip(self.key);
+        let objections = objections.flat_map(|(signed, key)| objections_to(folder, signed, key, &essential, &others));
         let objections: Vec<_> = objections.collect();
 
         others.retain(|name, _| match self.scope {
@@ -121,7 +122,13 @@ impl Verification<'_> {
 }
 
 /// Where the hashes that the files are held to, and the folder's other contents, differ from what was signed.
-fn objections(folder: &Path, signed: &Signed, essential: &Checksums, others: &Checksums) -> Vec<String> {
+fn objections_to(
+    folder: &Path,
+    signed: &Signed,
+    key: &PublicKey,
+    essential: &Checksums,
+    others: &Checksums,
+) -> Vec<String> {
     let listed = essential.iter().chain(others.iter().filter(|(name, _)| !signed.ignores(name)));
     let mut found: Vec<_> = listed.filter_map(|(name, hash)| signed.objection(name, hash)).collect();
     let is_listed = |name: &str| essential.contains_key(name) || others.contains_key(name);
@@ -132,7 +139,10 @@ fn objections(folder: &Path, signed: &Signed, essential: &Checksums, others: &Ch
         });
     }
     match unsigned_entries(folder, &|name| is_listed(name) || signed.files.contains_key(name) || signed.ignores(name)) {
-        Ok(added) => found.extend(added.iter().map(|name| format!("`{}` was added", name.escape_debug()))),
+        Ok(mut added) => {
+            added.retain(|name| !key.is_saved_as(&folder.join(name)));
+            found.extend(added.iter().map(|name| format!("`{}` was added", name.escape_debug())));
+        }
         Err(error) => found.push(format!("its files cannot be listed: {error}")),
     }
     found

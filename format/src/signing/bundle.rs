@@ -50,6 +50,15 @@ pub(crate) fn sign(key: &PrivateKey, files: &Checksums) -> Vec<u8> {
     bundle.to_string().into_bytes()
 }
 
+fn named_key(bundle: &Value) -> Option<&str> {
+    bundle["verificationMaterial"]["publicKey"]["hint"].as_str().filter(|hint| is_hash(hint))
+}
+
+/// The fingerprint of the key that a bundle claims to be by.
+pub(crate) fn signer_of(bundle: &[u8]) -> Option<String> {
+    named_key(&serde_json::from_slice(bundle).ok()?).map(str::to_owned)
+}
+
 /// What `key` vouches for. An error completes the sentence "the signature ...".
 pub(super) fn open(bundle: &[u8], key: &PublicKey) -> Result<Signed> {
     let bundle: Value = serde_json::from_slice(bundle).ok().context("is damaged: it is not JSON")?;
@@ -62,8 +71,7 @@ pub(super) fn open(bundle: &[u8], key: &PublicKey) -> Result<Signed> {
         material.get("certificate").or(material.get("x509CertificateChain")).is_none(),
         "rests on a certificate, which only `model_signing verify` checks"
     );
-    let signer = material["publicKey"]["hint"].as_str().filter(|hint| is_hash(hint));
-    let signer = signer.context("is damaged: it does not name its key")?;
+    let signer = named_key(&bundle).context("is damaged: it does not name its key")?;
     ensure!(signer == key.fingerprint(), "is by another key: {signer}, not {}", key.fingerprint());
     let decode = |field: &Value| BASE64_STANDARD.decode(field.as_str()?).ok();
     match decode(&envelope["payload"]).zip(decode(&envelope["signatures"][0]["sig"])) {

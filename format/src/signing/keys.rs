@@ -87,6 +87,14 @@ impl PublicKey {
         hash_bytes(self.to_pem().as_bytes())
     }
 
+    /// Whether the file is where a user saved this key. Text around a key is let pass only under a name that
+    /// nothing runs.
+    pub(crate) fn is_saved_as(&self, path: &Path) -> bool {
+        let is_bare =
+            || read_key_file(path, "").is_ok_and(|text| text.split_whitespace().eq(self.to_pem().split_whitespace()));
+        Self::read(path).is_ok_and(|key| key == *self) && (path.extension() == Some("pem".as_ref()) || is_bare())
+    }
+
     pub(super) fn accepts(&self, message: &[u8], der: &[u8]) -> bool {
         Signature::from_der(der).is_ok_and(|signature| VerifyingKey::from(&self.0).verify(message, &signature).is_ok())
     }

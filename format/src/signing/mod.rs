@@ -9,4 +9,4 @@ pub(crate) use folder::{DISTRUST_HINT, Signed, unsigned_entries};
 pub(crate) use keys::holds_private_key;
 pub use keys::{PrivateKey, PublicKey};
 
-pub(crate) use bundle::sign;
+pub(crate) use bundle::{sign, signer_of};

@@ -6,7 +6,7 @@ mod text;
 
 use std::collections::BTreeMap;
 
-use qconv_format::{Architecture, LayerKind, Manifest, Quality, Section};
+use qconv_format::{Architecture, LayerKind, Manifest, Quality, Section, size};
 use qconv_kernels::DType;
 
 use crate::RepoId;
@@ -81,6 +81,9 @@ impl Card<'_> {
         }
         if self.has_licence_file() {
             text += " The source's [licence](LICENSE) applies.";
+        }
+        if let Some(report) = manifest.quality.as_ref().and_then(Quality::damage_report) {
+            text += &format!("\n\n**This model is damaged.** {report}");
         }
         text + "\n"
     }
@@ -180,12 +183,4 @@ fn sequence_bytes(architecture: &Architecture, tokens: usize) -> u64 {
 
 fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
-}
-
-fn size(bytes: u64) -> String {
-    match bytes {
-        ..0x10_0000 => format!("{:.1} KiB", bytes as f64 / f64::from(1 << 10)),
-        0x10_0000..0x4000_0000 => format!("{:.1} MiB", bytes as f64 / f64::from(1 << 20)),
-        _ => format!("{:.2} GiB", bytes as f64 / f64::from(1 << 30)),
-    }
 }

@@ -120,28 +120,32 @@ impl Api<'_> {
         }
     }
 
-    /// Lists the branch, after creating it and its repository if need be.
-    pub fn open_branch(&self, private: bool) -> Result<Listing> {
-        let repo = self.client.repo;
-        if let Some(listing) = self.listing(repo.revision())? {
-            return Ok(listing);
-        }
-        let create = |url: Url, body: Value| match self.post(&url, &body, &format!("creating `{repo}`")) {
+    fn create(&self, url: Url, body: Value) -> Result<()> {
+        match self.post(&url, &body, &format!("creating `{}`", self.client.repo)) {
             Err(error) if Refusal::status_of(&error) != Some(409) => Err(error),
             _ => Ok(()),
-        };
-        if repo.revision() == RepoId::DEFAULT_REVISION || self.listing(RepoId::DEFAULT_REVISION)?.is_none() {
-            let body = json!({"name": repo.name(), "organization": repo.owner(), "type": "model", "private": private});
-            create(self.client.url(["api", "repos", "create"]), body)?;
         }
-        if repo.revision() != RepoId::DEFAULT_REVISION {
-            create(self.client.api_url("branch", repo.revision()), json!({}))?;
+    }
+
+    /// Lists the new repository's default branch. Unless it is to be `private`, its owner's default applies.
+    pub fn create_repo(&self, private: bool) -> Result<Listing> {
+        let repo = self.client.repo;
+        let mut body = json!({"name": repo.name(), "organization": repo.owner(), "type": "model"});
+        if private {
+            body["private"] = true.into();
         }
-        self.listing(repo.revision())?.with_context(|| format!("the hub did not create `{repo}`\n{BROKEN_HUB_HINT}"))
+        self.create(self.client.url(["api", "repos", "create"]), body)?;
+        let listing = self.listing(RepoId::DEFAULT_REVISION)?;
+        listing.with_context(|| format!("the hub did not create `{repo}`\n{BROKEN_HUB_HINT}"))
+    }
+
+    /// It starts as a copy of the default branch.
+    pub fn create_branch(&self) -> Result<()> {
+        self.create(self.client.api_url("branch", self.client.repo.revision()), json!({}))
     }
 
     /// The files that the hub wants in its large file storage, and not in git.
-    pub fn files_for_lfs<'f>(&self, files: &'f [ReleaseFile]) -> Result<Vec<&'f ReleaseFile>> {
+    pub fn files_for_lfs<'f>(&self, files: &'f [ReleaseFile], branch: &str) -> Result<Vec<&'f ReleaseFile>> {
         let (repo, mut chosen) = (self.client.repo, Vec::new());
         // The hub's limit for one request.
         for files in files.chunks(256) {
@@ -151,7 +155,7 @@ impl Api<'_> {
             };
             let body = json!({"files": files.iter().map(describe).collect::<Result<Vec<_>>>()?});
             let answer =
-                self.post(&self.client.api_url("preupload", repo.revision()), &body, &format!("writing to `{repo}`"))?;
+                self.post(&self.client.api_url("preupload", branch), &body, &format!("writing to `{repo}`"))?;
             for file @ ReleaseFile { name, bytes, .. } in files {
                 let entry = answer["files"].as_array().into_iter().flatten().find(|entry| entry["path"] == **name);
                 let entry = entry.unwrap_or(&Value::Null);

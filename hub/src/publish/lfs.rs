@@ -46,6 +46,8 @@ impl Action {
 pub(super) struct Upload<'a> {
     pub api: &'a Api<'a>,
     pub file: &'a ReleaseFile,
+    /// One that exists.
+    pub branch: &'a str,
     /// Set when another file has failed for good.
     pub cancelled: &'a AtomicBool,
 }
@@ -90,7 +92,7 @@ impl Upload<'_> {
             "transfers": ["basic", "multipart"],
             "objects": [self.object()],
             "hash_algo": "sha256",
-            "ref": {"name": repo.revision()},
+            "ref": {"name": self.branch},
         });
         let answer = self.post(&url, &request).map_err(|error| self.api.explain(error, &self.subject()))?;
         let object =

@@ -9,7 +9,9 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use qconv_format::{CHECKSUMS_FILE, Changes, MANIFEST_FILE, ReleaseFile, SIGNATURE_FILE, listed_names};
+use qconv_format::{
+    CHECKSUMS_FILE, Changes, Destination, MANIFEST_FILE, ReleaseFile, SIGNATURE_FILE, Vacant, listed_names,
+};
 use reqwest::StatusCode;
 
 use crate::file::is_commit;
@@ -24,13 +26,13 @@ use api::Api;
 
 /// How much of the end of each large file is fetched again and compared.
 const TAIL_BYTES: u64 = 1 << 16;
-const MAX_LIST_BYTES: u64 = 1 << 20;
+const MAX_SMALL_FILE_BYTES: u64 = 256 << 20;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct PublishOptions {
     /// Create the repository as private, and refuse one that is public.
     pub private: bool,
-    /// Publish into a repository that holds a model which is not an artifact.
+    /// Publish over a model that is not an artifact, or at [a loss](Changes::refuse_losses).
     pub force: bool,
 }
 
@@ -45,6 +47,30 @@ pub struct Published {
 pub struct Publisher<'a> {
     api: Api<'a>,
     options: PublishOptions,
+}
+
+/// The commit that a publish builds on.
+struct Parent<'a> {
+    publisher: &'a Publisher<'a>,
+    listing: Listing,
+    /// The branch that is at it: the one to publish to, or else the default one, from which that will start.
+    branch: &'a str,
+}
+
+impl Parent<'_> {
+    fn is_for_new_branch(&self) -> bool {
+        self.branch != self.publisher.api.client.repo.revision()
+    }
+}
+
+impl Destination for Parent<'_> {
+    fn has(&self, name: &str) -> bool {
+        self.listing.has(name)
+    }
+
+    fn read(&self, name: &str) -> Result<Vec<u8>> {
+        self.publisher.fetch_checked(&self.listing, name)
+    }
 }
 
 impl<'a> Publisher<'a> {
@@ -69,8 +95,8 @@ impl<'a> Publisher<'a> {
 
     /// What [`publish`](Self::publish) would change. It only reads.
     pub fn changes(&self, files: &[ReleaseFile]) -> Result<Changes> {
-        match self.api.listing(self.api.client.repo.revision())? {
-            Some(listing) => self.compare(files, &listing),
+        match self.parent()? {
+            Some(parent) => self.allowed_changes(files, &parent),
             None => Ok(Changes { missing: files.iter().map(|file| file.name.clone()).collect(), ..Changes::default() }),
         }
     }
@@ -78,18 +104,28 @@ impl<'a> Publisher<'a> {
     /// The branch moves only once every file has arrived. The hub keeps the files that a killed run finished.
     pub fn publish(&self, files: &[ReleaseFile], summary: &str) -> Result<Published> {
         let api = &self.api;
-        let parent = api.open_branch(self.options.private)?;
-        let changes = self.compare(files, &parent)?;
-        let in_lfs = api.files_for_lfs(files)?;
+        let parent = match self.parent()? {
+            Some(parent) => parent,
+            None => {
+                let listing = api.create_repo(self.options.private)?;
+                Parent { publisher: self, listing, branch: RepoId::DEFAULT_REVISION }
+            }
+        };
+        let changes = self.allowed_changes(files, &parent)?;
+        let in_lfs = api.files_for_lfs(files, parent.branch)?;
         // Unchanged files are offered too: only the storage knows whether it still has them.
         for_each(api.config.parallel_files, &in_lfs, &|file, cancelled| {
-            lfs::Upload { api, file, cancelled }.run()?;
+            lfs::Upload { api, file, branch: parent.branch, cancelled }.run()?;
             api.progress.update(&file.name, Stage::Done, file.bytes, file.bytes);
             Ok(())
         })?;
+        // Only now, or the run after a kill would find the default branch's artifact in its way.
+        if parent.is_for_new_branch() {
+            api.create_branch()?;
+        }
         let commit = match changes.is_empty() {
-            true => parent.pin.commit,
-            false => self.commit(files, &in_lfs, &changes, &parent.pin.commit, summary)?,
+            true => parent.listing.pin.commit,
+            false => self.commit(files, &in_lfs, &changes, &parent.listing.pin.commit, summary)?,
         };
         self.read_back(files, &commit).map_err(|error| {
             anyhow!("commit {commit} of `{}` must not be used: {error:#}", api.client.repo.full_name())
@@ -97,37 +133,61 @@ impl<'a> Publisher<'a> {
         Ok(Published { commit, changes })
     }
 
-    fn compare(&self, files: &[ReleaseFile], listing: &Listing) -> Result<Changes> {
+    /// `None` if there is no such repository.
+    fn parent(&self) -> Result<Option<Parent<'_>>> {
+        let mut branches = vec![self.api.client.repo.revision(), RepoId::DEFAULT_REVISION];
+        branches.dedup();
+        for branch in branches {
+            if let Some(listing) = self.api.listing(branch)? {
+                return Ok(Some(Parent { publisher: self, listing, branch }));
+            }
+        }
+        Ok(None)
+    }
+
+    fn allowed_changes(&self, files: &[ReleaseFile], parent: &Parent) -> Result<Changes> {
         let repo = self.api.client.repo;
+        let listing = &parent.listing;
         ensure!(
             !self.options.private || listing.pin.private != Some(false),
             "`{repo}` is public, and --private was asked for\n\
              hint: make it private in its settings, or choose another name"
         );
+        let changes = self.compare(files, listing)?;
+        if self.options.force {
+            return Ok(changes);
+        }
         let is_model = |name: &&str| *name == CONFIG || name.ends_with(".safetensors");
-        if let Some(name) =
-            listing.names().find(is_model).filter(|_| !listing.has(MANIFEST_FILE) && !self.options.force)
-        {
+        if let Some(name) = listing.names().find(is_model).filter(|_| !listing.has(MANIFEST_FILE)) {
             bail!(
                 "`{repo}` holds a model that is not an artifact, with `{}`\n\
                  hint: choose another name, or add --force to publish over it",
                 name.escape_debug()
             );
         }
+        // What a new branch replaces stays on the default one.
+        let destination: &dyn Destination = if parent.is_for_new_branch() { &Vacant } else { parent };
+        changes.refuse_losses(files, destination, &repo.to_string()).map(|()| changes)
+    }
+
+    /// A small file that says what may be replaced or deleted, so it must be this commit's.
+    fn fetch_checked(&self, listing: &Listing, name: &str) -> Result<Vec<u8>> {
+        let (bytes, _) = self.fetch(listing, name, 0, MAX_SMALL_FILE_BYTES)?;
+        ensure!(
+            listing.file(name)?.is_some_and(|listed| listed.matches_bytes(&bytes)),
+            "the `{name}` of `{}` fails the hub's hash\n\
+             hint: publish again; if that fails too, check HF_ENDPOINT, or delete that file on the hub",
+            self.api.client.repo
+        );
+        Ok(bytes)
+    }
+
+    fn compare(&self, files: &[ReleaseFile], listing: &Listing) -> Result<Changes> {
         let mut earlier = vec![SIGNATURE_FILE.to_owned()];
-        if listing.has(MANIFEST_FILE)
-            && let Some(listed) = listing.file(CHECKSUMS_FILE)?
-        {
-            // It says which files to delete, so it must be this commit's.
-            let (sums, _) = self.fetch(listing, CHECKSUMS_FILE, 0, MAX_LIST_BYTES)?;
-            ensure!(
-                listed.matches_bytes(&sums),
-                "the `{CHECKSUMS_FILE}` of `{repo}` fails the hub's hash\n\
-                 hint: publish again; if that fails too, check HF_ENDPOINT, or delete that file on the hub"
-            );
-            earlier.extend(listed_names(&sums));
+        if listing.has(MANIFEST_FILE) && listing.has(CHECKSUMS_FILE) {
+            earlier.extend(listed_names(&self.fetch_checked(listing, CHECKSUMS_FILE)?));
         }
-        let others = listing.names().filter(|name| *name != ".gitattributes");
+        let others = listing.names().filter(|name| ![".gitattributes", ".gitignore"].contains(name));
         let others = others.filter(|name| files.iter().all(|file| file.name != *name)).map(str::to_owned);
         let (removed, foreign) = others.partition(|name| earlier.contains(name));
         let mut missing = Vec::new();

@@ -214,6 +214,16 @@ fn another_model_or_a_public_repository_is_not_overwritten_by_accident() {
 }
 
 #[test]
+fn a_new_repository_is_as_private_as_its_owners_default() {
+    for is_private in [false, true] {
+        let site = Site::new();
+        is_private.then(|| site.world.hub.make_private_by_default());
+        site.publish();
+        assert_eq!(site.world.hub.is_private(TARGET), is_private);
+    }
+}
+
+#[test]
 fn a_branch_is_created_and_main_stays() {
     let site = Site::new();
     site.publish_to("acme/small@sizes/4bit").unwrap();

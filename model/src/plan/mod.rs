@@ -5,8 +5,7 @@
 mod arrange;
 mod footprint;
 mod heads;
-
-use std::fmt;
+mod remedies;
 
 use anyhow::{Result, bail};
 use arrange::Arranger;
@@ -94,6 +93,9 @@ pub struct Plan {
     /// The cards in order, and then the CPU if it has a part.
     pub devices: Vec<Footprint>,
     pub placement: Placement,
+    /// If the CPU has a part, the options that would each keep the model on the cards.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub to_avoid_offload: Option<Vec<String>>,
 }
 
 /// There must be a card. The first is home.
@@ -112,7 +114,8 @@ pub fn plan(architecture: &Architecture, sizes: Sizes, cards: &[Card], needs: &N
     let context = needs.context.unwrap_or_else(|| {
         Some(longest()).filter(|&most| most < limit).map_or(limit, |most| most - most % 256).max(least)
     });
-    Ok(planner.finish(offload, context))
+    let to_avoid_offload = (offload > 0).then(|| planner.options_to_avoid_offload(least));
+    Ok(Plan { to_avoid_offload, ..planner.finish(offload, context) })
 }
 
 /// The most bits per weight with which a model stays wholly on the cards, or `None` if not even 1 does.
@@ -198,54 +201,6 @@ impl<'a> Planner<'a> {
         placement.room = Some(Room { pages: pools.pages, slots: pools.slots, prefill_rows: scale.prefill_rows });
         let mut devices = scale.footprints(&placement, pools);
         devices.truncate(scale.cards.len() + usize::from(offload > 0));
-        Plan { context, parallel, split, devices, placement }
-    }
-
-    fn misfit(&self, context: usize) -> String {
-        let (scale, needs) = (self.scale(), self.needs);
-        let all = self.footprints(0, self.pools(context));
-        let needed = all[..scale.cards.len()].iter().map(|card| card.total() + card.margin).sum();
-        let free = Bytes(scale.cards.iter().map(|card| card.memory).sum());
-        let host = needs.host_memory.map(|bytes| format!(" and {} on the host", Bytes(bytes))).unwrap_or_default();
-        let home = &self.footprints(self.most_offload(), self.pools(context))[0];
-        let home = (!home.fits()).then(|| format!("; {} alone needs {}", home.name, Bytes(home.total() + home.margin)));
-
-        let fits = |needs: &Needs, context: usize| {
-            let planner = Planner::new(scale.architecture, scale.sizes, scale.cards, needs);
-            planner.is_ok_and(|planner| planner.least_offload(planner.pools(context)).is_some())
-        };
-        let mut options = Vec::new();
-        if context > 256 && fits(needs, 256) {
-            options.push(format!("--context {}", 256 * last_that(1, context / 256, |units| fits(needs, 256 * units))));
-        }
-        let changes = [
-            ("--kv-cache q8", Needs { kv_type: KvType::Q8, ..needs.clone() }),
-            ("--parallel 1 --prompt-cache 0", Needs { parallel: 1, prompt_cache: 0, ..needs.clone() }),
-            ("--draft 0", Needs { mtp: false, ..needs.clone() }),
-            ("--image-tokens 0", Needs { image_tokens: 0, ..needs.clone() }),
-            ("--split layer", Needs { split: Split::Layer, ..needs.clone() }),
-        ];
-        options.extend(changes.iter().filter(|(_, needs)| fits(needs, context)).map(|(option, _)| option.to_string()));
-        let smaller = largest_fit(scale.architecture, scale.cards, &Needs { context: Some(context), ..needs.clone() });
-        let smaller = smaller.ok().flatten().filter(|&bits| bits >= 2.75);
-        options.extend(smaller.map(|bits| format!("a model made with `qconv quantize --fit` ({bits} bits)")));
-        let hint = match options.is_empty() {
-            true => "no one option makes it fit; use a smaller model, or --device cpu".to_owned(),
-            false => format!("each of these would fit: {}", options.join("; ")),
-        };
-        format!(
-            "with a context of {context} tokens the model needs {}, and {free} is free on the cards{host}{}\nhint: {hint}",
-            Bytes(needed),
-            home.unwrap_or_default()
-        )
-    }
-}
-
-struct Bytes(usize);
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (shift, unit) = if self.0 >= 1 << 30 { (30, "GiB") } else { (20, "MiB") };
-        write!(formatter, "{:.2} {unit}", self.0 as f64 / f64::from(1 << shift))
+        Plan { context, parallel, split, devices, placement, to_avoid_offload: None }
     }
 }

@@ -19,7 +19,7 @@ use crate::run::{Prepared, Run};
 use crate::stages::Stages;
 use crate::stored::{Outcome, Outcomes, Stored};
 use crate::tape::Tape;
-use crate::tensors::{matrices, section_name, vector};
+use crate::tensors::{matrices, vector};
 use crate::{Effort, Event, Stage};
 pub(crate) use experts::VISITS_AT_ONCE;
 pub(crate) use matrix::Sample;
@@ -225,7 +225,7 @@ impl<'a> Rounder<'a> {
         if !specs.is_empty() {
             let bytes: usize = specs.iter().map(|spec| spec.bytes(self.stored.dtype(spec))).sum();
             (self.run.progress)(Event::Rounded {
-                name: section_name(self.section),
+                name: self.section.to_string(),
                 bits_per_weight: 8.0 * bytes as f64 / specs.iter().map(TensorSpec::elements).sum::<usize>() as f64,
                 error: mean(specs.iter().map(|spec| self.stored.outcomes[&spec.name].error().unwrap_or(0.0))),
             });

@@ -46,7 +46,7 @@ fn a_change_stops_quantizing_and_taints_none_of_the_work_that_is_kept() {
     let copy = copy_of_fixture();
     let trial = start(copy.path());
     let job = || Job { source: checkpoint(copy.path()), ..trial.job.clone() };
-    // Each run gets one layer further, and the last as far as writing.
+    // Each run goes on from the one before. The config is read again only for writing, so the last rounds everything.
     for (name, change) in [("model.safetensors", edit as fn(File)), ("model.safetensors", cut), ("config.json", edit)] {
         let path = copy.path().join(name);
         let original = fs::read(&path).unwrap();

@@ -3,11 +3,13 @@
 mod budgets;
 mod cards;
 mod changes;
+mod damage;
 mod extremes;
 mod idle;
 mod imatrix;
 mod quality;
 mod resume;
+mod room;
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -62,6 +64,7 @@ impl Trial {
             provenance: Provenance::default(),
             destination: folder.path().join("out"),
             force: false,
+            free: Default::default(),
             recipe: Recipe {
                 target,
                 effort,

@@ -10,13 +10,13 @@ use qconv_hub::{HubConfig, Progress, PublishOptions, Published, Publisher, RepoI
 use qconv_quantize::WrongCall;
 use serde_json::json;
 
-use super::Common;
+use super::{Common, summary};
 use crate::arguments::Publish;
-use crate::location::{Location, expand_home, is_only_a_path};
+use crate::location::{expand_home, is_only_a_path};
 use crate::output::{note, print, print_json, warn};
 use crate::published::{self, Need};
 use crate::storage::{self, Scratch};
-use crate::{progress, settings, units};
+use crate::{destination, progress, settings, units};
 
 enum Target {
     Folder(PathBuf),
@@ -50,7 +50,7 @@ pub(super) fn publish(common: &Common, arguments: Publish) -> Result<()> {
     let mut location = settings::model(arguments.model.as_deref())?;
     let repo = match &target {
         Target::Repository(repo) => Some(repo),
-        Target::Folder(folder) => check_folder(folder, &location, &arguments).map(|()| None)?,
+        Target::Folder(folder) => check_folder(folder, &arguments).map(|()| None)?,
     };
     let options = PublishOptions { private: arguments.private, force: arguments.force };
     let connect = |repo| {
@@ -67,6 +67,12 @@ pub(super) fn publish(common: &Common, arguments: Publish) -> Result<()> {
 
     let folder = published::folder(&mut location, Need::Everything, None)?;
     let artifact = published::open(&folder, || published::verify(&location, &folder, None))?;
+    if let Target::Folder(output) = &target {
+        let mut inputs = published::paths(&folder, artifact.manifest());
+        inputs.extend(arguments.sign.clone());
+        destination::check(output, &inputs, Some(arguments.force))?;
+    }
+    summary::warn_of_damage(artifact.manifest().quality.as_ref());
     let scratch = Scratch::open(&arguments.to)?;
     let files = release::assemble(&artifact, &arguments, &config, repo, key.as_ref(), scratch.folder())?;
     let (changes, commit) = match (&target, publisher) {
@@ -95,7 +101,7 @@ pub(super) fn publish(common: &Common, arguments: Publish) -> Result<()> {
     if changes.removed.iter().any(|name| name == SIGNATURE_FILE) {
         warn("the earlier release was signed and this one is not; --sign signs it");
     }
-    if key.is_some() && !changes.foreign.is_empty() {
+    if arguments.force && key.is_some() && !changes.foreign.is_empty() {
         warn(format_args!("a copy with these other files there fails its signature: {}", changes.foreign.join(", ")));
     }
     let reference = match (&target, &commit) {
@@ -131,11 +137,8 @@ pub(super) fn publish(common: &Common, arguments: Publish) -> Result<()> {
     print(&format!("{reference}\n")).map(drop)
 }
 
-fn check_folder(folder: &Path, model: &Location, arguments: &Publish) -> Result<()> {
+fn check_folder(folder: &Path, arguments: &Publish) -> Result<()> {
     let shown = folder.display();
-    if Location::folder(folder).is_ok_and(|folder| folder == *model) {
-        bail!(WrongCall(format!("`{shown}` is the input of this command\nhint: publish to another folder")));
-    }
     if arguments.private {
         bail!(WrongCall(format!("--private is for a repository, and `{shown}` is a folder\nhint: write `owner/name`")));
     }

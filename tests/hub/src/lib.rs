@@ -85,6 +85,7 @@ struct State {
     token: Option<String>,
     accounts: HashMap<String, Access>,
     private: HashSet<String>,
+    private_by_default: bool,
     storage: writes::Storage,
     expired_tokens: HashSet<String>,
     gated: bool,
@@ -214,6 +215,11 @@ impl TestHub {
         let state = self.shared.state();
         let files = state.repos.find(repo, revision).ok()?.files.iter();
         Some(files.map(|(name, blob)| (name.clone(), blob.bytes.to_vec())).collect())
+    }
+
+    /// As an organization can set it.
+    pub fn make_private_by_default(&self) {
+        self.shared.state().private_by_default = true;
     }
 
     pub fn is_private(&self, repo: &str) -> bool {

@@ -99,7 +99,8 @@ fn create(shared: &Shared, state: &mut State, body: &Value) -> Option<Answer> {
         return Some(refuse(409, "You already created this model repo"));
     }
     state.repos.commit(&repo, [(".gitattributes".to_owned(), b"*.safetensors filter=lfs\n".to_vec())].into_iter());
-    if body["private"] == true || body["visibility"] == "private" {
+    let asked = body["private"].as_bool().or(body["visibility"].as_str().map(|visibility| visibility == "private"));
+    if asked.unwrap_or(state.private_by_default) {
         state.private.insert(repo.clone());
     }
     Some(Answer::json(&json!({"url": format!("{}/{repo}", shared.url)})))

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use qconv_convert::WithMtpFrom;
 use qconv_convert::synthetic::{Synthetic, tiny, tiny_moe};
-use qconv_format::{Architecture, Family, FeedForward, LayerKind, Section, TensorSource};
+use qconv_format::{Architecture, Attention, Family, FeedForward, LayerKind, Section, TensorSource};
 use serde_json::Value;
 
 use super::saved::Saved;
@@ -69,10 +69,11 @@ fn a_head_that_does_not_fit_is_refused() {
     let base = || tiny(Family::Qwen35);
     for (model, donor, named) in [
         (base(), Architecture { mtp: None, ..base() }, "has none"),
-        (tiny(Family::Llama), base(), "family"),
+        (tiny(Family::Llama), base(), "family is Qwen3.5, but the model's is Llama"),
         (base(), Architecture { hidden_size: 512, ..base() }, "hidden size is 512"),
-        (base(), Architecture { feed_forward: FeedForward::Dense { width: 768 }, ..base() }, "768"),
-        (base(), tiny_moe(), "feed-forward"),
+        (base(), Architecture { feed_forward: FeedForward::Dense { width: 768 }, ..base() }, "is dense and 768 wide"),
+        (base(), tiny_moe(), " experts, each "),
+        (base(), Architecture { attention: Attention { kv_heads: 7, ..base().attention }, ..base() }, "KV heads is 7,"),
     ] {
         assert_refused(WithMtpFrom::new(synthetic(model, 1), synthetic(donor, 2)), &[named]);
     }

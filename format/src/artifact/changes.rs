@@ -1,0 +1,103 @@
+//! What a publish changes at its destination, and which of that it may not do unasked.
+
+use anyhow::{Result, ensure};
+
+use super::checks::read_small;
+use super::checksums::{self, hash_bytes};
+use super::shard::is_shard_name;
+use super::{CHECKSUMS_FILE, MANIFEST_FILE, ReleaseFile, SIGNATURE_FILE, is_export};
+use crate::signing::signer_of;
+
+/// How a destination differs from the files to publish.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Changes {
+    /// Files that it lacks, or has with other contents.
+    pub missing: Vec<String>,
+    /// Files of an earlier release that this one does not have.
+    pub removed: Vec<String>,
+    /// Files that qconv did not write, which stay.
+    pub foreign: Vec<String>,
+}
+
+/// A folder or a branch, before anything is published to it.
+pub trait Destination {
+    fn has(&self, name: &str) -> bool;
+
+    /// One of its small files.
+    fn read(&self, name: &str) -> Result<Vec<u8>>;
+}
+
+/// A destination that holds nothing of its own.
+pub struct Vacant;
+
+impl Destination for Vacant {
+    fn has(&self, _: &str) -> bool {
+        false
+    }
+
+    fn read(&self, _: &str) -> Result<Vec<u8>> {
+        Ok(Vec::new())
+    }
+}
+
+impl Changes {
+    pub fn is_empty(&self) -> bool {
+        self.missing.is_empty() && self.removed.is_empty()
+    }
+
+    /// Refuses to replace another artifact or someone's edits, and to drop, change or break a signature. It names
+    /// them all, since forcing one forces every one.
+    pub fn refuse_losses(&self, files: &[ReleaseFile], destination: &dyn Destination, shown: &str) -> Result<()> {
+        let mut losses = Vec::new();
+        if destination.has(MANIFEST_FILE) && self.missing.iter().any(|name| name == MANIFEST_FILE) {
+            losses.push("it holds a different artifact".to_owned());
+        }
+        for name in self.edited_files(destination)? {
+            losses.push(format!("its `{name}` is not as qconv published it, and would be replaced"));
+        }
+        losses.extend(self.signature_losses(files, destination)?);
+        ensure!(
+            losses.is_empty(),
+            "nothing was published to `{shown}`:\n  {}\nhint: publish elsewhere, or add --force to do it all the same",
+            losses.join("\n  ")
+        );
+        Ok(())
+    }
+
+    /// Nobody edits weights, so a published one that differs is damaged, and is repaired.
+    fn edited_files(&self, destination: &dyn Destination) -> Result<Vec<&String>> {
+        let list = destination.has(CHECKSUMS_FILE).then(|| destination.read(CHECKSUMS_FILE)).transpose()?;
+        let listed = checksums::parse(&String::from_utf8_lossy(&list.unwrap_or_default())).unwrap_or_default();
+        let mut edited = Vec::new();
+        for name in self.missing.iter().chain(&self.removed).filter(|name| destination.has(name)) {
+            let is_ours = match listed.get(name) {
+                _ if [MANIFEST_FILE, CHECKSUMS_FILE, SIGNATURE_FILE].contains(&name.as_str()) => true,
+                _ if is_shard_name(name) => true,
+                Some(hash) => is_export(name) || hash_bytes(&destination.read(name)?) == *hash,
+                None => false,
+            };
+            edited.extend((!is_ours).then_some(name));
+        }
+        Ok(edited)
+    }
+
+    fn signature_losses(&self, files: &[ReleaseFile], destination: &dyn Destination) -> Result<Vec<String>> {
+        let is_signed = destination.has(SIGNATURE_FILE);
+        let Some(signature) = files.iter().find(|file| file.name == SIGNATURE_FILE) else {
+            return Ok(Vec::from_iter(is_signed.then(|| "it is signed, and without --sign it would not be".into())));
+        };
+        let signer = signer_of(&read_small(&signature.path)?);
+        let mut losses = Vec::new();
+        if is_signed && signer_of(&destination.read(SIGNATURE_FILE)?) != signer {
+            losses.push("its signature is not by this key, so its users' --key would fail".to_owned());
+        }
+        // A key's fingerprint is the hash of its file, which verification lets pass.
+        let is_key = |name: &str| destination.read(name).is_ok_and(|bytes| Some(hash_bytes(&bytes)) == signer);
+        let others = self.foreign.iter().filter(|name| !(name.ends_with(".pem") && is_key(name)));
+        let others: Vec<_> = others.map(|name| format!("`{}`", name.escape_debug())).collect();
+        if !others.is_empty() {
+            losses.push(format!("its other files would make a copy fail the signature: {}", others.join(", ")));
+        }
+        Ok(losses)
+    }
+}

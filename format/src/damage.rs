@@ -1,0 +1,52 @@
+//! When a model counts as damaged, and how that is said.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{Quality, Section};
+
+/// In nats. From here on, the source's tokens are typically 40% less likely in the model. Usual sizes stay below 0.1.
+const DAMAGED_KLD: f64 = 0.5;
+
+/// Where a damaged model departs from its source. Each part was run alone, on the source's input to it.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct Damage {
+    /// The KL divergence that the output head causes alone.
+    pub output_kld: f64,
+    /// The parts with the largest errors, the worst first.
+    pub worst: Vec<SectionError>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct SectionError {
+    pub section: Section,
+    /// What it leaves in the residual stream, relative to that.
+    pub error: f64,
+}
+
+impl Quality {
+    pub fn is_damaged(&self) -> bool {
+        self.kld >= DAMAGED_KLD
+    }
+
+    /// Of a damaged model, sentences that say how badly and where.
+    pub fn damage_report(&self) -> Option<String> {
+        let Self { kld, top1, .. } = self.is_damaged().then_some(self)?;
+        let place = self.damage.as_ref().map_or(String::new(), |damage| damage.place(*kld));
+        Some(format!(
+            "Its KL divergence from the source is {kld:.2}, where a sound model has under 0.1, and it picks another \
+             best token {:.0}% of the time.{place}",
+            100.0 * (1.0 - top1)
+        ))
+    }
+}
+
+impl Damage {
+    fn place(&self, kld: f64) -> String {
+        if self.output_kld >= kld / 2.0 {
+            return format!(" The damage is mostly in the output head, which alone causes {:.2}.", self.output_kld);
+        }
+        let describe = |part: &SectionError| format!("{} ({:.0}% off)", part.section, 100.0 * part.error);
+        format!(" The damage is worst in: {}.", self.worst.iter().map(describe).collect::<Vec<_>>().join(", "))
+    }
+}

@@ -1,0 +1,53 @@
+//! Types as people name them, which is often by one of llama.cpp's presets.
+
+use qconv_kernels::DType::{self, *};
+
+use crate::WrongCall;
+
+/// llama.cpp's names that are no type here, each with the nearest type and about the bits per weight that it comes to
+/// on a model of 8 billion weights. `None` is below any size that qconv makes.
+const ELSEWHERE: [(&str, DType, Option<f64>); 21] = [
+    ("iq1_s", Q2K, None),
+    ("iq1_m", Q2K, None),
+    ("iq2_xxs", Q2K, None),
+    ("iq2_xs", Q2K, None),
+    ("iq2_s", Q2K, Some(2.8)),
+    ("iq2_m", Q2K, Some(2.9)),
+    ("q2_k_s", Q2K, Some(3.0)),
+    ("iq3_xxs", Q3K, Some(3.3)),
+    ("iq3_xs", Q3K, Some(3.5)),
+    ("iq3_s", Q3K, Some(3.7)),
+    ("iq3_m", Q3K, Some(3.8)),
+    ("q3_k_s", Q3K, Some(3.6)),
+    ("q3_k_m", Q3K, Some(4.0)),
+    ("q3_k_l", Q3K, Some(4.3)),
+    ("q4_k_s", Q4K, Some(4.7)),
+    ("q4_k_m", Q4K, Some(4.9)),
+    ("q4_1", Q4K, Some(5.1)),
+    ("q5_k_s", Q5K, Some(5.6)),
+    ("q5_k_m", Q5K, Some(5.7)),
+    ("q5_1", Q5K, Some(6.0)),
+    ("f16", Bf16, Some(16.0)),
+];
+
+/// For a name from another tool, the error gives the equivalent.
+pub fn parse_type(text: &str) -> Result<DType, WrongCall> {
+    text.parse().map_err(|unknown| {
+        let name = text.to_lowercase();
+        // Publishers' own mixes, such as `UD-Q4_K_XL`, are named after their main type.
+        let name = name.trim_start_matches("ud-");
+        let mix = || DType::ALL.into_iter().find(|dtype| name.starts_with(dtype.name())).map(|dtype| (dtype, None));
+        let preset = ELSEWHERE.iter().find(|(known, ..)| *known == name).map(|&(_, dtype, bits)| (dtype, bits));
+        WrongCall(match preset.or_else(mix) {
+            Some((dtype, Some(bits))) => format!(
+                "`{text}` is llama.cpp's name, and no type of qconv's\n\
+                 hint: --bits {bits} chooses a mix of about that size, and the nearest single type is {dtype}"
+            ),
+            Some((dtype, None)) => format!(
+                "`{text}` is no type of qconv's\n\
+                 hint: the nearest single type is {dtype}, and --size chooses a mix of a given size"
+            ),
+            None => format!("{unknown}"),
+        })
+    })
+}

@@ -1,0 +1,59 @@
+//! The one check that every output passes before a command writes to it.
+
+use std::path::{Component, Path, PathBuf};
+
+use anyhow::{Result, bail, ensure};
+use qconv_format::{Artifact, PrivateKey, SIGNATURE_FILE, partial_path, replaced_files};
+use qconv_quantize::WrongCall;
+use same_file::is_same_file;
+
+use crate::recipe;
+
+const MAX_KEY_BYTES: u64 = 1 << 14;
+
+/// Refuses an output that would destroy one of the files and folders in `inputs`, the recipe or a private key.
+/// Unless forced, it also refuses one that would break a signature. `force` is `None` for a command without the flag.
+pub fn check(output: &Path, inputs: &[PathBuf], force: Option<bool>) -> Result<()> {
+    let real = resolve(output);
+    let replaced: Vec<_> = replaced_files(&real).into_iter().chain(partial_path(&real)).collect();
+    for input in inputs.iter().map(PathBuf::as_path).chain([Path::new(recipe::FILE)]) {
+        let Ok(target) = input.canonicalize() else { continue };
+        if is_same_file(&real, input).unwrap_or(false) || replaced.iter().any(|path| target.starts_with(path)) {
+            bail!(WrongCall(format!(
+                "`{}` is an input of this command, and writing `{}` would replace it\nhint: choose another output",
+                input.display(),
+                output.display()
+            )));
+        }
+    }
+    let shown = output.display();
+    if real.metadata().is_ok_and(|file| file.len() < MAX_KEY_BYTES) && PrivateKey::read(&real).is_ok() {
+        bail!(WrongCall(format!("`{shown}` is a private key, which is never replaced\nhint: choose another output")));
+    }
+    let is_signed = |folder: &&Path| folder.join(SIGNATURE_FILE).is_file() && Artifact::is_artifact(folder);
+    if let Some(release) = real.ancestors().skip(1).find(is_signed) {
+        // A file that is there is left alone if it is the same, and needs force if not.
+        ensure!(
+            force == Some(true) || real.is_file(),
+            "`{shown}` is inside the signed release `{}`, which would then fail its signature\n\
+             hint: choose an output outside it{}",
+            release.display(),
+            if force.is_some() { ", or add --force" } else { "" }
+        );
+    }
+    Ok(())
+}
+
+/// Where a path leads once the folders that it lacks have been made.
+fn resolve(path: &Path) -> PathBuf {
+    let mut real = PathBuf::new();
+    for part in std::path::absolute(path).unwrap_or_default().components() {
+        if part == Component::ParentDir {
+            real.pop();
+        } else {
+            real.push(part);
+            real = real.canonicalize().unwrap_or(real);
+        }
+    }
+    real
+}
