@@ -78,7 +78,7 @@ impl World {
     fn new(command: &'static str) -> Self {
         let hub = TestHub::start();
         let user = online(&hub, User::new());
-        hub.add_repo("test/small", [("README.md", "Soon.")]);
+        hub.add_repo("test/small", [("notes.txt", "Soon.")]);
         match command.split(' ').nth(1).unwrap() {
             "test/tiny" => drop(hub.add_folder("test/tiny", in_tests("fixtures/tiny-dense"))),
             "tiny" => user.copy(&in_tests("fixtures/tiny-dense"), "tiny"),
