@@ -6,6 +6,7 @@ use clap::Args;
 use clap::builder::RangedU64ValueParser;
 use qconv_kernels::DType;
 use qconv_model::vision;
+use qconv_quantize::parse_type;
 use qconv_serve::engine::Draft;
 
 use super::{Cards, Shape, Trust, between, count};
@@ -162,6 +163,6 @@ pub struct Bench {
     #[arg(long, value_name = "N", value_parser = count(256), requires = "generated")]
     pub layers: Option<usize>,
     /// The type of the generated model's large matrices [default: q4_k]
-    #[arg(long = "type", value_name = "TYPE", requires = "generated")]
+    #[arg(long = "type", value_name = "TYPE", value_parser = parse_type, requires = "generated")]
     pub dtype: Option<DType>,
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail, ensure};
 use qconv_cuda::Cuda;
-use qconv_format::{Architecture, RopeScaling, Section, TensorSource};
+use qconv_format::{Architecture, Section, TensorSource};
 use qconv_kernels::Device;
 use qconv_model::plan::{Needs, Plan, Sizes, Split, plan};
 use qconv_model::{LoadOptions, Model, Placement, fingerprint};
@@ -159,11 +159,7 @@ pub(super) fn service(
     let source = source(decoding)?;
     let tensors = source.tensors();
     let mut architecture = tensors.architecture().clone();
-    let original_context = match architecture.rope.scaling {
-        Some(RopeScaling::Yarn { original_context, .. }) => original_context,
-        _ => architecture.context_length,
-    };
-    let scaling = length.yarn.map(|factor| RopeScaling::Yarn { factor, original_context });
+    let scaling = length.yarn.map(|factor| architecture.yarn(factor));
     scaling.into_iter().for_each(|scaling| architecture.scale_rope(scaling));
     let mut config = EngineConfig {
         context: length.context,

@@ -70,9 +70,9 @@ impl Part {
     }
 }
 
-/// The server's own words to the model, on a line apart from the sender's.
+/// The server's own words to the model.
 pub(super) fn note(text: &str) -> String {
-    format!("\n[{text}]\n")
+    format!("[{text}]\n")
 }
 
 impl Message {
@@ -82,7 +82,7 @@ impl Message {
 
     /// Adds a part that its sender sees as a block of its own.
     pub(super) fn add_block(&mut self, part: Part) {
-        if let (Some(Part::Text(before)), Part::Text(text)) = (self.parts.last_mut(), &part)
+        if let (Some(Part::Text(before)), Some(text)) = (self.parts.last_mut(), part.text())
             && !(before.is_empty() || before.ends_with('\n') || text.is_empty())
         {
             before.push('\n');

@@ -54,7 +54,8 @@ fn messages(request: &Field) -> Result<Vec<Message>> {
 
 fn add_item(messages: &mut Vec<Message>, item: &Field) -> Result<()> {
     item.object()?;
-    match item.get("type").text()?.unwrap_or("message") {
+    let is_reference = item.get("role").is_absent() && !item.get("id").is_absent();
+    match item.get("type").text()?.unwrap_or(if is_reference { "item_reference" } else { "message" }) {
         "message" => match openai::role(&item.get("role"))? {
             Role::Assistant => add_content(assistant_turn(messages), &item.get("content"))?,
             role => add_content(messages.push_mut(Message::new(role, Vec::new())), &item.get("content"))?,

@@ -13,7 +13,7 @@ fn a_call_that_was_cut_off_is_explained_in_the_next_message() {
         let cut = json!({"role": "assistant", "content": "", "tool_calls": [call(arguments)]});
         let turns = turns(Dialect::Chat, json!({"messages": [user("Go.".into()), cut, user("Again.".into())]}));
         assert_eq!(turns[1]["tool_calls"], json!([call(json!({}))]));
-        assert_eq!(turns[2]["content"], "\n[The arguments for f were cut off or malformed.]\nAgain.");
+        assert_eq!(turns[2]["content"], "[The arguments for f were cut off or malformed.]\nAgain.");
     }
 }
 
@@ -31,7 +31,7 @@ fn what_cannot_be_read_is_refused_only_in_a_new_question() {
         (Dialect::Anthropic, json!({"type": "container_upload"}), "a stored file"),
     ] {
         let list = dialect.prompt_field();
-        let note = format!("\n[Left out, because it cannot be read here: {what}.]\n");
+        let note = format!("[Left out, because it cannot be read here: {what}.]\n");
         let question = user(json!([part]));
         assert_eq!(turns(dialect, json!({list: [question, user("So?".into())]}))[0]["content"], note);
 
