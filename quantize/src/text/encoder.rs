@@ -5,7 +5,8 @@ use qconv_format::TensorSource;
 use qconv_model::{ChatTemplate, Conversation, Tokenizer};
 use serde_json::Value;
 
-use super::files::{Document, TextFile};
+use super::files::TextFile;
+use super::records::Document;
 
 /// What a template that prints the date sees, so that the day of a run does not change its bytes: 2026 begins.
 const TEMPLATE_TIME: u64 = 1_767_225_600;

@@ -1,24 +1,17 @@
-//! Reads text as people save it: plain or JSON Lines, UTF-8 or UTF-16, with any line ends.
+//! Reads text as people save it: plain or JSON records, with any line ends.
 
 use std::ops::Range;
 use std::path::Path;
 
-use anyhow::{Context, Result, anyhow, bail};
-use serde_json::{Map, Value};
+use anyhow::{Result, anyhow, bail, ensure};
+use serde::de::{DeserializeOwned, IgnoredAny};
+use serde_json::Value;
+
+use super::records::{self, Document};
 
 /// Plain text is cut into documents of about this many bytes, so that a part of a large file can be tokenized.
 const DOCUMENT_BYTES: usize = 8192;
 const BYTE_ORDER_MARK: char = '\u{feff}';
-
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Document {
-    /// Text as it stands, with whatever separates it from the next document.
-    Text(String),
-    Chat {
-        messages: Vec<Value>,
-        tools: Vec<Value>,
-    },
-}
 
 /// One file's documents. They are made as they are asked for, so a large file is in memory only once.
 pub(crate) struct TextFile {
@@ -37,17 +30,23 @@ impl TextFile {
 
     pub fn parse(name: String, text: String) -> Result<Self> {
         if text.trim().is_empty() {
-            bail!("`{name}` holds no text\nhint: give a file of plain text or JSON Lines");
+            bail!("`{name}` holds no text\nhint: give a file of plain text or JSON records");
         }
-        // An array of other objects is plain text.
-        let array = json_array(&text).filter(|places| record(&text[places[0].clone()]).is_ok());
-        let records = array.or_else(|| is_json_lines(&name, &text).then(|| lines(&text)));
-        let hint = r#"hint: make each line {"text": "..."} or {"messages": [{"role": "user", "content": "..."}]}"#;
-        for place in records.iter().flatten() {
-            let line = || 1 + text[..place.start].matches('\n').count();
-            record(&text[place.clone()]).map_err(|cause| anyhow!("`{name}`, line {}: {cause:#}\n{hint}", line()))?;
+        if !is_json(&name, &text) {
+            return Ok(Self { has_records: false, places: paragraphs(&text), name, text });
         }
-        Ok(Self { has_records: records.is_some(), places: records.unwrap_or_else(|| paragraphs(&text)), name, text })
+        let at_line = |at: usize, cause| anyhow!("`{name}`, line {}: {cause}", line_of(&text, at));
+        let mut reader = JsonReader { text: &text, at: 0 };
+        let places = reader.records().map_err(|cause| {
+            let hint = "hint: correct the JSON. If it is meant as plain text, make it the `text` of a record";
+            at_line(reader.at, format!("this is not valid JSON: {cause}\n{hint}"))
+        })?;
+        ensure!(!places.is_empty(), "`{name}` holds no records\n{}", records::HINT);
+        for place in &places {
+            record(&text[place.clone()])
+                .map_err(|cause| at_line(place.start, format!("{cause}\n{}", records::HINT)))?;
+        }
+        Ok(Self { has_records: true, places, name, text })
     }
 
     pub fn count(&self) -> usize {
@@ -60,87 +59,102 @@ impl TextFile {
     }
 }
 
-/// A UTF-8 or UTF-16 file, without its byte order mark and with `\n` for every line end.
+/// A file in UTF-8 or in what its byte order mark names, without that mark and with `\n` for every line end.
 pub fn read_text(path: &Path) -> Result<String> {
+    const HINT: &str = "hint: save it as UTF-8 text";
     let name = path.display();
     let bytes = std::fs::read(path)
         .map_err(|error| anyhow!("cannot read `{name}`: {error}\nhint: give the path of a text file"))?;
-    let text = decode(bytes).map_err(|cause| anyhow!("`{name}` {cause}\nhint: save it as UTF-8 text"))?;
-    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text })
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!text.contains('\0'), "`{name}` is not text: it holds NUL characters\n{HINT}");
+    if is_malformed {
+        let line = line_of(&text, text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0));
+        bail!("`{name}`, line {line}: this is not valid {}\n{HINT}", encoding.name());
+    }
+    Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.into_owned() })
 }
 
-fn decode(bytes: Vec<u8>) -> Result<String, String> {
-    let mut text = match bytes[..] {
-        // Without a byte order mark, UTF-16 shows in the zero half of its first character.
-        [0xFF, 0xFE, ..] | [1..=0xFF, 0, ..] => utf16(&bytes, u16::from_le_bytes)?,
-        [0xFE, 0xFF, ..] | [0, 1..=0xFF, ..] => utf16(&bytes, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes)
-            .map_err(|error| format!("is neither UTF-8 nor UTF-16: see byte {}", error.utf8_error().valid_up_to()))?,
-    };
-    text.drain(..text.len() - text.trim_start_matches(BYTE_ORDER_MARK).len());
-    if text.contains('\0') { Err("is not text: it holds NUL characters".into()) } else { Ok(text) }
+fn line_of(text: &str, at: usize) -> usize {
+    1 + text.bytes().take(at).filter(|&byte| byte == b'\n').count()
 }
 
-fn utf16(bytes: &[u8], unit: fn([u8; 2]) -> u16) -> Result<String, String> {
-    let (pairs, rest) = bytes.as_chunks();
-    let text = char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<String, _>>();
-    text.ok().filter(|_| rest.is_empty()).ok_or_else(|| "starts as UTF-16, but is damaged or cut short".into())
+/// Files that were joined with `cat` have a byte order mark where each began.
+fn is_blank(c: char) -> bool {
+    c.is_whitespace() || c == BYTE_ORDER_MARK
 }
 
-fn is_json_lines(name: &str, text: &str) -> bool {
-    let first = text.trim_start().lines().next().unwrap_or_default();
+/// A file that begins like records counts even if it is broken later on, so that it cannot pass for plain text.
+fn is_json(name: &str, text: &str) -> bool {
     let name = name.to_lowercase();
-    name.ends_with(".jsonl") || name.ends_with(".ndjson") || serde_json::from_str::<Map<_, _>>(first).is_ok()
+    let start: String = text.chars().filter(|&c| !is_blank(c)).take(4).collect();
+    [".json", ".jsonl", ".ndjson"].iter().any(|extension| name.ends_with(extension))
+        || start.trim_start_matches('[').starts_with("{\"")
+        || start.starts_with('[') && serde_json::from_str::<IgnoredAny>(text).is_ok()
 }
 
-/// Those that are not blank. Files that were joined with `cat` have a byte order mark where each began.
-fn lines(text: &str) -> Vec<Range<usize>> {
-    let lines = text.lines().map(|line| line.trim_start_matches(BYTE_ORDER_MARK).trim());
-    let start = |line: &str| line.as_ptr().addr() - text.as_ptr().addr();
-    lines.filter(|line| !line.is_empty()).map(|line| start(line)..start(line) + line.len()).collect()
+fn record(text: &str) -> Result<Document> {
+    records::document(serde_json::from_str(text)?)
 }
 
-/// The objects of a text that is one JSON array of them, as data sets are often saved.
-fn json_array(text: &str) -> Option<Vec<Range<usize>>> {
-    let (mut places, mut rest) = (Vec::new(), text.trim_start().strip_prefix('[')?);
-    loop {
-        rest = Some(rest.trim_start()).filter(|rest| rest.starts_with('{'))?;
-        let mut values = serde_json::Deserializer::from_str(rest).into_iter::<serde::de::IgnoredAny>();
-        values.next()?.ok()?;
-        let start = text.len() - rest.len();
-        places.push(start..start + values.byte_offset());
-        rest = rest[values.byte_offset()..].trim_start();
-        match rest.strip_prefix(',') {
-            Some(more) => rest = more,
-            None => return (rest.trim_end() == "]").then_some(places),
-        }
-    }
+/// Finds the records in JSON without holding more than one of them.
+#[derive(Clone, Copy)]
+struct JsonReader<'a> {
+    text: &'a str,
+    /// After an error, this is on the line at fault.
+    at: usize,
 }
 
-fn record(line: &str) -> Result<Document> {
-    let mut record: Map<String, Value> = serde_json::from_str(line).context("not a JSON object")?;
-    match (record.remove("messages"), record.remove("text")) {
-        (Some(Value::Array(mut messages)), _) => {
-            for message in &mut messages {
-                message["role"] =
-                    message["role"].as_str().context("a message has no `role`")?.trim().to_lowercase().into();
-                parse_arguments(message);
+impl JsonReader<'_> {
+    /// Those that follow one another, as in JSON Lines, and those in arrays. An array of messages is one record.
+    fn records(&mut self) -> Result<Vec<Range<usize>>> {
+        let mut places = Vec::new();
+        while self.has_more() {
+            let mut ahead = *self;
+            let is_chat = ahead.take('[') && ahead.value::<Value>().is_ok_and(|first| records::is_message(&first));
+            if is_chat || !self.take('[') {
+                places.push(self.place()?);
+            } else if !self.take(']') {
+                places.push(self.place()?);
+                while self.take(',') {
+                    places.push(self.place()?);
+                }
+                ensure!(self.take(']'), "expected `,` or `]`");
             }
-            let tools = record.get("tools").and_then(Value::as_array).cloned().unwrap_or_default();
-            Ok(Document::Chat { messages, tools })
         }
-        (_, Some(Value::String(text))) => Ok(Document::Text(text + "\n\n")),
-        _ => bail!("there is no `text` string and no `messages` list"),
+        Ok(places)
     }
-}
 
-/// OpenAI's logs hold a tool call's arguments as a string of JSON, and templates want the object.
-fn parse_arguments(message: &mut Value) {
-    for call in message.get_mut("tool_calls").and_then(Value::as_array_mut).into_iter().flatten() {
-        if let Some(arguments) = call.pointer_mut("/function/arguments")
-            && let Some(parsed) = arguments.as_str().and_then(|text| serde_json::from_str(text).ok())
-        {
-            *arguments = Value::Object(parsed);
+    fn has_more(&mut self) -> bool {
+        self.at = self.text.len() - self.text[self.at..].trim_start_matches(is_blank).len();
+        self.at < self.text.len()
+    }
+
+    fn take(&mut self, punctuation: char) -> bool {
+        let is_next = self.has_more() && self.text[self.at..].starts_with(punctuation);
+        self.at += usize::from(is_next);
+        is_next
+    }
+
+    fn place(&mut self) -> Result<Range<usize>> {
+        self.has_more();
+        let start = self.at;
+        self.value::<IgnoredAny>().map(|_| start..self.at)
+    }
+
+    fn value<T: DeserializeOwned>(&mut self) -> Result<T> {
+        let rest = &self.text[self.at..];
+        let mut values = serde_json::Deserializer::from_str(rest).into_iter();
+        match values.next() {
+            Some(Ok(value)) => {
+                self.at += values.byte_offset();
+                Ok(value)
+            }
+            Some(Err(error)) => {
+                self.at += rest.split_inclusive('\n').take(error.line().saturating_sub(1)).map(str::len).sum::<usize>();
+                // Its own position counts from the start of this value.
+                bail!("{}", error.to_string().split(" at line ").next().unwrap_or_default())
+            }
+            None => bail!("the file ends too early"),
         }
     }
 }
@@ -173,44 +187,71 @@ mod tests {
         for text in ["Zwölf Boxkämpfer\n海 🌊\n".to_owned(), format!("{{\"text\": \"海\"}}\n\n{chat}\n")] {
             let expected = read("a.txt", text.as_bytes()).unwrap();
             let windows = text.replace('\n', "\r\n");
-            for text in [windows.clone(), format!("\u{feff}{windows}")] {
-                let little: Vec<u8> = text.encode_utf16().flat_map(u16::to_le_bytes).collect();
-                let big: Vec<u8> = text.encode_utf16().flat_map(u16::to_be_bytes).collect();
-                for bytes in [text.as_bytes(), &little, &big] {
-                    assert_eq!(read("a.txt", bytes).unwrap(), expected);
-                }
+            let marked = format!("\u{feff}{windows}");
+            let little: Vec<u8> = marked.encode_utf16().flat_map(u16::to_le_bytes).collect();
+            let big: Vec<u8> = marked.encode_utf16().flat_map(u16::to_be_bytes).collect();
+            for bytes in [windows.as_bytes(), marked.as_bytes(), &little, &big] {
+                assert_eq!(read("a.txt", bytes).unwrap(), expected);
             }
         }
     }
 
     #[test]
-    fn records_read_the_same_joined_in_an_array_or_with_other_capitals() {
-        let (text, chat) = (r#"{"text": "a"}"#, r#"{"messages": [{"role": "user", "content": "b"}]}"#);
-        let expected = read("a.jsonl", format!("{text}\n{chat}").as_bytes()).unwrap();
-        assert!(matches!(expected[..], [Document::Text(_), Document::Chat { .. }]));
-        for saved in [
-            format!("\n\u{feff}{text}\n \n\u{feff}{}\n", chat.replace("user", "User")),
-            format!("[{text},{chat}]"),
-            format!("[\n  {text},\n  {}\n]\n", chat.replace(", ", ",\n")),
-        ] {
-            assert_eq!(read("a.jsonl", saved.as_bytes()).unwrap(), expected, "{saved}");
+    fn records_read_the_same_as_lines_or_arrays_under_any_name() {
+        let shapes = [
+            serde_json::json!({"text": "a], [\n"}),
+            serde_json::json!({"instruction": "Count.", "input": "", "output": "1 2 3"}),
+            serde_json::json!({"conversations": [{"from": "human", "value": "b"}]}),
+            serde_json::json!({"prompt": "{\"c\"", "completion": "海"}),
+        ];
+        let mut random = fastrand::Rng::with_seed(2);
+        for round in 0..50 {
+            let records: Vec<Value> = (0..random.usize(1..6)).map(|_| shapes[random.usize(..4)].clone()).collect();
+            let mut saved = String::new();
+            for group in records.chunks(random.usize(1..6)) {
+                let value = if group.len() == 1 && random.bool() { group[0].clone() } else { group.into() };
+                saved += &if random.bool() { format!("{value}") } else { format!("{value:#}") };
+                saved += ["\n", "\r\n \n", "\n\u{feff}", "\n[]\n"][random.usize(..4)];
+            }
+            let expected: Vec<_> = records.into_iter().map(|record| records::document(record).unwrap()).collect();
+            assert_eq!(read(["a.json", "a.jsonl", "a.txt"][round % 3], saved.as_bytes()).unwrap(), expected, "{saved}");
         }
-        let prose = format!("[{text}] is a list.");
-        assert_eq!(read("a.txt", prose.as_bytes()).unwrap(), [Document::Text(prose)]);
-        let others = r#"[{"instruction": "Count.", "output": "1 2 3"}]"#;
-        assert_eq!(read("a.json", others.as_bytes()).unwrap(), [Document::Text(others.into())]);
+    }
+
+    #[test]
+    fn a_list_of_messages_is_one_chat_and_a_list_of_strings_is_texts() {
+        let chat = r#"[{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}]"#;
+        let expected = record(&format!(r#"{{"messages": {chat}}}"#)).unwrap();
+        for saved in [format!("{chat}\n{chat}"), format!("[{chat}, {chat}]")] {
+            assert_eq!(read("a", saved.as_bytes()).unwrap(), [expected.clone(), expected.clone()]);
+        }
+        assert_eq!(read("a", br#"["a", "b"]"#).unwrap(), ["a\n\n", "b\n\n"].map(|text| Document::Text(text.into())));
+    }
+
+    #[test]
+    fn prose_that_begins_with_a_bracket_is_plain_text() {
+        for prose in ["[1] A footnote.", "[package]\nname = 1", "{{Infobox}} Paris", "[\"Hello\", he said.]"] {
+            assert_eq!(read("a.txt", prose.as_bytes()).unwrap(), [Document::Text(prose.into())]);
+        }
     }
 
     #[test]
     fn bad_files_are_named_with_their_cause() {
-        let cases: [(&str, &[u8], &str); 7] = [
+        let cases: [(&str, &[u8], &str); 14] = [
             ("a.txt", b" \n", "holds no text"),
-            ("a.txt", b"caf\xe9 au lait", "byte 3"),
+            ("a.txt", b"one\ncaf\xe9 au lait", "line 2: this is not valid UTF-8"),
             ("a.txt", b"GGUF\x03\0\0\0", "not text"),
-            ("a.txt", b"\xff\xfea\0b", "cut short"),
-            ("a.txt", b"{\"text\": \"a\"}\n{\"text\": \"b", "line 2: not a JSON object"),
-            ("a.jsonl", b"{\"body\": \"a\"}", "line 1: there is no `text`"),
-            ("a.jsonl", b"{\"messages\": [3]}", "no `role`"),
+            ("a.txt", b"a\0b\0", "not text"),
+            ("a.txt", b"\xff\xfea\0b", "not valid UTF-16"),
+            ("a.txt", b"{\"text\": \"a\"}\n{\"text\": \"b", "line 2: this is not valid JSON"),
+            ("a.txt", b"[\n{\"text\": \"a\"},\n{\n\"text\": b}]", "line 4: this is not valid JSON: expected value\n"),
+            ("a.txt", b"[{\"text\": \"a\"},", "ends too early"),
+            ("a.txt", b"[{\"text\": \"a\"}", "expected `,` or `]`"),
+            ("a.txt", b"[1, 2]", "`1` is not a record"),
+            ("a.txt", b"{\n \"data\": [{\"text\": \"a\"}]\n}", "line 1: a record with `data` is of no known kind"),
+            ("a.json", b"[]", "holds no records"),
+            ("a.json", b"Hello", "not valid JSON"),
+            ("a.jsonl", b"{\"text\": \"a\"}\n\n{\"messages\": [3]}", "line 3: a message"),
         ];
         for (name, bytes, cause) in cases {
             let error = read(name, bytes).unwrap_err().to_string();
@@ -226,13 +267,5 @@ mod tests {
             let places = paragraphs(&text);
             assert!(places.len() > 3 && places.into_iter().map(|place| &text[place]).collect::<String>() == text);
         }
-    }
-
-    #[test]
-    fn arguments_given_as_a_string_become_an_object() {
-        let line =
-            r#"{"messages": [{"role": "assistant", "tool_calls": [{"function": {"arguments": "{\"n\": 1}"}}]}]}"#;
-        let Document::Chat { messages, .. } = record(line).unwrap() else { panic!("not a chat") };
-        assert_eq!(messages[0]["tool_calls"][0]["function"]["arguments"]["n"], 1);
     }
 }

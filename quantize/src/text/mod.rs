@@ -3,6 +3,7 @@
 mod encoder;
 mod files;
 mod mix;
+mod records;
 
 use std::path::{Path, PathBuf};
 
