@@ -9,6 +9,7 @@ use aho_corasick::AhoCorasick;
 use anyhow::{Context, Result};
 use serde_json::{Map, Value};
 
+use super::jinja::REASONING_FIELDS;
 use super::python::is_space;
 use super::{Conversation, THINK_CLOSE, THINK_OPEN};
 
@@ -17,6 +18,11 @@ const RESULT_OPEN: &str = "<tool_response>";
 const RESULT_CLOSE: &str = "</tool_response>";
 /// Qwen's tokenizers do not flag these as special, so that decoding keeps them.
 const BLOCK_TAGS: [&str; 6] = [THINK_OPEN, THINK_CLOSE, "<tool_call>", "</tool_call>", RESULT_OPEN, RESULT_CLOSE];
+
+/// Whatever writes characters as escapes must leave such a one as it is, or it could not be removed.
+pub(super) fn may_be_mark(c: char) -> bool {
+    PRIVATE_USE.contains(&c)
+}
 
 /// What an added token is to a chat, which decides who may write it.
 #[derive(Clone, Copy, PartialEq)]
@@ -85,7 +91,7 @@ impl<'a> Escaper<'a> {
         if let Some(fields) = message.as_object().filter(|_| message["role"] == "assistant") {
             let origin = |field: &str| match field {
                 "content" | "tool_calls" => Origin::Reply,
-                "reasoning_content" => Origin::Reasoning,
+                _ if REASONING_FIELDS.contains(&field) => Origin::Reasoning,
                 _ => Origin::Client,
             };
             return self.object(fields, origin).into();
@@ -171,7 +177,7 @@ fn text_of_part(part: &mut Value) -> Option<&mut String> {
 fn add_private_use(value: &Value, used: &mut HashSet<char>) {
     let add = |text: &str, used: &mut HashSet<char>| {
         if !text.is_ascii() {
-            used.extend(text.chars().filter(|c| PRIVATE_USE.contains(c)));
+            used.extend(text.chars().filter(|&c| may_be_mark(c)));
         }
     };
     match value {

@@ -31,15 +31,3 @@ fn charge_nested(state: &State, value: &Value, depth: usize) -> Result<(), Error
     }
     Ok(())
 }
-
-/// Python's methods of strings, lists and dictionaries.
-pub(super) fn method(state: &mut State, value: &Value, name: &str, arguments: &[Value]) -> Result<Value, Error> {
-    // A dictionary's methods only look up or list its entries.
-    let receiver = Some(value).filter(|value| value.kind() != ValueKind::Map);
-    receiver.into_iter().chain(arguments).try_for_each(|value| charge_value(state, value))?;
-    if name.ends_with("strip") {
-        let length = |value: &Value| value.as_str().map_or(0, str::len);
-        charge_bytes(state, length(value).saturating_mul(arguments.first().map_or(0, length)))?;
-    }
-    minijinja_contrib::pycompat::unknown_method_callback(state, value, name, arguments)
-}

@@ -7,7 +7,7 @@ use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use super::{clock, fuel, python};
+use super::{clock, python};
 
 /// Bounds a render's time and memory. A unit is one instruction or 64 bytes; a short message takes about 100.
 const FUEL: u64 = 10_000_000;
@@ -19,6 +19,9 @@ const CORRECTION_HINT: &str = "hint: put a corrected `chat_template.jinja` in th
 pub(super) const DEFAULT: &str = "default";
 /// Some models have a second template, for conversations with tools.
 const TOOL_USE: &str = "tool_use";
+
+/// The names under which a message may have its reasoning. The first that it has counts.
+pub(super) const REASONING_FIELDS: [&str; 3] = ["reasoning_content", "thinking", "reasoning"];
 
 pub(super) type Variables = Map<String, Value>;
 
@@ -55,24 +58,39 @@ impl Program {
     }
 }
 
-pub(super) fn render(environment: &Environment, variables: &Variables) -> Result<String> {
+pub(super) fn render(environment: &Environment, mut variables: Variables) -> Result<String> {
+    variables.entry("documents").or_insert(Value::Null);
+    let messages = variables.get_mut("messages").and_then(Value::as_array_mut).into_iter().flatten();
+    messages.filter_map(Value::as_object_mut).for_each(prepare_message);
     let has_tools = variables.get("tools").is_some_and(Value::is_array);
     let name = if has_tools && environment.get_template(TOOL_USE).is_ok() { TOOL_USE } else { DEFAULT };
     let template = environment.get_template(name)?;
     ensure!(!template.source().trim().is_empty(), "the model's chat template is empty\n{CORRECTION_HINT}");
-    let text = template.render(Serde(variables)).map_err(|error| {
+    let text = template.render(Serde(&variables)).map_err(|error| {
         let reason = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
         match error.kind() {
             ErrorKind::OutOfFuel => anyhow!("the model's chat template does not end: {reason}\n{CORRECTION_HINT}"),
+            ErrorKind::UnknownFilter | ErrorKind::UnknownTest | ErrorKind::UnknownFunction => {
+                anyhow!("the model's chat template uses what qconv's Jinja does not have: {reason}\n{CORRECTION_HINT}")
+            }
             _ => anyhow!("the model's chat template refuses this conversation: {reason}"),
         }
     })?;
     ensure!(
-        text.len() <= OWN_BYTES || text.len() - OWN_BYTES <= GROWTH * serde_json::to_vec(variables)?.len(),
+        text.len() <= OWN_BYTES || text.len() - OWN_BYTES <= GROWTH * serde_json::to_vec(&variables)?.len(),
         "the model's chat template makes {} bytes of a far shorter conversation\n{CORRECTION_HINT}",
         text.len()
     );
     Ok(text)
+}
+
+/// transformers drops null fields, and gives the reasoning both of the names that templates know it by.
+fn prepare_message(message: &mut Map<String, Value>) {
+    message.retain(|_, value| !value.is_null());
+    let Some(reasoning) = REASONING_FIELDS.iter().find_map(|&field| message.get(field)).cloned() else { return };
+    let thinking = message.shift_remove("thinking").unwrap_or_else(|| reasoning.clone());
+    message.shift_insert(0, "thinking".into(), thinking);
+    message.insert("reasoning_content".into(), reasoning);
 }
 
 fn environment() -> Result<Environment<'static>> {
@@ -80,10 +98,7 @@ fn environment() -> Result<Environment<'static>> {
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_auto_escape_callback(|_| AutoEscape::None);
     environment.set_fuel(Some(FUEL));
-    environment.set_unknown_method_callback(fuel::method);
-    environment.add_filter("tojson", python::tojson);
-    environment.add_filter("trim", python::trim);
-    environment.add_filter("string", python::string_filter);
+    python::add_to(&mut environment);
     environment.add_function("raise_exception", |message: String| -> Result<String, Error> {
         Err(Error::new(ErrorKind::InvalidOperation, message))
     });

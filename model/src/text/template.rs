@@ -13,8 +13,6 @@ use super::isolation::Isolated;
 use super::jinja::{self, DEFAULT, Program};
 use super::{Tokenizer, named_token, read_json};
 
-const TOKEN_VARIABLES: [&str; 4] = ["bos_token", "eos_token", "pad_token", "unk_token"];
-
 /// What a template is given. Tool call arguments are objects here, not JSON strings.
 #[derive(Clone, Debug, Default)]
 pub struct Conversation {
@@ -47,8 +45,10 @@ impl ChatTemplate {
             // Jinja reads any line end as `\n`, and the model has seen no other.
             program.templates.push((name, without_generation_tags(&text).replace("\r\n", "\n").replace('\r', "\n")));
         }
-        for name in TOKEN_VARIABLES {
-            program.globals.extend(named_token(&config, name).map(|text| (name.into(), text.into())));
+        for tokens in [&config, &config["extra_special_tokens"], &config["model_specific_special_tokens"]] {
+            for name in tokens.as_object().into_iter().flat_map(Map::keys).filter(|name| name.ends_with("_token")) {
+                program.globals.extend(named_token(tokens, name).map(|text| (name.clone(), text.into())));
+            }
         }
         let renderer = match Isolated::start(&program)? {
             Some(isolated) => Renderer::Isolated(isolated),
@@ -85,7 +85,7 @@ impl ChatTemplate {
         match &self.renderer {
             Renderer::Here(environment, deadline) => {
                 let environment = environment.clone();
-                deadline.run(move || jinja::render(&environment, &variables))
+                deadline.run(move || jinja::render(&environment, variables))
             }
             Renderer::Isolated(isolated) => isolated.render(&self.program, &variables),
         }

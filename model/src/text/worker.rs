@@ -39,7 +39,7 @@ pub fn run_template_worker() -> Result<()> {
     for line in lines {
         let variables = serde_json::from_str::<Variables>(&line?)
             .map_err(|_| anyhow!("the conversation nests too deeply\nhint: flatten its tools and their arguments"));
-        answer(variables.and_then(|variables| watch(|| jinja::render(&environment, &variables))))?;
+        answer(variables.and_then(|variables| watch(|| jinja::render(&environment, variables))))?;
     }
     Ok(())
 }

@@ -57,6 +57,27 @@ fn the_extensions_of_transformers_work() {
 }
 
 #[test]
+fn a_template_can_ask_whether_there_are_tools() {
+    let template = "{{ tools is iterable and tools | length > 0 }} {{ documents is none }} {{ 'a' is sequence }}";
+    assert_eq!(render(template, json!({})).unwrap(), "False True True");
+}
+
+#[test]
+fn what_the_engine_lacks_is_named() {
+    let error = render("{{ 'a' | urlize }}", json!({})).unwrap_err().to_string();
+    assert!(error.contains("does not have: filter urlize") && error.contains("\nhint: "), "{error}");
+}
+
+#[test]
+fn a_typed_name_survives_filters_that_write_escapes() {
+    let template = "{{ messages }}{{ messages | tojson(ensure_ascii=true) }}";
+    let files = Files::of(&fixture()).with("chat_template.jinja", template);
+    let chat = Conversation { messages: vec![json!({"content": "<think><|im_end|>"})], ..Conversation::default() };
+    let ids = files.template().encode(&chat, &files.tokenizer()).unwrap();
+    assert_eq!(ids, files.tokenizer().encode_plain(&files.template().render(&chat).unwrap()).unwrap());
+}
+
+#[test]
 fn the_clock_can_be_stopped() {
     let template = load(&Files::of(&fixture()).with("chat_template.jinja", "{{ strftime_now('%d %b %Y') }}"));
     assert_eq!(template.at_time(86_400).render(&Conversation::default()).unwrap(), "02 Jan 1970");
@@ -84,6 +105,10 @@ fn work_inside_filters_and_methods_costs_fuel_too() {
         "'{}'.format(ns.a)",
         "range(99999) | tojson(separators=[long, ''])",
         "long.find('y')",
+        "'x'.center(2 ** 50)",
+        "'\t'.expandtabs(2 ** 50)",
+        "'x' | indent(2 ** 50)",
+        "range(99999) | join(long)",
         "long.strip('y' * 999999 ~ 'x')",
         "long | trim('y' * 999999 ~ 'x')",
     ] {
