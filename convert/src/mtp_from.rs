@@ -23,7 +23,7 @@ impl WithMtpFrom {
     pub fn new(model: Arc<dyn TensorSource>, donor: Arc<dyn TensorSource>) -> Result<Self> {
         let theirs = donor.architecture();
         ensure!(theirs.mtp.is_some(), "the model to take the MTP head from has none\n{HINT}");
-        let architecture = Architecture { mtp: theirs.mtp, ..model.architecture().clone() };
+        let architecture = model.architecture().clone().with_mtp(theirs.feed_forward_in(Section::Mtp).experts());
         let mut traits = head_traits(&architecture).into_iter().zip(head_traits(theirs));
         if let Some(((what, ours), (_, theirs))) = traits.find(|(ours, theirs)| ours != theirs) {
             bail!("the MTP head does not fit: its {what} is {theirs}, but the model's is {ours}\n{HINT}");
@@ -42,10 +42,10 @@ impl WithMtpFrom {
 
 /// All that decides the shapes of a head's tensors and what they mean. Rotary scaling does not: it is set later.
 fn head_traits(architecture: &Architecture) -> Vec<(&'static str, String)> {
-    let Architecture { family, hidden_size, attention, feed_forward, rope, .. } = architecture;
+    let Architecture { family, hidden_size, attention, rope, .. } = architecture;
     let Attention { heads, kv_heads, head_size, gated, qk_norm, qkv_bias } = *attention;
     let switch = |is_on| String::from(if is_on { "on" } else { "off" });
-    let feed_forward = match feed_forward {
+    let feed_forward = match architecture.feed_forward_in(Section::Mtp) {
         FeedForward::Dense { width } => format!("dense and {width} wide"),
         FeedForward::Experts { count, active, width, shared_width } => {
             format!("{active} of {count} experts, each {width} wide, with a shared one of {shared_width}")

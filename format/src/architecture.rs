@@ -2,10 +2,12 @@
 
 use std::fmt;
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use qconv_kernels::{AttentionShape, DeltaShape};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
+
+use crate::Section;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct Architecture {
@@ -105,6 +107,9 @@ pub enum FeedForward {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct Mtp {
     pub layer: LayerKind,
+    /// Its number of experts, where that is not the main layers'. Tools that prune a mixture leave the head whole.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub experts: Option<usize>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
@@ -150,6 +155,21 @@ impl Architecture {
         RopeScaling::Yarn { factor, original_context }
     }
 
+    /// The feed-forward network of the layer in a section.
+    pub fn feed_forward_in(&self, section: Section) -> FeedForward {
+        let mut network = self.feed_forward;
+        if let (Section::Mtp, FeedForward::Experts { count, .. }) = (section, &mut network) {
+            *count = self.mtp.and_then(|mtp| mtp.experts).unwrap_or(*count);
+        }
+        network
+    }
+
+    /// With an MTP head, which in a mixture has so many experts.
+    pub fn with_mtp(self, experts: Option<usize>) -> Self {
+        let differs = |own: &usize| self.feed_forward.experts().is_some_and(|count| count != *own);
+        Self { mtp: Some(Mtp { layer: LayerKind::Attention, experts: experts.filter(differs) }), ..self }
+    }
+
     /// Checks everything that the tensor list and the kernels rely on. Call it on any description read from a file.
     pub fn validate(&self) -> Result<()> {
         within("the hidden size", self.hidden_size, MAX_WIDTH)?;
@@ -166,6 +186,11 @@ impl Architecture {
         self.rope.validate(self.attention.head_size)?;
         self.delta_net.iter().try_for_each(DeltaNet::validate)?;
         self.feed_forward.validate()?;
+        ensure!(
+            self.mtp.is_none_or(|mtp| mtp.experts.is_none() || self.feed_forward.experts().is_some()),
+            "the MTP head has experts, but the model is dense"
+        );
+        self.feed_forward_in(Section::Mtp).validate().context("the MTP head is unusable")?;
         self.vision.iter().try_for_each(Vision::validate)
     }
 }
@@ -228,6 +253,11 @@ impl DeltaNet {
 }
 
 impl FeedForward {
+    /// How many a mixture has.
+    pub fn experts(self) -> Option<usize> {
+        if let Self::Experts { count, .. } = self { Some(count) } else { None }
+    }
+
     fn validate(&self) -> Result<()> {
         match *self {
             Self::Dense { width } => within("the feed-forward width", width, MAX_WIDTH),

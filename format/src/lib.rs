@@ -11,6 +11,7 @@ mod output;
 mod room;
 mod signing;
 mod source;
+mod splitting;
 mod tensors;
 
 pub use architecture::*;
@@ -23,4 +24,5 @@ pub use output::{Outcome, PARTIAL_SUFFIX, StagedFile, partial_path};
 pub use room::{Free, bytes_in, free_bytes, size};
 pub use signing::{PrivateKey, PublicKey, check_signature};
 pub use source::{MODEL_FILES, OTHER_LICENCE_FILES, TensorSource};
+pub use splitting::{QWEN2_WORDS, QWEN35_WORDS, Splitting};
 pub use tensors::{Role, Section, TensorSpec};

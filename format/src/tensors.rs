@@ -260,7 +260,7 @@ impl Architecture {
         let hidden = self.hidden_size;
         let norm = if self.family == Family::Qwen35 { "post_attention_norm.weight" } else { "ffn_norm.weight" };
         list.add(Role::FfnNorm, norm, &[hidden]);
-        let (suffix, width) = match self.feed_forward {
+        let (suffix, width) = match self.feed_forward_in(list.section) {
             FeedForward::Dense { width } => ("", width),
             FeedForward::Experts { count, width, shared_width, .. } => {
                 list.add(Role::Router, "ffn_gate_inp.weight", &[count, hidden]);

@@ -20,4 +20,6 @@ pub use cache::{Cache, CacheSize};
 pub use layer::Layer;
 pub use model::{LoadOptions, Model};
 pub use placement::{Placement, Room, Share};
-pub use text::{ChatTemplate, Conversation, Tokenizer, TooManyTokens, isolate_templates, run_template_worker};
+pub use text::{
+    ChatTemplate, Conversation, Tokenizer, TooManyTokens, end_of_turn, isolate_templates, run_template_worker,
+};

@@ -43,7 +43,7 @@ impl Share {
             (Some(LayerKind::DeltaNet), Some(delta)) => delta.key_heads,
             _ => architecture.attention.heads,
         };
-        let (width, experts) = match architecture.feed_forward {
+        let (width, experts) = match architecture.feed_forward_in(section) {
             FeedForward::Dense { width } => (width, 0),
             FeedForward::Experts { count, shared_width, .. } => (shared_width, count),
         };

@@ -117,7 +117,7 @@ impl<'a> Scale<'a> {
 
     /// A batch on its way through a section, with every matrix's input kept.
     fn batch(&self, section: Section, rows: usize) -> usize {
-        let Architecture { hidden_size: hidden, attention, delta_net, feed_forward, .. } = *self.architecture;
+        let Architecture { hidden_size: hidden, attention, delta_net, .. } = *self.architecture;
         let (inner, mixing, states) = match (self.architecture.layer_kind(section), delta_net) {
             (None, _) => return 4 * rows * 3 * hidden,
             (Some(LayerKind::DeltaNet), Some(delta)) => {
@@ -134,7 +134,7 @@ impl<'a> Scale<'a> {
                 (inner, inner * 11 / 2 + 4 * keys, 0)
             }
         };
-        let feeding = match feed_forward {
+        let feeding = match self.architecture.feed_forward_in(section) {
             FeedForward::Dense { width } => width * 7 / 2,
             FeedForward::Experts { count, active, width, shared_width } => {
                 count + shared_width * 7 / 2 + active * (width * 3 / 2 + hidden.max(2 * width)) + hidden

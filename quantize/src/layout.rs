@@ -225,7 +225,7 @@ pub(crate) fn usual_error(dtype: DType) -> f64 {
 
 /// The harm of an error in one weight, relative to a feed-forward network's.
 fn usual_sensitivity(architecture: &Architecture, spec: &TensorSpec) -> f64 {
-    match (spec.role, architecture.feed_forward) {
+    match (spec.role, architecture.feed_forward_in(spec.section)) {
         (Role::Embedding, _) if !architecture.tied_embeddings => 0.25,
         (Role::Value, _) => 6.0,
         (Role::Embedding | Role::OutputHead | Role::DeltaOutput, _) => 3.0,

@@ -5,7 +5,7 @@ use qconv_convert::{ExportOptions, ExportedFile, export_compressed_tensors, expo
 use qconv_format::{Manifest, Outcome, PublicKey, SIGNATURE_FILE, StagedFile};
 use serde_json::json;
 
-use super::{Common, summary};
+use super::{Common, summary, template_worker};
 use crate::arguments::{Export, ExportFormat, Inspect, Verify};
 use crate::output::{note, print, print_json};
 use crate::published::{self, Need};
@@ -59,6 +59,7 @@ pub(super) fn export(common: &Common, arguments: Export) -> Result<()> {
         vision: true,
         // A folder's name would make the bytes depend on where the model lies.
         name: model.repository(),
+        end_of_turn: template_worker::end_of_turn(&*model.tensors()),
         force: arguments.force,
         progress: &progress::bytes("exporting"),
     };

@@ -9,7 +9,7 @@ use qconv_format::Provenance;
 use qconv_quantize::{CardBytes, CardPlan, Effort, Job, Quantization, Recipe, Report, Target, WrongCall};
 use serde_json::json;
 
-use super::{Common, free_for, summary};
+use super::{Common, free_for, summary, template_worker};
 use crate::arguments::{Calibrate, CalibrationText, Convert, Quantize};
 use crate::location::Location;
 use crate::output::{Table, note, print_json, warn};
@@ -123,6 +123,7 @@ fn job(
     }
     // Before the hashing, which takes minutes for a large folder.
     recipe.check(&*tensors)?;
+    template_worker::check_text_files(&*tensors)?;
     let default_output = || -> Result<PathBuf> {
         Ok(settings::home()?.join("models").join(format!("{}-{label}", source.name().replace('/', "--"))))
     };

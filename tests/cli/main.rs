@@ -21,6 +21,7 @@ mod main_job;
 mod messages;
 mod overwrites;
 mod peers;
+mod pruned;
 mod publish;
 mod publish_peers;
 mod recipes;

@@ -1,4 +1,4 @@
-//! Chat templates that get round their fuel.
+//! Chat templates that are faulty, or that know more than their configs.
 
 use serde_json::json;
 
@@ -9,7 +9,7 @@ use crate::*;
 fn a_template_that_exhausts_the_memory_or_the_stack_fails_only_its_request() {
     let nested =
         "{% set ns = namespace(a=[]) %}{% for _ in range(20000) %}{% set ns.a = OPEN ns.a CLOSE %}{% endfor %}";
-    let nested = nested.replace("OPEN", &"[".repeat(50)).replace("CLOSE", &"]".repeat(50)) + "{{ ns.a }}";
+    let nested = nested.replace("OPEN", &"[".repeat(50)).replace("CLOSE", &"]".repeat(50)) + "{{ ns.a ~ '' }}";
     let mut faults = vec![
         (nested.as_str(), "crashed its engine"),
         ("{% set ns = namespace() %}{% set ns.a = ns %}{{ ns ~ '' }}", "crashed its engine"),
@@ -49,6 +49,32 @@ fn a_template_that_cannot_be_compiled_is_refused_at_the_start() {
     let endless_chain = format!("{{{{ a{} }}}}", ".a".repeat(2_000_000));
     for (source, cause) in [("{% if %}", "not valid Jinja"), (&endless_chain, "crashed its engine")] {
         fs::write(user.path("tiny/chat_template.jinja"), source).unwrap();
-        user.refused("run tiny --prompt hello", 1, cause);
+        for command in ["run tiny --prompt hello", "convert tiny -o out", "quantize tiny -o out"] {
+            user.refused(command, 1, cause);
+        }
+        assert!(!user.path("out").exists());
     }
+}
+
+#[test]
+fn a_tokenizer_that_cannot_be_read_is_not_converted() {
+    let user = User::with_checkpoint();
+    user.edit("tiny/tokenizer.json", |bytes| bytes.truncate(1000));
+    user.refused("convert tiny -o out", 1, "`tokenizer.json` cannot be read");
+}
+
+#[test]
+fn a_fine_tune_whose_configs_name_only_the_end_of_text_stops_at_the_end_of_its_turn() {
+    let user = User::with_checkpoint();
+    fs::write(user.path("tiny/tokenizer_config.json"), r#"{"eos_token": "<|endoftext|>"}"#).unwrap();
+    fs::write(user.path("tiny/generation_config.json"), r#"{"eos_token_id": 1980}"#).unwrap();
+    let messages = json!([{"role": "user", "content": "What is the capital of France?"}]);
+    let request = json!({"messages": messages, "temperature": 0, "max_tokens": 40, "enable_thinking": false});
+    let choice = Server::start(&user, "tiny").post("chat/completions", &request)["choices"][0].take();
+    let text = choice["message"]["content"].as_str().unwrap();
+    assert!(choice["finish_reason"] == "stop" && text.contains("Paris") && !text.contains("<|"), "{choice}");
+
+    user.run("export tiny -o tiny.gguf");
+    let gguf = qconv_convert::gguf::Gguf::parse(&fs::read(user.path("tiny.gguf")).unwrap()).unwrap().metadata;
+    assert!(gguf.contains(&("tokenizer.ggml.eot_token_id".into(), qconv_convert::gguf::Value::U32(1982))));
 }

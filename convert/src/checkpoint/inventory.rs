@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use anyhow::{Result, bail, ensure};
-use qconv_format::{Architecture, Family, LayerKind, Mtp, Section, TensorSpec};
+use anyhow::{Result, anyhow, bail, ensure};
+use qconv_format::{Architecture, Family, Section, TensorSpec};
 use safetensors::Dtype;
 
 use super::matrix::StoredMatrix;
@@ -61,7 +61,11 @@ impl Inventory {
             (false, true) => warnings.push("config.json declares no MTP head; using the checkpoint's `mtp.*`".into()),
             _ => {}
         }
-        architecture.mtp = has_mtp.then_some(Mtp { layer: LayerKind::Attention });
+        architecture.mtp = None;
+        if has_mtp {
+            *architecture = architecture.clone().with_mtp(self.experts_of_head());
+            architecture.validate().map_err(|error| anyhow!("{error:#}\n{MISMATCH_HINT}"))?;
+        }
         match (architecture.vision, self.first_with_prefix(VISION_PREFIX)) {
             (Some(_), None) => {
                 warnings.push("config.json declares a vision tower without tensors, so the model is text-only".into());
@@ -81,6 +85,11 @@ impl Inventory {
             }
         }
         Ok(())
+    }
+
+    /// The rows of the MTP head's router. The config's number is that of the main layers, which may have been pruned.
+    fn experts_of_head(&self) -> Option<usize> {
+        self.tensors.get(&(names::layer_prefix(Section::Mtp) + names::ROUTER))?.shape.first().copied()
     }
 
     /// A tied matrix may be saved under either name, or both. Returns false if it is two different matrices.

@@ -6,6 +6,7 @@ use qconv_format::{Architecture, Role, Section, TensorSpec};
 
 pub(super) const EMBEDDING: &str = "embed_tokens.weight";
 pub(super) const HEAD: &str = "lm_head.weight";
+pub(super) const ROUTER: &str = "mlp.gate.weight";
 pub(super) const MTP_PREFIX: &str = "mtp.";
 pub(super) const VISION_PREFIX: &str = "visual.";
 
@@ -75,7 +76,7 @@ pub(super) fn expected(architecture: &Architecture, spec: &TensorSpec, layout: E
         Role::Gate => layer(&format!("mlp.{shared}gate_proj.weight")),
         Role::Up => layer(&format!("mlp.{shared}up_proj.weight")),
         Role::Down => layer(&format!("mlp.{shared}down_proj.weight")),
-        Role::Router => layer("mlp.gate.weight"),
+        Role::Router => layer(ROUTER),
         Role::SharedExpertGate => layer("mlp.shared_expert_gate.weight"),
         Role::ExpertGate => return experts(spec, "gate_proj", layout),
         Role::ExpertUp => return experts(spec, "up_proj", layout),

@@ -5,6 +5,7 @@
 mod config;
 mod encode;
 mod schemes;
+mod small_files;
 
 use std::path::Path;
 
@@ -15,6 +16,7 @@ use serde_json::{Map, Value, json};
 
 use crate::ExportOptions;
 use crate::checkpoint::Original;
+use crate::export::refuse_head_with_own_experts;
 use encode::Part;
 
 /// Well below the size at which a hub's plain downloads stop working.
@@ -25,6 +27,7 @@ pub fn export_compressed_tensors(source: &dyn TensorSource, folder: &Path, optio
     let mut architecture = source.architecture().clone();
     architecture.mtp = architecture.mtp.filter(|_| options.mtp);
     architecture.vision = architecture.vision.filter(|_| options.vision);
+    refuse_head_with_own_experts(&architecture, "compressed-tensors")?;
     schemes::check(source, &architecture)?;
     let originals = Original::all(&architecture);
     let config = config::rewrite(source, &architecture, schemes::quantization_config(source, &originals))?;
@@ -37,7 +40,8 @@ pub fn export_compressed_tensors(source: &dyn TensorSource, folder: &Path, optio
     let mut output = ExportFolder::create(folder, &description)?;
     output.add("config.json", format!("{config:#}\n").as_bytes())?;
     for name in MODEL_FILES.into_iter().filter(|name| *name != "config.json") {
-        source.file(name)?.map_or(Ok(()), |bytes| output.add(name, &bytes))?;
+        let file = small_files::file(source, name, &architecture, options.end_of_turn)?;
+        file.map_or(Ok(()), |bytes| output.add(name, &bytes))?;
     }
     let (total, mut done) = (parts.iter().map(|part| part.bytes() as u64).sum(), 0);
     Free::disk_at(folder).require_disk(total, folder)?;

@@ -89,7 +89,7 @@ fn architecture(top: &Fields, text: &Fields, family: Family, has_experts: bool) 
     let hidden_size = text.required("hidden_size")?;
     let attention = attention(text, family, hidden_size)?;
     let declared_context = text.required("max_position_embeddings")?;
-    let rope = rope::parse(text, family, attention.head_size, declared_context)?;
+    let rope = rope::parse(top, text, family, attention.head_size, declared_context)?;
     let context_length = match rope.scaling {
         // Model cards switch YaRN on without raising `max_position_embeddings`.
         Some(RopeScaling::Yarn { factor, original_context }) => {
@@ -111,7 +111,7 @@ fn architecture(top: &Fields, text: &Fields, family: Family, has_experts: bool) 
         rope,
         delta_net: hybrid.then(|| delta_net(text)).transpose()?,
         feed_forward: feed_forward(text, has_experts)?,
-        mtp: has_mtp.then_some(Mtp { layer: LayerKind::Attention }),
+        mtp: has_mtp.then_some(Mtp { layer: LayerKind::Attention, experts: None }),
         vision: vision_config.as_ref().map(vision).transpose()?,
     })
 }

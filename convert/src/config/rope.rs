@@ -5,22 +5,16 @@ use qconv_format::{Family, Rope, RopeScaling};
 
 use super::fields::Fields;
 
-pub(super) fn parse(text: &Fields, family: Family, head_size: usize, context: usize) -> Result<Rope> {
-    let mut settings = text.clone();
-    let mut kind_key = None;
-    // `rope_scaling` wins, because model cards tell people to add it to a config that has the rest.
-    for key in ["rope_parameters", "rope_scaling"] {
-        if let Some(object) = text.object(key)? {
-            settings = object.or(&settings);
-            kind_key = ["rope_type", "type"].into_iter().find(|key| object.has(key)).or(kind_key);
-            // Neither a factor of no kind nor settings per layer type may pass for "no scaling".
-            if object.has("factor") && kind_key.is_none() {
-                object.required::<&str>("rope_type")?;
-            }
-            ensure!(!object.has("full_attention"), object.unsupported("full_attention"));
-        }
-    }
-    let scaling = kind_key.map(|key| scaling(&settings, key, context)).transpose()?.flatten();
+/// `top` is the whole config, and `text` its `text_config` if it has one.
+pub(super) fn parse(top: &Fields, text: &Fields, family: Family, head_size: usize, context: usize) -> Result<Rope> {
+    let (settings, inside) = layered(text, text, context)?;
+    // The instructions for text-only models put YaRN at the top, and people follow them for any model.
+    let (_, outside) = layered(top, &settings, context)?;
+    ensure!(
+        inside.zip(outside).is_none_or(|(inside, outside)| inside == outside),
+        "the rotary scaling at the top differs from the one in `text_config`\nhint: remove one of them"
+    );
+    let scaling = inside.or(outside);
     if family != Family::Qwen35 {
         settings.only("partial_rotary_factor", &[1.0])?;
         let theta = settings.optional("rope_theta")?.unwrap_or(10_000.0);
@@ -35,6 +29,26 @@ pub(super) fn parse(text: &Fields, family: Family, head_size: usize, context: us
         sections: Some(sections.try_into().map_err(|_| settings.unsupported("mrope_section"))?),
         scaling,
     })
+}
+
+/// The rotary settings in `holder`, with `base` for what they leave out, and the scaling that they name.
+fn layered<'a>(holder: &Fields<'a>, base: &Fields<'a>, context: usize) -> Result<(Fields<'a>, Option<RopeScaling>)> {
+    let mut settings = base.clone();
+    let mut kind_key = None;
+    // `rope_scaling` wins, because model cards tell people to add it to a config that has the rest.
+    for key in ["rope_parameters", "rope_scaling"] {
+        if let Some(object) = holder.object(key)? {
+            settings = object.or(&settings);
+            kind_key = ["rope_type", "type"].into_iter().find(|key| object.has(key)).or(kind_key);
+            // Neither a factor of no kind nor settings per layer type may pass for "no scaling".
+            if object.has("factor") && kind_key.is_none() {
+                object.required::<&str>("rope_type")?;
+            }
+            ensure!(!object.has("full_attention"), object.unsupported("full_attention"));
+        }
+    }
+    let scaling = kind_key.map(|key| scaling(&settings, key, context)).transpose()?.flatten();
+    Ok((settings, scaling))
 }
 
 fn scaling(settings: &Fields, kind_key: &str, context: usize) -> Result<Option<RopeScaling>> {

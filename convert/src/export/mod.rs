@@ -7,14 +7,14 @@ use std::borrow::Cow;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow};
-use qconv_format::{ByteProgress, Free, Outcome, Role, Section, TensorSource, TensorSpec};
+use anyhow::{Result, anyhow, bail};
+use qconv_format::{Architecture, ByteProgress, Free, Outcome, Role, Section, TensorSource, TensorSpec};
 use qconv_kernels::{DType, blocks};
 
 use crate::config::without_bom;
 use crate::gguf::{self, Metadata, TensorInfo, Value};
 pub(crate) use keys::language_model as language_model_keys;
-pub(crate) use tokenizer::{LLAMA3_WORDS, QWEN2_WORDS, QWEN35_WORDS};
+pub(crate) use tokenizer::LLAMA3_WORDS;
 
 #[derive(Clone)]
 pub struct ExportOptions<'a> {
@@ -24,6 +24,8 @@ pub struct ExportOptions<'a> {
     pub vision: bool,
     /// The model's `general.name`.
     pub name: Option<String>,
+    /// The token with which the chat template ends a turn, which the model's configs may not name as a stop.
+    pub end_of_turn: Option<u32>,
     /// Whether to replace a different file that is in the way.
     pub force: bool,
     pub progress: ByteProgress<'a>,
@@ -31,7 +33,7 @@ pub struct ExportOptions<'a> {
 
 impl Default for ExportOptions<'_> {
     fn default() -> Self {
-        Self { mtp: true, vision: true, name: None, force: false, progress: &|_, _| {} }
+        Self { mtp: true, vision: true, name: None, end_of_turn: None, force: false, progress: &|_, _| {} }
     }
 }
 
@@ -74,11 +76,17 @@ pub fn mmproj_path(path: &Path) -> PathBuf {
 fn plan(source: &dyn TensorSource, path: &Path, options: &ExportOptions) -> Result<Vec<FilePlan>> {
     let mut architecture = source.architecture().clone();
     architecture.mtp = architecture.mtp.filter(|_| options.mtp);
+    refuse_head_with_own_experts(&architecture, "GGUF")?;
     let (vision_specs, specs): (Vec<_>, Vec<_>) =
         architecture.tensors().into_iter().partition(|spec| spec.section == Section::Vision);
     let general = |specs: &[TensorSpec]| keys::general(options.name.as_deref(), main_type(source, specs));
     let sampling = keys::sampling(&json_file(source, "generation_config.json")?);
-    let metadata = [keys::language_model(&architecture)?, general(&specs), sampling, tokenizer::keys(source)?];
+    let metadata = [
+        keys::language_model(&architecture)?,
+        general(&specs),
+        sampling,
+        tokenizer::keys(source, options.end_of_turn)?,
+    ];
     let rope_factors = keys::rope_factors(&architecture.rope);
     let metadata = metadata.into_iter().flatten().collect();
     let mut plans = vec![FilePlan { path: path.to_owned(), metadata, rope_factors, specs }];
@@ -96,6 +104,15 @@ fn plan(source: &dyn TensorSource, path: &Path, options: &ExportOptions) -> Resu
         });
     }
     Ok(plans)
+}
+
+/// The other engines build the MTP head with as many experts as the model's layers have.
+pub(crate) fn refuse_head_with_own_experts(architecture: &Architecture, format: &str) -> Result<()> {
+    let Some(count) = architecture.mtp.and_then(|mtp| mtp.experts) else { return Ok(()) };
+    bail!(
+        "this model cannot be exported to {format}: its MTP head has {count} experts and its layers another number, \
+         which only qconv can run\nhint: `qconv export --no-mtp` leaves the head out"
+    )
 }
 
 struct FilePlan {

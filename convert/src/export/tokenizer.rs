@@ -3,15 +3,12 @@
 use std::collections::HashMap;
 
 use anyhow::{Result, bail, ensure};
-use qconv_format::TensorSource;
+use qconv_format::{QWEN2_WORDS, QWEN35_WORDS, Splitting, TensorSource};
 use serde_json::Value as Json;
 
 use super::{json_file, prefixed, unsupported};
 use crate::gguf::{Metadata, Value};
 
-pub const QWEN35_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
-pub const QWEN2_WORDS: &str =
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 pub const LLAMA3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// llama.cpp stops at these without being told.
@@ -25,15 +22,20 @@ enum TokenType {
     Unused = 5,
 }
 
-pub fn keys(source: &dyn TensorSource) -> Result<Metadata> {
-    let (tokenizer, config) = (json_file(source, "tokenizer.json")?, json_file(source, "tokenizer_config.json")?);
+pub fn keys(source: &dyn TensorSource, end_of_turn: Option<u32>) -> Result<Metadata> {
+    let mut tokenizer = json_file(source, "tokenizer.json")?;
+    let config = json_file(source, "tokenizer_config.json")?;
     ensure!(!tokenizer.is_null(), "the model has no `tokenizer.json`\nhint: add it to the checkpoint's folder");
+    if let Some(splitting) = Splitting::prescribed(source.architecture().family, &config, &tokenizer["pre_tokenizer"]) {
+        tokenizer["normalizer"] = splitting.normalizer;
+        tokenizer["pre_tokenizer"] = splitting.pre_tokenizer;
+    }
     let pre = splitting_name(&tokenizer)?;
     let vocabulary = Vocabulary::read(&tokenizer, &config, source.architecture().vocab_size)?;
     let mut keys = vec![("ggml.model", "gpt2".into()), ("ggml.pre", pre.into())];
     keys.extend(vocabulary.keys());
     keys.push(("ggml.merges", Value::Strings(merges(&tokenizer["model"]["merges"])?)));
-    keys.extend(special_tokens(source, &tokenizer, &config, &vocabulary)?);
+    keys.extend(special_tokens(source, &tokenizer, &config, &vocabulary, end_of_turn)?);
     keys.extend(templates(source, &config)?);
     Ok(prefixed("tokenizer", keys))
 }
@@ -181,6 +183,7 @@ fn special_tokens(
     tokenizer: &Json,
     config: &Json,
     vocabulary: &Vocabulary,
+    end_of_turn: Option<u32>,
 ) -> Result<Vec<(&'static str, Value)>> {
     let (generation, model) = (json_file(source, "generation_config.json")?, json_file(source, "config.json")?);
     // Every id that the model's files give a role, the tokenizer's own first.
@@ -195,10 +198,15 @@ fn special_tokens(
     let bos = before.or(ids("bos").first().copied());
     let mut stops = ids("eos");
     // llama.cpp would take token 11 as the end of a reply.
-    let eos = *stops.first().ok_or_else(|| unsupported("none of its files names an end-of-text token"))?;
+    let eos = stops.first().copied().or(end_of_turn);
+    let eos = eos.ok_or_else(|| unsupported("none of its files names an end-of-text token"))?;
     stops.retain(|&id| id != eos && !WELL_KNOWN_STOPS.contains(&vocabulary.text(id).unwrap_or_default()));
     stops.sort_unstable();
     stops.dedup();
+    if let Some(end_of_turn) = end_of_turn.filter(|&id| id != eos) {
+        stops.retain(|&id| id != end_of_turn);
+        stops.insert(0, end_of_turn);
+    }
     let named = [
         ("ggml.bos_token_id", bos),
         ("ggml.eos_token_id", Some(eos)),

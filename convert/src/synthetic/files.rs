@@ -1,9 +1,9 @@
 //! The tokenizer and chat template of a synthetic model.
 
-use qconv_format::Family;
+use qconv_format::{Family, QWEN2_WORDS, QWEN35_WORDS};
 use serde_json::{Map, Value, json};
 
-use crate::export::{LLAMA3_WORDS, QWEN2_WORDS, QWEN35_WORDS};
+use crate::export::LLAMA3_WORDS;
 
 const SPECIAL_TOKENS: [&str; 3] = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"];
 

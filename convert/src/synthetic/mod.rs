@@ -39,7 +39,7 @@ pub fn tiny(family: Family) -> Architecture {
         },
         delta_net: hybrid.then_some(DeltaNet { key_heads: 2, value_heads: 6, head_size: 128, conv_kernel: 4 }),
         feed_forward: FeedForward::Dense { width: 512 },
-        mtp: hybrid.then_some(Mtp { layer: Full }),
+        mtp: hybrid.then_some(Mtp { layer: Full, experts: None }),
         vision: None,
     }
 }

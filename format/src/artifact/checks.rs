@@ -11,10 +11,11 @@ use serde::Deserialize;
 
 use super::checksums::{is_hash, is_plain_name};
 use super::{CHECKSUMS_FILE, MANIFEST_FILE, RESTORE_HINT, SIGNATURE_FILE};
-use crate::{FORMAT_VERSION, Manifest, Role, TensorSpec};
+use crate::{Architecture, FORMAT_VERSION, Manifest, Role, TensorSpec};
 
-/// Version 1 defines no optional feature.
-const KNOWN_FEATURES: [&str; 0] = [];
+/// The MTP head has its own number of experts.
+const MTP_EXPERTS: &str = "mtp_experts";
+const KNOWN_FEATURES: [&str; 1] = [MTP_EXPERTS];
 const MAX_SMALL_FILE_BYTES: u64 = 256 << 20;
 /// Far above any model, and low enough that no sum of sizes or weights overflows.
 const MAX_TOTAL_BYTES: u128 = 1 << 56;
@@ -66,6 +67,11 @@ impl Needs {
         ensure!(unknown.is_empty(), "`{folder}` requires features that this qconv lacks: {unknown:?}\n{hint}");
         Ok(())
     }
+}
+
+/// A manifest's `requires`.
+pub fn required_features(architecture: &Architecture) -> Vec<String> {
+    architecture.mtp.and_then(|mtp| mtp.experts).map(|_| MTP_EXPERTS.into()).into_iter().collect()
 }
 
 pub fn check_type(spec: &TensorSpec, dtype: DType) -> Result<()> {

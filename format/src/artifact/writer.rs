@@ -145,7 +145,7 @@ impl ArtifactWriter {
         };
         let manifest = Manifest {
             format_version: FORMAT_VERSION,
-            requires: Vec::new(),
+            requires: super::checks::required_features(&architecture),
             architecture,
             provenance,
             quality,

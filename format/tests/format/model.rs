@@ -32,7 +32,7 @@ fn architecture() -> Architecture {
         rope: Rope { dims: 8, theta: 1e4, sections: Some([2, 1, 1]), scaling: None },
         delta_net: Some(DeltaNet { key_heads: 1, value_heads: 1, head_size: 32, conv_kernel: 4 }),
         feed_forward: FeedForward::Experts { count: 2, active: 1, width: 32, shared_width: 32 },
-        mtp: Some(Mtp { layer: LayerKind::Attention }),
+        mtp: Some(Mtp { layer: LayerKind::Attention, experts: None }),
         vision: Some(Vision {
             depth: 1,
             width: 8,

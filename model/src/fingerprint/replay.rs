@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use anyhow::{Result, ensure};
-use qconv_format::{Architecture, FeedForward, Fingerprint, LayerSummary, TopLogits};
+use qconv_format::{Architecture, FeedForward, Fingerprint, LayerSummary, Section, TopLogits};
 use qconv_kernels::{Device, KvType, Matrix, PAGE_TOKENS};
 
 use super::{SCORED, last_rows, summarize, summarize_rows};
@@ -166,16 +166,18 @@ fn nudge(values: &mut [f32], seed: u64) {
 fn fits(recorded: &Fingerprint, architecture: &Architecture) -> bool {
     let length = recorded.tokens.len();
     let known = |tokens: &[u32]| tokens.iter().all(|&token| (token as usize) < architecture.vocab_size);
-    let layer_fits = |layer: &LayerSummary, rows: usize| match architecture.feed_forward {
+    let layer_fits = |layer: &LayerSummary, network, rows: usize| match network {
         FeedForward::Dense { .. } => layer.experts.is_empty(),
         FeedForward::Experts { count, active, .. } => {
             layer.experts.len() == rows * active && layer.experts.iter().all(|&expert| (expert as usize) < count)
         }
     };
+    let head_fits = |layer| layer_fits(layer, architecture.feed_forward_in(Section::Mtp), length - 1);
     (SCORED + 1..=1024).contains(&length)
         && known(&recorded.tokens)
         && recorded.layers.len() == architecture.layers.len()
-        && recorded.layers.iter().all(|layer| layer_fits(layer, length))
-        && recorded.mtp_layer.as_ref().map_or(architecture.mtp.is_none(), |layer| layer_fits(layer, length - 1))
+        && recorded.layers.iter().all(|layer| layer_fits(layer, architecture.feed_forward, length))
+        // A head that is not loaded is not replayed.
+        && (architecture.mtp.is_none() || recorded.mtp_layer.as_ref().is_some_and(head_fits))
         && recorded.logits.iter().chain(&recorded.mtp_logits).all(|top| known(&top.tokens))
 }

@@ -1,11 +1,17 @@
 //! What no config says about a model, and its template shows when it renders a small conversation.
 
+use qconv_format::TensorSource;
 use serde_json::{Map, json};
 
 use super::{ChatTemplate, Conversation, THINK_CLOSE, THINK_OPEN, Tokenizer};
 
 const ANSWER: &str = "Forty-two";
 const TURNS: [(&str, &str); 3] = [("user", "How many?"), ("assistant", ANSWER), ("user", "Why?")];
+
+/// The model's [end of turn](ChatTemplate::end_of_turn), if it has a tokenizer and a template that work.
+pub fn end_of_turn(source: &dyn TensorSource) -> Option<u32> {
+    ChatTemplate::from_source(source).ok()??.end_of_turn(&Tokenizer::from_source(source).ok()?)
+}
 
 impl ChatTemplate {
     /// Whether the model reasons before it answers when no option says otherwise.

@@ -9,6 +9,7 @@ mod isolation;
 mod jinja;
 mod pieces;
 mod python;
+mod settings;
 mod template;
 mod tokenizer;
 mod vocabulary;
@@ -18,6 +19,7 @@ use anyhow::{Result, anyhow};
 use qconv_format::TensorSource;
 use serde_json::Value;
 
+pub use habits::end_of_turn;
 pub use isolation::isolate_templates;
 pub use template::{ChatTemplate, Conversation};
 pub use tokenizer::{Tokenizer, TooManyTokens};

@@ -1,9 +1,8 @@
-//! Text to token ids and back. The `tokenizers` crate is used here and in `vocabulary` only.
+//! Text to token ids and back.
 
 use aho_corasick::AhoCorasick;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use qconv_format::TensorSource;
-use serde_json::Value;
 use tokenizers::normalizer::Range::Normalized;
 use tokenizers::{
     AddedToken, Model, NormalizedString, Normalizer, OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer,
@@ -11,7 +10,8 @@ use tokenizers::{
 };
 
 use super::pieces::pieces;
-use super::{ChatTemplate, named_token, read_json, vocabulary};
+use super::settings::{add_configured_tokens, leading_token, prescribe_splitting, stop_tokens};
+use super::{ChatTemplate, read_json, vocabulary};
 
 /// Stands for the text before a piece, so that the piece does not get the space that SentencePiece puts at a start.
 const EARLIER_TEXT: char = '\u{FFFF}';
@@ -52,6 +52,9 @@ impl Tokenizer {
             anyhow!("the model's `tokenizer.json` cannot be read: {error}\nhint: download the model again")
         })?;
         let config = read_json(source, "tokenizer_config.json")?;
+        // A trainer leaves its padding in the file.
+        inner.with_padding(None);
+        prescribe_splitting(&mut inner, source.architecture().family, &config)?;
         add_configured_tokens(&mut inner, &config)?;
         let added: Vec<_> = inner.get_added_vocabulary().get_added_tokens_decoder().values().cloned().collect();
         Ok(Self {
@@ -218,51 +221,4 @@ impl Tokenizer {
 fn ids_of(text: &PreTokenizedString) -> Vec<u32> {
     let splits = text.get_splits(OffsetReferential::Normalized, OffsetType::None);
     splits.into_iter().flat_map(|(_, _, tokens)| tokens.iter().flatten()).map(|token| token.id).collect()
-}
-
-/// Adds the tokens that only `tokenizer_config.json` lists, in the order of their ids as transformers does.
-fn add_configured_tokens(tokenizer: &mut tokenizers::Tokenizer, config: &Value) -> Result<()> {
-    let mut missing = Vec::new();
-    for (id, token) in config["added_tokens_decoder"].as_object().into_iter().flatten() {
-        let (Ok(id), Some(content)) = (id.parse::<u32>(), token["content"].as_str()) else {
-            bail!("added token `{id}` in `tokenizer_config.json` is malformed\nhint: download the model again");
-        };
-        if !tokenizer.get_added_vocabulary().get_vocab().contains_key(content) {
-            let flag = |name: &str| token[name] == true;
-            let added = AddedToken::from(content, flag("special")).normalized(flag("normalized"));
-            missing.push((id, added.lstrip(flag("lstrip")).rstrip(flag("rstrip")).single_word(flag("single_word"))));
-        }
-    }
-    missing.sort_by_key(|(id, _)| *id);
-    let added = tokenizer.add_tokens(missing.into_iter().map(|(_, token)| token));
-    added.map(drop).map_err(|error| anyhow!("cannot add the tokens of `tokenizer_config.json`: {error}"))
-}
-
-/// The token that opens a raw prompt: the config decides, and otherwise the tokenizer's post-processor.
-fn leading_token(tokenizer: &tokenizers::Tokenizer, config: &Value) -> Option<u32> {
-    match config["add_bos_token"].as_bool() {
-        Some(true) => tokenizer.token_to_id(named_token(config, "bos_token")?),
-        Some(false) => None,
-        None => {
-            let first = |with_added| tokenizer.encode_fast("a", with_added).ok()?.get_ids().first().copied();
-            first(true).filter(|&id| Some(id) != first(false))
-        }
-    }
-}
-
-/// No single file is complete: Qwen3.5's config omits the end-of-turn token, and its small models have no
-/// generation config.
-fn stop_tokens(source: &dyn TensorSource, tokenizer: &tokenizers::Tokenizer, config: &Value) -> Result<Vec<u32>> {
-    let model = read_json(source, "config.json")?;
-    let generation = read_json(source, "generation_config.json")?;
-    let mut ids: Vec<u32> = [&model, &model["text_config"], &generation]
-        .map(|file| &file["eos_token_id"])
-        .into_iter()
-        .flat_map(|ids| ids.as_array().map_or(std::slice::from_ref(ids), Vec::as_slice))
-        .filter_map(|id| id.as_u64()?.try_into().ok())
-        .chain(named_token(config, "eos_token").and_then(|text| tokenizer.token_to_id(text)))
-        .collect();
-    ids.sort_unstable();
-    ids.dedup();
-    Ok(ids)
 }

@@ -5,6 +5,7 @@ mod limits;
 mod tags;
 mod template;
 mod tokenizer;
+mod transformers;
 
 use std::borrow::Cow;
 use std::collections::HashMap;

@@ -109,11 +109,16 @@ fn sentence_pieces_fall_back_to_bytes_and_prompts_begin_with_bos() {
         "model": {"type": "BPE", "byte_fallback": true, "merges": ["▁ a"],
                   "vocab": {"<s>": 0, "<0xC3>": 1, "<0xA9>": 2, "▁": 3, "a": 4, "▁a": 5}},
     });
-    let files = Files::of(&fixture()).with("tokenizer.json", file);
+    let files = Files::of(&fixture()).with("tokenizer.json", &file);
     let tokenizer = Tokenizer::from_source(&files).unwrap();
     assert_eq!(tokenizer.encode_prompt("aé a").unwrap(), [0, 5, 1, 2, 5]);
     assert_eq!(tokenizer.encode_prompt("<s>a").unwrap(), [0, 4]);
     assert_eq!(tokenizer.decode(&[4, 1, 2, 5]), "aé a");
+    let mut padded = file;
+    padded["padding"] =
+        json!({"strategy": {"Fixed": 8}, "direction": "Left", "pad_id": 3, "pad_type_id": 0, "pad_token": "▁"});
+    let files = files.with("tokenizer.json", padded);
+    assert_eq!(files.tokenizer().encode_prompt("a").unwrap(), [0, 5]);
     let files = files.with("tokenizer_config.json", json!({"add_bos_token": false}));
     assert_eq!(Tokenizer::from_source(&files).unwrap().encode_prompt("a").unwrap(), [5]);
 }

@@ -7,6 +7,7 @@ mod damage;
 mod extremes;
 mod idle;
 mod imatrix;
+mod pruned;
 mod quality;
 mod resume;
 mod room;

@@ -9,6 +9,7 @@ use qconv_hub::{CARD_FILE, Card, HubConfig, Licence, RepoId};
 use qconv_quantize::built_in_calibration_sha256;
 
 use crate::arguments::Publish;
+use crate::commands::template_worker;
 use crate::output::warn;
 use crate::progress;
 use crate::source::pinned;
@@ -36,7 +37,10 @@ pub(super) fn assemble(
         let name = repo.or(base_model.as_ref()).map_or("model", RepoId::name);
         let path = scratch.join(format!("{}.gguf", if name.starts_with('_') { "model" } else { name }));
         let (name, progress) = (provenance.repository.clone(), &progress::bytes("exporting"));
-        for file in export_gguf(artifact, path, ExportOptions { name, progress, ..ExportOptions::default() })? {
+        let end_of_turn = template_worker::end_of_turn(artifact);
+        for file in
+            export_gguf(artifact, path, ExportOptions { name, end_of_turn, progress, ..ExportOptions::default() })?
+        {
             companions.push(ReleaseFile::read(&file.path)?);
         }
     }

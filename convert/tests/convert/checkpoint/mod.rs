@@ -1,3 +1,4 @@
+mod as_left;
 mod bad_input;
 mod canonical;
 mod config;

@@ -1,5 +1,6 @@
 //! GGUF in and out: the container, importance matrices and exported models.
 
+mod as_left;
 mod compressed;
 mod container;
 mod foreign;

@@ -100,8 +100,9 @@ fn a_tokenizer_that_gguf_cannot_describe_is_refused() {
         ("/model/vocab", "again", json!(3), "twice"),
         ("/added_tokens/0", "rstrip", json!(true), "`rstrip`"),
     ] {
-        let edited =
-            model(Family::Qwen2).with_json("tokenizer.json", |json| json.pointer_mut(place).unwrap()[field] = value);
+        let edited = model(Family::Qwen3)
+            .with_json("tokenizer_config.json", |json| json["tokenizer_class"] = json!("PreTrainedTokenizerFast"))
+            .with_json("tokenizer.json", |json| json.pointer_mut(place).unwrap()[field] = value);
         refused(edited.keys(), cause);
     }
     let mut model = model(Family::Qwen2);
