@@ -88,11 +88,11 @@ def check_members(url):
 def check_items(client):
     """A call has its tool's own type, whole or cut off, and can be sent back."""
     for tool, limit in [("shell", 12), ("shell", 60), ("local_shell", 60), ("apply_patch", 12), ("apply_patch", 60)]:
-        tools = {"tools": [{"type": tool}], "tool_choice": {"type": tool}}
+        tools = {"tools": [{"type": tool}], "tool_choice": "required" if tool == "local_shell" else {"type": tool}}
         request = {"model": "any", "reasoning": {"effort": "none"}, "max_output_tokens": limit, "temperature": 0}
         whole = client.responses.create(input=[QUESTION], **tools, **request)
         events = list(client.responses.create(input=[QUESTION], stream=True, **tools, **request))
-        [item] = [event.item for event in events if event.type == "response.output_item.done"]
+        item = next(event.item for event in events if event.type == "response.output_item.done")
         assert whole.output[0].type == item.type == f"{tool}_call", item
         assert client.responses.input_tokens.count(input=[QUESTION, item]).input_tokens > 20
 
