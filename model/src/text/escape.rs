@@ -106,7 +106,7 @@ impl<'a> Escaper<'a> {
     }
 
     /// Qwen's templates take a user message that is wholly wrapped in `<tool_response>` for a tool's result, as clients
-    /// that write the calls' format themselves send it. That one pair stays tokens.
+    /// that write the calls' format themselves send it. That pair stays tokens, and so do those between several results.
     fn restore_wrapping(&self, content: &mut Value) {
         let mut texts = match content {
             Value::String(text) => vec![text],
@@ -124,6 +124,9 @@ impl<'a> Escaper<'a> {
         texts[last].replace_range(end - close.len()..end, RESULT_CLOSE);
         let start = texts[0].len() - texts[0].trim_start_matches(is_space).len();
         texts[0].replace_range(start..start + open.len(), RESULT_OPEN);
+        for text in texts {
+            *text = text.replace(&format!("{close}\n{open}"), &format!("{RESULT_CLOSE}\n{RESULT_OPEN}"));
+        }
     }
 
     fn object(&self, fields: &Map<String, Value>, origin: impl Fn(&str) -> Origin) -> Map<String, Value> {

@@ -59,6 +59,8 @@ fn check_wrapped_results(files: &Files) {
         after_question(json!("\n<tool_response>a</tool_response><think><tool_response></tool_response> ")),
         pair
     );
+    let two = "<tool_response>\na\n</tool_response>\n<tool_response>\nb\n</tool_response>";
+    assert_eq!(after_question(json!(two)), pair.repeat(2));
     let parts = json!([{"text": "<tool_response>"}, {"type": "image"}, {"text": "</tool_response>"}]);
     assert_eq!(after_question(parts), pair);
     assert_eq!(after_question(json!("<tool_response>a</tool_response> What is this?")), "");

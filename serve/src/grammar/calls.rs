@@ -1,6 +1,6 @@
 //! The rules for one tool call, from after `<tool_call>` and its line break.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use serde_json::{Value, json};
 
 use super::rules::{Rules, alternatives, literal};
@@ -86,12 +86,15 @@ fn parameters(rules: &mut Rules, tool: &Tool) -> Result<String> {
     if let Some(keyword) = JOINT_KEYWORDS.iter().find(|&keyword| object.get(keyword).is_some()) {
         bail!("`{keyword}` is not supported at the top of a tool's schema");
     }
+    let types = object["type"].as_array().map_or(std::slice::from_ref(&object["type"]), Vec::as_slice);
+    ensure!(types.iter().any(|kind| kind.is_null() || kind == "object"), "the `type` at the top is not `object`");
     let required: Vec<&str> = object["required"].as_array().into_iter().flatten().filter_map(Value::as_str).collect();
     let listed = object["properties"].as_object().into_iter().flatten().map(|(name, schema)| (name.as_str(), schema));
     let other = object.get("additionalProperties").unwrap_or(&Value::Bool(true));
     let unlisted = required.iter().filter(|&name| object["properties"].get(name).is_none()).map(|&name| (name, other));
     let mut sequence = Vec::new();
     for (name, property) in listed.chain(unlisted) {
+        ensure!(name.trim() == name && !name.contains('>'), "the model's form of a call cannot name `{name}`");
         let value =
             rules.once(format!("{} {property}", tool.name()), |rules| match Spelling::of(&whole, property) {
                 Spelling::Text => Ok("VALUE".into()),

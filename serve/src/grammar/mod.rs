@@ -8,7 +8,7 @@ mod schema;
 mod tests;
 mod vocabulary;
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use std::thread;
 
 use anyhow::anyhow;
@@ -18,8 +18,8 @@ use qconv_model::Tokenizer;
 pub(crate) use calls::CallForm;
 use rules::Rules;
 
-use crate::reply::{CALL_OPEN, arguments_schema};
-use crate::request::{Format, Tool, Tools};
+use crate::reply::{CALL_OPEN, Enforced, arguments_schema};
+use crate::request::{Format, Tool, ToolKind, Tools};
 use crate::{ErrorKind, RequestError};
 
 /// The compiler follows a chain of `$ref`s by recursion, so its stack must hold the longest that a schema has room for.
@@ -34,8 +34,8 @@ pub(crate) struct Compiler {
 
 pub(crate) struct Grammar {
     pub matcher: Matcher,
-    /// For each offered tool, whether its arguments are held to its schema.
-    pub exact_tools: Vec<bool>,
+    /// For each offered tool.
+    pub tools: Vec<Enforced>,
     /// The field that asked for it.
     pub field: String,
 }
@@ -58,7 +58,9 @@ impl Compiler {
         let attempt = |is_exact: &dyn Fn(&Tool) -> bool| {
             let exact_tools: Vec<bool> = tools.offered.iter().map(is_exact).collect();
             let matcher = self.matcher(self.rules(format, tools, &exact_tools)?)?;
-            anyhow::Ok(Some(Grammar { matcher, exact_tools, field: field.into() }))
+            let enforced = |(tool, exact): (&Tool, bool)| self.enforced(tool, exact && tools.may_call(tool));
+            let tools = tools.offered.iter().zip(exact_tools).map(enforced).collect::<anyhow::Result<_>>()?;
+            anyhow::Ok(Some(Grammar { matcher, tools, field: field.into() }))
         };
         // A forced call is mostly a way to get structured data, so it keeps to its schema where that can be done.
         if tools.required
@@ -75,6 +77,20 @@ impl Compiler {
                 None => refusal(field, &format!("{error:#}")),
             }
         })
+    }
+
+    fn enforced(&self, tool: &Tool, is_exact: bool) -> anyhow::Result<Enforced> {
+        let (ToolKind::Custom(Some(language)), true) = (&tool.kind, is_exact) else {
+            return Ok(if is_exact { Enforced::Schema } else { Enforced::Nothing });
+        };
+        let mut rules = Rules::default();
+        let start = rules.language(language)?;
+        rules.define("start", &start);
+        let matcher = Mutex::new(self.matcher(rules)?);
+        Ok(Enforced::Input(Arc::new(move |text| {
+            let matcher = matcher.lock().unwrap_or_else(PoisonError::into_inner).deep_clone();
+            accepts(matcher, text).unwrap_or(false)
+        })))
     }
 
     fn alone(&self, tool: &Tool) -> anyhow::Result<Matcher> {
@@ -122,12 +138,17 @@ impl Compiler {
     }
 }
 
+fn accepts(mut matcher: Matcher, text: &str) -> anyhow::Result<bool> {
+    let tokens = matcher.tok_env()?.tok_trie().greedy_tokenize(text.as_bytes());
+    Ok(matcher.try_consume_tokens(&tokens)? == tokens.len() && matcher.is_accepting()?)
+}
+
 pub(crate) fn refusal(field: &str, reason: &str) -> RequestError {
     let mut lines = reason.lines();
     let first = lines.next().unwrap_or_default();
     // The fault in a regular expression is named below a drawing of its place.
     let cause = lines.find_map(|line| line.strip_prefix("error:")).unwrap_or_default();
-    let hint = "correct or simplify it; a schema that is not `strict` is enforced as far as it can be";
+    let hint = "correct or simplify it; a JSON schema that is not `strict` is enforced as far as it can be";
     let message = format!("`{field}` cannot be enforced: {first:.300}{cause:.200}\nhint: {hint}");
     RequestError::new(ErrorKind::Invalid, Some(field), message)
 }

@@ -17,7 +17,7 @@ pub(crate) use reasoning::{ReasoningSplitter, THINK_CLOSE, THINK_OPEN};
 pub(crate) use schema::arguments_schema;
 pub(crate) use spelling::Spelling;
 use stop::StopFilter;
-pub(crate) use tool_calls::{CALL_CLOSE, CALL_OPEN, FUNCTION_OPEN, ToolCallParser};
+pub(crate) use tool_calls::{CALL_CLOSE, CALL_OPEN, Enforced, FUNCTION_OPEN, ToolCallParser};
 use utf8::Utf8Decoder;
 
 #[derive(Clone)]

@@ -21,6 +21,18 @@ const PARAMETER_CLOSE: &str = "</parameter>";
 const VALUE_ENDS: [(&str, &[&str]); 2] =
     [(PARAMETER_CLOSE, &[PARAMETER_OPEN, FUNCTION_CLOSE, CALL_CLOSE]), (FUNCTION_CLOSE, &[CALL_CLOSE])];
 
+/// A grammar may also end its text with the token that closes the call.
+const INPUT_ENDS: [(&str, &[&str]); 3] = [VALUE_ENDS[0], VALUE_ENDS[1], (CALL_CLOSE, &[""])];
+
+/// What a grammar holds a tool's arguments to.
+#[derive(Clone)]
+pub(crate) enum Enforced {
+    Nothing,
+    Schema,
+    /// A custom tool's own grammar, which this tests a text against.
+    Input(Arc<dyn Fn(&str) -> bool + Send + Sync>),
+}
+
 #[derive(Clone)]
 enum State {
     Text,
@@ -38,6 +50,11 @@ enum State {
         types: Types,
         has_begun: bool,
     },
+    /// In a value that has its own grammar, which does not end before the byte `searched`.
+    Input {
+        tool: Option<usize>,
+        searched: usize,
+    },
     /// After a call, where its closing tag, a late end of the reasoning and white space are dropped.
     Closed,
 }
@@ -45,8 +62,8 @@ enum State {
 #[derive(Clone)]
 pub(crate) struct ToolCallParser {
     tools: Arc<[Value]>,
-    /// For each tool, whether a grammar holds its arguments to its schema.
-    exact: Vec<bool>,
+    /// For each tool, unless the reply has no grammar.
+    enforced: Vec<Enforced>,
     parallel: bool,
     state: State,
     held: String,
@@ -61,7 +78,7 @@ impl ToolCallParser {
     pub fn new(tools: Arc<[Value]>, parallel: bool) -> Self {
         Self {
             tools,
-            exact: Vec::new(),
+            enforced: Vec::new(),
             parallel,
             state: State::Text,
             held: String::new(),
@@ -71,8 +88,12 @@ impl ToolCallParser {
         }
     }
 
-    pub fn with_exact(self, exact: Vec<bool>) -> Self {
-        Self { exact, ..self }
+    pub fn with_enforced(self, enforced: Vec<Enforced>) -> Self {
+        Self { enforced, ..self }
+    }
+
+    fn enforced(&self, tool: Option<usize>) -> &Enforced {
+        tool.and_then(|tool| self.enforced.get(tool)).unwrap_or(&Enforced::Nothing)
     }
 
     /// The new text outside calls, and the new pieces of calls. A call that is cut off stays unfinished JSON, so
@@ -86,6 +107,7 @@ impl ToolCallParser {
                 State::Function { tool, is_first } => self.function(tool, is_first),
                 State::Value { tool, types, has_begun: false } => self.begin_value(tool, types),
                 State::Value { tool, types, has_begun: true } => self.value(tool, &types, is_last),
+                State::Input { tool, searched } => self.input(tool, searched, is_last),
                 State::Closed => self.closed(),
             };
             let Some(next) = next else { break };
@@ -100,7 +122,7 @@ impl ToolCallParser {
 
     /// Whether there are calls, and none is unfinished.
     pub fn has_whole_calls(&self) -> bool {
-        self.calls > 0 && !matches!(self.state, State::Function { .. } | State::Value { .. })
+        self.calls > 0 && !matches!(self.state, State::Function { .. } | State::Value { .. } | State::Input { .. })
     }
 
     fn outside(&mut self, is_last: bool) -> Option<State> {
@@ -152,7 +174,7 @@ impl ToolCallParser {
         }
         let (name, rest) = rest.split_once('>')?;
         let parameters = tool.map_or(&Value::Null, |tool| &self.tools[tool]["function"]["parameters"]);
-        let is_exact = tool.is_some_and(|tool| self.exact.get(tool) == Some(&true));
+        let is_exact = matches!(self.enforced(tool), Enforced::Schema);
         let types = if is_exact { Types::exact(parameters, name.trim()) } else { Types::of(parameters, name.trim()) };
         let (comma, quote) = (if is_first { "" } else { ", " }, if types.is_only_string() { "\"" } else { "" });
         let key = format!("{comma}{}: {quote}", Value::from(name.trim()));
@@ -166,11 +188,31 @@ impl ToolCallParser {
         if self.held.chars().next()? == '\n' {
             self.held.remove(0);
         }
-        Some(State::Value { tool, types, has_begun: true })
+        Some(match self.enforced(tool) {
+            Enforced::Input(_) => State::Input { tool, searched: 0 },
+            _ => State::Value { tool, types, has_begun: true },
+        })
+    }
+
+    /// A grammar can take closing tags, or the line break before them, for its own text. So the value ends at the first
+    /// tag before which it fits.
+    fn input(&mut self, tool: Option<usize>, searched: usize, is_last: bool) -> Option<State> {
+        let Enforced::Input(fits) = self.enforced(tool) else { return None };
+        let (length, true) = value_end(&self.held[searched..], &INPUT_ENDS, is_last) else { return None };
+        let end = searched + length;
+        let text = &self.held[..end];
+        let Some(input) = text.strip_suffix('\n').into_iter().chain([text]).find(|input| fits(input)) else {
+            return Some(State::Input { tool, searched: end + 1 });
+        };
+        let json = Value::from(input).to_string();
+        self.held.drain(..end);
+        // The key came with the opening quote.
+        self.add_arguments(&json[1..]);
+        Some(State::Function { tool, is_first: false })
     }
 
     fn value(&mut self, tool: Option<usize>, types: &Types, is_last: bool) -> Option<State> {
-        let (end, is_whole) = value_end(&self.held, is_last);
+        let (end, is_whole) = value_end(&self.held, &VALUE_ENDS, is_last);
         let value = &self.held[..end];
         let value = value.strip_suffix('\n').unwrap_or(value);
         let json = match (types.is_only_string(), is_whole) {
@@ -210,9 +252,9 @@ impl ToolCallParser {
 }
 
 /// How much of `text` is certainly the value, and whether the value ends there.
-fn value_end(text: &str, is_last: bool) -> (usize, bool) {
+fn value_end(text: &str, ends: &[(&str, &[&str])], is_last: bool) -> (usize, bool) {
     for (at, _) in text.match_indices('<') {
-        for (tag, followers) in VALUE_ENDS {
+        for &(tag, followers) in ends {
             match text[at..].strip_prefix(tag).map(str::trim_start) {
                 Some(next) if followers.iter().any(|follower| next.starts_with(follower)) => return (at, true),
                 Some(next) if followers.iter().any(|follower| follower.starts_with(next)) => return (at, is_last),

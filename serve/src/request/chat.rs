@@ -40,10 +40,12 @@ impl Chat {
     }
 
     /// The user's message that the conversation ends with, if it ends with one. Only there is it of use to refuse what
-    /// cannot be read: a client sends the rest again and again, and a tool's result is not the user's to change.
+    /// cannot be read: a client sends the rest again and again, and a tool's result is not the user's to change. Clients
+    /// put a tool's files in a user's message right after its result.
     fn new_question(&self) -> Option<usize> {
-        let last = self.messages.iter().rposition(|message| message.role != Role::System)?;
-        (self.messages[last].role == Role::User).then_some(last)
+        let mut latest = self.messages.iter().enumerate().rev().filter(|(_, message)| message.role != Role::System);
+        let (index, _) = latest.next().filter(|(_, last)| last.role == Role::User)?;
+        latest.next().is_none_or(|(_, before)| before.role != Role::Tool).then_some(index)
     }
 
     /// The note opens the next message. In the assistant's own, the model would learn to write such notes.

@@ -26,21 +26,27 @@ const FIELDS: [(&str, Reader); 15] = [
 ];
 
 /// Their other demands on a reply, each with what to do instead.
-const UNSUPPORTED: [(&str, &str); 10] = [
+const UNSUPPORTED: [(&str, &str); 16] = [
     ("structural_tag", "use strict tools"),
     ("structured_outputs.structural_tag", "use strict tools"),
     ("grammar_lazy", "use a grammar for the whole answer"),
     ("allowed_token_ids", "use `logit_bias` or a grammar"),
+    ("allowed_tokens", "use `logit_bias` or a grammar"),
+    ("guided_decoding", "use `structured_outputs`"),
+    ("banned_token_ids", "use `logit_bias`"),
+    ("suppress_tokens", "use `logit_bias`"),
     ("bad_words", "use `logit_bias`"),
     ("banned_strings", "use `logit_bias`"),
     ("banned_tokens", "use `logit_bias`"),
     ("custom_token_bans", "use `logit_bias`"),
     ("stop_regex", "use `stop`"),
     ("min_tokens", "use `ignore_eos` with `max_tokens`"),
+    ("min_new_tokens", "use `ignore_eos` with `max_tokens`"),
+    ("min_length", "use `ignore_eos` with `max_tokens`"),
 ];
 
 /// A set of texts.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Language {
     /// With `strict`, a keyword that cannot be enforced is an error.
     Json {
@@ -57,6 +63,26 @@ pub(crate) enum Language {
 impl Language {
     fn any_object() -> Self {
         Self::Json { schema: json!({"type": "object"}), strict: true }
+    }
+
+    fn looseness(&self) -> u8 {
+        match self {
+            Self::Json { schema, .. } if *schema == json!({}) => 3,
+            _ if *self == Self::any_object() => 2,
+            Self::Json { strict: false, .. } => 1,
+            _ => 0,
+        }
+    }
+
+    /// Whether `looser` adds nothing to this.
+    fn implies(&self, looser: &Self) -> bool {
+        match (self, looser) {
+            (_, Self::Json { schema, .. }) if *schema == json!({}) => true,
+            (Self::Json { schema, .. }, Self::Json { schema: other, .. }) => {
+                schema == other || *looser == Self::any_object()
+            }
+            _ => self == looser,
+        }
     }
 }
 
@@ -82,14 +108,16 @@ impl Format {
             true => Self::typed(&request.get("response_format"), false)?,
             false => Self::typed(own, strict)?,
         });
-        // Clients give one schema under several servers' names.
-        let is_json = |format: &Self| matches!(format.language, Language::Json { .. });
-        match &formats[..] {
-            [first, .., last] if !formats.iter().all(is_json) => {
+        // Clients give one format under several servers' names, or fill the others with what says least.
+        formats.sort_by_key(|format| format.language.looseness());
+        let mut formats = formats.into_iter();
+        let Some(first) = formats.next() else { return Ok(None) };
+        match formats.find(|other| !first.language.implies(&other.language)) {
+            Some(other) => {
                 let feature = format!("a second format beside `{}`", first.field);
-                Err(Field::named(&last.field).unsupported(&feature, "give one of them"))
+                Err(Field::named(&other.field).unsupported(&feature, "give one of them"))
             }
-            _ => Ok(formats.into_iter().next()),
+            None => Ok(Some(first)),
         }
     }
 
@@ -120,7 +148,7 @@ impl Format {
 fn refuse_unsupported(request: &Field) -> Result<()> {
     for (path, hint) in UNSUPPORTED {
         let field = request.at(path);
-        let is_met = path == "min_tokens" && request.value["ignore_eos"] == true;
+        let is_met = path.starts_with("min_") && request.value["ignore_eos"] == true;
         if !field.is_blank() && !is_met {
             return Err(field.unsupported("a limit on the reply's tokens", hint));
         }

@@ -1,9 +1,12 @@
 //! One message of a conversation, whatever its dialect.
 
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
 use super::Field;
 use crate::RequestError;
+
+/// The conversation around them must still be within the nesting that JSON's parser takes.
+const MAX_ARGUMENT_DEPTH: usize = 100;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Role {
@@ -115,7 +118,7 @@ impl Message {
             parsed => Some(parsed.clone()),
         };
         let arguments = match parsed {
-            Some(object @ Value::Object(_)) => object,
+            Some(object @ Value::Object(_)) if depth(&object) <= MAX_ARGUMENT_DEPTH => object,
             Some(Value::Null) => json!({}),
             _ => {
                 self.broken_calls.push(name.into());
@@ -159,4 +162,9 @@ impl Message {
         }
         turn
     }
+}
+
+fn depth(value: &Value) -> usize {
+    let inner = value.as_object().into_iter().flat_map(Map::values).chain(value.as_array().into_iter().flatten());
+    1 + inner.map(depth).max().unwrap_or(0)
 }

@@ -94,7 +94,7 @@ impl Options {
             max_tokens,
             choices,
             stop: Stops::read(request, dialect, vocabulary)?,
-            ignore_eos: request.get("ignore_eos").flag()?.unwrap_or(false),
+            ignore_eos: request.either("ignore_eos", "ban_eos_token").flag()?.unwrap_or(false),
             logprobs,
         })
     }

@@ -90,6 +90,8 @@ pub(super) fn content(field: &Field) -> Result<Vec<Part>> {
     match field.value {
         Value::String(text) => Ok(vec![Part::Text(text.clone())]),
         Value::Null | Value::Array(_) => field.items()?.map(|item| part(&item)).collect(),
+        // What a tool returned, which the client did not turn into text.
+        Value::Object(_) if field.value["type"].is_null() => Ok(vec![Part::Text(field.value.to_string())]),
         _ => Err(field.invalid("must be a string or an array of content parts")),
     }
 }

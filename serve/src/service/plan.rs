@@ -89,8 +89,8 @@ impl Service {
         };
         let tools = has_tools.then(|| {
             let definitions = chat.tools.offered.iter().map(|tool| tool.definition.clone()).collect();
-            let exact = grammar.as_ref().map(|grammar| grammar.exact_tools.clone());
-            ToolCallParser::new(definitions, chat.tools.parallel).with_exact(exact.unwrap_or_default())
+            let enforced = grammar.as_ref().map(|grammar| grammar.tools.clone());
+            ToolCallParser::new(definitions, chat.tools.parallel).with_enforced(enforced.unwrap_or_default())
         });
         let parser = ReplyParser::new(splitter, tools, &options.stop.texts);
         let mode = if prompt_end.trim_end().ends_with(THINK_OPEN) { Mode::Thinking } else { Mode::NonThinking };

@@ -7,6 +7,7 @@ use crate::grammar::rules::literal;
 /// Lark's parser stops at 30, and a repetition adds a level there.
 const MAX_DEPTH: usize = 24;
 
+#[derive(Clone)]
 pub(super) enum Expression<'a> {
     /// A string or a class of characters, in Lark's syntax.
     Text(String),
@@ -63,7 +64,9 @@ impl<'a> Parser<'a> {
             for repeats in 1.. {
                 let Some(operator) = self.operator()? else { break };
                 self.check_depth(depth + repeats)?;
-                item = Expression::Repeat(item.into(), operator);
+                // Lark refuses to repeat no times.
+                let is_never = matches!(operator.as_str(), "{0}" | "{0,0}");
+                item = if is_never { Expression::Text(literal("")) } else { Expression::Repeat(item.into(), operator) };
             }
             items.push(item);
         }
@@ -82,10 +85,10 @@ impl<'a> Parser<'a> {
                 text.push(self.character()?);
             }
             Some(Expression::Text(literal(&text)))
+        } else if self.take(".") || self.take("[^]") {
+            Some(Expression::Text("/(?s:.)/".into()))
         } else if self.take("[") {
             Some(Expression::Text(self.class()?))
-        } else if self.take(".") {
-            Some(Expression::Text("/(?s:.)/".into()))
         } else if self.take("(") {
             self.check_depth(depth + 1)?;
             let group = self.alternatives(depth + 1)?;
@@ -152,15 +155,21 @@ impl<'a> Parser<'a> {
         name
     }
 
-    /// In KBNF, which looks much the same, `#"` begins a regular expression. That must not pass for a comment.
+    /// In KBNF, which looks much the same, `#"` within a line begins a regular expression, which is no comment.
     fn skip_space(&mut self) {
         loop {
             self.rest = self.rest.trim_start();
-            let Some(comment) = self.rest.strip_prefix('#').filter(|text| !text.starts_with(['"', '\''])) else {
+            let Some(comment) = self.rest.strip_prefix('#') else { return };
+            let before = self.before().trim_end_matches([' ', '\t']);
+            if comment.starts_with(['"', '\'']) && !(before.is_empty() || before.ends_with('\n')) {
                 return;
-            };
+            }
             self.rest = comment.split_once('\n').map_or("", |(_, rest)| rest);
         }
+    }
+
+    fn before(&self) -> &'a str {
+        &self.source[..self.source.len() - self.rest.len()]
     }
 
     fn take(&mut self, text: &str) -> bool {
@@ -172,7 +181,7 @@ impl<'a> Parser<'a> {
     }
 
     fn error(&self, problem: &str) -> Error {
-        let line = self.source[..self.source.len() - self.rest.len()].matches('\n').count() + 1;
+        let line = self.before().matches('\n').count() + 1;
         match self.rest.lines().next() {
             Some(text) => anyhow!("in line {line}, `{text:.24}` {problem}"),
             None => anyhow!("its end {problem}"),

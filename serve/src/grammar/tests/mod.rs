@@ -97,7 +97,7 @@ fn any_forced_call_has_arguments_that_fit_the_schema() {
     for form in [XML, CallForm::Json] {
         let request = json!({"tools": tools, "tool_choice": {"type": "function", "function": {"name": "f"}}});
         let grammar = compile(form, request).unwrap().unwrap();
-        let calls = ToolCallParser::new(tools.clone().into(), true).with_exact(grammar.exact_tools.clone());
+        let calls = ToolCallParser::new(tools.clone().into(), true).with_enforced(grammar.tools.clone());
         for _ in 0..30 {
             let reply = babble(&grammar, ReplyParser::new(None, Some(calls.clone()), &[]), &mut random);
             let [call] = &reply.tool_calls[..] else { panic!("{reply:?}") };
@@ -140,6 +140,8 @@ fn what_cannot_be_enforced_is_an_error_only_when_strict() {
     let format = |strict| json!({"response_format": {"type": "json_schema", "json_schema": {"schema": schema, "strict": strict}}});
     let forced = |schema, strict| json!({"tools": [tool("a", &json!({}), true), tool("b", schema, strict)], "tool_choice": "required"});
     let joint = json!({"properties": {}, "anyOf": [{"required": ["a"]}]});
+    let array = json!({"type": "array"});
+    let odd_name = json!({"required": ["a>b"]});
     for request in [format(false), forced(&schema, false), forced(&joint, false)] {
         assert!(compile(XML, request).unwrap().is_some());
     }
@@ -147,6 +149,8 @@ fn what_cannot_be_enforced_is_an_error_only_when_strict() {
         (format(true), "response_format.json_schema.schema", "uniqueItems"),
         (forced(&schema, true), "tools[1].function.parameters", "uniqueItems"),
         (forced(&joint, true), "tools[1].function.parameters", "anyOf"),
+        (forced(&array, true), "tools[1].function.parameters", "`type`"),
+        (forced(&odd_name, true), "tools[1].function.parameters", "`a>b`"),
     ] {
         let error = compile(XML, request).err().unwrap();
         assert!(error.field.as_deref() == Some(field) && error.message.contains(keyword), "{error:?}");
@@ -194,7 +198,7 @@ fn a_strict_tools_parameters_can_be_behind_a_reference() {
     let grammar = compile(XML, json!({"tools": tools})).unwrap().unwrap();
     let call = xml("f", &[("zip", "42"), ("n", "42")]);
     assert!(accepts(&grammar, &call) && !accepts(&grammar, &xml("f", &[("n", "many")])));
-    let (_, calls) = ToolCallParser::new(tools.into(), true).with_exact(grammar.exact_tools).push(&call, true);
+    let (_, calls) = ToolCallParser::new(tools.into(), true).with_enforced(grammar.tools).push(&call, true);
     assert_eq!(calls[0].arguments, r#"{"zip": "42", "n": 42}"#);
 }
 

@@ -9,7 +9,8 @@ fn user(content: Value) -> Value {
 
 #[test]
 fn a_call_that_was_cut_off_is_explained_in_the_next_message() {
-    for arguments in [json!(r#"{"city": "Os"#), json!("[1]"), json!(5)] {
+    let deep = (0..120).fold(json!({}), |inner, _| json!({"a": inner}));
+    for arguments in [json!(r#"{"city": "Os"#), json!("[1]"), json!(5), deep] {
         let cut = json!({"role": "assistant", "content": "", "tool_calls": [call(arguments)]});
         let turns = turns(Dialect::Chat, json!({"messages": [user("Go.".into()), cut, user("Again.".into())]}));
         assert_eq!(turns[1]["tool_calls"], json!([call(json!({}))]));
@@ -41,6 +42,7 @@ fn what_cannot_be_read_is_refused_only_in_a_new_question() {
             _ => json!({"role": "tool", "content": [part]}),
         };
         assert_eq!(turns(dialect, json!({list: [user("Go.".into()), result]}))[1]["content"], note);
+        assert_eq!(turns(dialect, json!({list: [result, question]}))[1]["content"], note);
 
         let request = json!({list: [question, {"role": "system", "content": "Be brief."}]});
         let error = Chat::read(&Field::root(&request).unwrap(), dialect).err().unwrap();
@@ -56,6 +58,12 @@ fn a_failed_tool_says_so() {
     let expected = json!({"role": "tool", "content": "Error:\nNo such file.", "tool_call_id": "1"});
     assert_eq!(turns(Dialect::Anthropic, json!({"messages": [user(json!([result]))]}))[1], expected);
     assert_eq!(turns(Dialect::Responses, json!({"input": [item]}))[1], expected);
+}
+
+#[test]
+fn a_result_that_is_an_object_is_read_as_its_json() {
+    let turns = turns(Dialect::Chat, json!({"messages": [{"role": "tool", "content": {"degrees": 4}}]}));
+    assert_eq!(turns[1]["content"], r#"{"degrees":4}"#);
 }
 
 #[test]
