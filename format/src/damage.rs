@@ -29,6 +29,12 @@ impl Quality {
         self.kld >= DAMAGED_KLD
     }
 
+    /// The part that does the most harm, where that was measured.
+    pub fn damaged_section(&self) -> Option<Section> {
+        let damage = self.damage.as_ref()?;
+        if damage.is_in_output(self.kld) { Some(Section::Output) } else { Some(damage.worst.first()?.section) }
+    }
+
     /// Of a damaged model, sentences that say how badly and where.
     pub fn damage_report(&self) -> Option<String> {
         let Self { kld, top1, .. } = self.is_damaged().then_some(self)?;
@@ -42,8 +48,12 @@ impl Quality {
 }
 
 impl Damage {
+    fn is_in_output(&self, kld: f64) -> bool {
+        self.output_kld >= kld / 2.0
+    }
+
     fn place(&self, kld: f64) -> String {
-        if self.output_kld >= kld / 2.0 {
+        if self.is_in_output(kld) {
             return format!(" The damage is mostly in the output head, which alone causes {:.2}.", self.output_kld);
         }
         let describe = |part: &SectionError| format!("{} ({:.0}% off)", part.section, 100.0 * part.error);

@@ -120,7 +120,7 @@ impl FromStr for SetRule {
         let (pattern, dtype) = text.rsplit_once('=').ok_or_else(|| wrong(&"there is no `=`"))?;
         Ok(Self {
             pattern: Regex::new(pattern).map_err(|error| wrong(&error))?,
-            dtype: parse_type(dtype.trim()).map_err(|error| wrong(&error.0.replace("\nhint: ", "; ")))?,
+            dtype: parse_type(dtype.trim()).map_err(|error| WrongCall(format!("--set `{text}`: {error}")))?,
         })
     }
 }

@@ -5,7 +5,7 @@ use qconv_kernels::DType::{self, *};
 use crate::WrongCall;
 
 /// llama.cpp's names that are no type here, each with the nearest type and about the bits per weight that it comes to
-/// on a model of 8 billion weights. `None` is below any size that qconv makes.
+/// on Llama 3.1 8B, by llama.cpp's own table. `None` is below any size that qconv makes.
 const ELSEWHERE: [(&str, DType, Option<f64>); 21] = [
     ("iq1_s", Q2K, None),
     ("iq1_m", Q2K, None),
@@ -47,7 +47,7 @@ pub fn parse_type(text: &str) -> Result<DType, WrongCall> {
                 "`{text}` is no type of qconv's\n\
                  hint: the nearest single type is {dtype}, and --size chooses a mix of a given size"
             ),
-            None => format!("{unknown}"),
+            None => format!("{unknown}\nhint: use one of those"),
         })
     })
 }

@@ -56,6 +56,7 @@ impl Serving {
             ("--gpu-memory", !self.cards.gpu_memory.is_empty()),
             ("--kv-cache", self.cards.kv_cache != KvType::default()),
             ("--split", self.cards.split != Split::default()),
+            ("--image-tokens", self.images.image_tokens.is_some()),
             ("--context", self.context.is_some()),
             ("--yarn", self.yarn.is_some()),
             ("--draft", self.draft != Draft::default()),

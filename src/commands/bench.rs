@@ -42,6 +42,7 @@ impl Subject {
     fn load(&self, common: &Common, decoding: &Decoding, needs: Needs) -> Result<Model> {
         let tensors = self.tensors();
         let architecture = tensors.architecture();
+        let needs = Needs { absent_flags: &["--context", "--parallel", "--draft"], ..needs };
         let loaded = match self {
             Self::Stored(source) => load::model(common, source, architecture, decoding, needs),
             Self::Generated(_) => {

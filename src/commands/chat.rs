@@ -29,7 +29,7 @@ struct Chat {
 pub(super) fn run(common: &Common, arguments: Run) -> Result<()> {
     let images: Vec<Value> = arguments.image.iter().map(|path| image_part(path)).collect::<Result<_>>()?;
     let image_size = if images.is_empty() { ImageSize { image_tokens: Some(0) } } else { arguments.images };
-    let load = Load { parallel: Some(1), prefill_chunk: None, images: image_size };
+    let load = Load { parallel: Some(1), prefill_chunk: None, images: image_size, absent_flags: &["--prompt-cache"] };
     let system = arguments.system.map(|text| json!({"role": "system", "content": text}));
     let request = json!({
         "messages": Vec::from_iter(system),

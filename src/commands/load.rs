@@ -27,6 +27,7 @@ pub(super) struct Load {
     pub parallel: Option<usize>,
     pub prefill_chunk: Option<usize>,
     pub images: ImageSize,
+    pub absent_flags: &'static [&'static str],
 }
 
 pub(super) fn source(decoding: &Decoding) -> Result<Source> {
@@ -153,7 +154,7 @@ pub(super) fn service(
     common: &Common,
     decoding: &Decoding,
     length: &ContextLength,
-    Load { parallel, prefill_chunk, images }: Load,
+    Load { parallel, prefill_chunk, images, absent_flags }: Load,
     config: EngineConfig,
 ) -> Result<Service> {
     let source = source(decoding)?;
@@ -178,6 +179,7 @@ pub(super) fn service(
         mtp: decoding.draft != Draft::Fixed(0),
         image_tokens,
         prefill_rows: prefill_chunk,
+        absent_flags,
         prompt_cache: config.prompt_cache_memory.unwrap_or(Needs::default().prompt_cache),
         ..Needs::default()
     };

@@ -144,7 +144,9 @@ pub(super) fn table(architecture: &Architecture, plan: &Plan) -> String {
         text.push('\n');
     }
     match &plan.to_avoid_offload {
-        Some(options) if options.is_empty() => text += "the CPU's part slows it down, and no option avoids that\n",
+        Some(options) if options.is_empty() => {
+            text += "the CPU's part slows it down, and only more card memory avoids that\n"
+        }
         Some(options) => {
             text += &format!("the CPU's part slows it down; each of these avoids that: {}\n", options.join("; "));
         }

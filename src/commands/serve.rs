@@ -43,7 +43,12 @@ pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
         full_draft_vocabulary: arguments.full_draft_vocabulary,
         ..defaults
     };
-    let load = Load { parallel: arguments.parallel, prefill_chunk: arguments.prefill_chunk, images: arguments.images };
+    let load = Load {
+        parallel: arguments.parallel,
+        prefill_chunk: arguments.prefill_chunk,
+        images: arguments.images,
+        absent_flags: &[],
+    };
     template_worker::isolate_templates();
     let service = load::service(common, &decoding, &length, load, config)?.fetch_images_from(image_hosts);
     let (url, name, context) = (format!("http://{address}/v1"), service.name(), service.engine().context());

@@ -81,10 +81,17 @@ pub fn add_quality(table: &mut Table, quality: &Quality) {
 }
 
 pub fn warn_of_damage(quality: Option<&Quality>) {
-    if let Some(report) = quality.and_then(Quality::damage_report) {
-        warn(format_args!(
-            "this model is damaged. {report}\n\
-             hint: quantize it with more --bits, or keep those parts wider, as with --set '^blk\\.0\\.|^output=q8_0'"
-        ));
-    }
+    let Some((quality, report)) = quality.zip(quality.and_then(Quality::damage_report)) else { return };
+    let pattern = quality.damaged_section().and_then(|section| match section {
+        Section::Embedding => Some("^token_embd".to_owned()),
+        Section::Layer(index) => Some(format!("^blk\\.{index}\\.")),
+        // A tied head is the embedding.
+        Section::Output => Some("^output|^token_embd".to_owned()),
+        Section::Mtp | Section::Vision => None,
+    });
+    let wider = pattern.map(|pattern| format!(", or keep the worst part wider with --set '{pattern}=q8_0'"));
+    warn(format_args!(
+        "this model is damaged. {report}\nhint: quantize it with more --bits{}",
+        wider.unwrap_or_default()
+    ));
 }

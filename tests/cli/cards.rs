@@ -35,7 +35,7 @@ fn a_plan_needs_only_a_config_and_fit_follows_it() {
     assert_eq!((&plan["context"], &plan["devices"][1]["memory"]), (&json!(1000), &json!(1 << 29)));
     assert!(user.run("plan bare --gpu-memory 1GiB")[0].contains("embedding, output, layers 0-3"));
     user.refused("plan bare --device cpu", 2, "no card to plan for");
-    user.refused("plan bare --gpu-memory 1MiB", 1, "1.00 MiB is free");
+    user.refused("plan bare --gpu-memory 1MiB", 1, "1.0 MiB is free");
     user.refused("run tiny --device cpu --gpu-memory 1GiB", 2, "1 sizes for 0 cards");
 
     let server = "--context 256 --parallel 1";

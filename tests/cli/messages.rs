@@ -29,7 +29,9 @@ fn sizes_that_cannot_be_are_blamed_on_what_was_typed() {
     user.refused("plan tiny --gpu-memory 1GiB --bits 1.5", 2, "hint: ask for at least --bits 2.");
     user.refused("plan tiny --gpu-memory 8,7.5", 2, "8 needs a unit, as in 8GiB");
     user.refused("quantize tiny --size 16", 2, "16 needs a unit");
-    user.refused("quantize tiny --parallel 2", 2, "--parallel describes the server that --fit is for");
+    for flag in ["--parallel", "--image-tokens"] {
+        user.refused(&format!("quantize tiny {flag} 2"), 2, &format!("{flag} describes the server that --fit is for"));
+    }
 
     let card = card_for(&user, &format!("--bits 5 {SMALL_SERVER}"));
     let fit = format!("quantize tiny --dry-run --fit {SMALL_SERVER} --gpu-memory");
@@ -54,6 +56,14 @@ fn a_plan_takes_yarn_and_names_what_would_keep_a_model_on_the_cards() {
         let changed = user.json(&format!("{plan} {option}"));
         assert!(changed["devices"][1].is_null() && changed["to_avoid_offload"].is_null(), "{option}");
     }
+
+    // Here only a shorter context and other flags together do it.
+    let server = "--bits 16 --draft 0 --prompt-cache 0 --image-tokens 0";
+    let card = card_for(&user, &format!("{server} --context 256 --parallel 1"));
+    let plan = format!("plan tiny {server} --gpu-memory {card}");
+    let option = user.json(&plan)["to_avoid_offload"][0].as_str().unwrap().to_owned();
+    assert!(option.starts_with("--context 256 --"), "{option}");
+    assert!(user.json(&format!("{plan} {option}"))["devices"][1].is_null());
 }
 
 #[test]
@@ -83,7 +93,10 @@ fn a_damaged_model_is_called_that_wherever_it_is_shown() {
         }
     });
     let [printed, logged] = user.run(&format!("quantize tiny -o out --type q4_0 {QUICKLY}"));
-    assert!(printed.contains("the model is damaged"), "{printed}");
+    assert!(
+        printed.contains("the model is damaged") && logged.contains(r"--set '^blk\.0\.=q8_0'"),
+        "{printed}{logged}"
+    );
     assert_eq!(user.json("inspect out")["quality"]["damage"]["worst"][0]["section"]["layer"], 0);
     let [_, publishing] = user.run("publish out --to ./release");
     let card = fs::read_to_string(user.path("release/README.md")).unwrap();

@@ -67,6 +67,8 @@ pub struct Needs {
     pub prompt_cache: usize,
     /// The most bytes that may go to the CPU, if that is known.
     pub host_memory: Option<usize>,
+    /// Flags that the command lacks or plans without, which no hint may name.
+    pub absent_flags: &'static [&'static str],
 }
 
 impl Default for Needs {
@@ -81,6 +83,7 @@ impl Default for Needs {
             prefill_rows: None,
             prompt_cache: 2 << 30,
             host_memory: None,
+            absent_flags: &[],
         }
     }
 }

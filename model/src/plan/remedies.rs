@@ -1,7 +1,5 @@
 //! What the user could change about a model that does not fit, or not wholly on the cards.
 
-use std::fmt;
-
 use qconv_kernels::KvType;
 
 use super::{Needs, Planner, Split, largest_fit, last_that};
@@ -30,10 +28,10 @@ impl Planner<'_> {
         let (scale, needs) = (self.scale(), self.needs);
         let all = self.footprints(0, self.pools(context));
         let needed = all[..scale.cards.len()].iter().map(|card| card.total() + card.margin).sum();
-        let free = Bytes(scale.cards.iter().map(|card| card.memory).sum());
-        let host = needs.host_memory.map(|bytes| format!(" and {} on the host", Bytes(bytes))).unwrap_or_default();
+        let free = size(scale.cards.iter().map(|card| card.memory).sum());
+        let host = needs.host_memory.map(|bytes| format!(" and {} on the host", size(bytes))).unwrap_or_default();
         let home = &self.footprints(self.most_offload(), self.pools(context))[0];
-        let home = (!home.fits()).then(|| format!("; {} alone needs {}", home.name, Bytes(home.total() + home.margin)));
+        let home = (!home.fits()).then(|| format!("; {} alone needs {}", home.name, size(home.total() + home.margin)));
 
         let options = self.options(context, |planner, context| planner.least_offload(planner.pools(context)).is_some());
         let hint = match options.is_empty() {
@@ -42,49 +40,70 @@ impl Planner<'_> {
         };
         format!(
             "with a context of {context} tokens the model needs {}, and {free} is free on the cards{host}{}\nhint: {hint}",
-            Bytes(needed),
+            size(needed),
             home.unwrap_or_default()
         )
     }
 
     /// Each alone reaches the `goal`, which a plan for `context` misses.
     fn options(&self, context: usize, goal: fn(&Planner, usize) -> bool) -> Vec<String> {
-        let (scale, needs) = (self.scale(), self.needs);
-        let reaches = |changes: &[Change], context: usize| {
-            let mut needs = needs.clone();
+        let scale = self.scale();
+        let has_flag = |option: &str| !self.needs.absent_flags.iter().any(|flag| option.starts_with(flag));
+        let all: Vec<Change> = CHANGES.into_iter().filter(|(option, _)| has_flag(option)).collect();
+        let changed = |changes: &[Change]| {
+            let mut needs = self.needs.clone();
             changes.iter().for_each(|(_, change)| change(&mut needs));
+            needs
+        };
+        let reaches = |changes: &[Change], context: usize| {
+            let needs = changed(changes);
             Planner::new(scale.architecture, scale.sizes, scale.cards, &needs).is_ok_and(|plan| goal(&plan, context))
         };
-        let mut options = Vec::new();
-        if context > CONTEXT_STEP && reaches(&[], CONTEXT_STEP) {
-            let steps = last_that(1, context / CONTEXT_STEP, |steps| reaches(&[], CONTEXT_STEP * steps));
-            options.push(format!("--context {}", CONTEXT_STEP * steps));
-        }
-        let single: Vec<_> = CHANGES.iter().filter(|&&change| reaches(&[change], context)).collect();
+        let shorter = |changes: &[Change]| {
+            let fits = |steps| reaches(changes, CONTEXT_STEP * steps);
+            (has_flag("--context") && context > CONTEXT_STEP && fits(1))
+                .then(|| CONTEXT_STEP * last_that(1, context / CONTEXT_STEP, fits))
+        };
+        let bits_that_fit = |changes: &[Change], context: Option<usize>| {
+            let bits = largest_fit(scale.architecture, scale.cards, &Needs { context, ..changed(changes) });
+            bits.ok().flatten().filter(|&bits| bits >= LEAST_BITS)
+        };
+
+        let mut options = Vec::from_iter(shorter(&[]).map(|context| format!("--context {context}")));
+        let single: Vec<_> = all.iter().filter(|&&change| reaches(&[change], context)).collect();
         options.extend(single.iter().map(|(option, _)| option.to_string()));
-        if single.is_empty() && reaches(&CHANGES, context) {
-            // All together do it, so those that can be spared are left out.
-            let mut together = CHANGES.to_vec();
-            for index in (0..CHANGES.len()).rev() {
-                let spared = together.remove(index);
-                if !reaches(&together, context) {
-                    together.insert(index, spared);
-                }
-            }
-            options.push(together.iter().map(|&(option, _)| option).collect::<Vec<_>>().join(" "));
+        if single.is_empty() && reaches(&all, context) {
+            options.push(flags(&fewest(&all, |some| reaches(some, context)), None));
+        } else if let Some(context) = shorter(&all).filter(|_| options.is_empty()) {
+            options.push(flags(&fewest(&all, |some| reaches(some, context)), Some(context)));
         }
-        let smaller = largest_fit(scale.architecture, scale.cards, needs).ok().flatten();
-        let smaller = smaller.filter(|&bits| bits >= LEAST_BITS);
-        options.extend(smaller.map(|bits| format!("a model made with `qconv quantize --fit` ({bits} bits)")));
+        if let Some(bits) = bits_that_fit(&[], self.needs.context) {
+            options.push(format!("a model made with `qconv quantize --fit` ({bits} bits)"));
+        } else if options.is_empty() && bits_that_fit(&all, Some(context)).is_some() {
+            let needed = fewest(&all, |some| bits_that_fit(some, Some(context)).is_some());
+            options.push(format!("a model made with `qconv quantize --fit {}`", flags(&needed, Some(context))));
+        }
         options
     }
 }
 
-struct Bytes(usize);
-
-impl fmt::Display for Bytes {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (shift, unit) = if self.0 >= 1 << 30 { (30, "GiB") } else { (20, "MiB") };
-        write!(formatter, "{:.2} {unit}", self.0 as f64 / f64::from(1 << shift))
+/// Leaves out of changes that `suffice` together those that can be spared.
+fn fewest(all: &[Change], suffice: impl Fn(&[Change]) -> bool) -> Vec<Change> {
+    let mut needed = all.to_vec();
+    for index in (0..all.len()).rev() {
+        let spared = needed.remove(index);
+        if !suffice(&needed) {
+            needed.insert(index, spared);
+        }
     }
+    needed
+}
+
+fn flags(changes: &[Change], context: Option<usize>) -> String {
+    let context = context.map(|context| format!("--context {context}"));
+    context.as_deref().into_iter().chain(changes.iter().map(|&(option, _)| option)).collect::<Vec<_>>().join(" ")
+}
+
+fn size(bytes: usize) -> String {
+    qconv_format::size(bytes as u64)
 }
