@@ -11,7 +11,7 @@ mod mtp_from;
 mod outline;
 pub mod synthetic;
 
-pub use checkpoint::{Checkpoint, is_mtp_tensor};
+pub use checkpoint::{Checkpoint, NO_MTP_HEAD, OTHER_TEMPLATE_FILES, is_mtp_tensor};
 pub use compressed::export_compressed_tensors;
 pub use config::parse_config;
 pub use export::{ExportOptions, ExportedFile, export_gguf, mmproj_path};

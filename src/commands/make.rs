@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use qconv_convert::WithMtpFrom;
+use qconv_convert::{NO_MTP_HEAD, WithMtpFrom};
 use qconv_format::Provenance;
 use qconv_quantize::{CardBytes, CardPlan, Effort, Job, Quantization, Recipe, Report, Target, WrongCall};
 use serde_json::json;
@@ -114,7 +114,7 @@ fn job(
     recipe: Recipe,
 ) -> Result<(Source, Job)> {
     let source = open(settings::source(arguments.source.as_deref())?)?;
-    let is_heeded = |warning: &String| arguments.mtp_from.is_some() && warning.contains("--mtp-from");
+    let is_heeded = |warning: &String| arguments.mtp_from.is_some() && warning == NO_MTP_HEAD;
     source.warnings().iter().filter(|warning| !is_heeded(warning)).for_each(warn);
     let donor = arguments.mtp_from.map(|donor| source.open_donor(Location::parse(&donor)?)).transpose()?;
     let mut tensors = source.tensors();

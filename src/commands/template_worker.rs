@@ -16,7 +16,7 @@ pub(super) fn isolate_templates() {
 /// Refuses a template or a tokenizer that would keep an artifact from being served.
 pub(super) fn check_text_files(source: &dyn TensorSource) -> Result<()> {
     isolate_templates();
-    ChatTemplate::from_source(source)?;
+    ChatTemplate::check(source)?;
     if source.file("tokenizer.json")?.is_some() {
         Tokenizer::from_source(source)?;
     }

@@ -20,7 +20,7 @@ fn check_config(config: &[u8]) -> Result<()> {
 }
 
 fn small_files() -> Vec<&'static str> {
-    [&MODEL_FILES[..], &OTHER_LICENCE_FILES].concat()
+    [&MODEL_FILES[..], &OTHER_LICENCE_FILES, &qconv_convert::OTHER_TEMPLATE_FILES].concat()
 }
 
 /// A commit that is already in the cache needs no hub.

@@ -1,7 +1,9 @@
 //! Chat templates that are faulty, or that know more than their configs.
 
+use qconv_test_hub::TestHub;
 use serde_json::json;
 
+use crate::publish::contents;
 use crate::server::Server;
 use crate::*;
 
@@ -53,6 +55,37 @@ fn a_template_that_cannot_be_compiled_is_refused_at_the_start() {
             user.refused(command, 1, cause);
         }
         assert!(!user.path("out").exists());
+    }
+}
+
+#[test]
+fn a_template_with_an_unknown_filter_is_not_converted() {
+    let user = User::with_checkpoint();
+    fs::write(user.path("tiny/chat_template.jinja"), "{{ messages[0].content | shout }}").unwrap();
+    user.refused("convert tiny -o out", 1, "does not have: filter shout");
+}
+
+#[test]
+fn templates_in_the_other_files_of_transformers_are_pulled_and_used() {
+    let (hub, mut user) = (TestHub::start(), User::with_checkpoint());
+    user.variables = vec![("HF_ENDPOINT", hub.url().into())];
+    let mut files = contents(user.path("tiny"));
+    files.remove("chat_template.jinja").unwrap();
+    let says = |word: &str| format!("{{{{ raise_exception('{word}') }}}}");
+    files.insert("chat_template.json".into(), json!({"chat_template": says("Plain")}).to_string().into());
+    hub.add_repo("test/processor", files.clone());
+    files.insert("chat_template.jinja".into(), says("Own").into());
+    files.insert("additional_chat_templates/tool_use.jinja".into(), says("Tools").into());
+    hub.add_repo("test/tools", files);
+    for (name, expected) in [("processor", ["Plain", "Plain"]), ("tools", ["Own", "Tools"])] {
+        user.run(&format!("convert test/{name} -o {name}"));
+        let server = Server::start(&user, name);
+        for (tools, word) in [json!([]), json!([{"type": "function", "function": {"name": "f"}}])].iter().zip(expected)
+        {
+            let request = json!({"messages": [{"role": "user", "content": "Hello"}], "tools": tools});
+            let answer = server.send("chat/completions", &request).text().unwrap();
+            assert!(answer.contains(&format!("conversation: {word}")), "{answer}");
+        }
     }
 }
 

@@ -66,6 +66,7 @@ TEMPLATES = [
     "{% for x in @ %}{{ x }}{% endfor %}",
     "{% for k, v in @ | items %}{{ k }}={{ v }};{% endfor %}",
     "{% if @ %}yes{% else %}no{% endif %}",
+    "{% if records | selectattr('z') %}a{% endif %}{{ 'b' if no_items | map('int') }}{{ not numbers | reject }}",
     "{{ tools }} {{ documents }} {{ tools is iterable and tools | length > 0 }}",
     "{{ messages[0].thinking }}|{{ messages[0].reasoning_content }}|{{ messages[1].reasoning_content }}",
     "{% for x in numbers if x > 1 %}{{ loop.cycle('a', 'b') }}{{ loop.previtem }}{{ loop.length }}{% endfor %}",

@@ -12,6 +12,10 @@ use super::reader::TensorReader;
 use super::shards::Stored;
 use crate::config::ORIGINAL_HINT;
 
+/// The warning that a borrowed head answers.
+pub const NO_MTP_HEAD: &str = "config.json declares an MTP head, but the checkpoint has no `mtp.*` tensors, so the \
+                               model has none; `--mtp-from` takes the head of its base model";
+
 const QUANTIZED_SUFFIXES: [&str; 6] = [".qweight", ".qzeros", ".scales", ".biases", ".weight_packed", ".weight_scale"];
 const MISMATCH_HINT: &str = "hint: check that config.json and the weights come from the same model and revision";
 
@@ -53,11 +57,7 @@ impl Inventory {
     pub fn settle(&mut self, architecture: &mut Architecture, warnings: &mut Vec<String>) -> Result<()> {
         let has_mtp = architecture.family == Family::Qwen35 && self.first_with_prefix(MTP_PREFIX).is_some();
         match (architecture.mtp.is_some(), has_mtp) {
-            (true, false) => warnings.push(
-                "config.json declares an MTP head, but the checkpoint has no `mtp.*` tensors, so the model has none; \
-                 `--mtp-from` takes the head of its base model"
-                    .into(),
-            ),
+            (true, false) => warnings.push(NO_MTP_HEAD.into()),
             (false, true) => warnings.push("config.json declares no MTP head; using the checkpoint's `mtp.*`".into()),
             _ => {}
         }

@@ -8,6 +8,7 @@ mod names;
 mod published;
 mod reader;
 mod shards;
+mod templates;
 
 use std::borrow::Cow;
 use std::collections::{BTreeMap, HashMap};
@@ -25,11 +26,13 @@ use rayon::prelude::*;
 
 use crate::config::{Config, ORIGINAL_HINT, without_bom};
 use inventory::Inventory;
+pub use inventory::NO_MTP_HEAD;
 pub(crate) use inverse::Original;
 pub use names::is_mtp_tensor;
 use reader::TensorReader;
 pub(crate) use shards::open_file;
 use shards::{Shards, cannot_use, is_present, refuse_adapter, refuse_pointer};
+pub use templates::OTHER_TEMPLATE_FILES;
 
 const CONFIG: &str = "config.json";
 const LICENCE: &str = "LICENSE";
@@ -141,7 +144,7 @@ fn other_model_files(dir: &Path) -> Result<Vec<Arc<InputFile>>> {
         refuse_pointer(&file).with_context(|| cannot_use(&path))?;
         Ok(Arc::new(file))
     };
-    let names = MODEL_FILES.into_iter().filter(|name| *name != CONFIG);
+    let names = MODEL_FILES.into_iter().filter(|name| *name != CONFIG).chain(OTHER_TEMPLATE_FILES);
     names.filter_map(|name| places(dir, name).find(|path| is_present(path))).map(open).collect()
 }
 
@@ -167,8 +170,10 @@ impl TensorSource for Checkpoint {
     }
 
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        let mut paths = places(&self.dir, name).filter(|_| MODEL_FILES.contains(&name));
-        let file = paths.find_map(|path| self.files.iter().find(|file| file.path() == path));
-        file.map(|file| Ok(without_bom(&file.read_all()?).to_vec())).transpose()
+        let saved = |name: &str| {
+            let file = places(&self.dir, name).find_map(|path| self.files.iter().find(|file| file.path() == path));
+            file.map(|file| Ok(without_bom(&file.read_all()?).to_vec())).transpose()
+        };
+        if MODEL_FILES.contains(&name) { templates::file(name, saved) } else { Ok(None) }
     }
 }

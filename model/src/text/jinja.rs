@@ -5,7 +5,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::Serde;
 use minijinja::{AutoEscape, Environment, Error, ErrorKind};
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::{clock, python};
 
@@ -34,6 +34,8 @@ pub(super) struct Program {
     pub globals: Vec<(String, String)>,
     /// The time, if the clock is stopped.
     pub unix_seconds: Option<u64>,
+    /// Whether compiling also tries a short conversation. The engine looks up a filter only when it gets there.
+    pub is_tried: bool,
 }
 
 impl Program {
@@ -48,6 +50,13 @@ impl Program {
             environment.add_global(name, text);
         }
         self.set_clock(&mut environment);
+        if self.is_tried {
+            let chat = json!({"messages": [{"role": "user", "content": "Hello"}], "add_generation_prompt": true});
+            let rendered = environment.get_template(DEFAULT).and_then(|template| template.render(Serde(&chat)));
+            if let Some(error) = rendered.err().filter(is_lacking) {
+                return Err(explain(error));
+            }
+        }
         Ok(environment)
     }
 
@@ -66,22 +75,28 @@ pub(super) fn render(environment: &Environment, mut variables: Variables) -> Res
     let name = if has_tools && environment.get_template(TOOL_USE).is_ok() { TOOL_USE } else { DEFAULT };
     let template = environment.get_template(name)?;
     ensure!(!template.source().trim().is_empty(), "the model's chat template is empty\n{CORRECTION_HINT}");
-    let text = template.render(Serde(&variables)).map_err(|error| {
-        let reason = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
-        match error.kind() {
-            ErrorKind::OutOfFuel => anyhow!("the model's chat template does not end: {reason}\n{CORRECTION_HINT}"),
-            ErrorKind::UnknownFilter | ErrorKind::UnknownTest | ErrorKind::UnknownFunction => {
-                anyhow!("the model's chat template uses what qconv's Jinja does not have: {reason}\n{CORRECTION_HINT}")
-            }
-            _ => anyhow!("the model's chat template refuses this conversation: {reason}"),
-        }
-    })?;
+    let text = template.render(Serde(&variables)).map_err(explain)?;
     ensure!(
         text.len() <= OWN_BYTES || text.len() - OWN_BYTES <= GROWTH * serde_json::to_vec(&variables)?.len(),
         "the model's chat template makes {} bytes of a far shorter conversation\n{CORRECTION_HINT}",
         text.len()
     );
     Ok(text)
+}
+
+fn is_lacking(error: &Error) -> bool {
+    matches!(error.kind(), ErrorKind::UnknownFilter | ErrorKind::UnknownTest | ErrorKind::UnknownFunction)
+}
+
+fn explain(error: Error) -> anyhow::Error {
+    let reason = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
+    match error.kind() {
+        ErrorKind::OutOfFuel => anyhow!("the model's chat template does not end: {reason}\n{CORRECTION_HINT}"),
+        _ if is_lacking(&error) => {
+            anyhow!("the model's chat template uses what qconv's Jinja does not have: {reason}\n{CORRECTION_HINT}")
+        }
+        _ => anyhow!("the model's chat template refuses this conversation: {reason}"),
+    }
 }
 
 /// transformers drops null fields, and gives the reasoning both of the names that templates know it by.

@@ -39,8 +39,16 @@ impl ChatTemplate {
     /// `None` for a model that has no template. It runs in this process, unless
     /// [`isolate_templates`](crate::isolate_templates) came first.
     pub fn from_source(source: &dyn TensorSource) -> Result<Option<Self>> {
+        Self::compile(source, Program::default())
+    }
+
+    /// Refuses a template that cannot be parsed, or that needs what the engine lacks for the simplest chat.
+    pub fn check(source: &dyn TensorSource) -> Result<()> {
+        Self::compile(source, Program { is_tried: true, ..Program::default() }).map(drop)
+    }
+
+    fn compile(source: &dyn TensorSource, mut program: Program) -> Result<Option<Self>> {
         let config = read_json(source, "tokenizer_config.json")?;
-        let mut program = Program::default();
         for (name, text) in template_texts(source, &config)? {
             // Jinja reads any line end as `\n`, and the model has seen no other.
             program.templates.push((name, without_generation_tags(&text).replace("\r\n", "\n").replace('\r', "\n")));

@@ -1,6 +1,9 @@
 //! Jinja's filters that the engine lacks, or has with fewer arguments or other rules.
 
-use minijinja::value::Kwargs;
+use std::borrow::Cow;
+use std::sync::Arc;
+
+use minijinja::value::{Enumerator, Kwargs, Object, ObjectRepr, Rest, ValueOrKwargs};
 use minijinja::{Environment, Error, State, Value, filters};
 
 use super::arguments::{Given, bind, named};
@@ -24,6 +27,43 @@ pub(super) fn add_to(environment: &mut Environment) {
     environment.add_filter("wordcount", wordcount);
     for name in ["e", "escape", "forceescape"] {
         environment.add_filter(name, escape);
+    }
+    for (name, filter) in [("select", filters::select as ByTest), ("reject", filters::reject)] {
+        environment.add_filter(name, move |state: &mut State, value, test: Option<String>, rest| {
+            filter(state, value, test.map(Cow::from), rest).map(generator)
+        });
+    }
+    for (name, filter) in [("selectattr", filters::selectattr as ByAttribute), ("rejectattr", filters::rejectattr)] {
+        environment.add_filter(name, move |state: &mut State, value, path: String, test: Option<String>, rest| {
+            filter(state, value, path.into(), test.map(Cow::from), rest).map(generator)
+        });
+    }
+    environment.add_filter("map", |state: &mut State, value, rest| filters::map(state, value, rest).map(generator));
+}
+
+type Items = Result<Vec<Value>, Error>;
+type ByTest = fn(&mut State, Value, Option<Cow<str>>, Rest<ValueOrKwargs>) -> Items;
+type ByAttribute = fn(&mut State, Value, Cow<str>, Option<Cow<str>>, Rest<ValueOrKwargs>) -> Items;
+
+/// In Python these filters give a generator, which is true even if it yields nothing.
+fn generator(items: Vec<Value>) -> Value {
+    if items.is_empty() { Value::from_object(EmptyGenerator) } else { items.into() }
+}
+
+#[derive(Debug)]
+struct EmptyGenerator;
+
+impl Object for EmptyGenerator {
+    fn repr(self: &Arc<Self>) -> ObjectRepr {
+        ObjectRepr::Seq
+    }
+
+    fn enumerate(self: &Arc<Self>) -> Enumerator {
+        Enumerator::Empty
+    }
+
+    fn is_true(self: &Arc<Self>) -> bool {
+        true
     }
 }
 
