@@ -11,6 +11,7 @@ const QUESTIONS: [&str; 3] = ["instruction", "prompt", "question"];
 /// What the question is about.
 const INPUTS: [&str; 2] = ["input", "context"];
 const ANSWERS: [&str; 4] = ["output", "completion", "response", "answer"];
+const INSTEAD_OF_CONTENT: [&str; 5] = ["tool_calls", "reasoning_content", "reasoning", "thinking", "refusal"];
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Document {
@@ -40,9 +41,10 @@ pub(super) fn document(record: Value) -> Result<Document> {
     let names = quoted(&fields);
     // A table's export has every column in every record.
     fields.retain(|_, value| !value.is_null());
-    let turns = match (take(&mut fields, &CHATS), fields.remove("text")) {
-        (Some(chat), _) => list(chat).context("its messages are not a list")?,
-        (None, Some(Value::String(text))) => return Ok(Document::Text(text + "\n\n")),
+    let turns = match (take(&mut fields, &CHATS).map(list), fields.remove("text")) {
+        (Some(Some(turns)), _) => turns,
+        (_, Some(Value::String(text))) => return Ok(Document::Text(text + "\n\n")),
+        (Some(None), _) => bail!("its messages are not a list"),
         (None, _) => pair(&mut fields)?.with_context(|| format!("a record with {names} is of no known kind"))?,
     };
     let mut messages = turns.into_iter().map(message).collect::<Result<Vec<_>>>()?;
@@ -125,10 +127,13 @@ fn message(turn: Value) -> Result<Value> {
         }
         other => other,
     };
+    if let Some(call) = fields.shift_remove("function_call") {
+        fields.entry("tool_calls").or_insert(json!([call]));
+    }
     if let Some(Value::Array(calls)) = fields.get_mut("tool_calls") {
         *calls = calls.drain(..).map(tool_call).collect();
     }
-    let content = content.or_else(|| fields.contains_key("tool_calls").then(|| "".into()));
+    let content = content.or_else(|| INSTEAD_OF_CONTENT.iter().any(|key| fields.contains_key(*key)).then(|| "".into()));
     let content = content.context("a message has no `content`")?;
     ensure!(content.is_string() || content.is_array(), "a message's `content` is not text or a list of parts");
     let leading = [("role".into(), role.into()), ("content".into(), content)];
@@ -209,6 +214,18 @@ mod tests {
         let expected = Document::Chat { messages, tools };
         assert_eq!(document(openai).unwrap(), expected);
         assert_eq!(document(sharegpt).unwrap(), expected);
+        let older = json!({"tools": [tool], "messages": [
+            {"role": "assistant", "content": null, "function_call": {"name": "f", "arguments": r#"{"n": 1}"#}},
+            {"role": "function", "content": "2"},
+        ]});
+        assert_eq!(document(older).unwrap(), expected);
+    }
+
+    #[test]
+    fn a_column_with_a_chats_name_and_a_turn_that_only_reasons_are_no_errors() {
+        assert_eq!(document(json!({"conversation": 7, "text": "a"})).unwrap(), Document::Text("a\n\n".into()));
+        let thought = |content: Value| json!([{"role": "assistant", "content": content, "reasoning_content": "a"}]);
+        assert_eq!(document(thought(Value::Null)).unwrap(), document(thought("".into())).unwrap());
     }
 
     #[test]
