@@ -4,6 +4,7 @@ use std::fs::{File, Metadata};
 use std::io;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
 
 use anyhow::{Result, anyhow, ensure};
 use safetensors::SafeTensorError;
@@ -20,6 +21,13 @@ pub struct InputFile {
     path: PathBuf,
     file: File,
     opened: Metadata,
+    hashed: Mutex<Option<Hashed>>,
+}
+
+#[derive(Debug)]
+struct Hashed {
+    sha256: String,
+    changed_at: (i64, i64),
 }
 
 /// The tensors of a safetensors file.
@@ -37,7 +45,7 @@ impl InputFile {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not an ordinary file"));
         }
         let file = File::open(path)?;
-        Ok(Self { path: path.to_owned(), opened: file.metadata()?, file })
+        Ok(Self { path: path.to_owned(), opened: file.metadata()?, file, hashed: Mutex::default() })
     }
 
     pub fn path(&self) -> &Path {
@@ -67,9 +75,20 @@ impl InputFile {
 
     /// Tells `advance` each piece's length.
     pub fn sha256(&self, advance: impl Fn(u64)) -> Result<String> {
-        let mut hasher = Sha256::new();
+        let changed_at = changed_at(&self.metadata()?);
+        let sha256 = self.hash_now(advance);
+        self.check_unchanged()?;
+        let sha256 = sha256?;
+        let mut hashed = self.hashed.lock().unwrap_or_else(PoisonError::into_inner);
+        hashed.get_or_insert(Hashed { sha256: sha256.clone(), changed_at });
+        Ok(sha256)
+    }
+
+    fn hash_now(&self, advance: impl Fn(u64)) -> Result<String> {
+        let (mut hasher, mut buffer) = (Sha256::new(), vec![0; HASHED_AT_ONCE.min(self.size())]);
         for start in (0..self.size()).step_by(HASHED_AT_ONCE) {
-            let piece = self.read(start..self.size().min(start + HASHED_AT_ONCE))?;
+            let piece = &mut buffer[..HASHED_AT_ONCE.min(self.size() - start)];
+            read_exact_at(&self.file, piece, start as u64).map_err(|error| self.unreadable(error))?;
             hasher.update(&piece);
             advance(piece.len() as u64);
         }
@@ -103,14 +122,27 @@ impl InputFile {
     }
 
     fn check_unchanged(&self) -> Result<()> {
-        let now = self.file.metadata().map_err(|error| self.unreadable(error))?;
-        let is_same = now.len() == self.opened.len() && now.modified().ok() == self.opened.modified().ok();
+        let mut hashed = self.hashed.lock().unwrap_or_else(PoisonError::into_inner);
+        let now = self.metadata()?;
+        let mut is_same = now.len() == self.opened.len() && now.modified().ok() == self.opened.modified().ok();
+        // A writer can put the time of modification back, but not that of the last change. Renaming, linking and new
+        // permissions move the latter too, so only the contents tell.
+        if let Some(hashed) = hashed.as_mut().filter(|hashed| is_same && hashed.changed_at != changed_at(&now)) {
+            is_same = self.hash_now(|_| {})? == hashed.sha256;
+            if is_same {
+                hashed.changed_at = changed_at(&now);
+            }
+        }
         ensure!(
-            is_same && !is_backdated(&self.opened, &now),
+            is_same,
             "`{}` changed while qconv was reading it\nhint: let whatever writes to it finish, and repeat the command",
             self.path.display()
         );
         Ok(())
+    }
+
+    fn metadata(&self) -> Result<Metadata> {
+        self.file.metadata().map_err(|error| self.unreadable(error))
     }
 
     fn unreadable(&self, error: io::Error) -> anyhow::Error {
@@ -118,19 +150,16 @@ impl InputFile {
     }
 }
 
-/// A writer can put the time of modification back, but not that of the last change. New links or permissions move
-/// the latter too, and are harmless: an open file keeps its contents when it is deleted or replaced by rename.
 #[cfg(unix)]
-fn is_backdated(before: &Metadata, now: &Metadata) -> bool {
+fn changed_at(file: &Metadata) -> (i64, i64) {
     use std::os::unix::fs::MetadataExt;
-    let changed_at = |file: &Metadata| (file.ctime(), file.ctime_nsec());
-    let attributes = |file: &Metadata| (file.nlink(), file.mode(), file.uid(), file.gid());
-    changed_at(before) != changed_at(now) && attributes(before) == attributes(now)
+    (file.ctime(), file.ctime_nsec())
 }
 
+/// Windows does not give this time.
 #[cfg(windows)]
-fn is_backdated(_: &Metadata, _: &Metadata) -> bool {
-    false
+fn changed_at(_: &Metadata) -> (i64, i64) {
+    (0, 0)
 }
 
 #[cfg(unix)]
@@ -153,12 +182,12 @@ fn read_exact_at(file: &File, bytes: &mut [u8], offset: u64) -> io::Result<()> {
 #[cfg(all(test, unix))]
 mod tests {
     use std::fs;
-    use std::os::unix::fs::{FileExt, MetadataExt};
+    use std::os::unix::fs::FileExt;
 
     use super::*;
 
     #[test]
-    fn an_edit_is_found_even_if_backdated_and_a_replacement_changes_nothing() {
+    fn an_edit_is_found_even_if_backdated_and_a_replacement_or_a_link_changes_nothing() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join("weights");
         fs::write(&path, "first").unwrap();
@@ -169,12 +198,23 @@ mod tests {
 
         let edited = InputFile::open(&path).unwrap();
         let writer = File::options().write(true).open(&path).unwrap();
-        let changed_at = |file: &Metadata| (file.ctime(), file.ctime_nsec());
+        edited.sha256(|_| {}).unwrap();
         // The file system's clock is coarse.
-        while changed_at(&writer.metadata().unwrap()) == changed_at(&edited.opened) {
+        let until_stamped = |change: &dyn Fn()| {
+            let before = changed_at(&writer.metadata().unwrap());
+            while changed_at(&writer.metadata().unwrap()) == before {
+                change();
+            }
+        };
+        until_stamped(&|| {
+            fs::hard_link(&path, folder.path().join("link")).unwrap();
+            fs::remove_file(folder.path().join("link")).unwrap();
+        });
+        assert_eq!(edited.read_all().unwrap(), b"other");
+        until_stamped(&|| {
             writer.write_all_at(b"O", 0).unwrap();
             writer.set_modified(edited.opened.modified().unwrap()).unwrap();
-        }
+        });
         assert!(edited.read(3..5).unwrap_err().to_string().contains("weights` changed while"));
     }
 }
