@@ -3,13 +3,11 @@
 use std::path::{Component, Path, PathBuf};
 
 use anyhow::{Result, bail, ensure};
-use qconv_format::{Artifact, PrivateKey, SIGNATURE_FILE, partial_path, replaced_files};
+use qconv_format::{Artifact, EXPORT_FILE, MAX_KEY_BYTES, PrivateKey, SIGNATURE_FILE, partial_path, replaced_files};
 use qconv_quantize::WrongCall;
 use same_file::is_same_file;
 
 use crate::recipe;
-
-const MAX_KEY_BYTES: u64 = 1 << 14;
 
 /// Refuses an output that would destroy one of the files and folders in `inputs`, the recipe or a private key.
 /// Unless forced, it also refuses one that would break a signature. `force` is `None` for a command without the flag.
@@ -32,9 +30,10 @@ pub fn check(output: &Path, inputs: &[PathBuf], force: Option<bool>) -> Result<(
     }
     let is_signed = |folder: &&Path| folder.join(SIGNATURE_FILE).is_file() && Artifact::is_artifact(folder);
     if let Some(release) = real.ancestors().skip(1).find(is_signed) {
-        // A file that is there is left alone if it is the same, and needs force if not.
+        // An output that is there is left alone if it is the same, and needs force if not.
+        let is_there = real.is_file() || Artifact::is_artifact(&real) || real.join(EXPORT_FILE).is_file();
         ensure!(
-            force == Some(true) || real.is_file(),
+            force == Some(true) || is_there,
             "`{shown}` is inside the signed release `{}`, which would then fail its signature\n\
              hint: choose an output outside it{}",
             release.display(),

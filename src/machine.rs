@@ -1,15 +1,8 @@
 //! How much room this machine has left, where it says.
 
-use std::path::Path;
-
 use qconv_serve::engine::FreeMemory;
 
 /// Memory and swap that can still be taken, within the limit of a container or a service.
 pub fn free_memory() -> Option<u64> {
     FreeMemory::now().map(|free| free.with_swap)
-}
-
-/// On the disk that holds `path`, or would.
-pub fn free_disk(path: &Path) -> Option<u64> {
-    qconv_format::free_bytes(&std::path::absolute(path).ok()?)
 }

@@ -2,10 +2,10 @@
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, anyhow, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use qconv_format::{
-    Artifact, CHECKSUMS_FILE, MANIFEST_FILE, MODEL_FILES, Manifest, PublicKey, RESTORE_HINT, SIGNATURE_FILE, Scope,
-    Verification,
+    Artifact, CARD_FILE, CHECKSUMS_FILE, Damaged, MANIFEST_FILE, MODEL_FILES, Manifest, PublicKey, SIGNATURE_FILE,
+    Scope, Verification,
 };
 use qconv_hub::{HubConfig, Snapshot};
 use qconv_quantize::WrongCall;
@@ -29,7 +29,7 @@ pub fn not_an_artifact(location: &impl std::fmt::Display) -> WrongCall {
 /// The folder, and the files without which the artifact in it does not run or verify.
 pub fn paths(folder: &Path, manifest: &Manifest) -> Vec<PathBuf> {
     let names = manifest.shards.iter().chain(&manifest.files).map(|file| file.name.as_str());
-    let files = names.chain([MANIFEST_FILE, CHECKSUMS_FILE, SIGNATURE_FILE]).map(|name| folder.join(name));
+    let files = names.chain([MANIFEST_FILE, CHECKSUMS_FILE, SIGNATURE_FILE, CARD_FILE]).map(|name| folder.join(name));
     [folder.to_owned()].into_iter().chain(files).collect()
 }
 
@@ -50,9 +50,8 @@ pub fn check(folder: &Path, key: Option<&PublicKey>, just_pulled: Option<&Snapsh
     let known = just_pulled.map(Snapshot::sha256_hashes).unwrap_or_default();
     Verification { scope, key, known }.run(folder, &progress::bytes("checking hashes")).map_err(|error| {
         // The files are as the hub has them, so pulling again would not help.
-        let hint =
-            "hint: the repository was changed after it was published; try an earlier revision, or tell its owner";
-        if just_pulled.is_some() { with_hint(error, hint) } else { error }
+        let hint = "the repository was changed after it was published; try an earlier revision, or tell its owner";
+        if just_pulled.is_some() { Damaged::advise(error, hint) } else { error }
     })
 }
 
@@ -61,7 +60,7 @@ pub fn verify(location: &Location, folder: &Path, key: Option<&PublicKey>) -> Re
     let verification = Verification { scope: full_scope(folder), key, ..Verification::default() };
     verification.run(folder, &progress::bytes("checking hashes")).map_err(|error| match location {
         Location::Repository { name, .. } => {
-            with_hint(error, &format!("hint: `qconv pull {name}` fetches the files that differ from the hub's"))
+            Damaged::advise(error, &format!("`qconv pull {name}` fetches the files that differ from the hub's"))
         }
         Location::Folder(_) => error,
     })
@@ -69,10 +68,6 @@ pub fn verify(location: &Location, folder: &Path, key: Option<&PublicKey>) -> Re
 
 fn full_scope(folder: &Path) -> Scope {
     if qconv_hub::is_snapshot(folder) { Scope::Pulled } else { Scope::Everything }
-}
-
-fn with_hint(error: anyhow::Error, hint: &str) -> anyhow::Error {
-    format!("{error:#}").strip_suffix(RESTORE_HINT).map_or(error, |findings| anyhow!("{findings}{hint}"))
 }
 
 /// How much of a repository to fetch when the cache has no copy.

@@ -22,7 +22,7 @@ pub use input::{InputFile, SafetensorsHeader};
 pub use manifest::{Calibration, FORMAT_VERSION, FileEntry, Manifest, Provenance, Quality, TensorEntry};
 pub use output::{Outcome, PARTIAL_SUFFIX, StagedFile, partial_path};
 pub use room::{Free, bytes_in, free_bytes, size};
-pub use signing::{PrivateKey, PublicKey, check_signature};
+pub use signing::{MAX_KEY_BYTES, PrivateKey, PublicKey, check_signature};
 pub use source::{MODEL_FILES, OTHER_LICENCE_FILES, TensorSource};
 pub use splitting::{QWEN2_WORDS, QWEN35_WORDS, Splitting};
 pub use tensors::{Role, Section, TensorSpec};

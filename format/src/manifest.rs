@@ -95,6 +95,9 @@ impl Default for Provenance {
 pub struct Calibration {
     /// The hash of the calibration text, or of the imatrix file.
     pub sha256: String,
+    /// The hash of the token sequences that were made from the text.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub sequences_sha256: Option<String>,
     pub tokens: usize,
     /// Calibration tokens for each column of the widest matrix.
     pub tokens_per_column: f64,

@@ -74,6 +74,10 @@ impl Listing {
         self.entries.contains_key(name)
     }
 
+    pub(crate) fn size(&self, name: &str) -> Option<u64> {
+        self.entries.get(name).map(|entry| entry.lfs.as_ref().map_or(entry.size, |lfs| lfs.size))
+    }
+
     /// Hashes are parsed only on demand: a gated repository masks them, and its refusal of `config.json` says more.
     pub(crate) fn file(&self, name: &str) -> Result<Option<HubFile>> {
         let Some(entry) = self.entries.get(name) else { return Ok(None) };

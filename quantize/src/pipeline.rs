@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use anyhow::{Result, bail};
 use qconv_convert::Imatrix;
 use qconv_format::{
-    Calibration, Description, Fingerprint, Manifest, Provenance, RESTORE_HINT, Role, SIGNATURE_FILE, TensorNote,
+    Calibration, Damaged, Description, Fingerprint, Manifest, Provenance, Role, SIGNATURE_FILE, TensorNote,
     TensorSource, TensorSpec, verify_artifact, write_artifact,
 };
 use qconv_kernels::Device;
@@ -29,7 +29,7 @@ use crate::{Effort, EvaluationText, Event, Job, Recipe, Report, Stage, evaluate,
 pub fn convert(job: &Job) -> Result<Report> {
     check_source(&*job.source)?;
     let (source, provenance) = (&*job.source, job.provenance.clone());
-    let force = match find(job, &provenance)? {
+    let force = match find(job, &provenance, None)? {
         Found::Finished(report) => return Ok(*report),
         Found::Nothing { force } => force,
     };
@@ -47,9 +47,9 @@ pub fn calibrate(job: &Job) -> Result<Imatrix> {
     let recipe = Recipe { calibration, calibration_tokens, sequence_length, effort: Effort::Fast, ..Recipe::default() };
     let job = &Job { recipe, ..job.clone() };
     let setup = Setup::new(job)?;
-    let (identity, shown) = ((&setup.provenance, job.source.architecture()), job.destination.display());
+    let shown = job.destination.display();
     // Listed after the texts, this lets a repeated job know its own file.
-    let mark = format!("qconv job {}", Work::name(&identity)?);
+    let mark = format!("qconv job {}", Work::name(&(&setup.provenance, job.source.architecture()))?);
     match Imatrix::read(&job.destination) {
         Ok(finished) if finished.datasets.last() == Some(&mark) && !job.force => return Ok(finished),
         _ if job.destination.is_dir() => bail!("`{shown}` is a folder\nhint: name a file, such as imatrix.gguf"),
@@ -59,7 +59,7 @@ pub fn calibrate(job: &Job) -> Result<Imatrix> {
         _ => setup.warnings.iter().for_each(|warning| warn(job, warning.clone())),
     }
     Needs::to_calibrate(job, &setup)?.require(job)?;
-    let work = Work::open(&job.destination, &identity)?;
+    let work = Work::open(&job.destination, &setup.identity(job))?;
     let devices = calibrating_devices(job, &[]);
     let run = start(job, &devices, &setup, &work)?;
 
@@ -105,8 +105,8 @@ impl<'a> Quantization<'a> {
     /// See [`quantize`].
     pub fn run(&self) -> Result<Report> {
         let (Self { job, helpers, setup }, source) = (self, &*self.job.source);
-        let identity = (&setup.provenance, source.architecture());
-        let force = match find(job, &setup.provenance)? {
+        let identity = setup.identity(job);
+        let force = match find(job, &setup.provenance, Some(&setup.calibration))? {
             Found::Finished(report) => return Work::clear_leftovers(&job.destination, &identity).map(|()| *report),
             Found::Nothing { force } => force,
         };
@@ -183,18 +183,20 @@ enum Found {
     Nothing { force: bool },
 }
 
-fn find(job: &Job, provenance: &Provenance) -> Result<Found> {
-    if existing(job, provenance)?.is_none() {
+fn find(job: &Job, provenance: &Provenance, calibration: Option<&Calibration>) -> Result<Found> {
+    if existing(job, provenance, calibration)?.is_none() {
         return Ok(Found::Nothing { force: job.force });
     }
     // A run that was killed just after its artifact appeared may have left the user's files in the one it replaced.
     let _ = qconv_format::discard_partial_folder(&job.destination);
     Ok(match verify_artifact(&job.destination, &|_, _| {}) {
         Ok(manifest) => Found::Finished(Box::new(Report { manifest, already_there: true })),
-        Err(error) if !job.force && job.destination.join(SIGNATURE_FILE).exists() => bail!(
-            "{}\nhint: making it again would drop its signature; publish it again, or add --force",
-            error.to_string().trim_end_matches(RESTORE_HINT).trim_end()
-        ),
+        Err(error) if !job.force && job.destination.join(SIGNATURE_FILE).exists() => {
+            return Err(Damaged::advise(
+                error,
+                "making it again would drop its signature; publish it again, or add --force",
+            ));
+        }
         Err(_) => {
             warn(job, format!("`{}` is damaged, and is made again", job.destination.display()));
             Found::Nothing { force: true }

@@ -68,7 +68,7 @@ impl Quantization<'_> {
     /// See [`plan`].
     pub fn plan(&self) -> Result<CardPlan> {
         let (Self { job, helpers, setup }, source) = (self, &*self.job.source);
-        let already_there = existing(job, &setup.provenance)?.is_some();
+        let already_there = existing(job, &setup.provenance, Some(&setup.calibration))?.is_some();
         let (architecture, layout, effort) = (source.architecture(), &setup.layout, job.recipe.effort);
         let mut types = BTreeMap::new();
         if layout.open.is_empty() {

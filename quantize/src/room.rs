@@ -63,8 +63,9 @@ impl Needs {
 }
 
 /// Refuses an evaluation of `base` for whose largest layer there is no memory.
-pub fn require_room_to_evaluate(device: &dyn Device, base: &dyn TensorSource, free: Free) -> Result<()> {
-    free.require_memory(forward_memory(base.architecture(), device.memory().is_some()), ONE_LAYER_HINT)
+pub fn require_room_to_evaluate(device: &dyn Device, base: &dyn TensorSource, memory: Option<u64>) -> Result<()> {
+    Free { memory, disk: None }
+        .require_memory(forward_memory(base.architecture(), device.memory().is_some()), ONE_LAYER_HINT)
 }
 
 /// The least with which tokens pass through a model.
@@ -83,7 +84,7 @@ fn layer_bytes(architecture: &Architecture, is_on_card: bool, dtype: impl Fn(&Te
 }
 
 fn saved_work(job: &Job, setup: &Setup) -> Result<u64> {
-    Work::bytes(&job.destination, &(&setup.provenance, job.source.architecture()))
+    Work::bytes(&job.destination, &setup.identity(job))
 }
 
 /// A half-written output is cleared, and saved work is used.

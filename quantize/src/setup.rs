@@ -3,8 +3,9 @@
 use anyhow::{Result, anyhow, bail};
 use qconv_convert::Imatrix;
 use qconv_format::{
-    Architecture, Artifact, Calibration, FeedForward, Manifest, Provenance, TensorSource, check_destination,
+    Architecture, Artifact, Calibration, FeedForward, Manifest, Provenance, TensorSource, check_destination, hash_bytes,
 };
+use serde::Serialize;
 use serde_json::json;
 
 use crate::importance::{check_imatrix, stray_entries};
@@ -82,7 +83,8 @@ impl Setup {
         provenance
             .recipe
             .extend(options.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)));
-        let calibration = Calibration { sha256, tokens, tokens_per_column, ..Calibration::default() };
+        let sequences_sha256 = Some(hash_bytes(&serde_json::to_vec(&(&sequences, &survey))?));
+        let calibration = Calibration { sha256, sequences_sha256, tokens, tokens_per_column, ..Calibration::default() };
         Ok(Self {
             layout,
             imatrix: imatrix.map(|(imatrix, _)| imatrix),
@@ -92,6 +94,11 @@ impl Setup {
             provenance,
             warnings,
         })
+    }
+
+    /// What saved work must have been done for. The same text can give other tokens after an upgrade.
+    pub fn identity<'a>(&'a self, job: &'a Job) -> impl Serialize + 'a {
+        (&self.provenance, job.source.architecture(), &self.calibration.sequences_sha256)
     }
 
     /// The tokens on which importance is measured, if it has to be.
@@ -192,15 +199,27 @@ fn too_little(recipe: &Recipe, architecture: &Architecture, tokens: usize, wante
 }
 
 /// The manifest at the destination, if it is this job's. Anything else in the way is an error, unless forced.
-pub(crate) fn existing(job: &Job, provenance: &Provenance) -> Result<Option<Manifest>> {
+/// One that does not record its calibration tokens counts as this job's, unless forced.
+pub(crate) fn existing(
+    job: &Job,
+    provenance: &Provenance,
+    calibration: Option<&Calibration>,
+) -> Result<Option<Manifest>> {
     check_destination(&job.destination)?;
     if !Artifact::is_artifact(&job.destination) {
         return Ok(None);
     }
     let inputs = |provenance: &Provenance| Provenance { calibration: None, ..provenance.clone() };
+    let has_same_tokens = |found: &Manifest| match found.provenance.calibration.as_ref().zip(calibration) {
+        Some((Calibration { sequences_sha256: None, .. }, _)) => !job.force,
+        Some((theirs, ours)) => theirs.sequences_sha256 == ours.sequences_sha256,
+        None => true,
+    };
     let cause = match Manifest::read(&job.destination) {
         Ok(found)
-            if inputs(&found.provenance) == inputs(provenance) && found.architecture == *job.source.architecture() =>
+            if inputs(&found.provenance) == inputs(provenance)
+                && found.architecture == *job.source.architecture()
+                && has_same_tokens(&found) =>
         {
             return Ok(Some(found));
         }

@@ -7,12 +7,12 @@ use qconv_convert::GgufModel;
 use qconv_format::{Quality, TensorSource};
 use qconv_quantize::{CardBytes, EvaluationText, WrongCall, evaluate, require_room_to_evaluate};
 
-use super::{Common, free_for, summary};
+use super::{Common, summary};
 use crate::arguments::Eval;
 use crate::location::Location;
 use crate::output::{Table, note, print_json};
 use crate::source::Source;
-use crate::{progress, settings};
+use crate::{machine, progress, settings};
 
 pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
     let location = settings::model(arguments.model.as_deref())?;
@@ -64,7 +64,7 @@ fn eval_gguf(common: &Common, path: &Path, arguments: Eval) -> Result<()> {
 
 fn compare(common: &Common, model: &dyn TensorSource, base: &Source, arguments: &Eval) -> Result<Quality> {
     let device = common.worker(CardBytes::to_evaluate(model, &*base.tensors()))?;
-    require_room_to_evaluate(&*device, &*base.tensors(), free_for(&std::env::temp_dir()))?;
+    require_room_to_evaluate(&*device, &*base.tensors(), machine::free_memory())?;
     note(format_args!("comparing with {} on {}", base.location, device.name()));
     let text = EvaluationText { file: arguments.text.clone(), chunks: arguments.chunks };
     let quality = evaluate(&device, model, &*base.tensors(), &text, &progress::job())?;

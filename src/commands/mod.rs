@@ -48,7 +48,7 @@ impl Common {
 
 /// What this machine has left for a job that writes `output`.
 fn free_for(output: &Path) -> Free {
-    Free { memory: machine::free_memory(), disk: machine::free_disk(output) }
+    Free { memory: machine::free_memory(), ..Free::disk_at(output) }
 }
 
 pub fn run(Arguments { mut command, device, threads, json }: Arguments) -> Result<()> {

@@ -17,6 +17,10 @@ use crate::{progress, published};
 pub use fetch::{outline_folder, pinned, pull};
 use fetch::{pull_mtp_head, pull_outline};
 
+/// Parts of a checkpoint that only other programs need.
+const READ_BY_OTHERS: [&str; 6] =
+    ["vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json", "special_tokens_map.json", "README.md"];
+
 /// A model whose files have passed every hash that there is for them, unless it is only for planning.
 pub struct Source {
     /// With the commit, for a repository.
@@ -126,16 +130,17 @@ impl Source {
         }
     }
 
-    /// The folder and the files that it is read from.
+    /// The folder and the files that make up the model.
     pub fn paths(&self) -> Vec<PathBuf> {
         let (snapshot, mut paths) = match &self.contents {
             Contents::Artifact(artifact) => return published::paths(artifact.folder(), artifact.manifest()),
             Contents::Checkpoint(checkpoint, snapshot) => (snapshot.as_ref(), checkpoint.files()),
             Contents::Outline(_, snapshot) => (Some(snapshot), Vec::new()),
         };
-        paths.extend(snapshot.map(|snapshot| snapshot.folder.clone()));
-        if let Location::Folder(folder) = &self.location {
+        let folder = if let Location::Folder(folder) = &self.location { Some(folder) } else { None };
+        for folder in folder.into_iter().chain(snapshot.map(|snapshot| &snapshot.folder)) {
             paths.push(folder.clone());
+            paths.extend(READ_BY_OTHERS.map(|name| folder.join(name)));
         }
         paths
     }

@@ -14,6 +14,7 @@ fn no_command_writes_over_an_input_by_any_of_its_names() {
     user.copy(&in_tests("fixtures/tiny-dense"), "tiny");
     fs::write(user.path("mine.txt"), "My text.").unwrap();
     fs::write(user.path("qconv.toml"), "calibration = ['mine.txt']").unwrap();
+    fs::write(user.path("tiny/merges.txt"), "a b").unwrap();
     symlink("mine.txt", user.path("soft.txt")).unwrap();
     symlink("made", user.path("alias")).unwrap();
     symlink("tiny/model.safetensors", user.path("mmproj-seeing.gguf")).unwrap();
@@ -31,6 +32,8 @@ fn no_command_writes_over_an_input_by_any_of_its_names() {
         &format!("export made -o alias/{SHARD}"),
         "export made -o hard.gguf",
         "export tiny -o seeing.gguf",
+        "export tiny -o tiny/merges.txt",
+        "export out -o out/README.md",
         "inspect made --html made/qconv.json",
         "inspect made --html made/SHA256SUMS",
         "convert tiny -o tiny",
@@ -64,10 +67,20 @@ fn nothing_is_added_to_a_signed_release_and_its_signature_stays() {
     }
     assert!(contents(user.path("out")) == before);
     user.run("inspect out --html out/page.html --force");
+    user.run("convert random -o out/exact --force");
+    assert_eq!(user.json("convert random -o out/exact")["already_there"], true);
 
     user.run("publish random --to ./release --sign keys/private.pem");
     user.edit("release/README.md", |bytes| bytes.push(b'.'));
     user.refused("generate tiny --layers 1 -o release", 1, "would drop its signature");
+}
+
+fn update_checksum_of_card(user: &User) {
+    let hash = qconv_format::hash_bytes(&fs::read(user.path("out/README.md")).unwrap());
+    user.edit("out/SHA256SUMS", |bytes| {
+        let end = str::from_utf8(bytes).unwrap().find("  README.md").unwrap();
+        bytes[end - hash.len()..end].copy_from_slice(hash.as_bytes());
+    });
 }
 
 #[test]
@@ -96,6 +109,9 @@ fn publishing_loses_no_artifact_edit_or_signature_unless_forced() {
     refused(&format!("made {sign}"), "fail the signature: `notes.txt`");
     user.edit("out/README.md", |bytes| bytes.extend(b"My words."));
     refused(&format!("made {sign}"), "`README.md` is not as qconv published it");
+    // Nor does it help to bring the checksums up to date.
+    update_checksum_of_card(&user);
+    refused(&format!("made {sign}"), "`README.md` is not as qconv published it");
 
     let main = hub.files("test/small", "main");
     user.run("publish random --to test/small@random");
@@ -107,4 +123,22 @@ fn publishing_loses_no_artifact_edit_or_signature_unless_forced() {
 
     hub.add_repo("test/announced", [("README.md", "Soon.")]);
     user.refused("publish made --to test/announced", 1, "`README.md` is not as qconv published it");
+}
+
+#[test]
+fn publishing_again_spares_an_edited_export_and_a_saved_key() {
+    let user = signed();
+    let publish = "publish made --to out --sign keys/private.pem --gguf";
+    let key = fs::read_to_string(user.path("keys/public.pem")).unwrap();
+    fs::write(user.path("out/key.txt"), key.replace('\n', "\r\n")).unwrap();
+    // The first release's cards lack their own hash.
+    user.edit("out/README.md", |bytes| bytes.truncate(str::from_utf8(bytes).unwrap().find("\n<!--").unwrap()));
+    update_checksum_of_card(&user);
+    user.run(publish);
+    user.run("verify out --key out/key.txt");
+
+    user.edit("out/model.gguf", |bytes| bytes[100] ^= 1);
+    user.refused(publish, 1, "`model.gguf` is not as qconv published it");
+    user.edit("out/model.sig", |bytes| bytes.truncate(100));
+    user.refused(publish, 1, "its signature is damaged");
 }

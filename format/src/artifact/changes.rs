@@ -1,12 +1,17 @@
 //! What a publish changes at its destination, and which of that it may not do unasked.
 
+use std::fs::File;
+use std::io::Read;
+
 use anyhow::{Result, ensure};
 
+use super::card::{CARD_FILE, matches_own_hash};
 use super::checks::read_small;
-use super::checksums::{self, hash_bytes};
+use super::checksums::{self, hash_reader};
 use super::shard::is_shard_name;
 use super::{CHECKSUMS_FILE, MANIFEST_FILE, ReleaseFile, SIGNATURE_FILE, is_export};
 use crate::signing::signer_of;
+use crate::{MAX_KEY_BYTES, PublicKey};
 
 /// How a destination differs from the files to publish.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -21,22 +26,16 @@ pub struct Changes {
 
 /// A folder or a branch, before anything is published to it.
 pub trait Destination {
-    fn has(&self, name: &str) -> bool;
+    /// `None` for a file that it lacks.
+    fn size(&self, name: &str) -> Option<u64>;
 
     /// One of its small files.
     fn read(&self, name: &str) -> Result<Vec<u8>>;
-}
 
-/// A destination that holds nothing of its own.
-pub struct Vacant;
+    fn has_hash(&self, name: &str, sha256: &str) -> Result<bool>;
 
-impl Destination for Vacant {
-    fn has(&self, _: &str) -> bool {
-        false
-    }
-
-    fn read(&self, _: &str) -> Result<Vec<u8>> {
-        Ok(Vec::new())
+    fn has(&self, name: &str) -> bool {
+        self.size(name).is_some()
     }
 }
 
@@ -52,7 +51,7 @@ impl Changes {
         if destination.has(MANIFEST_FILE) && self.missing.iter().any(|name| name == MANIFEST_FILE) {
             losses.push("it holds a different artifact".to_owned());
         }
-        for name in self.edited_files(destination)? {
+        for name in self.edited_files(files, destination)? {
             losses.push(format!("its `{name}` is not as qconv published it, and would be replaced"));
         }
         losses.extend(self.signature_losses(files, destination)?);
@@ -64,16 +63,27 @@ impl Changes {
         Ok(())
     }
 
-    /// Nobody edits weights, so a published one that differs is damaged, and is repaired.
-    fn edited_files(&self, destination: &dyn Destination) -> Result<Vec<&String>> {
+    /// Nobody edits a shard, so one that differs is damaged, and is repaired. People do edit a GGUF file's metadata.
+    fn edited_files(&self, files: &[ReleaseFile], destination: &dyn Destination) -> Result<Vec<&String>> {
         let list = destination.has(CHECKSUMS_FILE).then(|| destination.read(CHECKSUMS_FILE)).transpose()?;
         let listed = checksums::parse(&String::from_utf8_lossy(&list.unwrap_or_default())).unwrap_or_default();
+        // Nothing is lost of a file that the new one begins with, such as a copy that was cut short.
+        let is_start_of_ours = |name: &str| {
+            let ours = files.iter().find(|file| file.name == name);
+            let Some((ours, size)) = ours.zip(destination.size(name)) else { return Ok(false) };
+            destination.has_hash(name, &hash_reader(File::open(&ours.path)?.take(size), |_| {})?)
+        };
         let mut edited = Vec::new();
         for name in self.missing.iter().chain(&self.removed).filter(|name| destination.has(name)) {
             let is_ours = match listed.get(name) {
                 _ if [MANIFEST_FILE, CHECKSUMS_FILE, SIGNATURE_FILE].contains(&name.as_str()) => true,
                 _ if is_shard_name(name) => true,
-                Some(hash) => is_export(name) || hash_bytes(&destination.read(name)?) == *hash,
+                Some(hash) if name == CARD_FILE => {
+                    destination.has_hash(name, hash)?
+                        && (matches_own_hash(&destination.read(name)?) == Some(true) || is_start_of_ours(name)?)
+                }
+                Some(hash) if is_export(name) => destination.has_hash(name, hash)? || is_start_of_ours(name)?,
+                Some(hash) => destination.has_hash(name, hash)?,
                 None => false,
             };
             edited.extend((!is_ours).then_some(name));
@@ -88,12 +98,19 @@ impl Changes {
         };
         let signer = signer_of(&read_small(&signature.path)?);
         let mut losses = Vec::new();
-        if is_signed && signer_of(&destination.read(SIGNATURE_FILE)?) != signer {
-            losses.push("its signature is not by this key, so its users' --key would fail".to_owned());
+        if is_signed {
+            losses.extend(match signer_of(&destination.read(SIGNATURE_FILE)?) {
+                None => Some("its signature is damaged or rests on a certificate, and would be replaced".to_owned()),
+                theirs if theirs == signer => None,
+                _ => Some("its signature is not by this key, so its users' --key would fail".to_owned()),
+            });
         }
-        // A key's fingerprint is the hash of its file, which verification lets pass.
-        let is_key = |name: &str| destination.read(name).is_ok_and(|bytes| Some(hash_bytes(&bytes)) == signer);
-        let others = self.foreign.iter().filter(|name| !(name.ends_with(".pem") && is_key(name)));
+        // Verification lets the key itself pass.
+        let saved_key = |name: &str| {
+            destination.size(name).filter(|&size| size < MAX_KEY_BYTES)?;
+            Some(PublicKey::saved_as(name, &destination.read(name).ok()?)?.fingerprint())
+        };
+        let others = self.foreign.iter().filter(|name| saved_key(name) != signer);
         let others: Vec<_> = others.map(|name| format!("`{}`", name.escape_debug())).collect();
         if !others.is_empty() {
             losses.push(format!("its other files would make a copy fail the signature: {}", others.join(", ")));

@@ -10,7 +10,7 @@ use qconv_kernels::DType;
 use serde::Deserialize;
 
 use super::checksums::{is_hash, is_plain_name};
-use super::{CHECKSUMS_FILE, MANIFEST_FILE, RESTORE_HINT, SIGNATURE_FILE};
+use super::{CHECKSUMS_FILE, Damaged, MANIFEST_FILE, SIGNATURE_FILE};
 use crate::{Architecture, FORMAT_VERSION, Manifest, Role, TensorSpec};
 
 /// The MTP head has its own number of experts.
@@ -38,7 +38,7 @@ pub fn read_manifest(folder: &Path) -> Result<(Manifest, Vec<u8>)> {
         let hint = "hint: name a folder that `qconv convert` or `qconv quantize` wrote";
         anyhow!("cannot read `{}`: {error}\n{hint}", path.display())
     })?;
-    let damaged = |error: anyhow::Error| anyhow!("`{}` is damaged: {error:#}\n{RESTORE_HINT}", path.display());
+    let damaged = |error: anyhow::Error| anyhow!(Damaged(format!("`{}` is damaged: {error:#}", path.display())));
     let needs: Needs = serde_json::from_slice(&bytes).map_err(|error| damaged(error.into()))?;
     needs.check(folder)?;
     let manifest: Manifest = serde_json::from_slice(&bytes).map_err(|error| damaged(error.into()))?;

@@ -19,8 +19,12 @@ use crate::signing::unsigned_entries;
 struct Folder<'a>(&'a Path);
 
 impl Destination for Folder<'_> {
-    fn has(&self, name: &str) -> bool {
-        self.0.join(name).exists()
+    fn size(&self, name: &str) -> Option<u64> {
+        self.0.join(name).metadata().ok().map(|file| file.len())
+    }
+
+    fn has_hash(&self, name: &str, sha256: &str) -> Result<bool> {
+        Ok(has_hash(&self.0.join(name), sha256))
     }
 
     fn read(&self, name: &str) -> Result<Vec<u8>> {

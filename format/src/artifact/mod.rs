@@ -1,5 +1,6 @@
 //! The artifact: a folder with a manifest, safetensors shards, the model's small files and their checksums.
 
+mod card;
 mod changes;
 mod checks;
 mod checksums;
@@ -13,7 +14,8 @@ mod staging;
 mod verify;
 mod writer;
 
-pub use changes::{Changes, Destination, Vacant};
+pub use card::{CARD_FILE, with_own_hash};
+pub use changes::{Changes, Destination};
 pub(crate) use checks::read_small;
 pub(crate) use checksums::{Checksums, is_hash};
 pub use checksums::{hash_bytes, hash_reader};
@@ -30,8 +32,17 @@ pub const MANIFEST_FILE: &str = "qconv.json";
 pub const CHECKSUMS_FILE: &str = "SHA256SUMS";
 pub const SIGNATURE_FILE: &str = "model.sig";
 
-/// Ends every report of damage.
-pub const RESTORE_HINT: &str = "hint: copy or download the artifact again, or repeat the command that made it";
+/// What is wrong with an artifact's files.
+#[derive(Debug, thiserror::Error)]
+#[error("{0}\nhint: copy or download the artifact again, or repeat the command that made it")]
+pub struct Damaged(String);
+
+impl Damaged {
+    /// Gives a report of damage the hint that the caller knows to be better. Any other error stays as it is.
+    pub fn advise(error: anyhow::Error, hint: &str) -> anyhow::Error {
+        error.downcast().map_or_else(|other| other, |Self(findings)| anyhow::anyhow!("{findings}\nhint: {hint}"))
+    }
+}
 
 /// Told the bytes done so far and the bytes in all, possibly from several threads.
 pub type ByteProgress<'a> = &'a (dyn Fn(u64, u64) + Sync);

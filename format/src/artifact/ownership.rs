@@ -4,6 +4,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
+use super::card::{CARD_FILE, matches_own_hash};
 use super::checks::read_small;
 use super::checksums::{has_hash, hash_bytes};
 use super::release::{checksums_in, is_export};
@@ -30,8 +31,10 @@ pub(super) fn owned_names(folder: &Path, candidates: &dyn Fn(&str) -> bool) -> i
     let is_ours = |name: &String| {
         let path = folder.join(name);
         let is_in_manifest = || read_small(&path).is_ok_and(|bytes| manifest.contains(&hash_bytes(&bytes)));
+        let is_card =
+            || name == CARD_FILE && read_small(&path).is_ok_and(|card| matches_own_hash(&card) != Some(false));
         // Anyone can add lines to the list, so it vouches only for the kinds of file that qconv adds.
-        let is_companion = name == "README.md" || is_export(name) || listed.contains_key(EXPORT_FILE);
+        let is_companion = is_card() || is_export(name) || listed.contains_key(EXPORT_FILE);
         let is_weights = is_export(name) || name.ends_with(".safetensors");
         path.is_file()
             && ([MANIFEST_FILE, CHECKSUMS_FILE, SIGNATURE_FILE].contains(&name.as_str())

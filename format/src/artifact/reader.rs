@@ -5,12 +5,12 @@ use std::collections::HashMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, ensure};
 use qconv_kernels::DType;
 
 use super::checks::{read_manifest, read_small};
 use super::checksums::hash_bytes;
-use super::{MANIFEST_FILE, RESTORE_HINT, shard, verify};
+use super::{Damaged, MANIFEST_FILE, shard, verify};
 use crate::{Architecture, FileEntry, InputFile, Manifest, TensorEntry, TensorSource, TensorSpec};
 
 #[derive(Debug)]
@@ -96,9 +96,8 @@ impl TensorSource for Artifact {
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
         let Some(file) = self.manifest.files.iter().find(|file| file.name == name) else { return Ok(None) };
         let path = self.folder.join(name);
-        let bytes =
-            read_small(&path).map_err(|error| anyhow!("cannot read `{}`: {error}\n{RESTORE_HINT}", path.display()))?;
-        ensure!(hash_bytes(&bytes) == file.sha256, "`{}` does not match its hash\n{RESTORE_HINT}", path.display());
+        let bytes = read_small(&path).map_err(|error| Damaged(format!("cannot read `{}`: {error}", path.display())))?;
+        ensure!(hash_bytes(&bytes) == file.sha256, Damaged(format!("`{}` does not match its hash", path.display())));
         Ok(Some(bytes))
     }
 }

@@ -11,9 +11,9 @@ use rayon::prelude::*;
 
 use super::checks::{read_manifest, read_small};
 use super::checksums::{self, Checksums, hash_bytes, hash_reader};
-use super::{ByteProgress, CHECKSUMS_FILE, MANIFEST_FILE, RESTORE_HINT, is_export};
+use super::{ByteProgress, CHECKSUMS_FILE, Damaged, MANIFEST_FILE, is_export};
 use crate::signing::{DISTRUST_HINT, Signed, unsigned_entries};
-use crate::{FileEntry, Manifest, PublicKey, TensorEntry};
+use crate::{FileEntry, MAX_KEY_BYTES, Manifest, PublicKey, TensorEntry};
 
 /// A missing shard takes hundreds of tensors with it, and their names would bury the other findings.
 const MAX_LOST_TENSORS_NAMED: usize = 8;
@@ -140,7 +140,12 @@ fn objections_to(
     }
     match unsigned_entries(folder, &|name| is_listed(name) || signed.files.contains_key(name) || signed.ignores(name)) {
         Ok(mut added) => {
-            added.retain(|name| !key.is_saved_as(&folder.join(name)));
+            let is_small = |path: &Path| file_length(path).is_ok_and(|length| length < MAX_KEY_BYTES);
+            let saved_key = |name: &str| {
+                let path = Some(folder.join(name)).filter(|path| is_small(path))?;
+                PublicKey::saved_as(name, &read_small(&path).ok()?)
+            };
+            added.retain(|name| saved_key(name).as_ref() != Some(key));
             found.extend(added.iter().map(|name| format!("`{}` was added", name.escape_debug())));
         }
         Err(error) => found.push(format!("its files cannot be listed: {error}")),
@@ -158,7 +163,7 @@ pub fn report(folder: &Path, problems: &[String]) -> Result<()> {
     if problems.is_empty() {
         return Ok(());
     }
-    bail!("the artifact `{}` is damaged:\n  {}\n{RESTORE_HINT}", folder.display(), problems.join("\n  "))
+    bail!(Damaged(format!("the artifact `{}` is damaged:\n  {}", folder.display(), problems.join("\n  "))))
 }
 
 fn unreadable(name: &str, error: &io::Error) -> String {

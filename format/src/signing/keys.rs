@@ -15,6 +15,9 @@ use p256::pkcs8::{DecodePrivateKey, DecodePublicKey, EncodePrivateKey, EncodePub
 use crate::artifact::{hash_bytes, read_small};
 use crate::output::write_error;
 
+/// A larger file is not looked into for a key.
+pub const MAX_KEY_BYTES: u64 = 1 << 14;
+
 /// It has no `Debug`, so that it cannot reach a log.
 pub struct PrivateKey(SecretKey);
 
@@ -72,10 +75,9 @@ impl PublicKey {
     pub fn read(path: &Path) -> Result<Self> {
         const HINT: &str = "hint: give the publisher's public.pem, as `qconv keygen` makes it";
         let (text, shown) = (read_key_file(path, HINT)?, path.display());
-        let der = pem_block(&text, "PUBLIC KEY");
-        ensure!(der.is_some() || !holds_private_key(text.as_bytes()), "`{shown}` is a private key\n{HINT}");
-        let key = der.and_then(|der| p256::PublicKey::from_public_key_der(&der).ok());
-        key.map(Self).with_context(|| format!("`{shown}` is not a P-256 public key in PEM form\n{HINT}"))
+        let key = Self::from_pem(&text);
+        ensure!(key.is_some() || !holds_private_key(text.as_bytes()), "`{shown}` is a private key\n{HINT}");
+        key.with_context(|| format!("`{shown}` is not a P-256 public key in PEM form\n{HINT}"))
     }
 
     pub fn to_pem(&self) -> String {
@@ -87,12 +89,15 @@ impl PublicKey {
         hash_bytes(self.to_pem().as_bytes())
     }
 
-    /// Whether the file is where a user saved this key. Text around a key is let pass only under a name that
-    /// nothing runs.
-    pub(crate) fn is_saved_as(&self, path: &Path) -> bool {
-        let is_bare =
-            || read_key_file(path, "").is_ok_and(|text| text.split_whitespace().eq(self.to_pem().split_whitespace()));
-        Self::read(path).is_ok_and(|key| key == *self) && (path.extension() == Some("pem".as_ref()) || is_bare())
+    /// The key that a user saved in a file. Text around it is let pass only under a name that nothing runs.
+    pub(crate) fn saved_as(name: &str, bytes: &[u8]) -> Option<Self> {
+        let text = pem_text(bytes);
+        let is_bare = |key: &Self| text.split_whitespace().eq(key.to_pem().split_whitespace());
+        Self::from_pem(&text).filter(|key| name.ends_with(".pem") || is_bare(key))
+    }
+
+    fn from_pem(text: &str) -> Option<Self> {
+        p256::PublicKey::from_public_key_der(&pem_block(text, "PUBLIC KEY")?).ok().map(Self)
     }
 
     pub(super) fn accepts(&self, message: &[u8], der: &[u8]) -> bool {
@@ -105,10 +110,14 @@ pub(crate) fn holds_private_key(bytes: &[u8]) -> bool {
     String::from_utf8_lossy(bytes).contains("PRIVATE KEY-----")
 }
 
-/// PEM is ASCII, so dropping NULs reads the UTF-16 that PowerShell's `>` writes.
 fn read_key_file(path: &Path, hint: &str) -> Result<String> {
     let bytes = read_small(path).map_err(|error| anyhow!("cannot read `{}`: {error}\n{hint}", path.display()))?;
-    Ok(String::from_utf8_lossy(&bytes).replace('\0', ""))
+    Ok(pem_text(&bytes))
+}
+
+/// PEM is ASCII, so dropping NULs reads the UTF-16 that PowerShell's `>` writes.
+fn pem_text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).replace('\0', "")
 }
 
 /// Ignores what surrounds the block and how it is wrapped, since keys get pasted from web pages.

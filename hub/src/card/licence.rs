@@ -5,8 +5,8 @@ use std::io::Read;
 use std::str::FromStr;
 
 use anyhow::{Result, bail, ensure};
+use qconv_format::CARD_FILE;
 
-use super::CARD_FILE;
 use crate::cache::RepoCache;
 use crate::http::{Client, root_cause};
 use crate::listing::Listing;

@@ -6,14 +6,12 @@ mod text;
 
 use std::collections::BTreeMap;
 
-use qconv_format::{Architecture, LayerKind, Manifest, Quality, Section, size};
+use qconv_format::{Architecture, LayerKind, Manifest, Quality, Section, size, with_own_hash};
 use qconv_kernels::DType;
 
 use crate::RepoId;
 pub use licence::Licence;
 use text::{block, code, quoted};
-
-pub const CARD_FILE: &str = "README.md";
 
 pub struct Card<'a> {
     pub manifest: &'a Manifest,
@@ -35,7 +33,7 @@ impl Card<'_> {
         let quality = self.manifest.quality.as_ref().map(quality).unwrap_or_default();
         let parts = [self.metadata(), self.opening(), self.usage(), quality, self.types(), self.memory()];
         let parts = parts.into_iter().chain([self.reproduction()]).filter(|part| !part.is_empty());
-        parts.collect::<Vec<_>>().join("\n")
+        with_own_hash(&parts.collect::<Vec<_>>().join("\n"))
     }
 
     fn is_quantized(&self) -> bool {

@@ -10,7 +10,7 @@ use std::path::Path;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use qconv_format::{
-    CHECKSUMS_FILE, Changes, Destination, MANIFEST_FILE, ReleaseFile, SIGNATURE_FILE, Vacant, listed_names,
+    CHECKSUMS_FILE, Changes, Destination, MANIFEST_FILE, ReleaseFile, SIGNATURE_FILE, hash_bytes, listed_names,
 };
 use reqwest::StatusCode;
 
@@ -61,11 +61,27 @@ impl Parent<'_> {
     fn is_for_new_branch(&self) -> bool {
         self.branch != self.publisher.api.client.repo.revision()
     }
+
+    /// Then all that is replaced stays there. A publish that fails after it made its branch leaves this too.
+    fn is_also_on_default_branch(&self) -> Result<bool> {
+        if self.branch == RepoId::DEFAULT_REVISION {
+            return Ok(self.is_for_new_branch());
+        }
+        let default = self.publisher.api.listing(RepoId::DEFAULT_REVISION)?;
+        Ok(default.is_some_and(|default| default.pin.commit == self.listing.pin.commit))
+    }
 }
 
 impl Destination for Parent<'_> {
-    fn has(&self, name: &str) -> bool {
-        self.listing.has(name)
+    fn size(&self, name: &str) -> Option<u64> {
+        self.listing.size(name)
+    }
+
+    fn has_hash(&self, name: &str, sha256: &str) -> Result<bool> {
+        Ok(match self.listing.file(name)?.map(|file| file.hash) {
+            Some(hash @ Hash::Sha256(_)) => hash.to_string() == sha256,
+            _ => hash_bytes(&self.read(name)?) == sha256,
+        })
     }
 
     fn read(&self, name: &str) -> Result<Vec<u8>> {
@@ -119,7 +135,7 @@ impl<'a> Publisher<'a> {
             api.progress.update(&file.name, Stage::Done, file.bytes, file.bytes);
             Ok(())
         })?;
-        // Only now, or the run after a kill would find the default branch's artifact in its way.
+        // Only now, so that a failed upload leaves no branch that shows the default one's artifact.
         if parent.is_for_new_branch() {
             api.create_branch()?;
         }
@@ -165,9 +181,10 @@ impl<'a> Publisher<'a> {
                 name.escape_debug()
             );
         }
-        // What a new branch replaces stays on the default one.
-        let destination: &dyn Destination = if parent.is_for_new_branch() { &Vacant } else { parent };
-        changes.refuse_losses(files, destination, &repo.to_string()).map(|()| changes)
+        if !parent.is_also_on_default_branch()? {
+            changes.refuse_losses(files, parent, &repo.to_string())?;
+        }
+        Ok(changes)
     }
 
     /// A small file that says what may be replaced or deleted, so it must be this commit's.

@@ -59,7 +59,8 @@ fn whatever_the_manifest_says_stays_text() {
         (provenance.repository, provenance.commit, provenance.qconv_version) = (Some(text()), Some(text()), text());
         let card = render(&manifest, None);
         assert_eq!(card.matches("MARK").count(), 10);
-        assert_eq!(*seen.get_or_insert_with(|| prose(&card)), prose(&card));
+        let (card, _own_hash) = card.rsplit_once("<!--").unwrap();
+        assert_eq!(*seen.get_or_insert_with(|| prose(card)), prose(card));
     }
     assert!(!seen.unwrap().contains("MARK"));
 }

@@ -231,6 +231,17 @@ fn a_branch_is_created_and_main_stays() {
 }
 
 #[test]
+fn a_branch_whose_first_commit_failed_is_published_to_again() {
+    let site = Site::new();
+    site.world.hub.add_repo(TARGET, [("qconv.json", "Another artifact's.")]);
+    site.world.hub.inject("/commit/", Fault::Status(400), 1);
+    site.refuses("acme/small@next", &["400"]);
+    assert_eq!(site.held("next").len(), 1);
+    site.publish_to("acme/small@next").unwrap();
+    assert_eq!((site.held("next").len(), site.held("main").len()), (site.files.len(), 1));
+}
+
+#[test]
 fn a_published_artifact_is_pulled_through_cuts_stalls_redirects_pages_and_ignored_ranges() {
     for ignore_range in [false, true] {
         let mut site = Site::new();

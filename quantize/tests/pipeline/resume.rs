@@ -4,6 +4,7 @@ use std::fs;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use qconv_format::{Artifact, Description, write_artifact};
 use qconv_quantize::Stage;
 
 use crate::*;
@@ -99,4 +100,24 @@ fn another_recipe_for_the_same_output_leaves_unfinished_work_alone() {
     assert!(trial.warnings().contains("unfinished work"));
     trial.job.force = true;
     assert!(!interrupt(&trial, 3, is_rounded));
+}
+
+#[test]
+fn force_makes_an_artifact_again_unless_its_calibration_tokens_are_known_to_be_the_same() {
+    let mut trial = Trial::new(fixture(), Target::Type(DType::Q8_0), Effort::Fast);
+    let made = trial.run();
+    let recorded = made.provenance.calibration.clone().unwrap().sequences_sha256;
+    for (hash, unforced, forced) in
+        [(recorded, Some(true), true), (None, Some(true), false), (Some("0".into()), None, false)]
+    {
+        let artifact = Artifact::open(&trial.job.destination).unwrap();
+        let Manifest { mut provenance, quality, fingerprint, .. } = made.clone();
+        provenance.calibration.as_mut().unwrap().sequences_sha256 = hash;
+        let description = Description { provenance, notes: Default::default(), quality, fingerprint };
+        write_artifact(&artifact, &trial.job.destination, description, true, &|_, _| {}).unwrap();
+        trial.job.force = false;
+        assert_eq!(quantize(&trial.job).ok().map(|report| report.already_there), unforced);
+        trial.job.force = true;
+        assert_eq!(quantize(&trial.job).unwrap().already_there, forced);
+    }
 }

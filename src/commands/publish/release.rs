@@ -4,8 +4,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use qconv_convert::{ExportOptions, export_gguf};
-use qconv_format::{Artifact, PrivateKey, ReleaseFile, TensorSource, release_files};
-use qconv_hub::{CARD_FILE, Card, HubConfig, Licence, RepoId};
+use qconv_format::{Artifact, CARD_FILE, PrivateKey, ReleaseFile, TensorSource, release_files};
+use qconv_hub::{Card, HubConfig, Licence, RepoId};
 use qconv_quantize::built_in_calibration_sha256;
 
 use crate::arguments::Publish;
