@@ -71,7 +71,10 @@ fn a_published_model_is_planned_from_its_manifest() {
 fn wrong_cards_are_explained() {
     let user = User::with_model().on(emulated("86:256,70:128"));
     user.refused(&format!("{REPLY} --device cuda:2"), 1, "the cards are cuda:0 (");
-    user.refused(&format!("{REPLY} --device cuda:0 --gpu-memory 2MiB"), 1, "2.00 MiB is free");
+    let cramped = format!("{REPLY} --device cuda:0 --gpu-memory 2MiB");
+    user.refused(&cramped, 1, "2.0 MiB is free");
+    user.refused(&cramped, 1, "would fit: --draft 0");
+    user.run(&format!("{cramped} --draft 0 --skip-check"));
     user.refused(&format!("{REPLY} --split tensor"), 1, "use --split layer");
 }
 
