@@ -32,7 +32,8 @@ pub trait Destination {
     /// One of its small files.
     fn read(&self, name: &str) -> Result<Vec<u8>>;
 
-    fn has_hash(&self, name: &str, sha256: &str) -> Result<bool>;
+    /// `None` for what cannot be read as a file.
+    fn sha256(&self, name: &str) -> Result<Option<String>>;
 
     fn has(&self, name: &str) -> bool {
         self.size(name).is_some()
@@ -68,22 +69,23 @@ impl Changes {
         let list = destination.has(CHECKSUMS_FILE).then(|| destination.read(CHECKSUMS_FILE)).transpose()?;
         let listed = checksums::parse(&String::from_utf8_lossy(&list.unwrap_or_default())).unwrap_or_default();
         // Nothing is lost of a file that the new one begins with, such as a copy that was cut short.
-        let is_start_of_ours = |name: &str| {
+        let is_start_of_ours = |name: &str, found: &str| -> Result<bool> {
             let ours = files.iter().find(|file| file.name == name);
             let Some((ours, size)) = ours.zip(destination.size(name)) else { return Ok(false) };
-            destination.has_hash(name, &hash_reader(File::open(&ours.path)?.take(size), |_| {})?)
+            Ok(hash_reader(File::open(&ours.path)?.take(size), |_| {})? == found)
         };
         let mut edited = Vec::new();
         for name in self.missing.iter().chain(&self.removed).filter(|name| destination.has(name)) {
             let is_ours = match listed.get(name) {
                 _ if [MANIFEST_FILE, CHECKSUMS_FILE, SIGNATURE_FILE].contains(&name.as_str()) => true,
                 _ if is_shard_name(name) => true,
-                Some(hash) if name == CARD_FILE => {
-                    destination.has_hash(name, hash)?
-                        && (matches_own_hash(&destination.read(name)?) == Some(true) || is_start_of_ours(name)?)
-                }
-                Some(hash) if is_export(name) => destination.has_hash(name, hash)? || is_start_of_ours(name)?,
-                Some(hash) => destination.has_hash(name, hash)?,
+                Some(hash) => match destination.sha256(name)? {
+                    Some(found) if found == *hash && name == CARD_FILE => {
+                        matches_own_hash(&destination.read(name)?) == Some(true) || is_start_of_ours(name, &found)?
+                    }
+                    Some(found) => found == *hash || is_export(name) && is_start_of_ours(name, &found)?,
+                    None => false,
+                },
                 None => false,
             };
             edited.extend((!is_ours).then_some(name));

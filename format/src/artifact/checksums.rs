@@ -1,7 +1,7 @@
 //! SHA-256 of bytes and files, and the `SHA256SUMS` list.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{self, Read};
 use std::path::Path;
 
@@ -30,7 +30,17 @@ pub fn hash_reader(mut reader: impl Read, advance: impl Fn(u64)) -> io::Result<S
 
 /// Whether `path` is an ordinary file with this SHA-256.
 pub fn has_hash(path: &Path, hash: &str) -> bool {
-    path.is_file() && File::open(path).and_then(|file| hash_reader(file, |_| {})).is_ok_and(|found| found == hash)
+    hash_file(path, |_| {}).is_ok_and(|found| found == hash)
+}
+
+pub(super) fn file_length(path: &Path) -> io::Result<u64> {
+    let metadata = fs::metadata(path)?;
+    metadata.is_file().then_some(metadata.len()).ok_or_else(|| io::Error::other("it is not an ordinary file"))
+}
+
+pub(super) fn hash_file(path: &Path, advance: impl Fn(u64)) -> io::Result<String> {
+    file_length(path)?;
+    hash_reader(File::open(path)?, advance)
 }
 
 pub fn is_hash(text: &str) -> bool {

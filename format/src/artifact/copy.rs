@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow, ensure};
 use rayon::prelude::*;
 
 use super::checks::read_small;
-use super::checksums::has_hash;
+use super::checksums::{has_hash, hash_file};
 use super::ownership::owned_names;
 use super::staging::{Staging, check_destination};
 use super::{Artifact, Changes, Destination, MANIFEST_FILE, ReleaseFile};
@@ -23,8 +23,8 @@ impl Destination for Folder<'_> {
         self.0.join(name).metadata().ok().map(|file| file.len())
     }
 
-    fn has_hash(&self, name: &str, sha256: &str) -> Result<bool> {
-        Ok(has_hash(&self.0.join(name), sha256))
+    fn sha256(&self, name: &str) -> Result<Option<String>> {
+        Ok(hash_file(&self.0.join(name), |_| {}).ok())
     }
 
     fn read(&self, name: &str) -> Result<Vec<u8>> {

@@ -1,7 +1,7 @@
 //! Finds every damaged file of an artifact, and the tensors inside.
 
 use std::collections::BTreeMap;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 use std::sync::Mutex;
@@ -10,7 +10,7 @@ use anyhow::{Result, bail};
 use rayon::prelude::*;
 
 use super::checks::{read_manifest, read_small};
-use super::checksums::{self, Checksums, hash_bytes, hash_reader};
+use super::checksums::{self, Checksums, file_length, hash_bytes, hash_file, hash_reader};
 use super::{ByteProgress, CHECKSUMS_FILE, Damaged, MANIFEST_FILE, is_export};
 use crate::signing::{DISTRUST_HINT, Signed, unsigned_entries};
 use crate::{FileEntry, MAX_KEY_BYTES, Manifest, PublicKey, TensorEntry};
@@ -191,16 +191,6 @@ fn listing_problem((name, hash): (&String, &String), listed: Option<String>) -> 
 }
 
 /// Opening a pipe or a device in a file's place could wait for ever.
-fn file_length(path: &Path) -> io::Result<u64> {
-    let metadata = fs::metadata(path)?;
-    metadata.is_file().then_some(metadata.len()).ok_or_else(|| io::Error::other("it is not an ordinary file"))
-}
-
-fn hash_file(path: &Path, advance: impl Fn(u64)) -> io::Result<String> {
-    file_length(path)?;
-    hash_reader(File::open(path)?, advance)
-}
-
 fn tensors_in<'a>(manifest: &'a Manifest, file: &'a FileEntry) -> impl Iterator<Item = &'a TensorEntry> {
     manifest.tensors.iter().filter(|tensor| tensor.shard == file.name)
 }

@@ -77,11 +77,11 @@ impl Destination for Parent<'_> {
         self.listing.size(name)
     }
 
-    fn has_hash(&self, name: &str, sha256: &str) -> Result<bool> {
-        Ok(match self.listing.file(name)?.map(|file| file.hash) {
-            Some(hash @ Hash::Sha256(_)) => hash.to_string() == sha256,
-            _ => hash_bytes(&self.read(name)?) == sha256,
-        })
+    fn sha256(&self, name: &str) -> Result<Option<String>> {
+        Ok(Some(match self.listing.file(name)?.map(|file| file.hash) {
+            Some(hash @ Hash::Sha256(_)) => hash.to_string(),
+            _ => hash_bytes(&self.read(name)?),
+        }))
     }
 
     fn read(&self, name: &str) -> Result<Vec<u8>> {
