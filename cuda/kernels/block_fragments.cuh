@@ -12,13 +12,52 @@ constexpr u32 STAGE_BYTES = PANEL_ROWS * HEADER_BYTES * (BLOCK_UNITS == 1 ? STAG
 
 DEVICE u32 staged_block(u32 unit) { return BLOCK_UNITS == 1 ? unit * PANEL_ROWS * BLOCK_BYTES : 0; }
 
+// Each of a row's four lanes works out the scales of one unit of the stage, and hands them to the others.
+struct StagedScales {
+    // Of rows g and g + 8.
+    Group groups[2][UNIT_GROUPS];
+    Unit units[2];
+    // A block's header comes only with the first of its two stages.
+    u32 factors[2], later_fields[2];
+
+    // Units past the matrix's end get no weight.
+    DEVICE void load(const u8* panel, u32 first_unit, u32 all_units) {
+        u32 unit = lane_index() % 4;
+#pragma unroll
+        for (int half = 0; half < 2; half++) {
+            HeaderReader header{panel + staged_block(unit), lane_index() / 4, (u32)half};
+            u32 fields = later_fields[half];
+            if (first_unit % BLOCK_UNITS == 0) {
+                factors[half] = header.factors(), fields = header.fields(unit), later_fields[half] = header.fields(STAGE_UNITS + unit);
+            }
+            u32 high = IS_CODEBOOK && HIGH_BITS ? *(const u32*)(panel + high_offset(unit, lane_index() / 4 + 8 * half, 0)) : 0;
+            units[half] = Unit::of(high, fields);
+            float d = d_of(factors[half]), dmin = HAS_MINS ? from_f16(factors[half] >> 16) : 0.0f;
+#pragma unroll
+            for (int group = 0; group < UNIT_GROUPS; group++) groups[half][group] = Group::of(d, dmin, units[half].fields >> group * FIELD_BITS);
+            if (BLOCK_UNITS == 1 && first_unit + unit >= all_units) groups[half][0] = Group{};
+        }
+    }
+
+    // `high` is the word of a grid type's high plane. A codebook type's signs were worked out with the scales.
+    DEVICE Unit unit(int unit, int half, const u8* high) const {
+        if (!IS_CODEBOOK) return Unit{HIGH_BITS ? *(const u32*)high : 0, 0};
+        return Unit{__shfl_sync(ALL_LANES, units[half].high, unit, 4), __shfl_sync(ALL_LANES, units[half].fields, unit, 4)};
+    }
+
+    DEVICE Group of(int unit, int half, int group) const {
+        const Group& own = groups[half][group];
+        return Group{__shfl_sync(ALL_LANES, own.step, unit, 4), HAS_MINS ? __shfl_sync(ALL_LANES, own.offset, unit, 4) : 0.0f};
+    }
+};
+
 // Fragments hold two units, of a panel or of a run of 8 tokens. A run of fewer TOKENS repeats them.
 #if __CUDA_ARCH__ >= 750
 struct WeightFragments {
     // By unit, then by half of the unit, then by row.
     int codes[2][2][2];
 
-    DEVICE void load(const u8* panel, u32 first_unit) {
+    DEVICE void load(const u8* panel, u32 first_unit, const StagedScales& scales) {
         constexpr u32 STRIDE = BLOCK_UNITS == 1 ? PANEL_ROWS * BLOCK_BYTES : UNIT_BYTES;
         u32 lane = lane_index(), row = lane / 4, word = lane % 4, low[2][4];
         panel += first_unit * STRIDE;
@@ -27,12 +66,13 @@ struct WeightFragments {
 #pragma unroll
         for (int unit = 0; unit < 2; unit++) {
             if (LOW_BITS == 8) load_matrices(low[unit], panel + unit * STRIDE + low_offset(0, 0, 0) + 16 * lane);
+            const u8* high = highs + unit * STRIDE;
+            Unit of_rows[2] = {scales.unit(first_unit + unit, 0, high), scales.unit(first_unit + unit, 1, high + 32 * HIGH_BITS)};
 #pragma unroll
             for (int at = 0; at < 4; at++) {
                 int half = at / 2, lower = at % 2;
-                u32 own = LOW_BITS == 8 ? low[unit][at] : LOW_BITS == 4 ? low[0][2 * unit + lower] : *(const u32*)(lows + unit * STRIDE + 64 * lower);
-                u32 high = HIGH_BITS ? *(const u32*)(highs + unit * STRIDE + 32 * HIGH_BITS * lower) : 0;
-                codes[unit][half][lower] = levels(own, high, 4 * half + word);
+                u32 own = LOW_BITS == 8 ? low[unit][at] : LOW_BITS == 4 ? low[0][2 * unit + lower] : *(const u32*)(lows + unit * STRIDE + 32 * LOW_BITS * lower);
+                codes[unit][half][lower] = of_rows[lower].levels(own, 4 * half + word);
             }
         }
     }
@@ -75,14 +115,16 @@ struct WeightFragments {
     // By unit, then by row.
     int codes[2][2][8];
 
-    DEVICE void load(const u8* panel, u32 first_unit) {
+    DEVICE void load(const u8* panel, u32 first_unit, const StagedScales& scales) {
+        Unit own;
 #pragma unroll
         for (int at = 0; at < 32; at++) {
             u32 unit = first_unit + at / 16, row = lane_index() / 4 + at / 8 % 2 * 8, word = at % 8;
             const u8* block = panel + staged_block(unit);
             u32 low = *(const u32*)(block + low_offset(unit % BLOCK_UNITS, row, word % LOW_BITS));
-            u32 high = HIGH_BITS ? *(const u32*)(block + high_offset(unit % BLOCK_UNITS, row, HIGH_BITS == 2 ? word % 2 : 0)) : 0;
-            codes[at / 16][at / 8 % 2][word] = levels(low, high, word);
+            const u8* high = block + high_offset(unit % BLOCK_UNITS, row, HIGH_BITS == 2 ? word % 2 : 0);
+            if (!IS_CODEBOOK || word == 0) own = scales.unit(unit, at / 8 % 2, high);
+            codes[at / 16][at / 8 % 2][word] = own.levels(low, word);
         }
     }
 };
@@ -107,33 +149,3 @@ template <int TOKENS> struct InputFragments {
     }
 };
 #endif
-
-// Each of a row's four lanes works out the scales of one unit of the stage, and hands them to the others.
-struct StagedScales {
-    // Of rows g and g + 8.
-    Group groups[2][UNIT_GROUPS];
-    // A block's header comes only with the first of its two stages.
-    u32 factors[2], later_fields[2];
-
-    // Units past the matrix's end get no weight.
-    DEVICE void load(const u8* panel, u32 first_unit, u32 units) {
-        u32 unit = lane_index() % 4;
-#pragma unroll
-        for (int half = 0; half < 2; half++) {
-            HeaderReader header{panel + staged_block(unit), lane_index() / 4, (u32)half};
-            u32 fields = later_fields[half];
-            if (first_unit % BLOCK_UNITS == 0) {
-                factors[half] = header.factors(), fields = header.fields(unit), later_fields[half] = header.fields(STAGE_UNITS + unit);
-            }
-            float d = from_f16(factors[half]), dmin = HAS_MINS ? from_f16(factors[half] >> 16) : 0.0f;
-#pragma unroll
-            for (int group = 0; group < UNIT_GROUPS; group++) groups[half][group] = Group::of(d, dmin, fields >> group * FIELD_BITS);
-            if (BLOCK_UNITS == 1 && first_unit + unit >= units) groups[half][0] = Group{};
-        }
-    }
-
-    DEVICE Group of(int unit, int half, int group) const {
-        const Group& own = groups[half][group];
-        return Group{__shfl_sync(ALL_LANES, own.step, unit, 4), HAS_MINS ? __shfl_sync(ALL_LANES, own.offset, unit, 4) : 0.0f};
-    }
-};

@@ -24,11 +24,12 @@ template <int UNITS> struct Fetched {
         }
     }
 
-    DEVICE void decode(int at, int (&codes)[8]) const {
+    // Gives the unit's fields.
+    DEVICE u32 decode(int at, u32 header_bits, int (&codes)[8]) const {
+        Unit units[2] = {Unit::of(high[at][0], header_bits), Unit::of(high[at][HIGH_BITS == 2], header_bits)};
 #pragma unroll
-        for (int word = 0; word < 8; word++) {
-            codes[word] = levels(low[at][word % LOW_BITS], high[at][HIGH_BITS == 2 ? word % 2 : 0], word);
-        }
+        for (int word = 0; word < 8; word++) codes[word] = units[word % 2].levels(low[at][word % LOW_BITS], word);
+        return units[0].fields;
     }
 };
 
@@ -64,10 +65,10 @@ struct BlockSlice {
                     header.begin();
                 }
                 int codes[8];
-                now.decode(at, codes);
+                u32 fields = now.decode(at, header.next(), codes);
                 Group groups[UNIT_GROUPS];
 #pragma unroll
-                for (int group = 0; group < UNIT_GROUPS; group++) groups[group] = header.next();
+                for (int group = 0; group < UNIT_GROUPS; group++) groups[group] = header.group(fields, group);
 #pragma unroll
                 for (int token = 0; token < TOKENS; token++) {
                     sums[token] = add_unit(sums[token], codes, groups, *a.rounded.record(rows[token], first), first % RECORD_UNITS / UNITS * UNITS + at);
@@ -109,6 +110,32 @@ KERNEL(256, 2) matvec_4(Linear a) { multiply_vectors<4, BlockSlice>(a); }
 KERNEL(256, 1) matvec_8(Linear a) { multiply_vectors<8, BlockSlice>(a); }
 #endif
 
+#if IS_CODEBOOK
+DEVICE void pack_planes(const u8* block, u32 unit, u32* low, u32* high) {
+#pragma unroll
+    for (int word = 0; word < 8; word += VECTOR_LEN / 4) low[word % LOW_BITS] |= Gguf::low_index(block, 32 * unit + 4 * word) << word / 2 * 8;
+    high[0] = Gguf::stored_signs(block, unit);
+}
+
+DEVICE u32 header_bits(const u8* block, u32 unit) { return Gguf::unit_fields(block, unit) >> (HAS_PARITY ? 4 : 0); }
+#else
+DEVICE void pack_planes(const u8* block, u32 unit, u32* low, u32* high) {
+#pragma unroll
+    for (int word = 0; word < 8; word++) {
+#pragma unroll 1
+        for (u32 at = 4 * word; at < 4 * word + 4; at++) {
+            u32 code = Gguf::code(block, 32 * unit + at);
+            low[word % LOW_BITS] |= (code & ((1 << LOW_BITS) - 1)) << bit_in_word<LOW_BITS>(at);
+            high[HIGH_BITS == 2 ? word % 2 : 0] |= code >> LOW_BITS << bit_in_word<HIGH_BITS ? HIGH_BITS : 1>(at);
+        }
+    }
+}
+
+DEVICE u32 header_bits(const u8* block, u32 unit) {
+    return Gguf::fields(block, unit * UNIT_GROUPS) | (UNIT_GROUPS == 2 ? Gguf::fields(block, 2 * unit + 1) << FIELD_BITS : 0);
+}
+#endif
+
 // A thread per row and unit.
 KERNEL(256) pack(Pack a) {
     u64 index = thread_index();
@@ -121,17 +148,7 @@ KERNEL(256) pack(Pack a) {
     unit %= BLOCK_UNITS;
 
     u32 low[LOW_BITS] = {}, high[2] = {};
-    if (stored) {
-#pragma unroll
-        for (int word = 0; word < 8; word++) {
-#pragma unroll 1
-            for (u32 at = 4 * word; at < 4 * word + 4; at++) {
-                u32 code = Gguf::code(from, 32 * unit + at);
-                low[word % LOW_BITS] |= (code & ((1 << LOW_BITS) - 1)) << bit_in_word<LOW_BITS>(at);
-                high[HIGH_BITS == 2 ? word % 2 : 0] |= code >> LOW_BITS << bit_in_word<HIGH_BITS ? HIGH_BITS : 1>(at);
-            }
-        }
-    }
+    if (stored) pack_planes(from, unit, low, high);
 #pragma unroll
     for (int word = 0; word < LOW_BITS; word++) *(u32*)(block + low_offset(unit, row, word)) = low[word];
 #pragma unroll
@@ -139,13 +156,14 @@ KERNEL(256) pack(Pack a) {
     if (unit != 0) return;
 
     u64 bits = stored ? Gguf::d(from) | Gguf::dmin(from) << 16 : 0;
-    u32 filled = 16 * (1 + HAS_MINS), group = 0;
+    u32 filled = FACTOR_BITS;
 #pragma unroll 1
     for (int word = 0; word < HEADER_WORDS; word++, bits >>= 32, filled -= 32) {
-        for (; stored && filled < 32 && group < BLOCK_LEN / GROUP_LEN; group++, filled += FIELD_BITS) {
-            bits |= (u64)Gguf::fields(from, group) << filled;
-        }
-        if (is_half_word(word)) {
+#pragma unroll 1
+        for (; stored && filled < 32 && unit < BLOCK_UNITS; unit++, filled += UNIT_BITS) bits |= (u64)header_bits(from, unit) << filled;
+        if (word_bytes(word) == 1) {
+            block[header_offset(row, word)] = bits;
+        } else if (word_bytes(word) == 2) {
             *(u16*)(block + header_offset(row, word)) = bits;
         } else {
             *(u32*)(block + header_offset(row, word)) = bits;
@@ -162,10 +180,11 @@ KERNEL(256) embed(Embed a) {
     Header header;
     header.load(block, row);
 #pragma unroll 1
-    for (u32 skipped = 0; skipped < column % BLOCK_LEN / GROUP_LEN; skipped++) header.next();
+    for (u32 skipped = 0; skipped < unit; skipped++) header.next();
     u32 low = *(const u32*)(block + low_offset(unit, row, word % LOW_BITS));
     u32 high = HIGH_BITS ? *(const u32*)(block + high_offset(unit, row, HIGH_BITS == 2 ? word % 2 : 0)) : 0;
-    a.output[index] = header.next().weight((i8)(levels(low, high, word) >> 8 * (column % 4)));
+    Unit own = Unit::of(high, header.next());
+    a.output[index] = header.group(own.fields, column % 32 / GROUP_LEN).weight((i8)(own.levels(low, word) >> 8 * (column % 4)));
 }
 
 struct Decode {

@@ -103,7 +103,7 @@ template <int ROW_WARPS, int TOKEN_WARPS, int PANELS, int TOKENS> struct Pipelin
 #pragma unroll
         for (int index = 0; index < 2 * PANELS; index++) {
             int unit = index / PANELS, panel = index % PANELS;
-            if (unit == 0) fragments[panel].load(stage.panels[first_panel + panel], first_unit);
+            if (unit == 0) fragments[panel].load(stage.panels[first_panel + panel], first_unit, scales[panel]);
 #pragma unroll
             for (int at = 0; at < 2 * UNIT_GROUPS; at++) {
                 groups[unit][panel][at / 2][at % 2] = scales[panel].of(first_unit + unit, at % 2, at / 2);

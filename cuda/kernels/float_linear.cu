@@ -1,5 +1,5 @@
-// Linear layers of f32 or bf16, as VALUE_BYTES says. A panel is a run of chunks: 16 bytes of each of its rows. Rows
-// and inputs are padded with zeros to whole units.
+// Linear layers of f32, bf16 or f16, as VALUE_BYTES and IS_F16 say. A panel is a run of chunks: 16 bytes of each of
+// its rows. Rows and inputs are padded with zeros to whole units.
 //
 // Tensor cores would round the inputs, and could not keep the order of the matvec's sums, so they are not used.
 #include "linear.cuh"
@@ -13,12 +13,14 @@ DEVICE const uint4* first_chunk(const u8* weights, u64 panel, u32 units, u32 row
     return (const uint4*)weights + panel * units * UNIT_CHUNKS * PANEL_ROWS + row;
 }
 
+DEVICE float value_of(u32 bits) { return VALUE_BYTES == 4 ? __uint_as_float(bits) : IS_F16 ? from_f16(bits) : from_bf16(bits); }
+
 DEVICE void widen(const uint4& chunk, float (&values)[CHUNK_VALUES]) {
     u32 words[4] = {chunk.x, chunk.y, chunk.z, chunk.w};
 #pragma unroll
     for (int at = 0; at < CHUNK_VALUES; at++) {
         u32 word = words[at * VALUE_BYTES / 4];
-        values[at] = VALUE_BYTES == 4 ? __uint_as_float(word) : from_bf16(at % 2 ? word >> 16 : word);
+        values[at] = value_of(VALUE_BYTES == 2 && at % 2 ? word >> 16 : word);
     }
 }
 
@@ -172,5 +174,5 @@ KERNEL(256) embed(Embed a) {
     u64 index = thread_index();
     if (index >= a.count) return;
     u32 bits = ((const Value*)a.weights)[value_index(a.row(index), index % a.columns, a.columns)];
-    a.output[index] = VALUE_BYTES == 4 ? __uint_as_float(bits) : from_bf16(bits);
+    a.output[index] = value_of(bits);
 }

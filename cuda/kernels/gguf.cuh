@@ -1,10 +1,16 @@
 // Where GGUF keeps each field of a block. A weight is `d * scale * level(code) - dmin * min`.
 //
-// From the type's row in kernels/src/dtype.rs, the host defines its LAYOUT and its grid: BLOCK_LEN, BLOCK_BYTES,
-// GROUP_LEN, CODE_BITS, LEVEL_OFFSET, HAS_TABLE, SCALE_BITS, LOWEST_SCALE and HAS_MINS.
+// From the type's row in kernels/src/dtype.rs, the host defines BLOCK_LEN, BLOCK_BYTES, GROUP_LEN, CODE_BITS,
+// LEVEL_OFFSET, HAS_TABLE, LEVEL_TABLE, SCALE_BITS, LOWEST_SCALE, HAS_MINS, HAS_EXPONENT and IS_CODEBOOK, and for a grid
+// type its LAYOUT.
 #pragma once
 #include "common.cuh"
 
+constexpr int D_BITS = HAS_EXPONENT ? 8 : 16;
+
+#if IS_CODEBOOK
+#include "codebook.cuh"
+#else
 // Some bits of every code. A run of WIDTH bytes holds 8 / BITS runs of WIDTH codes, lowest bits first.
 template <int AT, int BITS, int WIDTH, int SHIFT> struct Plane {
     static DEVICE u32 byte_of(u32 index) { return AT + index / WIDTH / (8 / BITS) * WIDTH + index % WIDTH; }
@@ -20,7 +26,7 @@ struct NoPlane {
 
 template <int D, typename LowCodes, typename HighCodes, typename LowScales, typename HighScales>
 struct BlockLayout {
-    static DEVICE u32 d(const u8* block) { return block[D] | block[D + 1] << 8; }
+    static DEVICE u32 d(const u8* block) { return HAS_EXPONENT ? block[D] : block[D] | block[D + 1] << 8; }
     static DEVICE u32 dmin(const u8* block) { return HAS_MINS ? block[D + 2] | block[D + 3] << 8 : 0; }
 
     // Bytes are stored signed; as a code or a scale field they count from their lowest value.
@@ -40,11 +46,19 @@ struct BlockLayout {
 };
 
 typedef BlockLayout<LAYOUT> Gguf;
+#endif
+
+// From the lowest D_BITS. An exponent e stands for 2^(e - 128).
+DEVICE float d_of(u32 bits) {
+    u32 exponent = bits & 255;
+    return HAS_EXPONENT ? __uint_as_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23) : from_f16(bits);
+}
 
 // The levels of the four codes in the lowest four nibbles, as signed bytes, for the types with a table.
 DEVICE u32 look_up_levels(u32 nibbles) {
-    u32 low = __byte_perm(0xbfad9881u, 0xf6eaddcfu, nibbles & 0x7777);
-    u32 high = __byte_perm(0x26190d01u, 0x71594535u, nibbles & 0x7777);
+    constexpr u32 WORDS[4] = {LEVEL_TABLE};
+    u32 low = __byte_perm(WORDS[0], WORDS[1], nibbles & 0x7777);
+    u32 high = __byte_perm(WORDS[2], WORDS[3], nibbles & 0x7777);
     return __byte_perm(low, high, 0x3210 | (nibbles >> 1 & 0x4444));
 }
 
@@ -56,8 +70,13 @@ struct Group {
 
     static DEVICE Group of(float d, float dmin, u32 fields) {
         constexpr u32 MASK = (1 << SCALE_BITS) - 1;
+#if IS_CODEBOOK
+        return Group{d * STEP * (float)(2 * (fields & MASK) + 1), 0.0f};
+#else
         float step = SCALE_BITS ? d * (float)((int)(fields & MASK) + LOWEST_SCALE) : d;
-        return Group{step, HAS_MINS ? dmin * (float)(fields >> SCALE_BITS & MASK) : 0.0f};
+        // A block of one group stores a minimum that is added.
+        return Group{step, !HAS_MINS ? 0.0f : SCALE_BITS ? dmin * (float)(fields >> SCALE_BITS & MASK) : -dmin};
+#endif
     }
 
     DEVICE float weight(int level) const { return step * (float)level - offset; }
@@ -66,6 +85,6 @@ struct Group {
 DEVICE float decode_weight(const u8* blocks, u64 index) {
     const u8* block = blocks + index / BLOCK_LEN * BLOCK_BYTES;
     u32 within = index % BLOCK_LEN, fields = Gguf::fields(block, within / GROUP_LEN);
-    Group group = Group::of(from_f16(Gguf::d(block)), from_f16(Gguf::dmin(block)), fields);
+    Group group = Group::of(d_of(Gguf::d(block)), from_f16(Gguf::dmin(block)), fields);
     return group.weight(level_of(Gguf::code(block, within)));
 }

@@ -3,16 +3,26 @@
 // A panel is a run of blocks, each of 16 rows. First come the rows' headers, word by word: d, dmin, and each group's
 // fields, as one stream of bits. Then comes each unit of 32 codes, as a plane of low bits and a plane of high bits.
 // A plane of B bits gives each row B words, and the four codes from 4w on sit in word w % B, one in each byte.
+//
+// In a codebook type, the low plane has the low byte of the index for the weights from 4w on in byte w / 2 of that
+// word, and the high plane is a word of signs, if the weights have their own.
 #pragma once
 #include "gguf.cuh"
 #include "linear.cuh"
 
-constexpr int LOW_BITS = CODE_BITS == 8 ? 8 : CODE_BITS >= 4 ? 4 : 2, HIGH_BITS = CODE_BITS - LOW_BITS;
+#if IS_CODEBOOK
+constexpr int LOW_BITS = 8 / VECTOR_LEN;
+#else
+constexpr int LOW_BITS = CODE_BITS == 8 ? 8 : CODE_BITS >= 4 ? 4 : 2;
+#endif
+constexpr int HIGH_BITS = CODE_BITS - LOW_BITS;
 constexpr int BLOCK_UNITS = BLOCK_LEN / 32, UNIT_GROUPS = 32 / GROUP_LEN;
 constexpr int HEADER_BYTES = BLOCK_BYTES - BLOCK_LEN * CODE_BITS / 8, HEADER_WORDS = (HEADER_BYTES + 3) / 4;
 constexpr int UNIT_BYTES = 4 * PANEL_ROWS * CODE_BITS;
 constexpr int FIELD_BITS = SCALE_BITS * (1 + HAS_MINS);
-static_assert(8 * HEADER_BYTES == 16 * (1 + HAS_MINS) + BLOCK_LEN / GROUP_LEN * FIELD_BITS, "the header is full");
+// In the header: those of d and dmin, and those of each unit.
+constexpr int FACTOR_BITS = D_BITS + 16 * HAS_MINS, UNIT_BITS = (8 * HEADER_BYTES - FACTOR_BITS) / BLOCK_UNITS;
+static_assert(IS_CODEBOOK || UNIT_BITS == UNIT_GROUPS * FIELD_BITS, "the header is full");
 
 DEVICE u64 block_offset(u64 panel, u32 units, u32 unit) {
     return (panel * (units / BLOCK_UNITS) + unit / BLOCK_UNITS) * (PANEL_ROWS * BLOCK_BYTES);
@@ -20,9 +30,9 @@ DEVICE u64 block_offset(u64 panel, u32 units, u32 unit) {
 
 DEVICE u32 panel_bytes(u32 units) { return block_offset(1, units, 0); }
 
-// The last word of a header may be half a word.
-DEVICE constexpr bool is_half_word(int word) { return 4 * word + 2 == HEADER_BYTES; }
-DEVICE u32 header_offset(u32 row, int word) { return 4 * PANEL_ROWS * word + row * (is_half_word(word) ? 2 : 4); }
+// The last word of a header may be half a word, or a byte.
+DEVICE constexpr int word_bytes(int word) { return HEADER_BYTES % 4 && word == HEADER_WORDS - 1 ? HEADER_BYTES % 4 : 4; }
+DEVICE u32 header_offset(u32 row, int word) { return 4 * PANEL_ROWS * word + row * word_bytes(word); }
 
 // Eight words of a row are two runs of four, so that every load is at most 16 bytes.
 DEVICE u32 low_offset(u32 unit, u32 row, u32 word) {
@@ -39,8 +49,22 @@ template <int BITS> DEVICE u32 bit_in_word(u32 code) {
     return HAS_TABLE ? code / 16 * 16 + code % 4 * 4 : code % 4 * 8 + code / 4 / BITS * BITS;
 }
 
+#if IS_CODEBOOK
+// What a row's unit has beside its low plane.
+struct Unit {
+    u32 high, fields;
+
+    static DEVICE Unit of(u32 high, u32 header_bits) {
+        u32 fields = HAS_PARITY ? header_bits << 4 | high >> 28 : header_bits;
+        return Unit{all_signs(high, fields), fields};
+    }
+
+    // Those of the weights from `4 * word` on, as signed bytes.
+    DEVICE int levels(u32 low, u32 word) const { return look_up_levels(codebook_codes(low >> word / 2 * 8 & 255, high, fields, word)); }
+};
+#else
 // The levels of the codes from `4 * word` on, as signed bytes, from the words of the two planes that hold them.
-DEVICE int levels(u32 low, u32 high, u32 word) {
+DEVICE int grid_levels(u32 low, u32 high, u32 word) {
     if (HAS_TABLE) return look_up_levels(low >> bit_in_word<LOW_BITS>(4 * word));
     u32 codes = low >> bit_in_word<LOW_BITS>(4 * word) & 0x01010101u * ((1 << LOW_BITS) - 1);
     if (HIGH_BITS) {
@@ -50,6 +74,14 @@ DEVICE int levels(u32 low, u32 high, u32 word) {
     // No byte carries, so this subtracts the offset from each.
     return LEVEL_OFFSET ? (codes + 0x01010101u * (128 - LEVEL_OFFSET)) ^ 0x80808080u : codes;
 }
+
+struct Unit {
+    u32 high, fields;
+
+    static DEVICE Unit of(u32 high, u32 header_bits) { return Unit{high, header_bits}; }
+    DEVICE int levels(u32 low, u32 word) const { return grid_levels(low, high, word); }
+};
+#endif
 
 template <int WORDS> DEVICE void load_words(const u8* from, u32* words) {
     if (WORDS == 4) {
@@ -63,7 +95,7 @@ template <int WORDS> DEVICE void load_words(const u8* from, u32* words) {
     }
 }
 
-// One row's header, which gives its groups one after another.
+// One row's header, which gives its units one after another.
 struct Header {
     u32 words[HEADER_WORDS];
     float d, dmin;
@@ -78,16 +110,17 @@ struct Header {
 #pragma unroll
         for (int word = 0; word < HEADER_WORDS; word++) {
             const u8* from = block + header_offset(row, word);
-            words[word] = is_half_word(word) ? __ldg((const u16*)from) : __ldg((const u32*)from);
+            words[word] = word_bytes(word) == 1 ? __ldg(from) : word_bytes(word) == 2 ? __ldg((const u16*)from) : __ldg((const u32*)from);
         }
     }
 
     DEVICE void begin() {
-        d = from_f16(take<16>());
+        d = d_of(take<D_BITS>());
         dmin = HAS_MINS ? from_f16(take<16>()) : 0.0f;
     }
 
-    DEVICE Group next() { return Group::of(d, dmin, take<FIELD_BITS>()); }
+    DEVICE u32 next() { return take<UNIT_BITS>(); }
+    DEVICE Group group(u32 fields, u32 index) const { return Group::of(d, dmin, fields >> index * FIELD_BITS); }
 
     // Bits above those asked for are not cleared.
     template <int BITS> DEVICE u32 take() {
@@ -107,19 +140,23 @@ struct HeaderReader {
     u32 row, half;
 
     DEVICE u32 half_word(u32 index) const {
-        u32 row_bytes = HEADER_BYTES % 4 && is_half_word(index / 2) ? 2 : 4;
+        u32 row_bytes = word_bytes(index / 2);
         return *(const u16*)(block + (4 * PANEL_ROWS * (index / 2) + row * row_bytes + index % 2 * 2) + 8 * half * row_bytes);
     }
 
     // d, and dmin above it.
-    DEVICE u32 factors() const { return HAS_MINS ? *(const u32*)(block + header_offset(8 * half + row, 0)) : half_word(0); }
+    DEVICE u32 factors() const {
+        const u8* first = block + header_offset(8 * half + row, 0);
+        return HAS_EXPONENT ? *first : HAS_MINS ? *(const u32*)first : half_word(0);
+    }
 
-    // Of a unit's groups. Bits above them are not cleared.
+    // A unit's bits. Those above them are not cleared.
     DEVICE u32 fields(u32 unit) const {
-        if (FIELD_BITS == 0) return 0;
-        u32 bit = 16 * (1 + HAS_MINS) + unit * UNIT_GROUPS * FIELD_BITS, bits = half_word(bit / 16);
-        if (16 % (UNIT_GROUPS * FIELD_BITS + !FIELD_BITS)) bits |= half_word(min(bit / 16 + 1, HEADER_BYTES / 2 - 1)) << 16;
-        return bits >> bit % 16;
+        if (UNIT_BITS == 0) return 0;
+        u32 bit = FACTOR_BITS + unit * UNIT_BITS, bits = half_word(bit / 16);
+        auto later = [&](u32 distance) { return half_word(min(bit / 16 + distance, HEADER_BYTES / 2 - 1)); };
+        if (16 % (UNIT_BITS + !UNIT_BITS)) bits |= later(1) << 16;
+        return UNIT_BITS > 16 ? __funnelshift_r(bits, later(2), bit % 16) : bits >> bit % 16;
     }
 };
 

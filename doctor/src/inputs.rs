@@ -1,10 +1,8 @@
 //! Seeded inputs.
 
 use fastrand::Rng;
-use half::f16;
 use qconv_error::Result;
-use qconv_kernels::blocks::{self, Block};
-use qconv_kernels::{DType, Device, Encoding, Matrix, Precision, WeightShape, Weights};
+use qconv_kernels::{DType, Device, Matrix, Precision, WeightShape, Weights, blocks};
 
 pub(crate) fn random_values(random: &mut Rng, count: usize) -> Vec<f32> {
     (0..count).map(|_| 2.0 * random.f32() - 1.0).collect()
@@ -20,21 +18,15 @@ pub(crate) fn rows_of(device: &dyn Device, matrix: &Matrix, rows: impl IntoItera
 
 /// Block types get random bits everywhere but in their two scales, so every code and extreme appears.
 pub(crate) fn random_bytes(random: &mut Rng, dtype: DType, count: usize) -> Vec<u8> {
-    match dtype.encoding() {
-        Encoding::F32 | Encoding::Bf16 => blocks::encode(dtype, &random_values(random, count)),
-        Encoding::Grid(_) => {
-            let mut bytes = vec![0; dtype.row_bytes(count)];
-            let mut block = Block::default();
-            random.fill(&mut bytes);
-            for bytes in bytes.chunks_mut(dtype.block_bytes()) {
-                block.read(dtype, bytes);
-                block.d = f16::from_f32(random.f32() - 0.5);
-                block.dmin = f16::from_f32(random.f32());
-                block.write(dtype, bytes);
-            }
-            bytes
-        }
+    if !dtype.is_quantized() {
+        return blocks::encode(dtype, &random_values(random, count));
     }
+    let mut bytes = vec![0; dtype.row_bytes(count)];
+    random.fill(&mut bytes);
+    for block in bytes.chunks_mut(dtype.block_bytes()) {
+        blocks::set_scales(dtype, block, random.f32() - 0.5, random.f32());
+    }
+    bytes
 }
 
 /// The block types that a solver rounds to.

@@ -6,6 +6,7 @@ use std::str::FromStr;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
+use crate::codebook::{self, Field, IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, Signs::*};
 use crate::grid::{Grid, Layout, Levels::*, Plane, Scales::*};
 use {InputTransform::*, Quantizer::*};
 
@@ -35,7 +36,9 @@ struct Row {
 pub enum Encoding {
     F32,
     Bf16,
+    F16,
     Grid(Layout),
+    Codebook(codebook::Layout),
 }
 
 /// What is done to a linear layer's input before the product. Weights with the same transform share its result.
@@ -75,6 +78,9 @@ pub(crate) enum Quantizer {
     GridSearch { below: i8, above: i8, stride: f32, shifts: i8 },
 }
 
+/// The `usual_error` of a type that qconv only reads.
+const UNRANKED: f64 = f64::INFINITY;
+
 const fn search(below: i8, above: i8, stride: f32, shifts: i8) -> Quantizer {
     GridSearch { below, above, stride, shifts }
 }
@@ -98,21 +104,23 @@ macro_rules! types {
 
         const TABLE: &[Row] = &[$(Row { name: $name, encoding: Encoding::$encoding $(($details))?, $($fields)* }),*];
 
-        /// Evaluates `body` with `index` as a grid type's constant index in [`DType::ALL`], so that a kernel is
-        /// compiled for each layout.
-        macro_rules! with_grid_type {
-            (@Grid $body:expr) => { $body };
-            (@$other:ident $body:expr) => { unreachable!("not a grid type") };
-            ($dtype:expr, $index:ident => $body:expr) => {
+        /// Evaluates the arm for a block type's family with `index` as its constant index in [`DType::ALL`], so that a
+        /// kernel is compiled for each layout.
+        macro_rules! with_block_type {
+            (@Grid $grid:expr, $codebook:expr) => { $grid };
+            (@Codebook $grid:expr, $codebook:expr) => { $codebook };
+            (@$other:ident $grid:expr, $codebook:expr) => { unreachable!("not a block type") };
+            ($dtype:expr, $index:ident, Grid => $grid:expr, Codebook => $codebook:expr) => {
                 match $dtype {$(
-                    DType::$variant => with_grid_type!(@$encoding {
+                    DType::$variant => {
+                        #[allow(unused, reason = "not every arm is taken")]
                         const $index: usize = DType::$variant as usize;
-                        $body
-                    }),
+                        with_block_type!(@$encoding $grid, $codebook)
+                    }
                 )*}
             };
         }
-        pub(crate) use with_grid_type;
+        pub(crate) use with_block_type;
     };
 }
 
@@ -126,6 +134,11 @@ types! {
         encoding: Bf16,
         block_len: 1, block_bytes: 2, input: Identity, gguf: Some(GgufIds { tensor: 30, file: 32 }), feature: None,
         quantizer: Some(Cast), is_candidate: true, usual_error: 0.0,
+    }
+    F16 "f16" {
+        encoding: F16,
+        block_len: 1, block_bytes: 2, input: Identity, gguf: Some(GgufIds { tensor: 1, file: 1 }),
+        feature: Some("f16"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
     }
     Q8_0 "q8_0" {
         encoding: Grid(Layout {
@@ -143,6 +156,14 @@ types! {
         block_len: 256, block_bytes: 210, input: Int8, gguf: Some(GgufIds { tensor: 14, file: 18 }), feature: None,
         quantizer: Some(search(16, 24, 0.011, 0)), is_candidate: true, usual_error: 0.0003,
     }
+    Q5_1 "q5_1" {
+        encoding: Grid(Layout {
+            group_len: 32, levels: Offset(0), d: 0, scales: Minimum,
+            codes: &[plane(8, 4, 16, 0), plane(4, 1, 1, 4)],
+        }),
+        block_len: 32, block_bytes: 24, input: Int8, gguf: Some(GgufIds { tensor: 7, file: 9 }),
+        feature: Some("q5_1"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
+    }
     Q5K "q5_k" {
         encoding: Grid(Layout {
             group_len: 32, levels: Offset(0), d: 0, scales: SixBit,
@@ -158,6 +179,14 @@ types! {
         }),
         block_len: 32, block_bytes: 22, input: Int8, gguf: Some(GgufIds { tensor: 6, file: 8 }), feature: None,
         quantizer: Some(search(16, 10, 0.021, 0)), is_candidate: true, usual_error: 0.0018,
+    }
+    Q4_1 "q4_1" {
+        encoding: Grid(Layout {
+            group_len: 32, levels: Offset(0), d: 0, scales: Minimum,
+            codes: &[plane(4, 4, 16, 0)],
+        }),
+        block_len: 32, block_bytes: 20, input: Int8, gguf: Some(GgufIds { tensor: 3, file: 3 }),
+        feature: Some("q4_1"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
     }
     Q4K "q4_k" {
         encoding: Grid(Layout {
@@ -185,6 +214,11 @@ types! {
         block_len: 256, block_bytes: 136, input: Int8, gguf: Some(GgufIds { tensor: 23, file: 30 }), feature: None,
         quantizer: Some(search(8, 6, 0.025, 0)), is_candidate: true, usual_error: 0.0059,
     }
+    Mxfp4 "mxfp4" {
+        encoding: Grid(Layout { group_len: 32, levels: Fp4, d: 0, scales: Exponent, codes: &[plane(1, 4, 16, 0)] }),
+        block_len: 32, block_bytes: 17, input: Int8, gguf: Some(GgufIds { tensor: 39, file: 38 }),
+        feature: Some("mxfp4"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
+    }
     Q3K "q3_k" {
         encoding: Grid(Layout {
             group_len: 16, levels: Offset(4), d: 108, scales: Signed(&[plane(96, 4, 8, 0), plane(104, 2, 4, 4)]),
@@ -193,6 +227,24 @@ types! {
         block_len: 256, block_bytes: 110, input: Int8, gguf: Some(GgufIds { tensor: 11, file: 12 }), feature: None,
         quantizer: Some(search(16, 4, 0.025, 0)), is_candidate: true, usual_error: 0.023,
     }
+    Iq3S "iq3_s" {
+        encoding: Codebook(codebook::Layout {
+            codebook: &IQ3_S, group_len: 32, d: Field::packed(0, 16), scales: Field::packed(106, 4),
+            low_indices: Field::packed(2, 8), high_indices: Field::packed(66, 1),
+            signs: Each(Field::packed(74, 8)),
+        }),
+        block_len: 256, block_bytes: 110, input: Int8, gguf: Some(GgufIds { tensor: 21, file: 26 }),
+        feature: Some("iq3_s"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
+    }
+    Iq3Xxs "iq3_xxs" {
+        encoding: Codebook(codebook::Layout {
+            codebook: &IQ3_XXS, group_len: 32, d: Field::packed(0, 16), scales: Field::every(8 * 66 + 28, 4, 32),
+            low_indices: Field::packed(2, 8), high_indices: Field::NONE,
+            signs: Each(Field::runs(8 * 66, 7, 4, 32)),
+        }),
+        block_len: 256, block_bytes: 98, input: Int8, gguf: Some(GgufIds { tensor: 18, file: 23 }),
+        feature: Some("iq3_xxs"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
+    }
     Q2K "q2_k" {
         encoding: Grid(Layout {
             group_len: 16, levels: Offset(0), d: 80, scales: Nibbles(0),
@@ -200,6 +252,51 @@ types! {
         }),
         block_len: 256, block_bytes: 84, input: Int8, gguf: Some(GgufIds { tensor: 10, file: 10 }), feature: None,
         quantizer: Some(search(4, 2, 0.02, 4)), is_candidate: true, usual_error: 0.088,
+    }
+    Iq2S "iq2_s" {
+        encoding: Codebook(codebook::Layout {
+            codebook: &IQ2_S, group_len: 16, d: Field::packed(0, 16), scales: Field::packed(74, 4),
+            low_indices: Field::packed(2, 8), high_indices: Field::packed(66, 2),
+            signs: Each(Field::packed(34, 8)),
+        }),
+        block_len: 256, block_bytes: 82, input: Int8, gguf: Some(GgufIds { tensor: 22, file: 29 }),
+        feature: Some("iq2_s"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
+    }
+    Iq2Xs "iq2_xs" {
+        encoding: Codebook(codebook::Layout {
+            codebook: &IQ2_XS, group_len: 16, d: Field::packed(0, 16), scales: Field::packed(66, 4),
+            low_indices: Field::every(16, 8, 16), high_indices: Field::every(24, 1, 16),
+            signs: Each(Field::every(25, 7, 16)),
+        }),
+        block_len: 256, block_bytes: 74, input: Int8, gguf: Some(GgufIds { tensor: 17, file: 20 }),
+        feature: Some("iq2_xs"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
+    }
+    Iq2Xxs "iq2_xxs" {
+        encoding: Codebook(codebook::Layout {
+            codebook: &IQ2_XXS, group_len: 32, d: Field::packed(0, 16), scales: Field::every(76, 4, 64),
+            low_indices: Field::runs(16, 8, 4, 64), high_indices: Field::NONE,
+            signs: Each(Field::runs(48, 7, 4, 64)),
+        }),
+        block_len: 256, block_bytes: 66, input: Int8, gguf: Some(GgufIds { tensor: 16, file: 19 }),
+        feature: Some("iq2_xxs"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
+    }
+    Iq1M "iq1_m" {
+        encoding: Codebook(codebook::Layout {
+            codebook: &IQ1, group_len: 16, d: Field::every(8 * 48 + 12, 4, 16), scales: Field::runs(8 * 48, 3, 4, 16),
+            low_indices: Field::packed(0, 8), high_indices: Field::every(8 * 32, 3, 4),
+            signs: Shared(Field::every(8 * 32 + 3, 1, 4), 8),
+        }),
+        block_len: 256, block_bytes: 56, input: Int8, gguf: Some(GgufIds { tensor: 29, file: 31 }),
+        feature: Some("iq1_m"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
+    }
+    Iq1S "iq1_s" {
+        encoding: Codebook(codebook::Layout {
+            codebook: &IQ1, group_len: 32, d: Field::packed(0, 16), scales: Field::every(8 * 34 + 12, 3, 16),
+            low_indices: Field::packed(2, 8), high_indices: Field::runs(8 * 34, 3, 4, 16),
+            signs: Shared(Field::every(8 * 34 + 15, 1, 16), 32),
+        }),
+        block_len: 256, block_bytes: 50, input: Int8, gguf: Some(GgufIds { tensor: 19, file: 24 }),
+        feature: Some("iq1_s"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
     }
 }
 
@@ -219,6 +316,24 @@ impl DType {
     /// `None` unless it is an [`Encoding::Grid`].
     pub const fn grid(self) -> Option<Grid> {
         if let Encoding::Grid(layout) = self.encoding() { Some(layout.grid(self.block_len())) } else { None }
+    }
+
+    /// Consecutive values that share a scale; 1 for the float types.
+    pub const fn group_len(self) -> usize {
+        match self.encoding() {
+            Encoding::F32 | Encoding::Bf16 | Encoding::F16 => 1,
+            Encoding::Grid(layout) => layout.group_len,
+            Encoding::Codebook(layout) => layout.group_len,
+        }
+    }
+
+    /// The levels of a type whose codes are indices into a table of sixteen.
+    pub const fn level_table(self) -> Option<[i8; 16]> {
+        match self.encoding() {
+            Encoding::F32 | Encoding::Bf16 | Encoding::F16 => None,
+            Encoding::Grid(layout) => layout.levels.table(),
+            Encoding::Codebook(layout) => Some(layout.codebook.levels),
+        }
     }
 
     /// Values in one block; 1 for the float types.
@@ -310,6 +425,7 @@ mod tests {
     #[test]
     fn every_row_agrees_with_itself_and_with_the_others() {
         assert!(DType::ALL.is_sorted());
+        assert!(DType::ALL.is_sorted_by(|a, b| a.bits_per_weight() >= b.bits_per_weight()));
         for dtype in DType::ALL {
             assert_eq!(dtype.name().parse::<DType>().unwrap(), dtype);
             assert!(dtype.can_be_made() || !dtype.is_candidate(), "{dtype}");
@@ -318,7 +434,11 @@ mod tests {
             assert!(DType::ALL.iter().all(|&other| other == dtype || id(other).is_none() || id(other) != id(dtype)));
             match dtype.quantizer() {
                 Some(Cast) => assert!(!dtype.is_quantized(), "{dtype}"),
-                Some(GridSearch { .. }) => assert!(dtype.grid().is_some(), "{dtype}"),
+                // The solver knows no other table, and gives a single group no minimum.
+                Some(GridSearch { .. }) => {
+                    let grid = dtype.grid().unwrap();
+                    assert!(grid.levels != Fp4 && (grid.groups() > 1 || !grid.has_mins()), "{dtype}");
+                }
                 None => {}
             }
         }

@@ -6,6 +6,8 @@
 
 /// The sixteen unevenly spaced levels of `iq4_nl` and `iq4_xs`.
 pub const IQ4_LEVELS: [i8; 16] = [-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113];
+/// Those of `mxfp4`: the OCP Microscaling format's E2M1 values, doubled.
+const FP4_LEVELS: [i8; 16] = [0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12];
 
 /// What a code stands for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -14,6 +16,18 @@ pub enum Levels {
     Offset(u8),
     /// The entry of [`IQ4_LEVELS`].
     Iq4,
+    /// A float of four bits, doubled.
+    Fp4,
+}
+
+impl Levels {
+    pub const fn table(self) -> Option<[i8; 16]> {
+        match self {
+            Self::Offset(_) => None,
+            Self::Iq4 => Some(IQ4_LEVELS),
+            Self::Fp4 => Some(FP4_LEVELS),
+        }
+    }
 }
 
 /// The values that one block type can represent.
@@ -28,6 +42,8 @@ pub struct Grid {
     pub scale_range: (i8, i8),
     /// Highest integer minimum; 0 for a type without minima.
     pub max_min: u8,
+    /// Whether a block has no `d`, and its one scale stands for that power of two.
+    pub has_exponent: bool,
 }
 
 impl Grid {
@@ -44,6 +60,7 @@ impl Grid {
         match self.levels {
             Levels::Offset(offset) => code as i32 - offset as i32,
             Levels::Iq4 => IQ4_LEVELS[code as usize & 15] as i32,
+            Levels::Fp4 => FP4_LEVELS[code as usize & 15] as i32,
         }
     }
 }
@@ -64,6 +81,10 @@ pub struct Layout {
 pub enum Scales {
     /// The block is a single group, with no minimum.
     Absent,
+    /// The block is a single group, and `d` is followed by a minimum that is added: `-dmin`.
+    Minimum,
+    /// The block is a single group, and in place of `d` has a byte `e`, which stands for `2^(e - 128)`.
+    Exponent,
     /// Scales around zero, and no minima.
     Signed(&'static [Plane]),
     /// From this offset on, a byte for each group: the scale in its lower half, the minimum in its upper.
@@ -76,13 +97,15 @@ impl Layout {
     pub const fn grid(&self, block_len: usize) -> Grid {
         let (scale_range, max_min) = match self.scales {
             Scales::Absent => ((1, 1), 0),
+            Scales::Minimum => ((1, 1), 1),
+            Scales::Exponent => ((i8::MIN, i8::MAX), 0),
             Scales::Signed(planes) => ((i8::MIN >> (8 - bits(planes)), i8::MAX >> (8 - bits(planes))), 0),
             Scales::Nibbles(_) => ((0, 15), 15),
             Scales::SixBit => ((0, 63), 63),
         };
         let Self { group_len, levels, codes, .. } = *self;
-        assert!(max_min == 0 || group_len < block_len, "the kernels and the solver give a single group no minimum");
-        Grid { block_len, group_len, code_bits: bits(codes), levels, scale_range, max_min }
+        let has_exponent = matches!(self.scales, Scales::Exponent);
+        Grid { block_len, group_len, code_bits: bits(codes), levels, scale_range, max_min, has_exponent }
     }
 }
 

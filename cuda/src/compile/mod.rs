@@ -1,6 +1,7 @@
 //! Compiles kernels for the exact GPU on first use, and keeps them on disk.
 
 mod cache;
+mod constants;
 mod nvrtc;
 mod programs;
 mod python;

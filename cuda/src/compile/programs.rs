@@ -1,8 +1,9 @@
 //! The kernel files, and the constants that each is compiled with.
 
-use qconv_kernels::grid::{Layout, Levels, Plane, Scales};
 use qconv_kernels::solver::SHIFT_STRIDE;
-use qconv_kernels::{AttentionShape, DType, Encoding, KvType, MAX_TENTATIVE};
+use qconv_kernels::{AttentionShape, DType, KvType, MAX_TENTATIVE};
+
+use super::constants::{define, of_type};
 
 /// Rows that a factorization takes without a matrix product.
 pub(crate) const LEAF: usize = 32;
@@ -34,6 +35,7 @@ pub(super) const SOURCES: &[(&str, &str)] = sources![
     "block_linear.cu",
     "block_matmul.cuh",
     "block_pipeline.cuh",
+    "codebook.cuh",
     "common.cuh",
     "delta_net.cu",
     "experts.cu",
@@ -128,10 +130,7 @@ impl Program {
             Self::Rows => ("rows.cu", String::new()),
             Self::Experts => ("experts.cu", String::new()),
             Self::Sampling => ("sampling.cu", String::new()),
-            Self::Linear(dtype) => match dtype.encoding() {
-                Encoding::F32 | Encoding::Bf16 => ("float_linear.cu", define(&[("VALUE_BYTES", &dtype.block_bytes())])),
-                Encoding::Grid(layout) => ("block_linear.cu", grid_constants(dtype, layout)),
-            },
+            Self::Linear(dtype) => (if dtype.is_quantized() { "block_linear.cu" } else { "float_linear.cu" }, of_type(dtype)),
             Self::Attention { head_size, queries, kv_type } => {
                 let bytes = match kv_type {
                     KvType::F32 => 4,
@@ -152,41 +151,10 @@ impl Program {
             Self::Gemm => ("gemm.cu", String::new()),
             Self::Factor => ("factor.cu", define(&[("LEAF", &LEAF), ("PANEL", &PANEL_COLUMNS)])),
             Self::Rounding(dtype) => {
-                let Encoding::Grid(layout) = dtype.encoding() else { panic!("{dtype} has no rounding kernel") };
                 let search = define(&[("MOST_CANDIDATES", &MOST_CANDIDATES), ("SHIFT_STRIDE", &SHIFT_STRIDE)]);
-                ("rounding.cu", grid_constants(dtype, layout) + &define(&[("PANEL", &PANEL_COLUMNS)]) + &search)
+                ("rounding.cu", of_type(dtype) + &define(&[("PANEL", &PANEL_COLUMNS)]) + &search)
             }
         };
         format!("{constants}#include \"{file}\"\n")
     }
-}
-
-fn define(constants: &[(&str, &dyn std::fmt::Display)]) -> String {
-    constants.iter().map(|(name, value)| format!("#define {name} ({value})\n")).collect()
-}
-
-/// What `gguf.cuh` asks for.
-fn grid_constants(dtype: DType, layout: Layout) -> String {
-    let planes = |planes: &[Plane]| {
-        let spell = |Plane { at, bits, width, shift }: &Plane| format!("Plane<{at}, {bits}, {width}, {shift}>");
-        [0, 1].map(|index| planes.get(index).map_or("NoPlane".into(), spell)).join(", ")
-    };
-    let grid = layout.grid(dtype.block_len());
-    let scales = match layout.scales {
-        Scales::Absent | Scales::SixBit => planes(&[]),
-        Scales::Signed(signed) => planes(signed),
-        Scales::Nibbles(at) => planes(&[Plane { at, bits: 8, width: grid.groups(), shift: 0 }]),
-    };
-    let (lowest, highest) = grid.scale_range;
-    define(&[
-        ("BLOCK_LEN", &grid.block_len),
-        ("BLOCK_BYTES", &dtype.block_bytes()),
-        ("GROUP_LEN", &grid.group_len),
-        ("CODE_BITS", &grid.code_bits),
-        ("LEVEL_OFFSET", &if let Levels::Offset(offset) = grid.levels { offset } else { 0 }),
-        ("HAS_TABLE", &u8::from(grid.levels == Levels::Iq4)),
-        ("SCALE_BITS", &(u32::from(highest.abs_diff(lowest)) + 1).ilog2()),
-        ("LOWEST_SCALE", &lowest),
-        ("HAS_MINS", &u8::from(grid.has_mins())),
-    ]) + &format!("#define LAYOUT {}, {}, {scales}\n", layout.d, planes(layout.codes))
 }

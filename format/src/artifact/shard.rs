@@ -56,7 +56,8 @@ fn stored_as(shape: &[usize], dtype: DType) -> (Dtype, Vec<usize>) {
     match dtype.encoding() {
         Encoding::F32 => (Dtype::F32, shape),
         Encoding::Bf16 => (Dtype::BF16, shape),
-        Encoding::Grid(_) => {
+        Encoding::F16 => (Dtype::F16, shape),
+        Encoding::Grid(_) | Encoding::Codebook(_) => {
             shape.last_mut().into_iter().for_each(|columns| *columns = dtype.row_bytes(*columns));
             (Dtype::U8, shape)
         }

@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use crate::cpu::pool::Pool;
-use crate::cpu::simd::{Isa, LANES, Simd, dispatch};
+use crate::cpu::simd::{Isa, LANES, Simd, Width, dispatch};
 
 /// Several times any cache.
 const READ_BYTES: usize = 512 << 20;
@@ -95,7 +95,7 @@ fn multiply_bytes<S: Simd, const SUMS: usize>(simd: S) {
     let mut sums = [simd.splat_int(0); SUMS];
     for step in 0..STEPS {
         for (sum, &quad) in sums.iter_mut().zip(&inputs[step % inputs.len()]) {
-            *sum = simd.dot_step(*sum, codes, quad, false);
+            *sum = simd.dot_step(*sum, codes, quad, Width::Narrow);
         }
     }
     black_box(sums);

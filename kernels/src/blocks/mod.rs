@@ -5,7 +5,7 @@ mod tests;
 
 use half::{bf16, f16};
 
-use crate::dtype::with_grid_type;
+use crate::dtype::with_block_type;
 use crate::grid::{Grid, Layout, Plane, Scales};
 use crate::{DType, Encoding};
 
@@ -38,7 +38,7 @@ impl Default for Block {
 impl Block {
     /// Fills the fields that the grid type `dtype` uses from one stored block.
     pub fn read(&mut self, dtype: DType, bytes: &[u8]) {
-        with_grid_type!(dtype, TYPE => self.read_as::<TYPE>(bytes));
+        with_block_type!(dtype, TYPE, Grid => self.read_as::<TYPE>(bytes), Codebook => panic!("{dtype} has no grid"));
     }
 
     /// With the layout as constants, the loops vectorize.
@@ -46,13 +46,18 @@ impl Block {
     fn read_as<const TYPE: usize>(&mut self, bytes: &[u8]) {
         let (grid, layout) = const { grid_and_layout(DType::ALL[TYPE]) };
         let half_at = |at: usize| f16::from_le_bytes([bytes[at], bytes[at + 1]]);
-        self.d = half_at(layout.d);
+        self.d = if grid.has_exponent { f16::ONE } else { half_at(layout.d) };
         self.dmin = if grid.has_mins() { half_at(layout.d + 2) } else { f16::ZERO };
         read_fields(layout.codes, bytes, &mut self.codes[..grid.block_len]);
         self.scales = [1; MAX_GROUPS];
         self.mins = [0; MAX_GROUPS];
         match layout.scales {
             Scales::Absent => {}
+            Scales::Minimum => {
+                self.dmin = -self.dmin;
+                self.mins[0] = 1;
+            }
+            Scales::Exponent => self.scales[0] = i8::MIN.wrapping_add_unsigned(bytes[layout.d]),
             Scales::Signed(planes) => {
                 let fields = &mut [0; MAX_GROUPS][..grid.groups()];
                 read_fields(planes, bytes, fields);
@@ -82,7 +87,9 @@ impl Block {
     pub fn write(&self, dtype: DType, bytes: &mut [u8]) {
         let (grid, layout) = grid_and_layout(dtype);
         bytes.fill(0);
-        bytes[layout.d..][..2].copy_from_slice(&self.d.to_le_bytes());
+        if !grid.has_exponent {
+            bytes[layout.d..][..2].copy_from_slice(&self.d.to_le_bytes());
+        }
         if grid.has_mins() {
             bytes[layout.d + 2..][..2].copy_from_slice(&self.dmin.to_le_bytes());
         }
@@ -91,6 +98,8 @@ impl Block {
         let mins = self.mins;
         match layout.scales {
             Scales::Absent => {}
+            Scales::Minimum => bytes[layout.d + 2..][..2].copy_from_slice(&(-self.dmin).to_le_bytes()),
+            Scales::Exponent => bytes[layout.d] = scales[0],
             Scales::Signed(planes) => write_fields(planes, &scales[..grid.groups()], bytes),
             Scales::Nibbles(at) => {
                 (0..grid.groups()).for_each(|group| bytes[at + group] = scales[group] | mins[group] << 4);
@@ -111,7 +120,8 @@ impl Block {
         let dmin = self.dmin.to_f32();
         let groups = values.chunks_exact_mut(grid.group_len).zip(self.codes.chunks_exact(grid.group_len));
         for (group, (values, codes)) in groups.enumerate() {
-            let scale = d * f32::from(self.scales[group]);
+            let scale = self.scales[group];
+            let scale = if grid.has_exponent { libm::exp2f(scale.into()) } else { d * f32::from(scale) };
             let min = dmin * f32::from(self.mins[group]);
             for (value, &code) in values.iter_mut().zip(codes) {
                 *value = scale * grid.level(code) as f32 - min;
@@ -155,6 +165,13 @@ pub(crate) fn decode_into(dtype: DType, bytes: &[u8], values: &mut [f32]) {
                 *value = f32::from_bits(u32::from(u16::from_le_bytes(bytes)) << 16);
             }
         }
+        Encoding::F16 => {
+            values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, &bytes)| *value = f16::from_le_bytes(bytes).into());
+        }
+        Encoding::Codebook(layout) => {
+            let blocks = bytes.chunks_exact(dtype.block_bytes()).zip(values.chunks_exact_mut(dtype.block_len()));
+            blocks.for_each(|(bytes, values)| layout.decode(bytes, values));
+        }
         Encoding::Grid(layout) => {
             let grid = layout.grid(dtype.block_len());
             let mut block = Block::default();
@@ -189,6 +206,22 @@ pub fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
     match dtype.encoding() {
         Encoding::F32 => encode_f32(values),
         Encoding::Bf16 => encode_bf16(values),
-        Encoding::Grid(_) => panic!("{dtype} is not a float type"),
+        Encoding::F16 => values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
+        Encoding::Grid(_) | Encoding::Codebook(_) => panic!("{dtype} is not a float type"),
     }
+}
+
+/// Gives one block about these float scales, which makes weights of a known size out of any bytes.
+pub fn set_scales(dtype: DType, bytes: &mut [u8], d: f32, dmin: f32) {
+    if let Encoding::Codebook(layout) = dtype.encoding() {
+        return layout.set_d(bytes, f16::from_f32(d));
+    }
+    let mut block = Block::default();
+    block.read(dtype, bytes);
+    block.d = f16::from_f32(d);
+    block.dmin = f16::from_f32(dmin);
+    if grid_and_layout(dtype).0.has_exponent {
+        block.scales[0] = d.abs().log2() as i8;
+    }
+    block.write(dtype, bytes);
 }

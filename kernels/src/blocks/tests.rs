@@ -41,7 +41,7 @@ fn reading_and_writing_keeps_every_bit_and_stays_within_the_grid() {
 #[test]
 fn writing_and_reading_keeps_every_field_that_the_grid_allows() {
     let random = &mut Rng::with_seed(2);
-    for (dtype, grid) in grids().flat_map(|pair| [pair; 200]) {
+    for (dtype, grid) in grids().filter(|(dtype, _)| dtype.can_be_made()).flat_map(|pair| [pair; 200]) {
         let mut block = Block { d: f16::from_f32(random.f32() - 0.5), ..Block::default() };
         if grid.has_mins() {
             block.dmin = f16::from_f32(random.f32());

@@ -14,7 +14,7 @@ use super::kv_pages::{KvPages, Side};
 use super::pool::Disjoint;
 use super::rowwise::normalize;
 use super::simd::{LANES, Simd, dispatch};
-use super::tile::{self, Line, Tiled};
+use super::tile::{self, BF16, F32, Line, Tiled};
 use crate::host::places;
 use crate::{AttentionInputs, AttentionShape, KeyInputs, KvType, Matrix, PAGE_TOKENS, Span};
 
@@ -207,7 +207,7 @@ impl Batch<'_> {
         scores.resize(queries.len() * count, Line::default());
         if as_stored {
             let keys = &from_fn::<_, KV_BLOCK_PAGES, _>(|page| part(page, Side::Keys))[..count];
-            tile::cover(simd, queries.len(), count, &mut Scores::<true> { queries, keys, scores });
+            tile::cover(simd, queries.len(), count, &mut Scores::<BF16> { queries, keys, scores });
         } else {
             expanded.resize(KV_BLOCK_PAGES * size, Line::default());
             for page in 0..count {
@@ -216,7 +216,7 @@ impl Batch<'_> {
                 self.cache.expand(simd, keys, ahead, Side::Keys, &mut expanded[page * size..], PAGE_TOKENS);
             }
             let keys: Vec<&[u8]> = expanded.chunks_exact(size).take(count).map(bytemuck::cast_slice).collect();
-            tile::cover(simd, queries.len(), count, &mut Scores::<false> { queries, keys: &keys, scores });
+            tile::cover(simd, queries.len(), count, &mut Scores::<F32> { queries, keys: &keys, scores });
         }
         kv_block.totals.clear();
         for (query, scores) in scores.chunks_exact_mut(count).enumerate() {
@@ -227,7 +227,7 @@ impl Batch<'_> {
         kv_block.mixed.resize(queries.len() * panels, Line::default());
         if as_stored {
             let values = &from_fn::<_, KV_BLOCK_PAGES, _>(|page| part(page, Side::Values))[..count];
-            let mut mix = Mix::<true> { scores, values, mixed: &mut kv_block.mixed, panels };
+            let mut mix = Mix::<BF16> { scores, values, mixed: &mut kv_block.mixed, panels };
             return tile::cover(simd, queries.len(), panels, &mut mix);
         }
         // With each panel of values in one piece over all pages, mixing is the same product as scoring.
@@ -239,7 +239,7 @@ impl Batch<'_> {
         }
         let weights: Vec<&[f32]> = scores.chunks_exact(count).map(bytemuck::cast_slice).collect();
         let values: Vec<&[u8]> = expanded.chunks_exact(tokens).take(panels).map(bytemuck::cast_slice).collect();
-        let mut mix = Scores::<false> { queries: &weights, keys: &values, scores: &mut kv_block.mixed };
+        let mut mix = Scores::<F32> { queries: &weights, keys: &values, scores: &mut kv_block.mixed };
         tile::cover(simd, queries.len(), panels, &mut mix);
     }
 
@@ -302,13 +302,13 @@ impl Softmax {
 }
 
 /// Queries times pages of keys.
-pub(super) struct Scores<'a, const BF16: bool> {
+pub(super) struct Scores<'a, const TYPE: usize> {
     pub queries: &'a [&'a [f32]],
     pub keys: &'a [&'a [u8]],
     pub scores: &'a mut [Line],
 }
 
-impl<const BF16: bool> Tiled for Scores<'_, BF16> {
+impl<const TYPE: usize> Tiled for Scores<'_, TYPE> {
     #[inline(always)]
     fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(&mut self, simd: S, row: usize, page: usize) {
         let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
@@ -320,26 +320,26 @@ impl<const BF16: bool> Tiled for Scores<'_, BF16> {
             [next.as_ptr(), self.keys[page + index].as_ptr_range().end]
         });
         let ahead = ahead.as_flattened();
-        match BF16 && row == 0 {
-            true => tile::accumulate::<S, BF16, ROWS, PANELS>(simd, queries, 1, keys, ahead, &mut sums),
-            false => tile::accumulate::<S, BF16, ROWS, PANELS>(simd, queries, 1, keys, &[], &mut sums),
+        match TYPE == BF16 && row == 0 {
+            true => tile::accumulate::<S, TYPE, ROWS, PANELS>(simd, queries, 1, keys, ahead, &mut sums),
+            false => tile::accumulate::<S, TYPE, ROWS, PANELS>(simd, queries, 1, keys, &[], &mut sums),
         }
         tile::store(simd, sums, &mut self.scores[row * self.keys.len() + page..], self.keys.len());
     }
 }
 
 /// Exponentials times pages of values.
-pub(super) struct Mix<'a, const BF16: bool> {
+pub(super) struct Mix<'a, const TYPE: usize> {
     pub scores: &'a [Line],
     pub values: &'a [&'a [u8]],
     pub mixed: &'a mut [Line],
     pub panels: usize,
 }
 
-impl<const BF16: bool> Tiled for Mix<'_, BF16> {
+impl<const TYPE: usize> Tiled for Mix<'_, TYPE> {
     #[inline(always)]
     fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(&mut self, simd: S, row: usize, panel: usize) {
-        let panel_bytes = PAGE_TOKENS * LANES * if BF16 { 2 } else { 4 };
+        let panel_bytes = PAGE_TOKENS * LANES * 4 / tile::per_step(TYPE);
         let mut sums = [[simd.splat(0.0); PANELS]; ROWS];
         let scores: [_; ROWS] = from_fn(|index| &self.scores[(row + index) * self.values.len()..][..self.values.len()]);
         for (page, values) in self.values.iter().enumerate() {
@@ -352,7 +352,7 @@ impl<const BF16: bool> Tiled for Mix<'_, BF16> {
             for (index, panel) in panels.iter_mut().enumerate() {
                 *panel = &values[index * panel_bytes..][..panel_bytes];
             }
-            tile::accumulate::<S, BF16, ROWS, PANELS>(simd, weights, 1, panels, &[], &mut sums);
+            tile::accumulate::<S, TYPE, ROWS, PANELS>(simd, weights, 1, panels, &[], &mut sums);
         }
         tile::store(simd, sums, &mut self.mixed[row * self.panels + panel..], self.panels);
     }

@@ -2,17 +2,19 @@
 
 use std::array::from_fn;
 use std::cell::RefCell;
+use std::marker::PhantomData;
 use std::ops::Range;
 
 use bytemuck::Zeroable;
 
-use super::block_unit::{Form, Packed, Rounded, Staged, accumulate};
-use super::panels::UNIT;
+use super::block_unit::{Form, Panel, Rounded, Staged, UNIT, accumulate};
+use super::codebook_panel::CodebookPanel;
+use super::grid_panel::GridPanel;
 use super::simd::Simd;
 use super::task::Output;
 use super::tile::{Line, STEP_BYTES};
 use crate::DType;
-use crate::dtype::with_grid_type;
+use crate::dtype::with_block_type;
 
 /// Up to this many rows are multiplied straight from the panel. More share weights that are unpacked once.
 pub(super) const DIRECT_ROWS: usize = 8;
@@ -34,26 +36,32 @@ thread_local! {
 
 #[inline(always)]
 pub(super) fn run<S: Simd>(simd: S, rounded: &[Rounded], output: &Output) {
-    with_grid_type!(output.task.weights.dtype, TYPE => Product::<S, TYPE> { simd, rounded, output }.run());
+    with_block_type!(output.task.weights.dtype, TYPE,
+        Grid => Product { simd, rounded, output, layout: PhantomData::<GridPanel<TYPE>> }.run(),
+        Codebook => Product { simd, rounded, output, layout: PhantomData::<CodebookPanel<TYPE>> }.run()
+    );
 }
 
-/// `TYPE` indexes [`DType::ALL`].
-struct Product<'a, S, const TYPE: usize> {
+struct Product<'a, S, P> {
     simd: S,
     rounded: &'a [Rounded],
     output: &'a Output<'a>,
+    layout: PhantomData<P>,
 }
 
-impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
-    const FORM: Form = Form::of::<S>(DType::ALL[TYPE]);
-    const BLOCK_BYTES: usize = Packed::<TYPE>::LAYOUT.bytes;
-    const IN_BLOCK: usize = Packed::<TYPE>::IN_BLOCK;
+impl<S: Simd, P: Panel> Product<'_, S, P> {
+    const FORM: Form = Form::of::<S>(P::DTYPE);
+    const BLOCK_BYTES: usize = P::BLOCK_BYTES;
+    const IN_BLOCK: usize = P::UNITS;
     const UNIT_BYTES: usize = Self::BLOCK_BYTES / Self::IN_BLOCK;
+    /// A second tile of rows would decode the weights again.
+    const MOST_DIRECT_ROWS: usize = if P::DECODES_SLOWLY { 4 } else { DIRECT_ROWS };
+    const SEVERAL_STREAMS: bool = S::SEVERAL_STREAMS && !P::DECODES_SLOWLY;
 
     fn run(&self) {
         let rows = self.output.task.rows.len();
         let panels = self.output.task.panels.len();
-        if rows > DIRECT_ROWS || !S::VECTORIZED {
+        if rows > Self::MOST_DIRECT_ROWS || !S::VECTORIZED {
             let chunks = (0..rows).step_by(STAGED_ROWS).map(|first| first..rows.min(first + STAGED_ROWS));
             return chunks
                 .for_each(|rows| if S::ROOMY { self.staged::<ROOMY_PANELS>(rows) } else { self.staged::<1>(rows) });
@@ -63,8 +71,8 @@ impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
         for panels in (0..panels).step_by(together).map(|first| first..first + together) {
             for row in (0..rows).step_by(4) {
                 match rows - row {
-                    1 if S::SEVERAL_STREAMS => self.direct::<1, 4>(row, panels.clone()),
-                    2 if S::SEVERAL_STREAMS => self.direct::<2, 4>(row, panels.clone()),
+                    1 if Self::SEVERAL_STREAMS => self.direct::<1, 4>(row, panels.clone()),
+                    2 if Self::SEVERAL_STREAMS => self.direct::<2, 4>(row, panels.clone()),
                     1 => self.direct::<1, 1>(row, panels.clone()),
                     2 => self.direct::<2, 1>(row, panels.clone()),
                     3 => self.direct::<3, 1>(row, panels.clone()),
@@ -122,7 +130,7 @@ impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
                                 for offset in (0..Self::UNIT_BYTES).step_by(STEP_BYTES) {
                                     simd.prefetch(ahead.wrapping_add(offset));
                                 }
-                                accumulate(simd, Self::FORM, &[Packed::<TYPE> { block, index }], inputs, sums);
+                                accumulate(simd, Self::FORM, &[P::unit(simd, block, index)], inputs, sums);
                             }
                         }
                     }
@@ -201,7 +209,7 @@ impl<S: Simd, const TYPE: usize> Product<'_, S, TYPE> {
                     blocks.chunks_exact(Self::BLOCK_BYTES).zip(staged.chunks_exact_mut(Self::IN_BLOCK))
                 {
                     for (index, staged) in staged.iter_mut().enumerate() {
-                        staged[place].fill(self.simd, Self::FORM, &Packed::<TYPE> { block, index });
+                        staged[place].fill(self.simd, Self::FORM, &P::unit(self.simd, block, index));
                     }
                 }
             },

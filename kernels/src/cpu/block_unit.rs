@@ -2,11 +2,14 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::panels::{BlockLayout, QUADS, UNIT, byte_mask};
-use super::simd::{LANES, ROUNDER, Simd, unrolled};
-use super::tile::{Line, STEP_BYTES};
+use super::simd::{ROUNDER, Simd, Width, unrolled};
+use super::tile::Line;
 use crate::DType;
-use crate::grid::{IQ4_LEVELS, Levels};
+use crate::grid::{Grid, Levels};
+
+/// Columns that share one scale of the rounded input.
+pub(super) const UNIT: usize = crate::codebook::UNIT;
+const QUADS: usize = UNIT / 4;
 
 /// [`UNIT`] inputs as signed bytes. Sums are negated, and are of the first half, the second half and the whole.
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -48,24 +51,59 @@ pub(super) fn round_inputs<S: Simd>(_simd: S, values: &[f32], rounded: &mut [Rou
 #[derive(Clone, Copy)]
 pub(super) struct Form {
     /// In a unit.
-    groups: usize,
-    has_mins: bool,
-    /// Whether codes take a whole byte.
-    wide: bool,
-    /// Subtracted from every code. Centred codes keep a group's sums within what [`Simd::dot_step`] allows.
-    offset: u8,
+    pub(super) groups: usize,
+    pub(super) has_mins: bool,
+    width: Width,
+    /// Subtracted from every code. Centred codes keep a group's sums within what their [`Width`] allows.
+    pub(super) offset: u8,
+    /// For a type with a table of levels, what [`Simd::dot_step`] takes for each.
+    pub(super) table: [u8; 16],
 }
 
 impl Form {
     pub(super) const fn of<S: Simd>(dtype: DType) -> Self {
-        let grid = BlockLayout::of(dtype).grid;
-        let (wide, offset) = match grid.levels {
-            Levels::Offset(0) if grid.code_bits == 5 => (false, 16),
-            Levels::Offset(offset) if offset < 128 => (false, offset),
-            _ => (true, if S::SIGNED_WIDE_CODES { 0 } else { 128 }),
+        let levels = if let Some(levels) = dtype.level_table() { levels } else { [i8::MIN; 16] };
+        let (width, offset) = match (dtype.grid(), largest(levels)) {
+            (Some(Grid { levels: Levels::Offset(0), code_bits: 5, .. }), _) => (Width::Narrow, 16),
+            (Some(Grid { levels: Levels::Offset(offset @ ..128), .. }), _) => (Width::Narrow, offset),
+            (_, ..16) => (Width::Narrow, 16),
+            (_, 16..64) => (Width::Medium, 64),
+            _ => (Width::Wide, if S::SIGNED_WIDE_CODES { 0 } else { 128 }),
         };
-        Self { groups: UNIT / grid.group_len, has_mins: grid.has_mins(), wide, offset }
+        let mut table = [0; 16];
+        let mut code = 0;
+        while code < table.len() {
+            table[code] = offset.wrapping_add_signed(levels[code]);
+            code += 1;
+        }
+        let has_mins = matches!(dtype.grid(), Some(grid) if grid.has_mins());
+        Self { groups: UNIT / dtype.group_len(), has_mins, width, offset, table }
     }
+}
+
+const fn largest(levels: [i8; 16]) -> u8 {
+    let mut largest = 0;
+    let mut code = 0;
+    while code < levels.len() {
+        if levels[code].unsigned_abs() > largest {
+            largest = levels[code].unsigned_abs();
+        }
+        code += 1;
+    }
+    largest
+}
+
+/// The layout of one block type's panels.
+pub(super) trait Panel {
+    const DTYPE: DType;
+    /// Of a block of sixteen rows.
+    const BLOCK_BYTES: usize;
+    /// In a block.
+    const UNITS: usize = Self::DTYPE.block_len() / UNIT;
+    /// Whether decoding a unit takes longer than reading it from memory.
+    const DECODES_SLOWLY: bool;
+
+    fn unit<S: Simd>(simd: S, block: &[u8], index: usize) -> impl Unit;
 }
 
 /// [`UNIT`] columns of a panel.
@@ -106,7 +144,7 @@ fn accumulate_group<S: Simd, const ROWS: usize, const PANELS: usize, const GROUP
     if form.offset > 0 {
         for partials in &mut partials {
             for (partial, input) in partials.iter_mut().zip(inputs) {
-                *partial = simd.dot_start(input.sums[which_sum], form.offset.ilog2());
+                *partial = simd.dot_start(input.sums[which_sum], form.offset.ilog2(), form.width);
             }
         }
     }
@@ -114,7 +152,7 @@ fn accumulate_group<S: Simd, const ROWS: usize, const PANELS: usize, const GROUP
     for panel in 0..PANELS {
         let (scale, min) = units[panel].scales(simd, GROUP);
         for row in 0..ROWS {
-            let dot = simd.to_float(simd.dot_end(partials[panel][row], form.wide));
+            let dot = simd.to_float(simd.dot_end(partials[panel][row], form.width));
             let input = inputs[row];
             let mut sum = simd.mul_add(dot, simd.mul(scale, simd.splat(input.scale)), simd.load(&sums[row][panel].0));
             if form.has_mins {
@@ -138,88 +176,9 @@ fn step<S: Simd, const ROWS: usize, const PANELS: usize>(
         let codes = units[panel].codes(simd, quad);
         let partials = &mut partials[panel];
         for row in 0..ROWS {
-            partials[row] = simd.dot_step(partials[row], codes, inputs[row].quads[quad], form.wide);
+            partials[row] = simd.dot_step(partials[row], codes, inputs[row].quads[quad], form.width);
         }
     }
-}
-
-/// A unit as its panel holds it. `TYPE` indexes [`DType::ALL`].
-pub(super) struct Packed<'a, const TYPE: usize> {
-    pub(super) block: &'a [u8],
-    /// Which unit of the block.
-    pub(super) index: usize,
-}
-
-impl<const TYPE: usize> Packed<'_, TYPE> {
-    pub(super) const LAYOUT: BlockLayout = BlockLayout::of(DType::ALL[TYPE]);
-    pub(super) const IN_BLOCK: usize = Self::LAYOUT.grid.block_len / UNIT;
-
-    #[inline(always)]
-    fn field<const LEN: usize>(&self, at: usize) -> &[u8; LEN] {
-        self.block[at..].first_chunk().expect("the layout keeps every field inside its block")
-    }
-
-    #[inline(always)]
-    fn vector<S: Simd>(&self, simd: S, vector: usize) -> S::I {
-        let first = self.index * Self::LAYOUT.grid.code_bits as usize;
-        simd.load_bytes(self.field(Self::LAYOUT.codes + (first + vector) * STEP_BYTES))
-    }
-}
-
-impl<const TYPE: usize> Unit for Packed<'_, TYPE> {
-    #[inline(always)]
-    fn codes<S: Simd>(&self, simd: S, quad: usize) -> S::I {
-        let layout = &Self::LAYOUT;
-        let (vector, shift) = layout.place(quad, false);
-        let low = simd.shift_right(self.vector(simd, vector), shift);
-        let mut codes = simd.and(low, simd.splat_int(byte_mask(layout.low_bits) as i32));
-        if layout.high_bits > 0 {
-            let (vector, shift) = layout.place(quad, true);
-            let target = layout.low_bits as u32;
-            let high = match shift < target {
-                true => simd.shift_left(self.vector(simd, vector), target - shift),
-                false => simd.shift_right(self.vector(simd, vector), shift - target),
-            };
-            codes = simd.or(codes, simd.and(high, simd.splat_int((byte_mask(layout.high_bits) << target) as i32)));
-        }
-        match layout.grid.levels {
-            Levels::Iq4 => simd.lookup(&const { iq4_codes(if S::SIGNED_WIDE_CODES { 0 } else { 128 }) }, codes),
-            Levels::Offset(128) if S::SIGNED_WIDE_CODES => simd.xor(codes, simd.splat_int(0x8080_8080_u32 as i32)),
-            Levels::Offset(_) => codes,
-        }
-    }
-
-    #[inline(always)]
-    fn scales<S: Simd>(&self, simd: S, group: usize) -> (S::F, S::F) {
-        let layout = &Self::LAYOUT;
-        let form = const { Form::of::<S>(DType::ALL[TYPE]) };
-        let d = simd.widen_f16(self.field(0));
-        if layout.grid.groups() == 1 {
-            // A single group has no minimum, so the second is never read.
-            return (d, d);
-        }
-        let group = self.index * form.groups + group;
-        let mut scales = simd.widen_bytes(self.field(layout.scales + group * LANES));
-        let mut mins = simd.widen_bytes(self.field(layout.mins + group * LANES));
-        if form.has_mins && layout.min_shift() > 0 {
-            mins = simd.and(simd.shift_right(mins, layout.min_shift()), simd.splat_int(15));
-            scales = simd.and(scales, simd.splat_int(15));
-        }
-        let scale = simd.mul(d, simd.to_float(scales));
-        let min = simd.mul(simd.widen_f16(self.field(2 * LANES)), simd.to_float(mins));
-        // What centring takes from the codes is given back by the minimum.
-        (scale, if form.offset > 0 { simd.mul_add(scale, simd.splat(-f32::from(form.offset)), min) } else { min })
-    }
-}
-
-const fn iq4_codes(offset: u8) -> [u8; 16] {
-    let mut codes = [0; 16];
-    let mut index = 0;
-    while index < 16 {
-        codes[index] = (IQ4_LEVELS[index] as u8).wrapping_add(offset);
-        index += 1;
-    }
-    codes
 }
 
 /// A unit that was unpacked once for many rows.
@@ -241,6 +200,14 @@ impl Staged {
                 self.scales[group][1].0 = simd.unload(min);
             }
         }
+    }
+
+    /// One lane's weights, in a type without minima whose codes are unsigned.
+    pub(super) fn row(&self, form: Form, lane: usize) -> [f32; UNIT] {
+        std::array::from_fn(|column| {
+            let code = self.codes[column / 4].0[lane].to_le_bytes()[column % 4];
+            self.scales[column * form.groups / UNIT][0].0[lane] * (f32::from(code) - f32::from(form.offset))
+        })
     }
 }
 

@@ -10,7 +10,7 @@ use super::gemm::{Update, View, ViewMut};
 use super::panels::Panels;
 use super::pool::Disjoint;
 use super::simd::{LANES, Portable, ROUNDER, Simd, dispatch, unrolled};
-use super::tile::{self, Line, STEP_BYTES, TILE_PANELS};
+use super::tile::{self, BF16, F32, F16, Line, STEP_BYTES, TILE_PANELS};
 use crate::Encoding;
 
 /// With fewer rows or terms, rounding costs more than it saves.
@@ -29,7 +29,7 @@ const ROWS_AHEAD: usize = 8;
 pub(super) enum Operand<'a> {
     /// A lane for each row.
     Rows(View<'a>),
-    /// Dense, in `f32` or bf16.
+    /// Dense, in a float type.
     Weights(&'a Panels),
 }
 
@@ -62,9 +62,10 @@ impl Operand<'_> {
             Self::Weights(weights) => {
                 let steps = weights.panels(0, panel..panel + 1);
                 match weights.dtype.encoding() {
-                    Encoding::F32 => tile::widen::<S, false>(simd, &steps[first * STEP_BYTES..], lines),
-                    Encoding::Bf16 => tile::widen::<S, true>(simd, &steps[first / 2 * STEP_BYTES..], lines),
-                    Encoding::Grid(_) => unreachable!("only float weights are multiplied in fixed point"),
+                    Encoding::F32 => tile::widen::<S, F32>(simd, &steps[first * STEP_BYTES..], lines),
+                    Encoding::Bf16 => tile::widen::<S, BF16>(simd, &steps[first / 2 * STEP_BYTES..], lines),
+                    Encoding::F16 => tile::widen::<S, F16>(simd, &steps[first / 2 * STEP_BYTES..], lines),
+                    Encoding::Grid(_) | Encoding::Codebook(_) => unreachable!("fixed point takes only float weights"),
                 }
             }
         }

@@ -1,11 +1,11 @@
-//! Panels of `f32` or bf16 times `f32` inputs. Both ways through sum column by column, and so give the same bits.
+//! Panels of a float type times `f32` inputs. Both ways through sum column by column, and so give the same bits.
 
 use std::array::from_fn;
 use std::cell::RefCell;
 
 use super::simd::{LANES, Simd};
 use super::task::Output;
-use super::tile::{self, Line, STEP_BYTES, TILE_ROWS, Tiled};
+use super::tile::{self, F32, Line, STEP_BYTES, TILE_ROWS, Tiled};
 
 /// From this many rows on, it pays to stage the weights as `f32` once instead of widening them for every tile.
 pub(super) const MANY_ROWS: usize = 32;
@@ -21,9 +21,9 @@ thread_local! {
 }
 
 #[inline(always)]
-pub(super) fn run<S: Simd, const BF16: bool>(simd: S, input: &[f32], output: &Output) {
+pub(super) fn run<S: Simd, const TYPE: usize>(simd: S, input: &[f32], output: &Output) {
     let task = output.task;
-    let per_step = if BF16 { 2 } else { 1 };
+    let per_step = tile::per_step(TYPE);
     let rows = task.rows.len();
     let panels = task.panels.len();
     let panel_bytes = task.weights.panel_bytes;
@@ -34,7 +34,7 @@ pub(super) fn run<S: Simd, const BF16: bool>(simd: S, input: &[f32], output: &Ou
             let weights = &weights[first * STEP_BYTES..];
             let length = STREAMED_STEPS.min(steps - first) * STEP_BYTES;
             let origin = Origin { row: 0, panel: 0, column: first * per_step };
-            let mut product = Product::<BF16> { input, output, origin, weights, stride: panel_bytes, length };
+            let mut product = Product::<TYPE> { input, output, origin, weights, stride: panel_bytes, length };
             tile::cover(simd, rows, panels, &mut product);
         }
         return;
@@ -47,14 +47,14 @@ pub(super) fn run<S: Simd, const BF16: bool>(simd: S, input: &[f32], output: &Ou
             let columns = STAGED_COLUMNS.min(steps * per_step - column);
             for (index, lines) in staged.chunks_exact_mut(STAGED_COLUMNS).take(count).enumerate() {
                 let start = (panel + index) * panel_bytes + column / per_step * STEP_BYTES;
-                tile::widen::<S, BF16>(simd, &weights[start..], &mut lines[..columns]);
+                tile::widen::<S, TYPE>(simd, &weights[start..], &mut lines[..columns]);
             }
             let weights = bytemuck::cast_slice(&staged);
             let stride = STAGED_COLUMNS * STEP_BYTES;
             let length = columns * STEP_BYTES;
             for row in (0..rows).step_by(TILE_ROWS) {
                 let mut product =
-                    Product::<false> { input, output, origin: Origin { row, panel, column }, weights, stride, length };
+                    Product::<F32> { input, output, origin: Origin { row, panel, column }, weights, stride, length };
                 tile::cover(simd, TILE_ROWS.min(rows - row), count, &mut product);
             }
         }
@@ -71,7 +71,7 @@ struct Origin {
 }
 
 /// Continues the sums in the output over some of the columns.
-struct Product<'a, const BF16: bool> {
+struct Product<'a, const TYPE: usize> {
     input: &'a [f32],
     output: &'a Output<'a>,
     origin: Origin,
@@ -81,7 +81,7 @@ struct Product<'a, const BF16: bool> {
     length: usize,
 }
 
-impl<const BF16: bool> Tiled for Product<'_, BF16> {
+impl<const TYPE: usize> Tiled for Product<'_, TYPE> {
     #[inline(always)]
     fn tile<S: Simd, const ROWS: usize, const PANELS: usize>(&mut self, simd: S, row: usize, panel: usize) {
         let panels = from_fn(|index| &self.weights[(panel + index) * self.stride..][..self.length]);
@@ -108,7 +108,7 @@ impl<const BF16: bool> Tiled for Product<'_, BF16> {
         // Staged weights are in the cache already, and full tiles are slow enough for the processor's own prefetching.
         let ahead = panels.map(|panel: &[u8]| panel.as_ptr().wrapping_add(PREFETCH_BYTES));
         let ahead = if ROWS < TILE_ROWS { &ahead[..] } else { &[] };
-        tile::accumulate::<S, BF16, ROWS, PANELS>(simd, rows, 1, panels, ahead, &mut sums);
+        tile::accumulate::<S, TYPE, ROWS, PANELS>(simd, rows, 1, panels, ahead, &mut sums);
         // A copy, so that indexing it does not force the running sums out of registers.
         let finished = sums;
         for (index, &sum) in finished.as_flattened().iter().enumerate() {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use super::Cpu;
 use super::pool::Disjoint;
 use super::simd::{Isa, LANES, Simd, dispatch};
-use super::tile::{self, Line, TILE_ROWS, Tiled};
+use super::tile::{self, F32, Line, TILE_ROWS, Tiled};
 use crate::Matrix;
 
 /// One task's share of the result, sized for the second-level cache.
@@ -216,10 +216,10 @@ impl Tiled for Scratch {
         if self.left_transposed {
             let left = &self.left[row / TILE_ROWS * DEPTH * LEFT_WIDTH + row % TILE_ROWS..];
             let rows = from_fn(|row| &left[row..]);
-            tile::accumulate::<S, false, ROWS, PANELS>(simd, rows, LEFT_WIDTH, panels, &[], &mut sums);
+            tile::accumulate::<S, F32, ROWS, PANELS>(simd, rows, LEFT_WIDTH, panels, &[], &mut sums);
         } else {
             let rows = from_fn(|index| &self.left[(row + index) * LEFT_STRIDE..]);
-            tile::accumulate::<S, false, ROWS, PANELS>(simd, rows, 1, panels, &[], &mut sums);
+            tile::accumulate::<S, F32, ROWS, PANELS>(simd, rows, 1, panels, &[], &mut sums);
         }
         tile::store(simd, sums, &mut self.sums[row * self.panels + panel..], self.panels);
     }

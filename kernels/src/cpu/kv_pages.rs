@@ -9,7 +9,7 @@ use qconv_error::Error;
 
 use super::memory;
 use super::simd::{LANES, Simd};
-use super::tile::{self, Line, STEP_BYTES};
+use super::tile::{self, BF16, Line, STEP_BYTES};
 use crate::{AttentionShape, KvType, PAGE_TOKENS};
 
 /// Values that share a `q8` scale.
@@ -119,7 +119,7 @@ impl KvPages {
             let lines = &mut lines[..PAGE_TOKENS];
             match self.kv_type {
                 KvType::F32 => lines.copy_from_slice(&bytemuck::cast_slice(part)[first..][..PAGE_TOKENS]),
-                KvType::Bf16 => tile::widen::<S, true>(simd, &part[first / 2 * STEP_BYTES..], lines),
+                KvType::Bf16 => tile::widen::<S, BF16>(simd, &part[first / 2 * STEP_BYTES..], lines),
                 KvType::Q8 => {
                     let (codes, scales) = part.split_at(self.shape.head_size * PAGE_TOKENS);
                     let scales: &[f32; PAGE_TOKENS] = &bytemuck::cast_slice(scales)[first / RUN];

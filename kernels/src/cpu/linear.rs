@@ -4,15 +4,15 @@ use std::collections::BTreeMap;
 
 use super::Cpu;
 use super::block_product::{self, DIRECT_ROWS};
-use super::block_unit::{self, Rounded};
+use super::block_unit::{self, Rounded, UNIT};
 use super::fixed_product::Operand;
 use super::float_product::{self, MANY_ROWS, STAGED_PANELS};
 use super::gemm::{view, view_mut};
-use super::panels::{Panels, UNIT};
+use super::panels::Panels;
 use super::pool::Disjoint;
 use super::simd::{LANES, dispatch};
 use super::task::{Output, RowPair, Task};
-use super::tile::TILE_PANELS;
+use super::tile::{BF16, F16, F32, TILE_PANELS};
 use crate::{Encoding, InputTransform, Matrix, Routes, Weights};
 
 /// A task's weights stay in the second-level cache while every input row passes over them.
@@ -126,9 +126,10 @@ impl Cpu {
             let (width, values) = &outputs[task.output];
             let output = Output { values, width: *width, task };
             dispatch!(self.isa, |simd| match task.weights.dtype.encoding() {
-                Encoding::F32 => float_product::run::<_, false>(simd, input.floats, &output),
-                Encoding::Bf16 => float_product::run::<_, true>(simd, input.floats, &output),
-                Encoding::Grid(_) => block_product::run(simd, &input.int8, &output),
+                Encoding::F32 => float_product::run::<_, F32>(simd, input.floats, &output),
+                Encoding::Bf16 => float_product::run::<_, BF16>(simd, input.floats, &output),
+                Encoding::F16 => float_product::run::<_, F16>(simd, input.floats, &output),
+                Encoding::Grid(_) | Encoding::Codebook(_) => block_product::run(simd, &input.int8, &output),
             });
         });
     }

@@ -3,10 +3,12 @@
 mod attention;
 mod block_product;
 mod block_unit;
+mod codebook_panel;
 mod delta_net;
 mod fixed_product;
 mod float_product;
 pub(crate) mod gemm;
+mod grid_panel;
 mod inference;
 mod kv_pages;
 mod linear;

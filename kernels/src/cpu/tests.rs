@@ -2,9 +2,8 @@
 //! it is quick to run on an emulated processor. The doctor's checks hold the kernels against the reference.
 
 use fastrand::Rng;
-use half::f16;
 
-use crate::blocks::{self, Block};
+use crate::blocks;
 use crate::{
     AttentionInputs, AttentionShape, Cpu, DType, DeltaInputs, DeltaShape, Inference, KvType, Matrix, Precision, Span,
     WeightShape,
@@ -28,23 +27,18 @@ fn random_matrix(random: &mut Rng, rows: usize, columns: usize) -> Matrix {
     Matrix::on_host(rows, columns, (0..rows * columns).map(|_| random.f32() * 2.0 - 1.0).collect())
 }
 
-/// A third of the blocks have the lowest code throughout, and a third the highest.
+/// Half of the blocks repeat one byte, which gives the extreme codes in long runs.
 fn random_weights(random: &mut Rng, dtype: DType, rows: usize, columns: usize) -> Vec<u8> {
-    let Some(grid) = dtype.grid() else {
+    if !dtype.is_quantized() {
         return blocks::encode(dtype, random_matrix(random, rows, columns).host());
-    };
+    }
     let mut bytes = vec![0; rows * dtype.row_bytes(columns)];
-    let top = u8::MAX >> (8 - grid.code_bits);
     for bytes in bytes.chunks_exact_mut(dtype.block_bytes()) {
-        let codes = [0..=0, top..=top, 0..=top][random.usize(..3)].clone();
-        let block = Block {
-            d: f16::from_f32(random.f32()),
-            dmin: f16::from_f32(random.f32()),
-            scales: std::array::from_fn(|_| random.i8(grid.scale_range.0..=grid.scale_range.1)),
-            mins: std::array::from_fn(|_| random.u8(..=grid.max_min)),
-            codes: std::array::from_fn(|_| random.u8(codes.clone())),
-        };
-        block.write(dtype, bytes);
+        match random.choice([0, 0xff, 0x7f, 0x80]).filter(|_| random.bool()) {
+            Some(byte) => bytes.fill(byte),
+            None => random.fill(bytes),
+        }
+        blocks::set_scales(dtype, bytes, random.f32(), random.f32());
     }
     bytes
 }

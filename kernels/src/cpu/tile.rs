@@ -1,31 +1,44 @@
 //! The register tile behind every float product: linear layers, attention and general matrix products.
 
 use super::simd::{LANES, Simd};
+use crate::DType;
 
-/// Bytes of one step of a panel: an `f32` in each lane, or the bf16 values of two consecutive columns.
+/// The float types, as the constant `TYPE` of a kernel.
+pub(super) const F32: usize = DType::F32 as usize;
+pub(super) const BF16: usize = DType::Bf16 as usize;
+pub(super) const F16: usize = DType::F16 as usize;
+
+/// Bytes of one step of a panel: an `f32` in each lane, or two consecutive columns. Those share each lane in bf16, and
+/// follow one another in `f16`.
 pub(super) const STEP_BYTES: usize = 4 * LANES;
 
 /// The most rows, and the most panels, that one tile takes.
 pub(super) const TILE_ROWS: usize = 6;
 pub(super) const TILE_PANELS: usize = 4;
 
-/// A step's only column, or for bf16 its first or second.
+/// Columns in a step.
+pub(super) const fn per_step(dtype: usize) -> usize {
+    if dtype == F32 { 1 } else { 2 }
+}
+
+/// A step's only column, or its first or second.
 #[inline(always)]
-fn column<S: Simd, const BF16: bool>(simd: S, step: &[u8; STEP_BYTES], part: usize) -> S::F {
+fn column<S: Simd, const TYPE: usize>(simd: S, step: &[u8; STEP_BYTES], part: usize) -> S::F {
     let bits = simd.load_bytes(step);
-    simd.with_bits(match (BF16, part) {
-        (false, _) => bits,
-        (true, 0) => simd.shift_left(bits, 16),
-        (true, _) => simd.and(bits, simd.splat_int(-1 << 16)),
-    })
+    match (TYPE, part) {
+        (F32, _) => simd.with_bits(bits),
+        (BF16, 0) => simd.with_bits(simd.shift_left(bits, 16)),
+        (BF16, _) => simd.with_bits(simd.and(bits, simd.splat_int(-1 << 16))),
+        _ => simd.widen_f16(&step.as_chunks().0[part]),
+    }
 }
 
 /// Fills `lines` with the first columns of `steps`.
 #[inline(always)]
-pub(super) fn widen<S: Simd, const BF16: bool>(simd: S, steps: &[u8], lines: &mut [Line]) {
-    for (step, lines) in steps.as_chunks().0.iter().zip(lines.chunks_exact_mut(if BF16 { 2 } else { 1 })) {
+pub(super) fn widen<S: Simd, const TYPE: usize>(simd: S, steps: &[u8], lines: &mut [Line]) {
+    for (step, lines) in steps.as_chunks().0.iter().zip(lines.chunks_exact_mut(per_step(TYPE))) {
         for (part, line) in lines.iter_mut().enumerate() {
-            line.0 = simd.unload(column::<S, BF16>(simd, step, part));
+            line.0 = simd.unload(column::<S, TYPE>(simd, step, part));
         }
     }
 }
@@ -35,7 +48,7 @@ pub(super) fn widen<S: Simd, const BF16: bool>(simd: S, steps: &[u8], lines: &mu
 /// A row's columns are `stride` apart. The first panel's length sets the number of columns, and as many bytes are
 /// prefetched from each address `ahead`.
 #[inline(always)]
-pub(super) fn accumulate<S: Simd, const BF16: bool, const ROWS: usize, const PANELS: usize>(
+pub(super) fn accumulate<S: Simd, const TYPE: usize, const ROWS: usize, const PANELS: usize>(
     simd: S,
     rows: [&[f32]; ROWS],
     stride: usize,
@@ -44,7 +57,7 @@ pub(super) fn accumulate<S: Simd, const BF16: bool, const ROWS: usize, const PAN
     sums: &mut [[S::F; PANELS]; ROWS],
 ) {
     let steps = panels[0].len() / STEP_BYTES;
-    let per_step = if BF16 { 2 } else { 1 };
+    let per_step = per_step(TYPE);
     for row in rows {
         assert!(row.len() > (steps * per_step - 1) * stride);
     }
@@ -59,7 +72,7 @@ pub(super) fn accumulate<S: Simd, const BF16: bool, const ROWS: usize, const PAN
             let mut weights = [simd.splat(0.0); PANELS];
             for (weights, panel) in weights.iter_mut().zip(panels) {
                 // SAFETY: every panel has `steps` steps, as asserted.
-                *weights = column::<S, BF16>(simd, unsafe { &*panel.as_ptr().add(step * STEP_BYTES).cast() }, part);
+                *weights = column::<S, TYPE>(simd, unsafe { &*panel.as_ptr().add(step * STEP_BYTES).cast() }, part);
             }
             for (sums, row) in sums.iter_mut().zip(rows) {
                 // SAFETY: every row reaches the last column, as asserted.

@@ -6,7 +6,7 @@ use super::Cpu;
 use super::attention::{KV_BLOCK_PAGES, Mix, Scores, Softmax, TASK_QUERIES, exponentiate, rotate};
 use super::pool::Disjoint;
 use super::simd::{LANES, Simd, dispatch};
-use super::tile::{self, Line};
+use super::tile::{self, F32, Line};
 use crate::vision::{Gelu, VisionOps, head_size};
 use crate::{Matrix, PAGE_TOKENS};
 
@@ -112,13 +112,13 @@ fn attend<S: Simd>(simd: S, queries: &[&[f32]], keys: &[&[u8]], values: &[&[u8]]
     for (index, (keys, values)) in keys.chunks(KV_BLOCK_PAGES).zip(values.chunks(KV_BLOCK_PAGES)).enumerate() {
         let seen = (rows - index * KV_BLOCK_PAGES * PAGE_TOKENS).min(keys.len() * PAGE_TOKENS);
         scores.resize(queries.len() * keys.len(), Line::default());
-        tile::cover(simd, queries.len(), keys.len(), &mut Scores::<false> { queries, keys, scores: &mut scores });
+        tile::cover(simd, queries.len(), keys.len(), &mut Scores::<F32> { queries, keys, scores: &mut scores });
         kv_block.totals.clear();
         for scores in scores.chunks_exact_mut(keys.len()) {
             kv_block.totals.push(exponentiate(simd, scores, 0..seen));
         }
         kv_block.mixed.resize(queries.len() * panels, Line::default());
-        let mut mix = Mix::<false> { scores: &scores, values, mixed: &mut kv_block.mixed, panels };
+        let mut mix = Mix::<F32> { scores: &scores, values, mixed: &mut kv_block.mixed, panels };
         tile::cover(simd, queries.len(), panels, &mut mix);
         if index == 0 {
             std::mem::swap(&mut running, &mut kv_block);

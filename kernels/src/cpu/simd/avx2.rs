@@ -3,7 +3,7 @@
 use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{LANES, Simd, isa_token, methods};
+use super::{LANES, Simd, Width, isa_token, methods};
 
 isa_token!(Avx2, is_x86_feature_detected: "avx2", "fma", "f16c");
 
@@ -84,23 +84,32 @@ impl Simd for Avx2 {
             both!(_mm256_shuffle_epi8([table; 2], indices))
         }
 
-        // Each lane is two 16-bit sums, which may wrap on the way. Wide codes take one 32-bit sum.
-        fn dot_start(sums: i32, doublings: u32) -> Ints {
-            [_mm256_sll_epi16(_mm256_set1_epi32(sums), _mm_cvtsi32_si128(doublings as i32)); 2]
-        }
-        fn dot_step(partial: Ints, codes: Ints, quad: i32, wide: bool) -> Ints {
-            let quad = [_mm256_set1_epi32(quad); 2];
-            let sum = if wide {
-                // A pair of full-range products would saturate, so the code's sign moves to the input.
-                let sizes = both!(_mm256_abs_epi8(codes));
-                let quad = both!(_mm256_sign_epi8(quad, codes));
-                both!(_mm256_add_epi32(partial, add_halves(both!(_mm256_maddubs_epi16(sizes, quad)))))
+        // For narrow codes each lane is two 16-bit sums, which may wrap on the way. The others take one 32-bit sum.
+        fn dot_start(sums: i32, doublings: u32, width: Width) -> Ints {
+            let sums = _mm256_set1_epi32(sums);
+            if width == Width::Narrow {
+                [_mm256_sll_epi16(sums, _mm_cvtsi32_si128(doublings as i32)); 2]
             } else {
-                both!(_mm256_add_epi16(partial, both!(_mm256_maddubs_epi16(codes, quad))))
+                [_mm256_madd_epi16(sums, _mm256_set1_epi16(1 << doublings)); 2]
+            }
+        }
+        fn dot_step(partial: Ints, codes: Ints, quad: i32, width: Width) -> Ints {
+            let quad = [_mm256_set1_epi32(quad); 2];
+            let sum = match width {
+                Width::Narrow => both!(_mm256_add_epi16(partial, both!(_mm256_maddubs_epi16(codes, quad)))),
+                Width::Medium => both!(_mm256_add_epi32(partial, add_halves(both!(_mm256_maddubs_epi16(codes, quad))))),
+                Width::Wide => {
+                    // A pair of full-range products would saturate, so the code's sign moves to the input.
+                    let sizes = both!(_mm256_abs_epi8(codes));
+                    let quad = both!(_mm256_sign_epi8(quad, codes));
+                    both!(_mm256_add_epi32(partial, add_halves(both!(_mm256_maddubs_epi16(sizes, quad)))))
+                }
             };
             both!(settled(sum))
         }
-        fn dot_end(partial: Ints, wide: bool) -> Ints { if wide { partial } else { add_halves(partial) } }
+        fn dot_end(partial: Ints, width: Width) -> Ints {
+            if width == Width::Narrow { add_halves(partial) } else { partial }
+        }
         fn dot_pairs(sums: Ints, pairs: Ints, pair: i32) -> Ints {
             let sums = both!(_mm256_add_epi32(sums, both!(_mm256_madd_epi16(pairs, [_mm256_set1_epi32(pair); 2]))));
             both!(settled(sums))

@@ -2,7 +2,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{LANES, Simd, isa_token, methods};
+use super::{LANES, Simd, Width, isa_token, methods};
 
 isa_token!(Avx512, is_x86_feature_detected: "avx512f", "avx512bw", "avx512dq", "avx512vl", "avx512vnni");
 
@@ -49,7 +49,7 @@ impl Simd for Avx512 {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
         }
 
-        fn dot_step(partial: __m512i, codes: __m512i, quad: i32, _wide: bool) -> __m512i {
+        fn dot_step(partial: __m512i, codes: __m512i, quad: i32, _width: Width) -> __m512i {
             _mm512_dpbusd_epi32(partial, codes, _mm512_set1_epi32(quad))
         }
         fn dot_pairs(sums: __m512i, pairs: __m512i, pair: i32) -> __m512i {

@@ -22,6 +22,18 @@ pub(crate) const LANES: usize = 16;
 /// Adding this to anything below 2²² rounds it to a whole number, which is left in the lowest bits.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
+/// How large the codes of a dot product are. AVX2 sums small ones in 16 bits, which is faster.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Width {
+    /// Unsigned and below 64. The finished sum over the first two bytes of every quad must fit 16 bits, and so must
+    /// that over the last two.
+    Narrow,
+    /// Unsigned and below 128.
+    Medium,
+    /// A whole byte, which is signed if [`Simd::SIGNED_WIDE_CODES`].
+    Wide,
+}
+
 /// An instruction set that this processor has.
 #[derive(Clone, Copy, Debug, strum::IntoStaticStr)]
 #[strum(serialize_all = "lowercase")]
@@ -179,11 +191,26 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Replaces each byte, which is below 16, by that entry of `table`.
     fn lookup(self, table: &[u8; 16], indices: Self::I) -> Self::I;
 
-    /// Adds to each lane of a dot product its four codes times the four signed bytes of `quad`, which are above -128.
+    /// The entries of `table` that the lowest bits of `indices` name.
     ///
-    /// Codes are unsigned and below 64, unless they are `wide`. For those that are not, the finished sum over the first
-    /// two bytes of every quad must fit 16 bits, and so must that over the last two.
-    fn dot_step(self, partial: Self::I, codes: Self::I, quad: i32, wide: bool) -> Self::I;
+    /// It loads them one by one. Gather instructions are no faster on AMD's processors, and many times slower on Intel's
+    /// with the microcode against Downfall.
+    #[inline(always)]
+    fn gather<const LEN: usize>(self, table: &[u32; LEN], indices: Self::I) -> Self::I {
+        const { assert!(LEN.is_power_of_two()) };
+        let indices = self.and(indices, self.splat_int(LEN as i32 - 1));
+        let indices: [u32; LANES] = bytemuck::cast(self.unload(self.with_bits(indices)));
+        let mut entries = [0; LANES];
+        for (entry, index) in entries.iter_mut().zip(&indices) {
+            // SAFETY: the index is a reference, and was masked to the table's length. Reading it from memory is faster
+            // than extracting it from a register, which the compiler would do.
+            *entry = unsafe { *table.get_unchecked(std::ptr::read_volatile(index) as usize) };
+        }
+        self.to_bits(self.load(&bytemuck::cast(entries)))
+    }
+
+    /// Adds to each lane of a dot product its four codes times the four signed bytes of `quad`, which are above -128.
+    fn dot_step(self, partial: Self::I, codes: Self::I, quad: i32, width: Width) -> Self::I;
 
     /// What [`dot_start`](Self::dot_start) takes, from sums over the first two and the last two bytes of quads.
     #[inline(always)]
@@ -193,13 +220,13 @@ pub(crate) trait Simd: Copy + Send + Sync {
 
     /// A dot product that starts at `sums`, doubled so many times.
     #[inline(always)]
-    fn dot_start(self, sums: i32, doublings: u32) -> Self::I {
+    fn dot_start(self, sums: i32, doublings: u32, _width: Width) -> Self::I {
         self.shift_left(self.splat_int(sums), doublings)
     }
 
     /// Each lane's finished dot product.
     #[inline(always)]
-    fn dot_end(self, partial: Self::I, _wide: bool) -> Self::I {
+    fn dot_end(self, partial: Self::I, _width: Width) -> Self::I {
         partial
     }
 

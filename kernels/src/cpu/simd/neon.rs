@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 use std::mem::transmute;
 
-use super::{LANES, Simd, isa_token, methods};
+use super::{LANES, Simd, Width, isa_token, methods};
 
 isa_token!(Neon, is_aarch64_feature_detected: "neon", "dotprod");
 
@@ -93,7 +93,7 @@ impl Simd for Neon {
             transmute::<[uint8x16_t; 4], Ints>(each!(vqtbl1q_u8([vld1q_u8(table.as_ptr()); 4], indices)))
         }
 
-        fn dot_step(partial: Ints, codes: Ints, quad: i32, _wide: bool) -> Ints {
+        fn dot_step(partial: Ints, codes: Ints, quad: i32, _width: Width) -> Ints {
             each!(dot(partial, codes, [vdupq_n_s32(quad); 4]))
         }
     }

@@ -4,7 +4,7 @@ use std::array::from_fn;
 
 use half::f16;
 
-use super::{LANES, Simd};
+use super::{LANES, Simd, Width};
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
@@ -83,7 +83,7 @@ impl Simd for Portable {
     }
 
     #[inline(never)]
-    fn dot_step(self, mut partial: Ints, codes: Ints, quad: i32, _wide: bool) -> Ints {
+    fn dot_step(self, mut partial: Ints, codes: Ints, quad: i32, _width: Width) -> Ints {
         for (place, byte) in quad.to_le_bytes().into_iter().enumerate() {
             for (sum, codes) in partial.iter_mut().zip(codes) {
                 *sum += (codes >> (8 * place) & 0xff) * i32::from(byte as i8);
