@@ -1,5 +1,6 @@
 //! The commands and their flags, which are a contract.
 
+mod companions;
 mod decoding;
 mod gpus;
 mod making;
@@ -7,14 +8,19 @@ mod sharing;
 
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Parser, Subcommand};
+pub use companions::CompanionFlags;
 pub use decoding::{Bench, Run, Serve};
-pub use gpus::{Compile, Doctor, Generate, Plan, TokenLimits};
+pub use gpus::{Compile, Doctor, Generate, Plan};
 pub use making::{Calibrate, CalibrationText, Convert, Eval, Export, Inspect, Pull, Quantize, Verify};
 pub use sharing::{ExportFormat, Keygen, Publish, Rm};
 
 const AFTER_HELP: &str = "\
 SOURCE is a hub repository (owner/name[@revision], or its URL), a checkpoint folder or an unquantized artifact.
-MODEL is an artifact folder, a published repository, or a SOURCE to run unquantized.
+MODEL is an artifact folder, a published repository, or a SOURCE to run as it is.
+Either can be a GGUF model, as a file or as owner/name:QUANT:
+
+  qconv serve unsloth/Qwen3.6-35B-A3B-MTP-GGUF:UD-IQ4_NL
+
 Left out, each comes from ./qconv.toml, or else from the previous command:
 
   qconv pull HuggingFaceTB/SmolLM2-135M-Instruct && qconv quantize && qconv serve";
@@ -38,7 +44,7 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Command {
-    /// Download a checkpoint or a published artifact into the Hugging Face cache, checking every file
+    /// Download a checkpoint, a GGUF model or an artifact into the Hugging Face cache, checking every file
     Pull(Pull),
     /// Make a lossless artifact
     Convert(Convert),
@@ -48,7 +54,7 @@ pub enum Command {
     Quantize(Quantize),
     /// Measure how far a model's predictions are from its source's
     Eval(Eval),
-    /// Show what an artifact holds
+    /// Show what an artifact or a GGUF model holds
     Inspect(Inspect),
     /// Check every byte of an artifact against its hashes
     Verify(Verify),
@@ -68,7 +74,7 @@ pub enum Command {
     Serve(Serve),
     /// Measure a model's speed
     Bench(Bench),
-    /// Show what would go on which GPU, from the config alone
+    /// Show what would go on which GPU, without reading any weights
     Plan(Plan),
     /// List the GPUs, and check and time every kernel on them
     Doctor(Doctor),

@@ -171,7 +171,7 @@ impl RecipeFile {
             fill("effort", &mut arguments.effort, self.effort.map(|Parsed(effort)| effort)),
             fill("imatrix", &mut arguments.imatrix, self.imatrix.map(expand_home)),
             fill("eval_chunks", &mut arguments.eval_chunks, count(self.eval_chunks)),
-            fill("mtp_from", &mut arguments.artifact.mtp_from, self.mtp_from),
+            fill("mtp_from", &mut arguments.artifact.companions.mtp_from, self.mtp_from),
             fill("output", &mut arguments.artifact.output, self.output.map(expand_home)),
         ]);
         announce(taken);

@@ -26,14 +26,15 @@ const LABEL_WIDTH: usize = 140;
 const HEADING_HEIGHT: usize = 44;
 const UNMEASURED: &str = "#dfe3e8";
 /// In the order of [`DType::ALL`]: grey for exact types, then from blue to red as the bits fall.
-const TYPE_COLOURS: [&str; 12] = [
-    "#dfe3e8", "#98a2b0", "#27408b", "#3b82c4", "#7cc4e8", "#9b8ad6", "#2f9e77", "#186048", "#9bd06b", "#ecd444",
-    "#ee8a2f", "#c4302b",
+const TYPE_COLOURS: [&str; DType::ALL.len()] = [
+    "#dfe3e8", "#98a2b0", "#6f7a89", "#27408b", "#3b82c4", "#5aa5d8", "#7cc4e8", "#9b8ad6", "#6f5bb5", "#2f9e77",
+    "#186048", "#9bd06b", "#ecd444", "#c9b52e", "#ee8a2f", "#f4ad6b", "#d96a1c", "#c4302b", "#e8736e", "#d94f8a",
+    "#a81d5e", "#7d1420", "#4a0b13",
 ];
 const ERROR_COLOURS: [&str; 7] = ["#fff3b8", "#fdd87d", "#fbb04e", "#f5822f", "#e14e21", "#b51f1f", "#730d23"];
 
 pub fn page(manifest: &Manifest) -> String {
-    let title = escape(manifest.provenance.repository.as_deref().unwrap_or("qconv artifact"));
+    let title = escape(manifest.provenance.repository.as_deref().unwrap_or("qconv model"));
     let language: Vec<_> = manifest.tensors.iter().filter(|tensor| tensor.section != Section::Vision).collect();
     let body = [
         summary(manifest),
@@ -99,7 +100,7 @@ fn quality_figures(quality: &Quality) -> Vec<(&'static str, String)> {
 }
 
 fn type_colour(dtype: DType) -> &'static str {
-    TYPE_COLOURS[DType::ALL.iter().take_while(|&&other| other != dtype).count() % TYPE_COLOURS.len()]
+    TYPE_COLOURS[dtype as usize]
 }
 
 fn type_chart(tensors: &[&TensorEntry]) -> String {

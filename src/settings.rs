@@ -1,11 +1,10 @@
 //! Where a left-out SOURCE or MODEL comes from: `./qconv.toml`, or else the previous command.
 
 use std::fs;
-use std::io::Write;
 
 use qconv_error::{Context, Result, invalid};
 use qconv_runtime::destination::RECIPE_FILE;
-use qconv_runtime::store::home;
+use qconv_runtime::store::{self, home};
 use qconv_runtime::{Location, OpenedModel};
 use serde::{Deserialize, Serialize};
 
@@ -34,14 +33,7 @@ impl Previous {
 
     /// The command has done its work, so failing here is only worth a warning.
     pub fn save(&self) {
-        let write = || -> Result<()> {
-            let home = home()?;
-            fs::create_dir_all(&home)?;
-            let mut file = tempfile::NamedTempFile::new_in(&home)?;
-            file.write_all(&serde_json::to_vec(self)?)?;
-            Ok(file.persist(home.join(PREVIOUS_FILE)).map(drop)?)
-        };
-        if let Err(error) = write() {
+        if let Err(error) = store::save(PREVIOUS_FILE, self) {
             warn(format_args!("the next command will need the model's name, as QCONV_HOME cannot be written: {error}"));
         }
     }
@@ -75,7 +67,7 @@ pub fn default_source() -> Result<Option<Location>> {
 pub fn source(given: Option<&str>) -> Result<Location> {
     let missing = invalid!(
         "no SOURCE was given",
-        hint = "name a hub repository or a checkpoint folder, or run `qconv pull` first"
+        hint = "name a hub repository, a checkpoint folder or a GGUF file, or run `qconv pull` first"
     );
     given.map_or_else(|| Ok(default_source()?.ok_or(missing)?), Location::parse)
 }
@@ -95,6 +87,7 @@ pub fn model(given: Option<&str>) -> Result<Location> {
     {
         return Ok(announced(source, RECIPE_FILE));
     }
-    let missing = invalid!("no MODEL was given", hint = "name a folder or a hub repository, or run `qconv pull`");
+    let missing =
+        invalid!("no MODEL was given", hint = "name a folder, a GGUF file or a hub repository, or run `qconv pull`");
     Ok(announced(previous.model.or(previous.source).ok_or(missing)?, "the previous command"))
 }

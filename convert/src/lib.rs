@@ -1,5 +1,6 @@
 //! Foreign layouts in and out: Hugging Face checkpoints, compressed-tensors, GGUF and imatrix files.
 
+mod adapted;
 mod checkpoint;
 mod compressed;
 mod config;
@@ -11,11 +12,12 @@ mod mtp_from;
 mod outline;
 pub mod synthetic;
 
+pub use adapted::{Widened, WithTextOf};
 pub use checkpoint::{Checkpoint, NO_MTP_HEAD, OTHER_TEMPLATE_FILES, is_mtp_tensor};
 pub use compressed::export_compressed_tensors;
-pub use config::parse_config;
+pub use config::{ORIGINAL_HINT, parse_config};
 pub use export::{ExportOptions, ExportedFile, export_gguf, mmproj_path};
-pub use gguf_model::GgufModel;
+pub use gguf_model::{GgufModel, Unfetched, gguf_files_beside, ggufs_in};
 pub use imatrix::{Imatrix, ImatrixEntry};
 pub use mtp_from::WithMtpFrom;
 pub use outline::Outline;

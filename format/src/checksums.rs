@@ -4,9 +4,14 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use qconv_error::Result;
+use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
+use crate::InputFile;
 use crate::files::{CHECKSUMS_FILE, file_length, read_small};
 
 pub fn hash_bytes(bytes: &[u8]) -> String {
@@ -28,6 +33,27 @@ pub fn hash_reader(mut reader: impl Read, advance: impl Fn(u64)) -> io::Result<S
             Err(error) => return Err(error),
         }
     }
+}
+
+/// The SHA-256 of each file by its name in `folder`, read only where `known` lacks it. A file from elsewhere goes by
+/// its own name.
+pub fn hash_inputs(
+    files: &[Arc<InputFile>],
+    folder: &Path,
+    known: &Checksums,
+    progress: &(dyn Fn(u64, u64) + Sync),
+) -> Result<Checksums> {
+    let total = files.iter().map(|file| file.size() as u64).sum();
+    let done = AtomicU64::new(0);
+    let advance = |bytes| progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
+    let entry = |file: &Arc<InputFile>| {
+        let inside = file.path().strip_prefix(folder).ok().filter(|rest| !rest.starts_with(".."));
+        let parts = inside.or(file.path().file_name().map(Path::new)).into_iter().flatten();
+        let name = Vec::from_iter(parts.map(|part| part.to_string_lossy())).join("/");
+        let hash = inside.and(known.get(&name)).cloned().map_or_else(|| file.sha256(advance), Ok)?;
+        Ok((name, hash))
+    };
+    files.par_iter().map(entry).collect()
 }
 
 /// Whether `path` is an ordinary file with this SHA-256.

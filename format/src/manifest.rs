@@ -7,10 +7,15 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::{Architecture, Fingerprint, Quality, Role, Section, TensorSpec};
+use crate::{Architecture, Fingerprint, Quality, Role, Section, TensorSource, TensorSpec};
 
 /// The newest format that this version reads, and the one it writes.
 pub const FORMAT_VERSION: u32 = 1;
+
+/// The entry of a recipe that says where a borrowed MTP head came from.
+pub const MTP_FROM: &str = "mtp_from";
+/// The entry of a recipe that names the GGUF `file` which was the source, and the `type` of most of its weights.
+pub const SOURCE_GGUF: &str = "source_gguf";
 
 /// The contents of an artifact's `qconv.json`. Readers ignore fields they do not know.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -121,7 +126,41 @@ impl TensorEntry {
     }
 }
 
+impl Provenance {
+    /// Whether `quantize` made the artifact. Only that records an effort.
+    pub fn is_quantized(&self) -> bool {
+        self.recipe.contains_key("effort")
+    }
+}
+
 impl Manifest {
+    /// Describes a model that is no artifact. It has no shards, files, hashes or fingerprint.
+    pub fn outline(source: &dyn TensorSource, provenance: Provenance) -> Self {
+        let entry = |spec: TensorSpec| TensorEntry {
+            dtype: source.dtype(&spec),
+            name: spec.name,
+            section: spec.section,
+            role: spec.role,
+            shape: spec.shape,
+            shard: String::new(),
+            offset: 0,
+            sha256: String::new(),
+            reason: String::new(),
+            error: None,
+        };
+        Self {
+            format_version: FORMAT_VERSION,
+            requires: Vec::new(),
+            architecture: source.architecture().clone(),
+            provenance,
+            quality: None,
+            shards: Vec::new(),
+            files: Vec::new(),
+            tensors: source.architecture().tensors().into_iter().map(entry).collect(),
+            fingerprint: Fingerprint::default(),
+        }
+    }
+
     fn language_tensors(&self) -> impl Iterator<Item = &TensorEntry> {
         self.tensors.iter().filter(|tensor| tensor.section != Section::Vision)
     }

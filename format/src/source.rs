@@ -41,6 +41,14 @@ pub trait TensorSource: Send + Sync {
     /// One of [`MODEL_FILES`], if the model has it.
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>>;
 
+    /// The type that holds the most weights of these tensors.
+    fn main_type(&self, specs: &[TensorSpec]) -> DType {
+        let weights = |dtype: &DType| -> usize {
+            specs.iter().filter(|spec| self.dtype(spec) == *dtype).map(TensorSpec::elements).sum()
+        };
+        DType::ALL.into_iter().max_by_key(weights).unwrap_or(DType::F32)
+    }
+
     fn read(&self, spec: &TensorSpec) -> Result<Cow<'_, [u8]>> {
         self.read_rows(spec, 0..spec.rows())
     }

@@ -29,14 +29,15 @@ impl Splitting {
             (_, Some("Qwen3_5Tokenizer")) => QWEN35_WORDS,
             _ => return None,
         };
-        let adds_space = config["add_prefix_space"] == true;
+        Some(Self::by_pattern(words, config["add_prefix_space"] == true))
+    }
+
+    /// Unicode's NFC, and then words as a regular expression finds them.
+    pub fn by_pattern(words: &str, adds_space: bool) -> Self {
         let steps = json!([
             {"type": "Split", "pattern": {"Regex": words}, "behavior": "Isolated", "invert": false},
             {"type": "ByteLevel", "add_prefix_space": adds_space, "trim_offsets": false, "use_regex": false},
         ]);
-        Some(Self {
-            normalizer: json!({"type": "NFC"}),
-            pre_tokenizer: json!({"type": "Sequence", "pretokenizers": steps}),
-        })
+        Self { normalizer: json!({"type": "NFC"}), pre_tokenizer: json!({"type": "Sequence", "pretokenizers": steps}) }
     }
 }

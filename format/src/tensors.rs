@@ -66,6 +66,15 @@ impl Role {
         !self.is_quantizable()
             && !matches!(self, DeltaAlpha | DeltaBeta | DeltaConv | Router | SharedExpertGate | Vision)
     }
+
+    /// Whether a tensor of this role can be stored and run in a type. llama.cpp rounds more roles than qconv does.
+    pub fn takes(self, dtype: DType) -> bool {
+        match self {
+            Self::DeltaAlpha | Self::DeltaBeta | Self::Vision => true,
+            _ if self.is_always_f32() => dtype == DType::F32,
+            _ => self.is_quantizable() || !dtype.is_quantized(),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -15,6 +15,10 @@ use crate::file::is_commit;
 use crate::retry::{Backoff, Cause, Failure};
 use crate::{HubConfig, Progress, RepoId};
 
+/// A part of a file.
+pub(crate) type Bytes = std::ops::Range<u64>;
+pub(crate) const WHOLE: Bytes = 0..u64::MAX;
+
 const MAX_REDIRECTS: usize = 10;
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 const MAX_ERROR_BYTES: u64 = 1 << 16;
@@ -96,15 +100,16 @@ impl<'a> Client<'a> {
         }
     }
 
-    /// Asks for the bytes from `offset` on. The answer is a success, or the server's refusal of an offset.
-    pub(crate) fn get(&self, url: Url, offset: u64, subject: &str) -> Result<Response, Failure> {
-        let ranged = |request: RequestBuilder| request.header(RANGE, format!("bytes={offset}-"));
-        self.send(Method::GET, url, subject, &|request| if offset > 0 { ranged(request) } else { request })
+    /// Asks for some bytes, which are not none. The answer is a success, or the server's refusal of the range.
+    pub(crate) fn get(&self, url: Url, bytes: &Bytes, subject: &str) -> Result<Response, Failure> {
+        let last = if bytes.end == WHOLE.end { String::new() } else { (bytes.end - 1).to_string() };
+        let ranged = |request: RequestBuilder| request.header(RANGE, format!("bytes={}-{last}", bytes.start));
+        self.send(Method::GET, url, subject, &|request| if *bytes == WHOLE { request } else { ranged(request) })
     }
 
     /// One page of JSON about the repository, and the address of the next page if there is one.
     pub(crate) fn get_json<T: DeserializeOwned>(&self, url: &Url) -> Result<(T, Option<Url>), Failure> {
-        let response = self.get(url.clone(), 0, &format!("`{}`", self.repo))?;
+        let response = self.get(url.clone(), &WHOLE, &format!("`{}`", self.repo))?;
         let links = response.headers().get_all("link").iter();
         let next = links.filter_map(|link| next_link(link.to_str().ok()?)).find_map(|to| response.url().join(to).ok());
         let mut body = Vec::new();

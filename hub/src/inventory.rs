@@ -5,9 +5,11 @@ use std::fs;
 use std::path::PathBuf;
 
 use qconv_error::{Result, ensure};
+use qconv_format::is_gguf_name;
 use qconv_format::lock::is_locked;
 
 use crate::cache::{RepoCache, disk_error, remove_file};
+use crate::pull::files_in;
 use crate::store::Store;
 use crate::{HubConfig, RepoId};
 
@@ -40,6 +42,14 @@ impl CachedRepo {
 
     pub fn snapshots(&self) -> Vec<PathBuf> {
         entries(self.folder().join("snapshots")).collect()
+    }
+
+    /// The files of all snapshots that have a GGUF file's name.
+    pub fn gguf_files(&self) -> Vec<PathBuf> {
+        let of_snapshot = |folder: PathBuf| {
+            files_in(&folder).into_keys().filter(|name| is_gguf_name(name)).map(move |name| folder.join(name))
+        };
+        self.snapshots().into_iter().flat_map(of_snapshot).collect()
     }
 
     /// The beginnings of files whose download was interrupted, or is under way.

@@ -20,12 +20,12 @@ mod select;
 mod snapshot;
 mod store;
 
-pub use card::{Licence, ModelCard};
+pub use card::{Licence, ModelCard, base_model_of};
 pub use config::{HubConfig, Token};
 pub use file::{Hash, HubFile};
 pub use inventory::CachedRepo;
 pub use progress::{NoProgress, Progress, Stage};
 pub use publish::{PublishOptions, Published, Publisher};
-pub use pull::{Weights, pull, pull_signed};
+pub use pull::{GgufReader, QuantNeeded, Weights, pull, pull_gguf, pull_signed};
 pub use repo::RepoId;
 pub use snapshot::{Snapshot, cached_artifact, has_cached_checkpoint, is_snapshot};

@@ -7,7 +7,7 @@ use reqwest::blocking::Response;
 use serde::Deserialize;
 
 use crate::file::is_commit;
-use crate::http::{BROKEN_HUB_HINT, Client, ServedCommit};
+use crate::http::{BROKEN_HUB_HINT, Bytes, Client, ServedCommit, WHOLE};
 use crate::retry::{Cause, Failure};
 
 pub(crate) struct Pin {
@@ -44,17 +44,17 @@ impl Pin {
         describe(client, &self.name).map(|now| (now.sha != self.commit).then_some(now.sha))
     }
 
-    /// A file from `offset` on. It may come by name, so the caller must hold it to the listing's hash.
-    pub(crate) fn get(&self, client: &Client, file: &str, offset: u64, subject: &str) -> Result<Response, Failure> {
-        match client.get(client.file_url(&self.commit, file), offset, subject) {
+    /// Some bytes of a file. It may come by name, so the caller must hold it to the listing's hash.
+    pub(crate) fn get(&self, client: &Client, file: &str, bytes: &Bytes, subject: &str) -> Result<Response, Failure> {
+        match client.get(client.file_url(&self.commit, file), bytes, subject) {
             Err(failure) if failure.is_status(404) => self.relies_on_name.store(true, Ordering::Relaxed),
             answer => return answer,
         }
-        self.get_by_name(client, file, offset, subject)
+        self.get_by_name(client, file, bytes, subject)
     }
 
-    fn get_by_name(&self, client: &Client, file: &str, offset: u64, subject: &str) -> Result<Response, Failure> {
-        let response = client.get(client.file_url(&self.name, file), offset, subject)?;
+    fn get_by_name(&self, client: &Client, file: &str, bytes: &Bytes, subject: &str) -> Result<Response, Failure> {
+        let response = client.get(client.file_url(&self.name, file), bytes, subject)?;
         match response.extensions().get() {
             Some(ServedCommit(served)) if *served != self.commit => {
                 Err(elsewhere(client, &self.name, &self.commit, served))
@@ -72,7 +72,7 @@ impl Pin {
             return Err(elsewhere(client, &self.name, &self.commit, &now).into());
         }
         // A mirror may go on naming the old commit, while its files come with the new one.
-        match self.get_by_name(client, file, 0, file) {
+        match self.get_by_name(client, file, &WHOLE, file) {
             Err(Failure { cause: Cause::BranchMoved, error }) => Err(error.into()),
             _ => Ok(()),
         }

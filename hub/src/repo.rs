@@ -4,12 +4,13 @@ use std::fmt;
 use std::str::FromStr;
 
 use qconv_error::{Result, error};
+use qconv_format::is_gguf_name;
 
 use crate::file::{is_commit, is_contained};
 
 const HOSTS: [&str; 3] = ["huggingface.co", "www.huggingface.co", "hf.co"];
 
-/// A model repository and a branch, tag or commit of it.
+/// A model repository and a branch, tag or commit of it, and perhaps one of its GGUF files.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RepoId {
     owner: String,
@@ -17,6 +18,7 @@ pub struct RepoId {
     revision: String,
     /// The branch or tag that was named, even once it is [`pinned`](Self::pinned). `main` if only a commit was.
     pub(crate) branch: String,
+    quant: Option<String>,
 }
 
 impl RepoId {
@@ -39,23 +41,48 @@ impl RepoId {
         &self.revision
     }
 
+    /// What follows the colon: a GGUF file's quant, such as `Q4_K_M`, or its name.
+    pub fn quant(&self) -> Option<&str> {
+        self.quant.as_deref()
+    }
+
+    pub fn with_quant(&self, quant: Option<&str>) -> Self {
+        Self { quant: quant.map(String::from), ..self.clone() }
+    }
+
     /// At the commit that its revision once stood for.
     pub fn pinned(&self, commit: &str) -> Result<Self> {
         let pinned: Self = format!("{}@{commit}", self.full_name()).parse()?;
-        Ok(Self { branch: self.branch.clone(), ..pinned })
+        Ok(Self { branch: self.branch.clone(), quant: self.quant.clone(), ..pinned })
     }
 
     /// Like `from_str`, and also takes URLs under `endpoint`.
     pub(crate) fn parse(text: &str, endpoint: Option<&str>) -> Result<Self> {
         let parsed = match hub_path(text, endpoint) {
-            Some(path) => Self::from_url_path(path),
+            Some(path) => Self::with_any_quant(path, Self::from_url_path),
             None if text.contains("://") => Err("the URL is on neither huggingface.co nor HF_ENDPOINT"),
-            None => Self::from_name(text),
+            None => Self::with_any_quant(text, Self::from_name),
         };
         parsed.map_err(|reason| {
             let error = error!("`{}` does not name a model repository: {reason}", text.escape_debug());
-            error.with_hint("write `owner/name`, `owner/name@revision` or the URL of the model's page").into()
+            error
+                .with_hint(
+                    "write `owner/name`, `owner/name@revision`, `owner/name:QUANT` or the URL of the model's page",
+                )
+                .into()
         })
+    }
+
+    /// The quant may come before or after a revision.
+    fn with_any_quant(text: &str, parse: fn(&str) -> Result<Self, &'static str>) -> Result<Self, &'static str> {
+        let Some((repo, rest)) = text.split_once(':').filter(|(repo, _)| !repo.contains(['?', '#'])) else {
+            return parse(text);
+        };
+        let (quant, revision) = rest.split_at(rest.find('@').unwrap_or(rest.len()));
+        if !is_contained(quant) {
+            return Err("what follows the colon is not a quant or a file's name");
+        }
+        Ok(parse(&format!("{repo}{revision}"))?.with_quant(Some(quant)))
     }
 
     fn from_name(text: &str) -> Result<Self, &'static str> {
@@ -72,6 +99,14 @@ impl RepoId {
             [owner, name, page @ ..] => (owner, name, page),
             _ => return Err("the URL lacks an owner or a name"),
         };
+        if let ["blob" | "resolve", revision, file @ ..] = page
+            && *revision != "refs"
+            && let file = file.join("/")
+            && is_gguf_name(&file)
+            && is_contained(&file)
+        {
+            return Ok(Self::from_url_path(&format!("{owner}/{name}/tree/{revision}"))?.with_quant(Some(&file)));
+        }
         let revision = match page {
             [] => Self::DEFAULT_REVISION.to_owned(),
             ["tree", "refs", kind, id] | ["blob" | "resolve", "refs", kind, id, _] => format!("refs/{kind}/{id}"),
@@ -89,7 +124,7 @@ impl RepoId {
             return Err("the revision is not the name of a branch, tag or commit");
         }
         let branch = if is_commit(revision) { Self::DEFAULT_REVISION } else { revision }.to_owned();
-        Ok(Self { owner: owner.to_owned(), name: name.to_owned(), revision: revision.to_owned(), branch })
+        Ok(Self { owner: owner.to_owned(), name: name.to_owned(), revision: revision.to_owned(), branch, quant: None })
     }
 }
 
@@ -117,7 +152,7 @@ fn is_revision(text: &str) -> bool {
 impl FromStr for RepoId {
     type Err = anyhow::Error;
 
-    /// Takes `owner/name`, `owner/name@revision`, or a URL on huggingface.co.
+    /// Takes `owner/name`, `owner/name@revision`, either with `:QUANT`, or a URL on huggingface.co.
     fn from_str(text: &str) -> Result<Self> {
         Self::parse(text, None)
     }
@@ -129,6 +164,6 @@ impl fmt::Display for RepoId {
         if self.revision != Self::DEFAULT_REVISION {
             write!(f, "@{}", self.revision)?;
         }
-        Ok(())
+        self.quant.iter().try_for_each(|quant| write!(f, ":{quant}"))
     }
 }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use qconv_format::MANIFEST_FILE;
+use qconv_format::{FileStart, GgufFiles, MANIFEST_FILE};
 
 use crate::cache::RepoCache;
 use crate::select::{INDEX, INDEX_FILES, SINGLE_WEIGHTS};
 use crate::{HubConfig, HubFile, RepoId};
 
-/// A checkpoint or an artifact in the cache, every file of which has just passed its hash.
+/// A checkpoint, a GGUF model or an artifact in the cache, every file of which has just passed its hash.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Snapshot {
     pub folder: PathBuf,
@@ -20,6 +20,10 @@ pub struct Snapshot {
     pub files: Vec<HubFile>,
     /// With [`Weights::Unfetched`](crate::Weights::Unfetched), the bytes of weights that the cache still lacks.
     pub missing_bytes: u64,
+    /// For a GGUF model, the paths of its files.
+    pub gguf: Option<GgufFiles<PathBuf>>,
+    /// The headers of those that the cache still lacks.
+    pub unfetched: BTreeMap<PathBuf, FileStart>,
 }
 
 impl Snapshot {

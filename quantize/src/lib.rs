@@ -21,6 +21,7 @@ mod forward;
 mod gptq;
 mod imatrix;
 mod job;
+mod nearest;
 mod pipeline;
 mod progress;
 mod recipe;

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use qconv_convert::Imatrix;
 use qconv_error::{Result, bail};
 use qconv_format::{
-    Calibration, Description, Fingerprint, Manifest, Provenance, Role, SIGNATURE_FILE, TensorNote, TensorSource,
-    TensorSpec, advise_on_damage, verify_artifact, write_artifact,
+    Calibration, Description, Fingerprint, MTP_FROM, Manifest, Provenance, Role, SIGNATURE_FILE, SOURCE_GGUF, Section,
+    TensorNote, TensorSource, TensorSpec, advise_on_damage, verify_artifact, write_artifact,
 };
 use qconv_kernels::Device;
 use qconv_model::fingerprint;
@@ -16,6 +16,7 @@ use qconv_model::streaming::language_sections;
 use crate::device_pool::DevicePool;
 use crate::estimate::HostBytes;
 use crate::gptq::Stored;
+use crate::nearest::Nearest;
 use crate::run::Run;
 use crate::setup::{Setup, check_source, count, existing};
 use crate::text::ScoredText;
@@ -27,18 +28,31 @@ use crate::{
 
 /// Makes an artifact that holds the source's tensors as they are. Of the recipe, only `evaluation_chunks` counts.
 pub fn convert(job: &Job) -> Result<Report> {
-    check_source(&*job.source)?;
-    let source = &*job.source;
-    let provenance = job.provenance.clone();
+    // A GGUF file's blocks are kept. A quantized artifact would only lose the record of how it was made.
+    let recipe = &job.provenance.recipe;
+    let has_gguf_head = recipe.get(MTP_FROM).is_some_and(|origin| origin.get(SOURCE_GGUF).is_some());
+    let is_from_gguf = |section| recipe.contains_key(SOURCE_GGUF) || section == Section::Mtp && has_gguf_head;
+    check_source(&*job.source, |section| !is_from_gguf(section))?;
+    copy(job, &*job.source, job.provenance.clone(), BTreeMap::new())
+}
+
+/// Writes a model that needs no calibration, and measures it against the source if the recipe asks for that.
+fn copy(
+    job: &Job,
+    model: &dyn TensorSource,
+    provenance: Provenance,
+    notes: BTreeMap<String, TensorNote>,
+) -> Result<Report> {
     let force = match find(job, &provenance, None)? {
         Found::Finished(report) => return Ok(*report),
         Found::Nothing { force } => force,
     };
-    HostBytes::to_convert(job).require(job)?;
+    HostBytes::to_copy(job, model).require(job)?;
     let text = job.recipe.evaluation_chunks.map(|chunks| EvaluationText { file: None, chunks: Some(chunks) });
-    let quality = text.map(|text| eval::evaluate(&job.device, source, source, &text, &job.progress)).transpose()?;
-    let fingerprint = record_fingerprint(job, source)?;
-    write(job, source, Description { provenance, notes: BTreeMap::new(), quality, fingerprint }, force)
+    let quality =
+        text.map(|text| eval::evaluate(&job.device, model, &*job.source, &text, &job.progress)).transpose()?;
+    let fingerprint = record_fingerprint(job, model)?;
+    write(job, model, Description { provenance, notes, quality, fingerprint }, force)
 }
 
 /// Measures the importance of every input of every large matrix, and writes it to the destination as llama.cpp would.
@@ -85,23 +99,38 @@ pub fn quantize(job: &Job) -> Result<Report> {
 pub struct Quantization<'a> {
     job: &'a Job,
     helpers: &'a [Arc<dyn Device>],
-    setup: Setup,
+    method: Method<'a>,
+}
+
+enum Method<'a> {
+    Nearest(Box<Nearest<'a>>),
+    Calibrated(Box<Setup>),
 }
 
 impl<'a> Quantization<'a> {
     /// The `helpers` round some of each layer's slabs and experts. Those like the job's own device change no byte.
     pub fn new(job: &'a Job, helpers: &'a [Arc<dyn Device>]) -> Result<Self> {
-        Ok(Self { job, helpers, setup: Setup::new(job)? })
+        let method = match job.recipe.rounds_to_nearest() {
+            true => Method::Nearest(Nearest::new(job)?.into()),
+            false => Method::Calibrated(Setup::new(job)?.into()),
+        };
+        Ok(Self { job, helpers, method })
     }
 
     /// What [`run`](Self::run) would make and need. Writes nothing.
     pub fn estimate(&self) -> Result<ResourceEstimate> {
-        ResourceEstimate::new(self.job, &self.setup, 1 + self.helpers.len())
+        match &self.method {
+            Method::Nearest(model) => ResourceEstimate::without_calibration(self.job, model),
+            Method::Calibrated(setup) => ResourceEstimate::new(self.job, setup, 1 + self.helpers.len()),
+        }
     }
 
     /// Fails as [`run`](Self::run) would for lack of memory or disk space.
     pub fn require_room(&self) -> Result<()> {
-        let HostBytes { memory, disk } = HostBytes::to_quantize(self.job, &self.setup)?;
+        let HostBytes { memory, disk } = match &self.method {
+            Method::Nearest(model) => return HostBytes::to_copy(self.job, &**model).require(self.job),
+            Method::Calibrated(setup) => HostBytes::to_quantize(self.job, setup)?,
+        };
         let hint = "close other programs, lower it with --effort fast or fewer --calibration-tokens, \
                     or add --overcommit to try all the same";
         self.job.free.require_memory(memory, hint)?;
@@ -110,7 +139,17 @@ impl<'a> Quantization<'a> {
 
     /// See [`quantize`].
     pub fn run(&self) -> Result<Report> {
-        let Self { job, helpers, setup } = self;
+        match &self.method {
+            Method::Nearest(model) => {
+                model.budget.warnings.iter().for_each(|warning| warn(self.job, warning.clone()));
+                copy(self.job, &**model, model.provenance.clone(), model.notes())
+            }
+            Method::Calibrated(setup) => self.run_calibrated(setup),
+        }
+    }
+
+    fn run_calibrated(&self, setup: &Setup) -> Result<Report> {
+        let Self { job, helpers, .. } = self;
         let source = &*self.job.source;
         let identity = setup.identity(job);
         let force = match find(job, &setup.provenance, Some(&setup.calibration))? {

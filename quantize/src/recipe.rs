@@ -5,8 +5,10 @@ use std::path::PathBuf;
 use std::str::FromStr;
 
 use qconv_error::{Error, invalid};
+use qconv_format::Provenance;
 use qconv_kernels::{DType, Search};
 use regex::Regex;
+use serde_json::{Value, json};
 
 use crate::parse_type;
 
@@ -26,8 +28,38 @@ pub struct Recipe {
     pub imatrix: Option<PathBuf>,
     pub effort: Effort,
     /// How many chunks of the held-out text the closing evaluation scores, if not the usual number, which for a
-    /// conversion is none.
+    /// job without calibration is none.
     pub evaluation_chunks: Option<usize>,
+}
+
+impl Recipe {
+    /// At 8 bits, calibration gains too little for its time. So `--type q8_0` has none unless an option asks for it.
+    pub(crate) fn rounds_to_nearest(&self) -> bool {
+        let Self { target, set, calibration, calibration_tokens, sequence_length, imatrix, effort, .. } = self;
+        let has_text = !calibration.is_empty() || calibration_tokens.or(*sequence_length).is_some();
+        *target == Target::Type(DType::Q8_0)
+            && set.iter().all(|rule| rule.dtype == DType::Q8_0 || !rule.dtype.is_quantized())
+            && !(has_text || imatrix.is_some() || *effort == Effort::Max)
+    }
+
+    /// Adds the options to a source's provenance, with those that say what the job is `calibrated` on.
+    pub(crate) fn record(&self, source: &Provenance, calibrated: &[(&'static str, Value)]) -> Provenance {
+        let target = match self.target {
+            Target::Default => ("size", json!("default")),
+            Target::Bits(bits) => ("bits", json!(bits)),
+            Target::Size(bytes) => ("size", json!(bytes)),
+            Target::Type(dtype) => ("type", json!(dtype)),
+        };
+        let set = ("set", self.set.iter().map(ToString::to_string).collect());
+        let effort = ("effort", json!(self.effort.to_string()));
+        let options =
+            [&[target, set, effort], calibrated, &[("evaluation_chunks", json!(self.evaluation_chunks))]].concat();
+        let mut provenance = source.clone();
+        provenance
+            .recipe
+            .extend(options.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)));
+        provenance
+    }
 }
 
 /// How large the language model may be, its MTP head included.

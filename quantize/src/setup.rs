@@ -3,7 +3,8 @@
 use qconv_convert::Imatrix;
 use qconv_error::{Error, Result, bail, error, invalid};
 use qconv_format::{
-    Architecture, Artifact, Calibration, FeedForward, Manifest, Provenance, TensorSource, check_destination, hash_bytes,
+    Architecture, Artifact, Calibration, FeedForward, Manifest, Provenance, Section, TensorSource, check_destination,
+    hash_bytes,
 };
 use serde::Serialize;
 use serde_json::json;
@@ -63,27 +64,14 @@ impl Setup {
         let probed = probe_tokens(recipe.effort);
         let survey = corpus.sequences(amount.min(2 * probed), Some(probed / 4));
 
-        let mut provenance = job.provenance.clone();
-        let target = match recipe.target {
-            Target::Default => ("size", json!("default")),
-            Target::Bits(bits) => ("bits", json!(bits)),
-            Target::Size(bytes) => ("size", json!(bytes)),
-            Target::Type(dtype) => ("type", json!(dtype)),
-        };
-        let options = [
-            target,
-            ("set", recipe.set.iter().map(ToString::to_string).collect()),
-            ("effort", json!(recipe.effort.to_string())),
+        let calibrated = [
             ("calibration_sha256", json!(corpus.sha256)),
             ("calibration_bytes", json!(corpus.lengths)),
             ("calibration_tokens", json!(amount)),
             ("sequence_length", json!(recipe.sequence_length)),
             ("imatrix_sha256", json!(imatrix.as_ref().map(|(_, sha256)| sha256))),
-            ("evaluation_chunks", json!(recipe.evaluation_chunks)),
         ];
-        provenance
-            .recipe
-            .extend(options.into_iter().filter(|(_, value)| !value.is_null()).map(|(key, value)| (key.into(), value)));
+        let provenance = recipe.record(&job.provenance, &calibrated);
         let sequences_sha256 = Some(hash_bytes(&serde_json::to_vec(&(&sequences, &survey))?));
         let calibration = Calibration { sha256, sequences_sha256, tokens, tokens_per_column, ..Calibration::default() };
         Ok(Self {
@@ -113,7 +101,8 @@ impl Setup {
 }
 
 pub(crate) fn checked_budget(source: &dyn TensorSource, recipe: &Recipe) -> Result<Budget> {
-    check_source(source)?;
+    // A vision tower is copied as it is.
+    check_source(source, |section| section != Section::Vision)?;
     check_numbers(recipe)?;
     Ok(Budget::new(source, recipe)?)
 }
@@ -125,13 +114,14 @@ impl Recipe {
     }
 }
 
-pub(crate) fn check_source(source: &dyn TensorSource) -> Result<()> {
-    match source.architecture().tensors().iter().find(|spec| source.dtype(spec).is_quantized()) {
+pub(crate) fn check_source(source: &dyn TensorSource, must_be_exact: impl Fn(Section) -> bool) -> Result<()> {
+    let specs = source.architecture().tensors();
+    match specs.iter().find(|spec| must_be_exact(spec.section) && source.dtype(spec).is_quantized()) {
         Some(spec) => bail!(
             "the source is already quantized: `{}` is {}",
             spec.name,
             source.dtype(spec),
-            hint = "start from the checkpoint that it was made from"
+            hint = "start from the checkpoint that it was made from, or from a GGUF file in BF16, F16 or Q8_0"
         ),
         None => Ok(()),
     }

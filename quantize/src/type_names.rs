@@ -1,11 +1,11 @@
 //! Types as people name them, which is often by one of llama.cpp's presets.
 
-use qconv_error::{Error, ensure, invalid};
+use qconv_error::{Error, invalid};
 use qconv_kernels::DType::{self, *};
 
-/// llama.cpp's names that are no type here, each with the nearest type and about the bits per weight that it comes to
+/// llama.cpp's names for what qconv does not make, each with the nearest type and about the bits per weight that it comes to
 /// on Llama 3.1 8B, by llama.cpp's own table. `None` is below any size that qconv makes.
-const ELSEWHERE: [(&str, DType, Option<f64>); 21] = [
+const ELSEWHERE: [(&str, DType, Option<f64>); 22] = [
     ("iq1_s", Q2K, None),
     ("iq1_m", Q2K, None),
     ("iq2_xxs", Q2K, None),
@@ -20,6 +20,7 @@ const ELSEWHERE: [(&str, DType, Option<f64>); 21] = [
     ("q3_k_s", Q3K, Some(3.6)),
     ("q3_k_m", Q3K, Some(4.0)),
     ("q3_k_l", Q3K, Some(4.3)),
+    ("mxfp4", Iq4Xs, None),
     ("q4_k_s", Q4K, Some(4.7)),
     ("q4_k_m", Q4K, Some(4.9)),
     ("q4_1", Q4K, Some(5.1)),
@@ -31,24 +32,25 @@ const ELSEWHERE: [(&str, DType, Option<f64>); 21] = [
 
 /// For a name from another tool, the error gives the equivalent.
 pub fn parse_type(text: &str) -> Result<DType, Error> {
-    let dtype: DType = text.parse().map_err(|unknown| {
-        let name = text.to_lowercase();
-        // Publishers' own mixes, such as `UD-Q4_K_XL`, are named after their main type.
-        let name = name.trim_start_matches("ud-");
-        let mix = || DType::ALL.into_iter().find(|dtype| name.starts_with(dtype.name())).map(|dtype| (dtype, None));
-        let preset = ELSEWHERE.iter().find(|(known, ..)| *known == name).map(|&(_, dtype, bits)| (dtype, bits));
-        match preset.or_else(mix) {
-            Some((dtype, Some(bits))) => invalid!(
-                "`{text}` is llama.cpp's name, and no type of qconv's",
-                hint = "--bits {bits} chooses a mix of about that size, and the nearest single type is {dtype}"
-            ),
-            Some((dtype, None)) => invalid!(
-                "`{text}` is no type of qconv's",
-                hint = "the nearest single type is {dtype}, and --size chooses a mix of a given size"
-            ),
-            None => invalid!("{unknown}", hint = "use one of those"),
+    let parsed = text.parse::<DType>();
+    if let Some(dtype) = parsed.as_ref().ok().filter(|dtype| dtype.can_be_made()) {
+        return Ok(*dtype);
+    }
+    let name = text.to_lowercase();
+    // Publishers' own mixes, such as `UD-Q4_K_XL`, are named after their main type.
+    let name = name.trim_start_matches("ud-");
+    let made = DType::ALL.into_iter().filter(|dtype| dtype.can_be_made());
+    let mix = || made.clone().find(|dtype| name.starts_with(dtype.name())).map(|dtype| (dtype, None));
+    let preset = ELSEWHERE.iter().find(|(known, ..)| *known == name).map(|&(_, dtype, bits)| (dtype, bits));
+    let cause = match parsed {
+        Ok(dtype) => invalid!("qconv reads {dtype}, but cannot make it"),
+        Err(_) => invalid!("`{text}` is no type of qconv's"),
+    };
+    Err(cause.with_hint(match preset.or_else(mix) {
+        Some((dtype, Some(bits))) => {
+            format!("--bits {bits} chooses a mix of about that size, and the nearest single type is {dtype}")
         }
-    })?;
-    ensure!(dtype.can_be_made(), invalid!("qconv reads {dtype}, but cannot make it", hint = "use --bits"));
-    Ok(dtype)
+        Some((dtype, None)) => format!("the nearest single type is {dtype}, and --size chooses a mix of a given size"),
+        None => format!("use one of {}", Vec::from_iter(made.map(DType::name)).join(", ")),
+    }))
 }

@@ -66,7 +66,7 @@ pub fn verify(
         Location::Repository { name, .. } => {
             advise_on_damage(error, &format!("`qconv pull {name}` fetches the files that differ from the hub's"))
         }
-        Location::Folder(_) => error,
+        Location::Folder(_) | Location::File(_) => error,
     })
 }
 
@@ -76,9 +76,11 @@ fn full_scope(folder: &Path) -> Scope {
 
 /// The folder of an artifact as it is now; `part` is fetched only if the cache has no copy. Pins a repository's commit.
 pub fn folder(location: &mut Location, part: Download, observer: &dyn Observer) -> Result<PathBuf> {
+    let hint = "`qconv convert` makes an artifact of the same blocks";
+    ensure!(!location.is_gguf(), invalid!("`{location}` is a GGUF model, not an artifact", hint = hint));
     let (name, commit) = match location {
         Location::Folder(folder) if Artifact::is_artifact(&folder) => return Ok(folder.clone()),
-        Location::Folder(_) => bail!(not_an_artifact(location)),
+        Location::Folder(_) | Location::File(_) => bail!(not_an_artifact(location)),
         Location::Repository { name, commit } => (name, commit),
     };
     let config = HubConfig::from_env()?;

@@ -1,19 +1,22 @@
 //! Brings a repository, or the part of it that is needed, into the cache.
 
+use std::fmt::Display;
 use std::path::PathBuf;
 
-use qconv_convert::{OTHER_TEMPLATE_FILES, is_mtp_tensor, parse_config};
-use qconv_error::Result;
+use qconv_convert::gguf::Header;
+use qconv_convert::{GgufModel, OTHER_TEMPLATE_FILES, is_mtp_tensor, parse_config};
+use qconv_error::{Error, Result, bail, invalid};
 use qconv_format::{MODEL_FILES, OTHER_LICENCE_FILES, PublicKey};
-use qconv_hub::{HubConfig, RepoId, Snapshot, Weights};
+use qconv_hub::{GgufReader, HubConfig, Progress, RepoId, Snapshot, Weights};
 
 use crate::location::Location;
 use crate::observer::Observer;
+use crate::prequantized;
 
 /// How much of a repository to fetch.
 #[derive(Clone, Copy)]
 pub enum Download<'a> {
-    /// The small files that say what the model is.
+    /// The small files that say what the model is, or a GGUF model's headers.
     Outline,
     /// The shards that hold the MTP head. A plan does without them, unless it has only the cache to go by.
     MtpHead { is_for_planning: bool },
@@ -30,6 +33,10 @@ pub fn pinned(config: &HubConfig, name: &str, commit: Option<&str>) -> Result<Re
 pub fn fetch(location: &Location, part: Download, observer: &dyn Observer) -> Result<(PathBuf, Option<Snapshot>)> {
     match location {
         Location::Folder(folder) => Ok((folder.clone(), None)),
+        Location::File(path) => match part {
+            Download::Everything(Some(_)) => bail!(unsigned(location)),
+            _ => Ok((path.parent().unwrap_or(path).to_owned(), None)),
+        },
         Location::Repository { name, commit } => {
             pull(name, commit.as_deref(), part, observer).map(|snapshot| (snapshot.folder.clone(), Some(snapshot)))
         }
@@ -43,6 +50,7 @@ pub fn pull(name: &str, commit: Option<&str>, part: Download, observer: &dyn Obs
     let small_files = &[&MODEL_FILES[..], &OTHER_LICENCE_FILES, &OTHER_TEMPLATE_FILES].concat();
     let check = &|config: &[u8]| parse_config(config).map(drop);
     let pull = |config: &HubConfig| match part {
+        _ if repo.quant().is_some() => pull_gguf(config, repo, part, progress),
         Download::Outline => qconv_hub::pull(config, repo, small_files, Weights::Unfetched, check, progress),
         Download::MtpHead { is_for_planning: true } if !config.offline => {
             qconv_hub::pull(config, repo, &[], Weights::Unfetched, check, progress)
@@ -55,5 +63,27 @@ pub fn pull(name: &str, commit: Option<&str>, part: Download, observer: &dyn Obs
     };
     // A commit that is already in the cache needs no hub.
     let cached = commit.and_then(|_| pull(&HubConfig { offline: true, ..config.clone() }).ok());
-    cached.map_or_else(|| pull(&config), Ok)
+    let pulled = cached.map_or_else(|| pull(&config), Ok);
+    pulled.map_err(|error| prequantized::advise_on_repository(error, &config, repo, progress))
+}
+
+/// A file that qconv cannot run is refused by its header, before its weights are fetched.
+fn pull_gguf(config: &HubConfig, repo: &RepoId, part: Download, progress: &dyn Progress) -> Result<Snapshot> {
+    let weights = match part {
+        Download::Everything(Some(_)) => bail!(unsigned(repo)),
+        Download::Outline | Download::MtpHead { is_for_planning: true } => Weights::Unfetched,
+        Download::MtpHead { .. } | Download::Everything(None) => Weights::All,
+    };
+    let check = &|Snapshot { gguf, unfetched, .. }: &Snapshot| match (gguf, part) {
+        (None, _) => Ok(()),
+        (Some(files), Download::MtpHead { .. }) => {
+            GgufModel::open_mtp_head(files.holding_mtp_head(), unfetched).map(drop)
+        }
+        (Some(files), _) => GgufModel::open(&files.parts[0], unfetched)?.check_tokenizer(),
+    };
+    qconv_hub::pull_gguf(config, repo, weights, GgufReader { is_cut: Header::is_cut, check }, progress)
+}
+
+pub(crate) fn unsigned(model: &dyn Display) -> Error {
+    invalid!("`{model}` is a GGUF model, which has no signature", hint = "leave out --key")
 }

@@ -1,7 +1,7 @@
 //! From a model's name to a loaded, checked model on any backend.
 //!
 //! ```text
-//! Location (a folder or a repository) -> OpenedModel (fetched and hashed) -> LoadedModel (placed and checked) -> Service
+//! Location (a path or a repository) -> OpenedModel (fetched and hashed) -> LoadedModel (placed and checked) -> Service
 //! ```
 //!
 //! [`load()`] takes the first two steps. The crate prints nothing: each call is given its options and an
@@ -18,6 +18,7 @@ pub mod location;
 mod observer;
 mod options;
 mod plan;
+mod prequantized;
 pub mod release;
 mod shapes;
 mod source;
@@ -30,6 +31,6 @@ pub use load::{LoadedModel, load, load_weights};
 pub use location::Location;
 pub use observer::Observer;
 pub use options::ModelOptions;
-pub use plan::{PlannedModel, fitting_bits, plan};
+pub use plan::{Fit, PlannedModel, fits_of, fitting_bits, outline, plan};
 pub use shapes::Shape;
-pub use source::OpenedModel;
+pub use source::{Companions, OpenedModel};

@@ -1,16 +1,16 @@
 //! Brings a model onto its devices, and checks it there.
 
-use std::fmt::Display;
 use std::sync::Arc;
 
+use qconv_convert::GgufModel;
 use qconv_error::{Error, Result, bail, ensure};
-use qconv_format::{Manifest, Section, TensorSource, size};
+use qconv_format::{Family, Section, TensorSource, size};
 use qconv_kernels::Inference;
 use qconv_model::plan::{MemoryPlan, ServingNeeds};
 use qconv_model::{LoadOptions, Model, Placement, fingerprint};
 use qconv_serve::Service;
 use qconv_serve::bench::Cost;
-use qconv_serve::engine::{EngineConfig, FreeMemory, SHORT_CONTEXT};
+use qconv_serve::engine::{Draft, EngineConfig, FreeMemory, SHORT_CONTEXT};
 
 use crate::devices::{connect, free_host_memory};
 use crate::location::Location;
@@ -28,11 +28,19 @@ pub struct LoadedModel {
 
 /// Fetches a model if need be, hashes its files, loads it, and compares what its devices compute with its fingerprint.
 pub fn load(location: Location, options: &ModelOptions, observer: &dyn Observer) -> Result<LoadedModel> {
-    let source = OpenedModel::open(location, options.key.as_ref(), observer)?;
+    let source = OpenedModel::open(location, options.key.as_ref(), &options.companions, observer)?;
+    source.gguf().map_or(Ok(()), GgufModel::check_tokenizer)?;
     let tensors = &*source.tensors;
     let stored = tensors.architecture();
     let mut config = options.engine_config(stored)?;
-    let (mut model, plan) = load_weights(&source.location, tensors, source.manifest(), options, observer)?;
+    let (mut model, plan) = load_weights(tensors, Some(&source), options, observer)?;
+    if source.gguf().is_some()
+        && stored.family == Family::Qwen35
+        && stored.mtp.is_none()
+        && options.draft != Draft::Fixed(0)
+    {
+        observer.note(&"the file has no MTP head to draft with; --mtp-from takes that of its base model");
+    }
     let image_tokens = options.needs(stored).image_tokens;
     if image_tokens > 0 && stored.vision.is_some() {
         let free = free_host_memory().filter(|_| plan.is_none());
@@ -64,11 +72,10 @@ impl LoadedModel {
     }
 }
 
-/// The language model alone, from any tensors, and its plan if it is on GPUs. It is checked if there is a `manifest`.
+/// The language model alone, from any tensors, and its plan if it is on GPUs. It is checked if they are a `source`'s.
 pub fn load_weights(
-    name: &dyn Display,
     tensors: &dyn TensorSource,
-    manifest: Option<&Manifest>,
+    source: Option<&OpenedModel>,
     options: &ModelOptions,
     observer: &dyn Observer,
 ) -> Result<(Model, Option<MemoryPlan>)> {
@@ -82,6 +89,7 @@ pub fn load_weights(
         devices.push(options.hardware.cpu());
     }
     let names: Vec<String> = devices.iter().map(|device| device.name()).collect();
+    let name = source.map_or("random weights".into(), |source| source.location.to_string());
     observer.note(&format_args!("loading {name} on {}", names.join(" + ")));
     let placement = if let Some(plan) = &plan {
         observer.planned(architecture, plan);
@@ -95,9 +103,12 @@ pub fn load_weights(
         check_host_memory(weight_bytes(tensors, is_loaded), context, token_bytes, free_host_memory())?;
         Placement::by_layer(architecture, |_| 0)
     };
+    // Before the weights take their memory.
+    let record = |source: &OpenedModel| source.fingerprint(&options.hardware, !gpus.is_empty(), observer);
+    let recorded = source.filter(|_| !options.skip_check).map_or(Ok(None), record)?;
     let model = Model::load_placed(devices, &placement, tensors, LoadOptions { mtp: needs.mtp, ..Default::default() })?;
-    if let Some(manifest) = manifest.filter(|_| !options.skip_check) {
-        fingerprint::check(&model, options.kv_type, &manifest.fingerprint, Some(tensors))?;
+    if let Some(recorded) = &recorded {
+        fingerprint::check(&model, options.kv_type, recorded, Some(tensors))?;
     }
     Ok((model, plan))
 }

@@ -1,9 +1,12 @@
 //! What a SOURCE or MODEL argument points at.
 
-use std::fmt;
+use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::{fmt, fs};
 
-use qconv_error::{Error, Kind, Result, error};
+use qconv_convert::ggufs_in;
+use qconv_error::{Error, Kind, Result, bail, error, invalid};
+use qconv_format::{Artifact, is_gguf_name};
 use qconv_hub::HubConfig;
 use serde::{Deserialize, Serialize};
 
@@ -14,7 +17,9 @@ use crate::store;
 pub enum Location {
     /// An absolute path.
     Folder(PathBuf),
-    /// `owner/name[@revision]`, and the commit that this meant when it was last opened.
+    /// A GGUF file, or any part of one, by an absolute path.
+    File(PathBuf),
+    /// `owner/name[@revision][:QUANT]`, and the commit that this meant when it was last opened.
     Repository { name: String, commit: Option<String> },
 }
 
@@ -31,18 +36,23 @@ pub fn is_only_a_path(text: &str) -> bool {
     expand_home(text).is_absolute() || text.starts_with('.') || !text.contains('/')
 }
 
-/// `owner/name[@revision]`, from that or from the URL of a model's page.
+/// `owner/name[@revision][:QUANT]`, from that or from the URL of a model's page or of a GGUF file.
 pub fn parse_repository(text: &str) -> Result<String, Error> {
     let repo = HubConfig::from_env()?.parse_repo(text).map_err(|error| Error::from(error).with_kind(Kind::Invalid))?;
     Ok(repo.to_string())
 }
 
 impl Location {
-    /// A folder that exists wins over a repository, or a model in the home, of the same name.
+    /// A path that exists wins over a repository, or a model in the home, of the same name.
     pub fn parse(text: &str) -> Result<Self> {
         let path = expand_home(text);
         if path.exists() {
-            return Self::folder(&path);
+            return Self::on_disk(&path);
+        }
+        // A repository's file follows a colon.
+        if is_gguf_name(text) && (is_only_a_path(text) || !text.contains(':')) {
+            let hint = "check the path; for a file on the hub, write `owner/name:QUANT`";
+            bail!(invalid!("there is no file `{text}`", hint = hint));
         }
         if is_only_a_path(text) {
             return Self::folder(&store::model_named(text)?);
@@ -54,24 +64,73 @@ impl Location {
         Ok(Self::Repository { name: parse_repository(text).map_err(no_folder)?, commit: None })
     }
 
-    /// A folder's whole path, or a repository's `owner/name`.
-    pub fn without_revision(&self) -> String {
-        match self {
-            Self::Folder(_) => self.to_string(),
-            Self::Repository { name, .. } => name.split_once('@').map_or(name.as_str(), |(name, _)| name).to_owned(),
+    /// A folder with no other weights stands for the one GGUF model in it.
+    fn on_disk(path: &Path) -> Result<Self> {
+        if is_gguf(path) {
+            return Self::file(path);
+        }
+        match &ggufs_in(path)[..] {
+            [_, ..] if Artifact::is_artifact(path) || safetensors_bytes(path).is_some() => Self::folder(path),
+            [] => Self::folder(path),
+            [only] => Self::file(only),
+            several => {
+                let lines = String::from_iter(several.iter().map(|file| format!("\n  {}", file.display())));
+                bail!(invalid!("`{}` holds several GGUF models:{lines}", path.display(), hint = "name one of them"))
+            }
         }
     }
 
-    pub fn folder(path: &Path) -> Result<Self> {
-        let unusable = |error| error!("cannot use `{}`: {error}", path.display(), hint = "check the path");
-        Ok(Self::Folder(path.canonicalize().map_err(unusable)?))
+    /// A link keeps its own name, by which a split model's other parts are found.
+    fn file(path: &Path) -> Result<Self> {
+        let path = std::path::absolute(path)?;
+        let folder = canonical(path.parent().unwrap_or(&path))?;
+        Ok(Self::File(folder.join(path.file_name().unwrap_or_default())))
     }
+
+    pub fn is_gguf(&self) -> bool {
+        match self {
+            Self::Folder(_) => false,
+            Self::File(_) => true,
+            Self::Repository { name, .. } => name.contains(':'),
+        }
+    }
+
+    /// A whole path, or a repository's `owner/name[:QUANT]`.
+    pub fn without_revision(&self) -> String {
+        let Self::Repository { name, .. } = self else { return self.to_string() };
+        let (repository, quant) = name.split_at(name.find(':').unwrap_or(name.len()));
+        repository.split_once('@').map_or(repository, |(name, _)| name).to_owned() + quant
+    }
+
+    pub fn folder(path: &Path) -> Result<Self> {
+        Ok(Self::Folder(canonical(path)?))
+    }
+}
+
+fn canonical(path: &Path) -> Result<PathBuf, Error> {
+    path.canonicalize().map_err(|error| error!("cannot use `{}`: {error}", path.display(), hint = "check the path"))
+}
+
+/// Caches, such as Ollama's, name a file after its hash.
+fn is_gguf(path: &Path) -> bool {
+    let has_magic = || {
+        let mut magic = [0; 4];
+        fs::File::open(path).and_then(|mut file| file.read_exact(&mut magic)).is_ok() && magic == *b"GGUF"
+    };
+    path.is_file() && (is_gguf_name(&path.to_string_lossy()) || has_magic())
+}
+
+/// `None` if the folder has no such file.
+pub(crate) fn safetensors_bytes(folder: &Path) -> Option<u64> {
+    let paths = fs::read_dir(folder).ok()?.flatten().map(|entry| entry.path());
+    let shards = paths.filter(|path| path.extension().is_some_and(|extension| extension == "safetensors"));
+    shards.map(|path| path.metadata().map_or(0, |file| file.len())).reduce(u64::saturating_add)
 }
 
 impl fmt::Display for Location {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::Folder(path) => path.display().fmt(formatter),
+            Self::Folder(path) | Self::File(path) => path.display().fmt(formatter),
             Self::Repository { name, .. } => name.fmt(formatter),
         }
     }

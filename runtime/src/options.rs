@@ -8,6 +8,7 @@ use qconv_model::vision;
 use qconv_serve::engine::{Draft, EngineConfig};
 
 use crate::devices::Hardware;
+use crate::source::Companions;
 
 /// What is `None` gets a default that suits the model and its devices. [`EngineConfig`] explains the engine's settings.
 #[derive(Default)]
@@ -15,6 +16,7 @@ pub struct ModelOptions {
     pub hardware: Hardware,
     /// Refuses a model that this key did not sign.
     pub key: Option<PublicKey>,
+    pub companions: Companions,
     /// Skips comparing the loaded model with its fingerprint. Its files are hashed all the same.
     pub skip_check: bool,
     /// Pipeline parallel or tensor parallel, over several GPUs.

@@ -1,47 +1,67 @@
 //! Which GPUs a model gets, and what goes on each.
 
 use std::cmp::Reverse;
+use std::sync::Arc;
 
-use qconv_convert::Outline;
+use qconv_convert::{GgufModel, Outline};
 use qconv_error::{Result, bail, ensure, invalid};
-use qconv_format::{Architecture, Artifact, TensorSource, size};
+use qconv_format::{Architecture, Artifact, Section, TensorSource, size};
 use qconv_model::plan::{self, Gpu, MemoryPlan, ServingNeeds, Sizes, Split};
 use qconv_quantize::{SetRule, default_bits, possible_bits};
+use serde::Serialize;
 
 use crate::backend::OpenDevice;
-use crate::devices::because;
+use crate::devices::{because, free_host_memory};
 use crate::fetch::{Download, fetch};
 use crate::location::Location;
 use crate::observer::Observer;
 use crate::options::ModelOptions;
+use crate::prequantized::advise_on_folder;
+use crate::source::{Companions, OpenedModel};
 
 pub struct PlannedModel {
     pub architecture: Architecture,
-    /// The bits per weight that were assumed, or `None` for an artifact's own types.
+    /// The bits per weight that were assumed, or `None` for the model's own types.
     pub bits: Option<f64>,
     pub plan: MemoryPlan,
 }
 
-/// Plans from the config or the manifest alone.
+/// A model's shapes and types, from its config, its manifest or its GGUF headers alone, and whether those types are
+/// final, as a checkpoint's are not.
+pub fn outline(
+    location: &Location,
+    companions: &Companions,
+    observer: &dyn Observer,
+) -> Result<(Arc<dyn TensorSource>, bool)> {
+    if location.is_gguf() || *companions != Companions::default() {
+        let model = OpenedModel::open_for_planning(location.clone(), companions, observer)?;
+        model.gguf().map_or(Ok(()), GgufModel::check_tokenizer)?;
+        return Ok((model.tensors.clone(), location.is_gguf() || model.manifest().is_some()));
+    }
+    let (folder, _) = fetch(location, Download::Outline, observer)?;
+    let tensors = Outline::open_any(&folder).map_err(|error| advise_on_folder(error, &folder))?;
+    Ok((Arc::new(tensors), Artifact::is_artifact(&folder)))
+}
+
+/// Plans from the [`outline`].
 pub fn plan(
     location: &Location,
     bits: Option<f64>,
     options: &ModelOptions,
     observer: &dyn Observer,
 ) -> Result<PlannedModel> {
-    let (folder, _) = fetch(location, Download::Outline, observer)?;
-    let tensors = Outline::open_any(&folder)?;
+    let (tensors, has_final_types) = outline(location, &options.companions, observer)?;
     let architecture = options.architecture(tensors.architecture());
-    let least = *possible_bits(&tensors, &[])?.start();
+    let least = *possible_bits(&*tensors, &[])?.start();
     if let Some(bits) = bits.filter(|&bits| bits < least) {
         bail!(invalid!(
             "--bits {bits} is below the smallest size that this model can have",
             hint = "ask for at least --bits {least}"
         ));
     }
-    let bits = bits.or((!Artifact::is_artifact(&folder)).then(|| default_bits(&architecture).max(least)));
+    let bits = bits.or((!has_final_types).then(|| default_bits(&architecture).max(least)));
     options.engine_config(tensors.architecture())?;
-    let sizes = bits.map_or(Sizes::Stored(&tensors), Sizes::Bits);
+    let sizes = bits.map_or(Sizes::Stored(&*tensors), Sizes::Bits);
     let plan = plan::plan(&architecture, sizes, &gpus_to_plan_for(options, observer)?, &options.needs(&architecture))?;
     Ok(PlannedModel { architecture, bits, plan })
 }
@@ -67,6 +87,45 @@ pub fn fitting_bits(
             hint = "lower --context or --parallel, or leave out --fit and let the CPU take a part"
         ),
     }
+}
+
+/// Where a model would be served from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Fit {
+    Gpus,
+    GpusAndCpu,
+    Cpu,
+    Nowhere,
+}
+
+/// For files of these sizes, which hold the same model as `example`. It takes their bits to be evenly spread.
+pub fn fits_of(example: &Location, sizes: &[u64], options: &ModelOptions, observer: &dyn Observer) -> Result<Vec<Fit>> {
+    let (tensors, _) = outline(example, &options.companions, observer)?;
+    let architecture = options.architecture(tensors.architecture());
+    let language = architecture.tensors().into_iter().filter(|spec| spec.section != Section::Vision);
+    let weights: usize = language.map(|spec| spec.elements()).sum();
+    let imagines = !options.gpu_memory.is_empty();
+    let gpus = if imagines {
+        gpus_to_plan_for(options, observer)?
+    } else {
+        describe(&options.hardware.open_gpus(observer)?, &[])
+    };
+    let free = free_host_memory();
+    let needs = ServingNeeds {
+        host_memory: free.filter(|_| !imagines).map(|bytes| bytes as usize),
+        ..options.needs(&architecture)
+    };
+    let fit = |&bytes: &u64| {
+        let bits = 8.0 * bytes as f64 / weights as f64;
+        match (!gpus.is_empty()).then(|| plan::plan(&architecture, Sizes::Bits(bits), &gpus, &needs)) {
+            Some(Ok(plan)) if plan.devices.len() > gpus.len() => Fit::GpusAndCpu,
+            Some(Ok(_)) => Fit::Gpus,
+            _ if free.is_none_or(|free| bytes < free) => Fit::Cpu,
+            _ => Fit::Nowhere,
+        }
+    };
+    Ok(sizes.iter().map(fit).collect())
 }
 
 /// Here `gpu_memory` stands for GPUs that need not be in this machine.

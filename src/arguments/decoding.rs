@@ -3,12 +3,13 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use qconv_error::Result;
+use qconv_error::{Result, ensure, invalid};
 use qconv_kernels::DType;
 use qconv_quantize::parse_type;
 use qconv_runtime::{Hardware, ModelOptions, Shape};
 use qconv_serve::engine::Draft;
 
+use super::companions::CompanionFlags;
 use super::gpus::{MemoryLayout, TokenLimits, shape};
 use super::sharing::Trust;
 use super::{between, count};
@@ -20,6 +21,8 @@ pub struct ModelFlags {
     pub model: Option<String>,
     #[command(flatten)]
     pub trust: Trust,
+    #[command(flatten)]
+    pub companions: CompanionFlags,
     /// Tokens drafted per step: auto, or 0 to 8. It never changes a reply
     #[arg(long, default_value_t, value_name = "auto|N")]
     pub draft: Draft,
@@ -33,7 +36,19 @@ pub struct ModelFlags {
 impl ModelFlags {
     pub fn options(&self, hardware: &Hardware) -> Result<ModelOptions> {
         let key = self.trust.read()?;
-        Ok(ModelOptions { key, draft: self.draft, skip_check: self.skip_check, ..self.layout.options(hardware) })
+        let hint = "a signature does not cover another model's MTP head, so leave out one of them";
+        ensure!(
+            key.is_none() || self.companions.mtp_from.is_none(),
+            invalid!("--key and --mtp-from conflict", hint = hint)
+        );
+        let companions = self.companions.read();
+        Ok(ModelOptions {
+            key,
+            companions,
+            draft: self.draft,
+            skip_check: self.skip_check,
+            ..self.layout.options(hardware)
+        })
     }
 }
 
@@ -137,7 +152,7 @@ pub struct Bench {
     #[arg(long, value_name = "N", requires = "rows")]
     pub depth: Option<u32>,
     /// Time random weights of this model's shape, made in memory, in place of MODEL
-    #[arg(long, value_name = "SHAPE", value_parser = shape(), ignore_case = true, conflicts_with_all = ["model", "key"])]
+    #[arg(long, value_name = "SHAPE", value_parser = shape(), ignore_case = true, conflicts_with_all = ["model", "key", "mmproj", "mtp_from"])]
     pub generated: Option<Shape>,
     /// The layers of the generated model [default: as many as the real one has]
     #[arg(long, value_name = "N", value_parser = count(256), requires = "generated")]

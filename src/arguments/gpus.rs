@@ -9,6 +9,7 @@ use qconv_model::plan::Split;
 use qconv_runtime::{Hardware, ModelOptions, Shape};
 use qconv_serve::engine::Draft;
 
+use super::companions::CompanionFlags;
 use super::{between, count, one_of};
 use crate::units::parse_size;
 
@@ -49,6 +50,12 @@ pub struct TokenLimits {
     pub image_tokens: Option<usize>,
 }
 
+impl TokenLimits {
+    pub fn apply(&self, options: ModelOptions) -> ModelOptions {
+        ModelOptions { context: self.context, yarn: self.yarn, image_tokens: self.image_tokens, ..options }
+    }
+}
+
 #[derive(Args)]
 pub struct PlannedServer {
     #[command(flatten)]
@@ -68,8 +75,8 @@ pub struct PlannedServer {
 
 impl PlannedServer {
     pub fn options(&self, hardware: &Hardware) -> ModelOptions {
-        let Self { limits: TokenLimits { context, yarn, image_tokens }, draft, parallel, prompt_cache, .. } = *self;
-        ModelOptions { context, yarn, draft, parallel, prompt_cache, image_tokens, ..self.layout.options(hardware) }
+        let Self { draft, parallel, prompt_cache, .. } = *self;
+        self.limits.apply(ModelOptions { draft, parallel, prompt_cache, ..self.layout.options(hardware) })
     }
 
     /// One of its flags that was given another value than the default.
@@ -93,8 +100,10 @@ impl PlannedServer {
 pub struct Plan {
     pub source: Option<String>,
     #[command(flatten)]
+    pub companions: CompanionFlags,
+    #[command(flatten)]
     pub server: PlannedServer,
-    /// Bits per weight [default: an artifact's own types, or else what `quantize` would take]
+    /// Bits per weight [default: an artifact's or a GGUF file's own types, or else what `quantize` would take]
     #[arg(long, value_parser = between(0.0, 32.0))]
     pub bits: Option<f64>,
 }

@@ -6,6 +6,7 @@ use clap::Args;
 use qconv_kernels::DType;
 use qconv_quantize::{Effort, SetRule, parse_type};
 
+use super::companions::CompanionFlags;
 use super::count;
 use super::gpus::PlannedServer;
 use super::sharing::{ExportFormat, Trust};
@@ -13,7 +14,7 @@ use crate::units::parse_size;
 
 #[derive(Args)]
 pub struct Pull {
-    /// owner/name[@revision], or the URL of the model's page
+    /// owner/name[@revision], with :QUANT for one GGUF model, or the URL of the model's page
     pub repo: Option<String>,
     #[command(flatten)]
     pub trust: Trust,
@@ -25,9 +26,8 @@ pub struct Convert {
     /// The artifact's folder [default: under QCONV_HOME]
     #[arg(short, long, value_name = "DIR")]
     pub output: Option<PathBuf>,
-    /// Take the MTP head from this model, for a fine-tune that lost its own
-    #[arg(long, value_name = "SOURCE")]
-    pub mtp_from: Option<String>,
+    #[command(flatten)]
+    pub companions: CompanionFlags,
     /// Replace a different artifact in the way
     #[arg(long)]
     pub force: bool,
@@ -87,7 +87,7 @@ pub struct Quantize {
     /// fast, normal or max [default: normal]
     #[arg(long)]
     pub effort: Option<Effort>,
-    /// How many chunks of held-out text the closing evaluation scores [default: 8]
+    /// How many chunks of held-out text the closing evaluation scores [default: 8, or none for --type q8_0]
     #[arg(long, value_name = "N", value_parser = count(1 << 20))]
     pub eval_chunks: Option<usize>,
     /// Print the size, memory, disk and time needed, and stop
@@ -102,8 +102,9 @@ pub struct Quantize {
 
 #[derive(Args)]
 pub struct Eval {
-    /// A MODEL, or a GGUF file from any tool
     pub model: Option<String>,
+    #[command(flatten)]
+    pub companions: CompanionFlags,
     /// What to compare with [default: the model's own source]
     #[arg(long, value_name = "SOURCE")]
     pub base: Option<String>,
@@ -118,6 +119,8 @@ pub struct Eval {
 #[derive(Args)]
 pub struct Inspect {
     pub model: Option<String>,
+    #[command(flatten)]
+    pub companions: CompanionFlags,
     /// Write a page that charts every tensor's type and error [default: to standard output]
     #[arg(long, value_name = "FILE", num_args = 0..=1, conflicts_with = "json")]
     pub html: Option<Option<PathBuf>>,

@@ -1,11 +1,11 @@
 //! `qconv inspect`, `verify` and `export`.
 
 use qconv_convert::{ExportOptions, ExportedFile, export_compressed_tensors, export_gguf, mmproj_path};
-use qconv_error::Result;
-use qconv_format::{Manifest, Outcome, PublicKey, SIGNATURE_FILE, StagedFile, size};
+use qconv_error::{Result, ensure, invalid};
+use qconv_format::{MTP_FROM, Manifest, Outcome, Provenance, PublicKey, SIGNATURE_FILE, StagedFile, TensorEntry, size};
 use qconv_runtime::fetch::Download;
-use qconv_runtime::{OpenedModel, artifact, destination, store};
-use serde_json::json;
+use qconv_runtime::{Companions, Location, OpenedModel, artifact, destination, store};
+use serde_json::{Value, json};
 
 use super::{Common, summary};
 use crate::arguments::{Export, ExportFormat, Inspect, Verify};
@@ -14,13 +14,24 @@ use crate::{own_program, progress, report, settings};
 
 pub(super) fn inspect(common: &Common, arguments: Inspect) -> Result<()> {
     let mut location = settings::model(arguments.model.as_deref())?;
-    let folder = artifact::folder(&mut location, Download::Outline, common)?;
-    let manifest = Manifest::read(&folder)?;
+    let companions = arguments.companions.read();
+    let (manifest, inputs) = if location.is_gguf() {
+        let model = OpenedModel::open_for_planning(location.clone(), &companions, common)?;
+        let provenance = Provenance { repository: model.repository(), ..Provenance::default() };
+        (Manifest::outline(&*model.tensors, provenance), model.paths())
+    } else {
+        let misplaced = invalid!("--mmproj and --mtp-from are for inspecting a GGUF model", hint = "leave them out");
+        ensure!(companions == Companions::default(), misplaced);
+        let folder = artifact::folder(&mut location, Download::Outline, common)?;
+        let manifest = Manifest::read(&folder)?;
+        let inputs = artifact::paths(&folder, &manifest);
+        (manifest, inputs)
+    };
     settings::remember_model(&location);
     summary::warn_of_damage(manifest.quality.as_ref());
     match arguments.html {
         Some(Some(path)) => {
-            destination::check(&path, &artifact::paths(&folder, &manifest), Some(arguments.force))?;
+            destination::check(&path, &inputs, Some(arguments.force))?;
             let page = report::page(&manifest);
             let mut file = StagedFile::create(&path, page.len() as u64, arguments.force)?;
             file.write(page.as_bytes())?;
@@ -28,13 +39,52 @@ pub(super) fn inspect(common: &Common, arguments: Inspect) -> Result<()> {
             print(format_args!("{}\n", path.display()))
         }
         Some(None) => print(report::page(&manifest)),
-        None => common.print(&manifest, summary::of_artifact(&location.to_string(), &manifest)),
+        None => {
+            let summary = summary::of_artifact(&location.to_string(), &manifest);
+            if location.is_gguf() {
+                common.print(gguf_fields(&manifest), summary)
+            } else {
+                common.print(&manifest, summary)
+            }
+        }
     }
+}
+
+/// Those of a manifest's fields that a GGUF model has too.
+fn gguf_fields(Manifest { architecture, tensors, .. }: &Manifest) -> Value {
+    let describe = |TensorEntry { name, section, role, shape, dtype, .. }: &TensorEntry| json!({"name": name, "section": section, "role": role, "shape": shape, "type": dtype});
+    json!({"architecture": architecture, "tensors": Vec::from_iter(tensors.iter().map(describe))})
+}
+
+/// A GGUF file holds no hashes. A repository's are checked, and a local file's are printed to be compared.
+fn verify_gguf(common: &Common, location: Location, key: Option<&PublicKey>) -> Result<()> {
+    let model = OpenedModel::open(location, key, &Companions::default(), common)?;
+    let provenance = model.provenance(None, common)?;
+    let mut hashes = provenance.source_files;
+    let of_head = provenance.recipe.get(MTP_FROM).and_then(|origin| origin["source_files"].as_object());
+    hashes.extend(of_head.into_iter().flatten().filter_map(|(name, hash)| Some((name.clone(), hash.as_str()?.into()))));
+    let bytes = model.paths().iter().filter_map(|path| path.metadata().ok()).map(|file| file.len()).sum();
+    let location = &model.location;
+    settings::remember_model(location);
+    let count = hashes.len();
+    let text = if provenance.commit.is_some() {
+        format!("{location} is whole: {count} files, {}\n", size(bytes))
+    } else {
+        note(
+            "every tensor is there, but a GGUF file has no hashes to check them by; compare these with its publisher's",
+        );
+        hashes.iter().map(|(name, hash)| format!("{hash}  {name}\n")).collect()
+    };
+    let path = model.gguf().map(|gguf| gguf.first_part().to_string_lossy().into_owned());
+    common.print(json!({"path": path, "files": count, "bytes": bytes, "signed_by": null, "sha256": hashes}), text)
 }
 
 pub(super) fn verify(common: &Common, arguments: Verify) -> Result<()> {
     let mut location = settings::model(arguments.model.as_deref())?;
     let key = arguments.trust.read()?;
+    if location.is_gguf() {
+        return verify_gguf(common, location, key.as_ref());
+    }
     let folder = artifact::folder(&mut location, Download::Everything(key.as_ref()), common)?;
     let manifest = artifact::verify(&location, &folder, key.as_ref(), common)?;
     if key.is_none() && folder.join(SIGNATURE_FILE).exists() {
@@ -52,7 +102,7 @@ pub(super) fn verify(common: &Common, arguments: Verify) -> Result<()> {
 
 pub(super) fn export(common: &Common, arguments: Export) -> Result<()> {
     store::record_output(&arguments.output);
-    let model = OpenedModel::open(settings::model(arguments.model.as_deref())?, None, common)?;
+    let model = OpenedModel::open(settings::model(arguments.model.as_deref())?, None, &Companions::default(), common)?;
     let tensors = &*model.tensors;
     own_program::isolate_templates();
     let options = ExportOptions {

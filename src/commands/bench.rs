@@ -27,9 +27,7 @@ impl Subject {
     fn load(&self, options: ModelOptions, common: &Common) -> Result<Model> {
         let absent_flags = &["--context", "--parallel", "--draft"];
         let options = ModelOptions { image_tokens: Some(0), prompt_cache: Some(0), absent_flags, ..options };
-        let name = self.source.as_ref().map_or("random weights".into(), |source| source.location.to_string());
-        let manifest = self.source.as_ref().and_then(OpenedModel::manifest);
-        let (model, _) = load_weights(&name, &*self.tensors, manifest, &options, common)?;
+        let (model, _) = load_weights(&*self.tensors, self.source.as_ref(), &options, common)?;
         self.source.iter().for_each(settings::remember);
         Ok(model)
     }
@@ -42,8 +40,12 @@ pub(super) fn bench(common: &Common, arguments: Bench) -> Result<()> {
         let tensors = Arc::new(QuantizedSynthetic::new(weights, arguments.dtype.unwrap_or(DType::Q4K))?);
         Subject { tensors, source: None }
     } else {
-        let source =
-            OpenedModel::open(settings::model(arguments.flags.model.as_deref())?, options.key.as_ref(), common)?;
+        let source = OpenedModel::open(
+            settings::model(arguments.flags.model.as_deref())?,
+            options.key.as_ref(),
+            &options.companions,
+            common,
+        )?;
         Subject { tensors: source.tensors.clone(), source: Some(source) }
     };
     let run = if arguments.rows.is_empty() { through_engine } else { by_rows };

@@ -13,7 +13,7 @@ use qconv_serve::{Delta, Finish, Generation, Service};
 use serde_json::{Value, json};
 
 use super::Common;
-use crate::arguments::{Run, TokenLimits};
+use crate::arguments::Run;
 use crate::output::{note, note_piece, print_piece};
 
 struct Chat {
@@ -27,9 +27,10 @@ struct Chat {
 
 pub(super) fn run(common: &Common, arguments: Run) -> Result<()> {
     let images: Vec<Value> = arguments.image.iter().map(|path| image_part(path)).collect::<Result<_>>()?;
-    let TokenLimits { context, yarn, image_tokens } = arguments.limits;
-    let image_tokens = if images.is_empty() { Some(0) } else { image_tokens };
-    let options = ModelOptions { context, yarn, image_tokens, ..arguments.flags.options(&common.hardware)? };
+    let mut options = arguments.limits.apply(arguments.flags.options(&common.hardware)?);
+    if images.is_empty() {
+        options.image_tokens = Some(0);
+    }
     let options = ModelOptions { parallel: Some(1), absent_flags: &["--prompt-cache"], ..options };
     let system = arguments.system.map(|text| json!({"role": "system", "content": text}));
     let request = json!({

@@ -29,7 +29,7 @@ pub(super) fn pull(common: &Common, arguments: Pull) -> Result<()> {
 
     let repository = snapshot.repo.full_name();
     let bytes = snapshot.files.iter().map(|file| file.size).sum();
-    let path = snapshot.folder.to_string_lossy();
+    let path = snapshot.gguf.as_ref().map_or(&snapshot.folder, |files| &files.parts[0]).to_string_lossy();
     let files: Vec<_> = snapshot.files.iter().map(|file| &file.name).collect();
     let fields = json!({"repository": repository, "commit": commit, "path": path, "files": files, "bytes": bytes});
     let files = format!("{} checked, {}", files.len(), size(bytes));
@@ -41,8 +41,8 @@ pub(super) fn pull(common: &Common, arguments: Pull) -> Result<()> {
 fn default_repository() -> Result<String> {
     match settings::default_source()? {
         Some(Location::Repository { name, .. }) => Ok(name),
-        Some(folder) => {
-            bail!(invalid!("`{folder}` is a folder, so there is nothing to pull", hint = "name a repository"))
+        Some(local) => {
+            bail!(invalid!("`{local}` is on this machine, so there is nothing to pull", hint = "name a repository"))
         }
         None => {
             note(format_args!("no repository was named; taking {DEFAULT_REPOSITORY}"));
@@ -100,8 +100,8 @@ fn is_named(item: &Item, name: &str) -> bool {
 /// The next command must not take a removed model for its default, or it would fail or download it again.
 fn forget(item: &Item) {
     let is_other = |location: &Location| match location {
-        Location::Folder(folder) => !folder.starts_with(&item.path),
-        Location::Repository { .. } => location.without_revision() != item.name,
+        Location::Folder(path) | Location::File(path) => !path.starts_with(&item.path),
+        Location::Repository { name, .. } => name.split(['@', ':']).next() != Some(&item.name),
     };
     let Previous { source, model } = Previous::read();
     Previous { source: source.filter(is_other), model: model.filter(is_other) }.save();

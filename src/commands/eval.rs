@@ -1,12 +1,10 @@
 //! `qconv eval`.
 
-use std::path::Path;
-
-use qconv_convert::GgufModel;
+use qconv_convert::WithTextOf;
 use qconv_error::{Result, bail, invalid};
-use qconv_format::{Quality, TensorSource};
+use qconv_format::{Manifest, Provenance, Quality, SOURCE_GGUF, TensorSource};
 use qconv_quantize::{EvaluationText, GpuBytes, evaluate, require_room_to_evaluate};
-use qconv_runtime::{Location, OpenedModel, free_host_memory};
+use qconv_runtime::{Companions, Location, OpenedModel, free_host_memory};
 
 use super::{Common, summary};
 use crate::arguments::Eval;
@@ -15,16 +13,12 @@ use crate::{progress, settings};
 
 pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
     let location = settings::model(arguments.model.as_deref())?;
-    if let Location::Folder(path) = &location
-        && path.is_file()
-    {
-        // A link into the cache has lost its name, by which the other parts of a split model are found.
-        let typed = arguments.model.clone().filter(|typed| Path::new(typed).is_file());
-        return eval_gguf(common, typed.as_ref().map_or(path, Path::new), arguments);
+    if location.is_gguf() {
+        return eval_gguf(common, location, arguments);
     }
-    let model = OpenedModel::open(location, None, common)?;
+    let model = OpenedModel::open(location, None, &arguments.companions.read(), common)?;
     let base = match &arguments.base {
-        Some(base) => Some(OpenedModel::open(Location::parse(base)?, None, common)?),
+        Some(base) => Some(open(common, Location::parse(base)?)?),
         None => own_source(common, &model)?,
     };
     let base = base.as_ref().unwrap_or(&model);
@@ -35,18 +29,24 @@ pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
     common.print(&quality, table)
 }
 
-fn eval_gguf(common: &Common, path: &Path, arguments: Eval) -> Result<()> {
+fn open(common: &Common, location: Location) -> Result<OpenedModel> {
+    OpenedModel::open(location, None, &Companions::default(), common)
+}
+
+fn eval_gguf(common: &Common, location: Location, arguments: Eval) -> Result<()> {
     let missing = invalid!("a GGUF file does not say what it was made from", hint = "name that checkpoint with --base");
     let base = match &arguments.base {
         Some(base) => Location::parse(base)?,
-        None => settings::default_source()?.ok_or(missing)?,
+        None => settings::default_source()?.filter(|source| !source.is_gguf()).ok_or(missing)?,
     };
-    GgufModel::check(path)?;
-    let base = OpenedModel::open(base, None, common)?;
-    let model = GgufModel::open(path, base.tensors.clone())?;
-    let quality = compare(common, &model, &base, &arguments)?;
-    let (bytes, weights) = model.size();
-    let bits = 8.0 * bytes as f64 / weights as f64;
+    let model = OpenedModel::open(location, None, &arguments.companions.read(), common)?;
+    let base = open(common, base)?;
+    model.gguf().map_or(Ok(()), |gguf| gguf.check_made_from(&*base.tensors))?;
+    // The base's tokenizer serves for both, so that a file is measured even if its own cannot be rebuilt.
+    let quality = compare(common, &WithTextOf { weights: &*model.tensors, text: &*base.tensors }, &base, &arguments)?;
+    let outline = Manifest::outline(&*model.tensors, Provenance::default());
+    let bytes = outline.language_bytes();
+    let bits = outline.bits_per_weight();
     let mut fields = serde_json::to_value(&quality)?;
     fields["language_bytes"] = bytes.into();
     fields["bits_per_weight"] = bits.into();
@@ -72,16 +72,17 @@ fn compare(common: &Common, model: &dyn TensorSource, base: &OpenedModel, argume
 /// What an artifact was made from. A checkpoint is its own base.
 fn own_source(common: &Common, model: &OpenedModel) -> Result<Option<OpenedModel>> {
     let Some(provenance) = model.manifest().map(|manifest| &manifest.provenance) else { return Ok(None) };
-    if let Some(name) = provenance.repository.clone() {
-        return OpenedModel::open(Location::Repository { name, commit: provenance.commit.clone() }, None, common)
-            .map(Some);
+    if let Some(repository) = &provenance.repository {
+        let file = provenance.recipe.get(SOURCE_GGUF).and_then(|gguf| gguf["file"].as_str());
+        let name = file.map_or(repository.clone(), |file| format!("{repository}:{file}"));
+        return open(common, Location::Repository { name, commit: provenance.commit.clone() }).map(Some);
     }
     // An artifact records no path, but it can recognize its source.
-    if let Some(location @ Location::Folder(_)) = settings::default_source()?
-        && let Ok(source) = OpenedModel::open(location, None, common)
+    if let Some(location @ (Location::Folder(_) | Location::File(_))) = settings::default_source()?
+        && let Ok(source) = open(common, location)
         && source.provenance(None, common)?.source_files == provenance.source_files
     {
         return Ok(Some(source));
     }
-    bail!(invalid!("`{}` was made from a local folder", model.location, hint = "name that folder with --base"))
+    bail!(invalid!("`{}` was made from a local folder or file", model.location, hint = "name that with --base"))
 }

@@ -6,8 +6,7 @@ use qconv_doctor::{COPY, Speed, Unit};
 use qconv_error::{Result, ensure};
 use qconv_format::size;
 use qconv_runtime::doctor::{DeviceFindings, DoctorOptions, Findings, examine};
-use qconv_runtime::fetch::{Download, fetch};
-use qconv_runtime::{Location, compile_kernels, destination};
+use qconv_runtime::{Companions, Location, compile_kernels, destination, outline};
 use serde_json::json;
 
 use super::Common;
@@ -16,10 +15,17 @@ use crate::output::Table;
 use crate::own_program;
 
 pub(super) fn compile(common: &Common, Compile { target, models, only, output }: Compile) -> Result<()> {
-    let folder = |model: &String| Ok(fetch(&Location::parse(model)?, Download::Outline, common)?.0);
-    let folders = models.iter().map(folder).collect::<Result<Vec<_>>>()?;
-    output.iter().try_for_each(|output| destination::check(output, &folders, None))?;
-    let (path, programs) = compile_kernels(target, &folders, &only, output)?;
+    let mut architectures = Vec::new();
+    let mut inputs = Vec::new();
+    for model in models {
+        let location = Location::parse(&model)?;
+        architectures.push(outline(&location, &Companions::default(), common)?.0.architecture().clone());
+        if let Location::Folder(path) | Location::File(path) = location {
+            inputs.push(path);
+        }
+    }
+    output.iter().try_for_each(|output| destination::check(output, &inputs, None))?;
+    let (path, programs) = compile_kernels(target, &architectures, &only, output)?;
     let path = path.to_string_lossy();
     common.print(
         json!({"path": path, "programs": programs}),

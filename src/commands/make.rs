@@ -12,7 +12,7 @@ use qconv_runtime::{Location, OpenedModel, destination, fitting_bits, free_host_
 use serde_json::json;
 
 use super::{Common, summary};
-use crate::arguments::{Calibrate, CalibrationText, Convert, Generate, Quantize};
+use crate::arguments::{Calibrate, CalibrationText, CompanionFlags, Convert, Generate, Quantize};
 use crate::output::{Table, note, warn};
 use crate::recipe::{self, RecipeFile};
 use crate::settings::{self, Previous};
@@ -22,8 +22,10 @@ use crate::{own_program, progress, units};
 const BORROWED_HEAD_CHUNKS: usize = 8;
 
 pub(super) fn convert(common: &Common, arguments: Convert) -> Result<()> {
-    let evaluation_chunks = arguments.mtp_from.as_ref().map(|_| BORROWED_HEAD_CHUNKS);
-    let (source, job) = open_job(common, arguments, false, "exact", Recipe { evaluation_chunks, ..Recipe::default() })?;
+    let evaluation_chunks = arguments.companions.mtp_from.as_ref().map(|_| BORROWED_HEAD_CHUNKS);
+    let source = open_source(common, &arguments, false)?;
+    let recipe = Recipe { evaluation_chunks, ..Recipe::default() };
+    let job = job_from(common, &source, source.tensors.clone(), arguments, "exact", recipe)?;
     note(format_args!("converting on {}", job.device.name()));
     finish(common, &source, &job, qconv_quantize::convert(&job)?)
 }
@@ -39,7 +41,7 @@ pub(super) fn generate(common: &Common, Generate { shape, layers, output, force 
 pub(super) fn calibrate(common: &Common, Calibrate { source, mut text, output, force }: Calibrate) -> Result<()> {
     recipe::announce(RecipeFile::for_source(source.as_deref())?.complete_text(&mut text));
     let path = output.to_string_lossy().into_owned();
-    let arguments = Convert { source, output: Some(output), mtp_from: None, force };
+    let arguments = Convert { source, output: Some(output), companions: CompanionFlags::default(), force };
     let (source, mut job) = open_job(common, arguments, false, "imatrix", recipe_for(text))?;
     job.device = common.hardware.for_job(GpuBytes::to_calibrate(&*job.source, &job.recipe), false, common)?.remove(0);
     note(format_args!("calibrating on {}", job.device.name()));
@@ -105,7 +107,18 @@ fn cpu_job(common: &Common, source: Arc<dyn TensorSource>, destination: PathBuf,
     Job { device, source, provenance, destination, force, free, recipe: Recipe::default(), progress: progress::job() }
 }
 
-/// A job on the CPU. `label` tells the default output from others of the same source.
+fn open_source(common: &Common, arguments: &Convert, dry_run: bool) -> Result<OpenedModel> {
+    arguments.output.iter().filter(|_| !dry_run).for_each(|output| store::record_output(output));
+    let location = settings::source(arguments.source.as_deref())?;
+    let companions = &arguments.companions.read();
+    if dry_run {
+        OpenedModel::open_for_planning(location, companions, common)
+    } else {
+        OpenedModel::open(location, None, companions, common)
+    }
+}
+
+/// A job that calibrates or quantizes.
 fn open_job(
     common: &Common,
     arguments: Convert,
@@ -113,20 +126,31 @@ fn open_job(
     label: &str,
     recipe: Recipe,
 ) -> Result<(OpenedModel, Job)> {
-    arguments.output.iter().filter(|_| !dry_run).for_each(|output| store::record_output(output));
-    let location = settings::source(arguments.source.as_deref())?;
-    let source = OpenedModel::open_for_job(location, arguments.mtp_from.as_deref(), dry_run, common)?;
+    let source = open_source(common, &arguments, dry_run)?;
+    let tensors = source.tensors_to_quantize();
     // Before the hashing, which takes minutes for a large folder.
-    recipe.check(&*source.tensors)?;
-    check_text_files(&*source.tensors)?;
-    let name = format!("{}-{label}", source.name().replace('/', "--"));
+    recipe.check(&*tensors)?;
+    let job = job_from(common, &source, tensors, arguments, label, recipe)?;
+    Ok((source, job))
+}
+
+/// A job on the CPU. `label` tells the default output from others of the same source.
+fn job_from(
+    common: &Common,
+    source: &OpenedModel,
+    tensors: Arc<dyn TensorSource>,
+    arguments: Convert,
+    label: &str,
+    recipe: Recipe,
+) -> Result<Job> {
+    check_text_files(&*tensors)?;
+    let name = format!("{}-{label}", source.name().replace(['/', ':'], "--"));
     let destination = arguments.output.map_or_else(|| store::models_folder().map(|models| models.join(name)), Ok)?;
     let mut inputs = source.paths();
     inputs.extend(recipe.calibration.iter().chain(&recipe.imatrix).cloned());
     destination::check(&destination, &inputs, Some(arguments.force))?;
     let provenance = source.provenance(Some(&destination), common)?;
-    let job = Job { provenance, recipe, ..cpu_job(common, source.tensors.clone(), destination, arguments.force) };
-    Ok((source, job))
+    Ok(Job { provenance, recipe, ..cpu_job(common, tensors, destination, arguments.force) })
 }
 
 /// Refuses a template or a tokenizer that would keep an artifact from being served.

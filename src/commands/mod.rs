@@ -10,6 +10,7 @@ mod kernels;
 mod make;
 mod plan;
 mod publish;
+mod quants;
 mod serve;
 mod summary;
 
@@ -85,6 +86,14 @@ pub fn run(Arguments { command, device, threads, json }: Arguments) -> Result<()
         rayon::ThreadPoolBuilder::new().num_threads(hardware.threads()).build_global()?;
     }
     let common = &Common { hardware, json, cpu_fallback: OnceLock::new() };
+    let server = quants::server_of(&command, &common.hardware);
+    dispatch(common, command).or_else(|error| match error.downcast_ref() {
+        Some(needed) => quants::offer(common, needed, &server),
+        None => Err(error),
+    })
+}
+
+fn dispatch(common: &Common, command: Command) -> Result<()> {
     match command {
         Command::Pull(arguments) => disk::pull(common, arguments),
         Command::Convert(arguments) => make::convert(common, arguments),

@@ -4,14 +4,17 @@ use qconv_error::Result;
 use qconv_format::{Architecture, Section, size};
 use qconv_model::Share;
 use qconv_model::plan::{Footprint, MemoryPlan};
-use qconv_runtime::PlannedModel;
+use qconv_runtime::{ModelOptions, PlannedModel};
 
 use super::Common;
 use crate::{arguments, settings};
 
-pub(super) fn plan(common: &Common, arguments::Plan { source, bits, server }: arguments::Plan) -> Result<()> {
+pub(super) fn plan(
+    common: &Common,
+    arguments::Plan { source, companions, bits, server }: arguments::Plan,
+) -> Result<()> {
     let location = settings::model(source.as_deref())?;
-    let options = server.options(&common.hardware);
+    let options = ModelOptions { companions: companions.read(), ..server.options(&common.hardware) };
     let PlannedModel { architecture, bits, plan } = qconv_runtime::plan(&location, bits, &options, common)?;
     let assumption = bits.map(|bits| format!("at {bits} bits per weight, ")).unwrap_or_default();
     common.print(&plan, assumption + &table(&architecture, &plan))

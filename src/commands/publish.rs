@@ -35,7 +35,7 @@ impl Target {
                 "`{text}` could be a new folder or a hub repository",
                 hint = "write `./{text}` for the folder, or `hf.co/{text}` for the repository"
             )),
-            Ok(repo) => Ok(Self::Repository(repo)),
+            Ok(repo) => Ok(Self::Repository(whole_repository(repo)?)),
             Err(_) if has_parent => Ok(Self::Folder(path)),
             Err(error) => {
                 let error = Error::from(error).with_kind(Kind::Invalid);
@@ -44,6 +44,12 @@ impl Target {
             }
         }
     }
+}
+
+fn whole_repository(repo: RepoId) -> Result<RepoId> {
+    let whole = repo.with_quant(None);
+    ensure!(repo == whole, invalid!("`{repo}` names a GGUF file, not a repository", hint = "write `{whole}`"));
+    Ok(repo)
 }
 
 pub(super) fn publish(common: &Common, arguments: Publish) -> Result<()> {
@@ -83,6 +89,7 @@ pub(super) fn publish(common: &Common, arguments: Publish) -> Result<()> {
     summary::warn_of_damage(artifact.manifest().quality.as_ref());
     let scratch = Scratch::open(&arguments.to)?;
     let Publish { base_model, license: licence, gguf, .. } = arguments;
+    let base_model = base_model.map(whole_repository).transpose()?;
     if gguf {
         own_program::isolate_templates();
     }

@@ -35,16 +35,13 @@ pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
     options.check(address).map_err(|error| Error::from(error).with_kind(Kind::Invalid))?;
 
     let model = ModelOptions {
-        context: limits.context,
-        yarn: limits.yarn,
-        image_tokens: limits.image_tokens,
         full_draft_vocabulary: arguments.full_draft_vocabulary,
         parallel: arguments.parallel,
         queue_limit: arguments.queue.map(|count| count as usize),
         prefill_chunk: arguments.prefill_chunk,
         kv_memory: arguments.kv_memory,
         prompt_cache: arguments.prompt_cache,
-        ..flags.options(&common.hardware)?
+        ..limits.apply(flags.options(&common.hardware)?)
     };
     let service = common.start_service(flags.model.as_deref(), &model)?.fetch_images_from(image_hosts);
     let url = format!("http://{address}/v1");

@@ -16,7 +16,8 @@ use crate::config::ORIGINAL_HINT;
 pub const NO_MTP_HEAD: &str = "config.json declares an MTP head, but the checkpoint has no `mtp.*` tensors, so the \
                                model has none; `--mtp-from` takes the head of its base model";
 
-const QUANTIZED_SUFFIXES: [&str; 6] = [".qweight", ".qzeros", ".scales", ".biases", ".weight_packed", ".weight_scale"];
+const QUANTIZED_SUFFIXES: [&str; 8] =
+    [".q_weight", ".trellis", ".qweight", ".qzeros", ".scales", ".biases", ".weight_packed", ".weight_scale"];
 const MISMATCH_HINT: &str = "check that config.json and the weights come from the same model and revision";
 
 pub(super) struct Inventory {

@@ -15,14 +15,13 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
 
 use qconv_error::{Context, Result, bail, ensure};
 use qconv_format::{
     Architecture, ByteProgress, InputFile, MODEL_FILES, OTHER_LICENCE_FILES, Section, TensorSource, TensorSpec,
+    hash_inputs,
 };
 use qconv_kernels::DType;
-use rayon::prelude::*;
 
 use crate::config::{Config, ORIGINAL_HINT, without_bom};
 use inventory::Inventory;
@@ -36,6 +35,8 @@ pub use templates::OTHER_TEMPLATE_FILES;
 
 const CONFIG: &str = "config.json";
 const LICENCE: &str = "LICENSE";
+/// Where ModelOpt, AutoGPTQ and AutoAWQ keep settings that `config.json` may not repeat.
+const QUANTIZER_FILES: [&str; 3] = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"];
 
 /// A checkpoint's open files. Reading one that has changed since is an error.
 pub struct Checkpoint {
@@ -89,17 +90,7 @@ impl Checkpoint {
 
     /// The SHA-256 of each of those files by its name in the folder, read only where `known` lacks it.
     pub fn hashes(&self, known: &BTreeMap<String, String>, progress: ByteProgress) -> Result<BTreeMap<String, String>> {
-        let total = self.files.iter().map(|file| file.size() as u64).sum();
-        let done = AtomicU64::new(0);
-        let advance = |bytes| progress(done.fetch_add(bytes, Ordering::Relaxed) + bytes, total);
-        let entry = |file: &Arc<InputFile>| {
-            let path = file.path();
-            let parts = path.strip_prefix(&self.dir).unwrap_or(path).iter().map(|part| part.to_string_lossy());
-            let name = parts.collect::<Vec<_>>().join("/");
-            let hash = known.get(&name).cloned().map_or_else(|| file.sha256(advance), Ok)?;
-            Ok((name, hash))
-        };
-        self.files.par_iter().map(entry).collect()
+        hash_inputs(&self.files, &self.dir, known, progress)
     }
 }
 
@@ -114,11 +105,9 @@ fn require_checkpoint_folder(dir: &Path) -> Result<()> {
         refuse_adapter(dir)?;
         bail!("{shown} has no {CONFIG}", hint = HINT);
     }
-    ensure!(
-        !is_present(&dir.join("hf_quant_config.json")),
-        "{shown} is already quantized: it has an hf_quant_config.json",
-        hint = ORIGINAL_HINT
-    );
+    if let Some(name) = QUANTIZER_FILES.iter().find(|name| is_present(&dir.join(name))) {
+        bail!("{shown} is already quantized: it has the file {name}", hint = ORIGINAL_HINT);
+    }
     Ok(())
 }
 

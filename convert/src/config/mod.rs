@@ -10,13 +10,14 @@ use serde_json::Value;
 use fields::Fields;
 pub(crate) use fields::{RESTORE_HINT, parse_object, refuse_lfs_pointer, without_bom};
 
-pub(crate) const ORIGINAL_HINT: &str = "use the bf16 original that this model was made from";
+/// Comes with every refusal of a checkpoint that another tool has quantized.
+pub const ORIGINAL_HINT: &str = "use the bf16 original that this model was made from";
 
 /// Rows and columns of FP8 weights that share one scale, unless the config says otherwise.
 const FP8_BLOCK: [usize; 2] = [128, 128];
 
 /// Keeps a wrong layer count from allocating before the architecture is validated.
-const MAX_LAYERS: usize = 1 << 16;
+pub(crate) const MAX_LAYERS: usize = 1 << 16;
 
 /// The architecture that a `config.json` declares. Refuses what qconv cannot run, and quantized models.
 ///

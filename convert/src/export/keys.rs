@@ -23,12 +23,14 @@ pub fn general(name: Option<&str>, main_type: DType) -> Metadata {
     prefixed("general", keys.into_iter().flatten())
 }
 
+/// The keys under `general.sampling` that are floats, and their fields in a generation config.
+pub const SAMPLING_FIELDS: [(&str, &str); 4] =
+    [("temp", "temperature"), ("top_p", "top_p"), ("min_p", "min_p"), ("penalty_repeat", "repetition_penalty")];
+
 pub fn sampling(generation_config: &Json) -> Metadata {
-    let floats =
-        [("temp", "temperature"), ("top_p", "top_p"), ("min_p", "min_p"), ("penalty_repeat", "repetition_penalty")];
     let float = |(key, field): (_, &str)| Some((key, Value::F32(generation_config.get(field)?.as_f64()? as f32)));
     let top_k = generation_config["top_k"].as_i64().and_then(|k| Some(("top_k", Value::I32(k.try_into().ok()?))));
-    prefixed("general.sampling", floats.into_iter().filter_map(float).chain(top_k))
+    prefixed("general.sampling", SAMPLING_FIELDS.into_iter().filter_map(float).chain(top_k))
 }
 
 pub fn language_model(architecture: &Architecture) -> Result<Metadata> {

@@ -13,8 +13,8 @@ use qconv_kernels::{DType, blocks};
 
 use crate::config::without_bom;
 use crate::gguf::{self, Metadata, TensorInfo, Value};
-pub(crate) use keys::language_model as language_model_keys;
-pub(crate) use tokenizer::LLAMA3_WORDS;
+pub(crate) use keys::{SAMPLING_FIELDS, language_model as language_model_keys, rope_factors};
+pub(crate) use tokenizer::{LLAMA3_WORDS, TokenType, WELL_KNOWN_STOPS};
 
 #[derive(Clone)]
 pub struct ExportOptions<'a> {
@@ -80,7 +80,7 @@ fn plan(source: &dyn TensorSource, path: &Path, options: &ExportOptions) -> Resu
     refuse_head_with_own_experts(&architecture, "GGUF")?;
     let (vision_specs, specs): (Vec<_>, Vec<_>) =
         architecture.tensors().into_iter().partition(|spec| spec.section == Section::Vision);
-    let general = |specs: &[TensorSpec]| keys::general(options.name.as_deref(), main_type(source, specs));
+    let general = |specs: &[TensorSpec]| keys::general(options.name.as_deref(), source.main_type(specs));
     let sampling = keys::sampling(&json_file(source, "generation_config.json")?);
     let metadata = [
         keys::language_model(&architecture)?,
@@ -158,14 +158,6 @@ fn exported_type(source: &dyn TensorSource, spec: &TensorSpec) -> DType {
         || matches!(spec.role, Role::DeltaConv | Role::Router)
         || ["v.patch_embd.", "v.position_embd."].iter().any(|prefix| spec.name.starts_with(prefix));
     if needs_f32 { DType::F32 } else { source.dtype(spec) }
-}
-
-/// The type that holds the most weights.
-fn main_type(source: &dyn TensorSource, specs: &[TensorSpec]) -> DType {
-    let weights = |dtype: &DType| -> usize {
-        specs.iter().filter(|spec| exported_type(source, spec) == *dtype).map(TensorSpec::elements).sum()
-    };
-    DType::ALL.into_iter().max_by_key(weights).unwrap_or(DType::F32)
 }
 
 /// Null where the model has no such file.

@@ -12,10 +12,10 @@ use crate::gguf::{Metadata, Value};
 pub const LLAMA3_WORDS: &str = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+";
 
 /// llama.cpp stops at these without being told.
-const WELL_KNOWN_STOPS: [&str; 5] = ["<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"];
+pub const WELL_KNOWN_STOPS: [&str; 5] = ["<|endoftext|>", "<|im_end|>", "<|end_of_text|>", "<|eot_id|>", "<|eom_id|>"];
 
 #[derive(Clone, Copy)]
-enum TokenType {
+pub enum TokenType {
     Normal = 1,
     Control = 3,
     UserDefined = 4,

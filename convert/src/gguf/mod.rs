@@ -5,7 +5,7 @@ mod reader;
 mod writer;
 
 pub use ggml_type::GgmlType;
-pub use reader::{Gguf, Tensor};
+pub use reader::{Gguf, Header, Tensor};
 pub use writer::{TensorInfo, Writer};
 
 const MAGIC: &[u8; 4] = b"GGUF";
@@ -15,15 +15,22 @@ const MAX_AXES: usize = 4;
 
 /// GGUF's numbers for the types of metadata.
 mod kind {
+    pub const U8: u32 = 0;
+    pub const I8: u32 = 1;
+    pub const U16: u32 = 2;
+    pub const I16: u32 = 3;
     pub const U32: u32 = 4;
     pub const I32: u32 = 5;
     pub const F32: u32 = 6;
     pub const BOOL: u32 = 7;
     pub const STRING: u32 = 8;
     pub const ARRAY: u32 = 9;
+    pub const U64: u32 = 10;
+    pub const I64: u32 = 11;
+    pub const F64: u32 = 12;
 }
 
-/// The types of metadata that qconv uses. The reader steps over the others.
+/// The types of metadata that qconv uses. The reader gives other wide numbers as these, and steps over the rest.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value {
     U32(u32),

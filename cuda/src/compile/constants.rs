@@ -67,7 +67,8 @@ fn of_grid(layout: grid::Layout, block_len: usize) -> String {
 }
 
 fn of_codebook(layout: codebook::Layout) -> String {
-    let field = |Field { at, bits, stride, run, run_stride }| format!("Field<{at}, {bits}, {stride}, {run}, {run_stride}>");
+    let field =
+        |Field { at, bits, stride, run, run_stride }| format!("Field<{at}, {bits}, {stride}, {run}, {run_stride}>");
     let (Signs::Each(signs) | Signs::Shared(signs, _)) = layout.signs;
     define(&[
         ("IS_CODEBOOK", &1),

@@ -130,7 +130,9 @@ impl Program {
             Self::Rows => ("rows.cu", String::new()),
             Self::Experts => ("experts.cu", String::new()),
             Self::Sampling => ("sampling.cu", String::new()),
-            Self::Linear(dtype) => (if dtype.is_quantized() { "block_linear.cu" } else { "float_linear.cu" }, of_type(dtype)),
+            Self::Linear(dtype) => {
+                (if dtype.is_quantized() { "block_linear.cu" } else { "float_linear.cu" }, of_type(dtype))
+            }
             Self::Attention { head_size, queries, kv_type } => {
                 let bytes = match kv_type {
                     KvType::F32 => 4,

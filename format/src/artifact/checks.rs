@@ -14,6 +14,8 @@ use crate::{Architecture, FORMAT_VERSION, Manifest, Role, TensorEntry, TensorSpe
 
 /// The MTP head has its own number of experts.
 const MTP_EXPERTS: &str = "mtp_experts";
+/// `ssm_alpha` or `ssm_beta` has a block type.
+const SSM_BLOCKS: &str = "ssm_blocks";
 /// Far above any model, and low enough that no sum of sizes or weights overflows.
 const MAX_TOTAL_BYTES: u128 = 1 << 56;
 
@@ -50,7 +52,7 @@ impl Needs {
             hint = hint
         );
         let required = self.requires.as_array().into_iter().flatten().filter_map(|feature| feature.as_str());
-        let known = Vec::from_iter(DType::ALL.into_iter().filter_map(DType::feature).chain([MTP_EXPERTS]));
+        let known = Vec::from_iter(DType::ALL.into_iter().filter_map(DType::feature).chain([MTP_EXPERTS, SSM_BLOCKS]));
         let unknown: Vec<_> = required.filter(|feature| !known.contains(feature)).collect();
         ensure!(unknown.is_empty(), "`{folder}` requires features that this qconv lacks: {unknown:?}", hint = hint);
         Ok(())
@@ -59,17 +61,21 @@ impl Needs {
 
 /// A manifest's `requires`.
 pub fn required_features(architecture: &Architecture, tensors: &[TensorEntry]) -> Vec<String> {
-    let of_types = tensors.iter().filter_map(|tensor| tensor.dtype.feature());
+    let of_types = tensors.iter().flat_map(features_of);
     let of_head = architecture.mtp.and_then(|mtp| mtp.experts).map(|_| MTP_EXPERTS);
     BTreeSet::from_iter(of_types.chain(of_head)).into_iter().map(String::from).collect()
+}
+
+fn features_of(tensor: &TensorEntry) -> impl Iterator<Item = &'static str> + use<> {
+    let is_ssm_block = matches!(tensor.role, Role::DeltaAlpha | Role::DeltaBeta) && tensor.dtype.is_quantized();
+    tensor.dtype.feature().into_iter().chain(is_ssm_block.then_some(SSM_BLOCKS))
 }
 
 pub fn check_type(spec: &TensorSpec, dtype: DType) -> Result<()> {
     let TensorSpec { name, role, .. } = spec;
     ensure!(dtype.fits(spec.columns()), "`{name}` has rows of {} values, which {dtype} cannot hold", spec.columns());
-    ensure!(dtype == DType::F32 || !role.is_always_f32(), "`{name}` is {dtype}, but must be f32");
-    let may_be_rounded = role.is_quantizable() || *role == Role::Vision;
-    ensure!(may_be_rounded || !dtype.is_quantized(), "`{name}` is {dtype}, but must be bf16 or f32");
+    let allowed = if role.is_always_f32() { "f32" } else { "bf16, f16 or f32" };
+    ensure!(role.takes(dtype), "`{name}` is {dtype}, but must be {allowed}");
     Ok(())
 }
 
@@ -112,7 +118,7 @@ impl Manifest {
             ensure!(tensor.spec() == *spec, "`{name}` has the wrong section or role");
             ensure!(is_hash(&tensor.sha256), "the hash of `{name}` is not a SHA-256");
             check_type(spec, tensor.dtype)?;
-            if let Some(feature) = tensor.dtype.feature() {
+            for feature in features_of(tensor) {
                 ensure!(
                     self.requires.iter().any(|listed| listed == feature),
                     "`requires` lacks {feature:?}, which `{name}` needs"

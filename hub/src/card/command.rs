@@ -1,6 +1,6 @@
 //! The command that makes an artifact again, from its provenance.
 
-use qconv_format::Provenance;
+use qconv_format::{MTP_FROM, Provenance, SOURCE_GGUF};
 use serde_json::Value;
 
 use super::text::code;
@@ -8,7 +8,7 @@ use super::text::code;
 /// One argument, for a POSIX shell.
 pub(super) fn word(text: &str) -> String {
     let is_plain =
-        !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./@=".contains(&byte));
+        !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_./@=:".contains(&byte));
     if is_plain { text.to_owned() } else { format!("'{}'", text.replace('\'', r"'\''")) }
 }
 
@@ -20,18 +20,21 @@ fn plain(value: &Value) -> String {
 pub(super) fn reproduce(provenance: &Provenance, built_in_calibration: &str) -> (String, Vec<String>) {
     let recipe = &provenance.recipe;
     let mut inputs = Vec::new();
-    let mut source = |repository: Option<&str>, commit: Option<&str>, placeholder: &str| match (repository, commit) {
-        (Some(repository), Some(commit)) => format!("{repository}@{commit}"),
-        _ => {
-            inputs.push(format!("`{placeholder}` is a checkpoint folder, whose files' hashes are in `qconv.json`."));
-            placeholder.to_owned()
+    let mut source = |repository: Option<&str>, commit: Option<&str>, gguf: Option<&Value>, placeholder: &str| {
+        let file = gguf.and_then(|gguf| gguf["file"].as_str());
+        if let Some((repository, commit)) = repository.zip(commit) {
+            return format!("{repository}@{commit}{}", file.map(|file| format!(":{file}")).unwrap_or_default());
         }
+        let kind = file.map_or("a checkpoint folder".into(), |file| format!("the GGUF model {}", code(file)));
+        inputs.push(format!("`{placeholder}` is {kind}, whose files' hashes are in `qconv.json`."));
+        placeholder.to_owned()
     };
-    // Only quantizing records an effort.
-    let command = if recipe.contains_key("effort") { "quantize" } else { "convert" };
-    let origin = source(provenance.repository.as_deref(), provenance.commit.as_deref(), "SOURCE");
-    let donor =
-        recipe.get("mtp_from").map(|from| source(from["repository"].as_str(), from["commit"].as_str(), "DONOR"));
+    let command = if provenance.is_quantized() { "quantize" } else { "convert" };
+    let origin =
+        source(provenance.repository.as_deref(), provenance.commit.as_deref(), recipe.get(SOURCE_GGUF), "SOURCE");
+    let donor = recipe
+        .get(MTP_FROM)
+        .map(|from| source(from["repository"].as_str(), from["commit"].as_str(), from.get(SOURCE_GGUF), "DONOR"));
 
     let mut words = vec!["qconv".to_owned(), command.to_owned(), word(&origin)];
     let mut option = |flag: &str, value: &str| {

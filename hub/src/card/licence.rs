@@ -7,9 +7,10 @@ use std::str::FromStr;
 use qconv_error::{Result, ensure};
 use qconv_format::CARD_FILE;
 
+use super::header::header_value;
 use crate::cache::RepoCache;
 use crate::credentials::Access;
-use crate::http::Client;
+use crate::http::{Client, WHOLE};
 use crate::listing::Listing;
 use crate::retry::{Backoff, Failure};
 use crate::{HubConfig, NoProgress, Progress, RepoId};
@@ -53,17 +54,7 @@ impl Licence {
 
     /// Reads the three keys from a card's YAML header. A value of any other form than the hub's is left out.
     pub fn of_card(card: &str) -> Option<Self> {
-        let mut lines = card.trim_start_matches('\u{feff}').trim_start().lines().map(str::trim_end);
-        lines.next().filter(|line| *line == "---")?;
-        let header: Vec<_> = lines.take_while(|line| *line != "---").collect();
-        let value = |key: &str| {
-            let mut rest = header.iter().skip_while(|line| line.split_once(':').is_none_or(|(name, _)| name != key));
-            let mut value = rest.next()?.split_once(':')?.1.split(" #").next()?.trim();
-            if matches!(value, "" | ">" | ">-") {
-                value = rest.next()?.trim().trim_start_matches("- ");
-            }
-            Some(value.trim_matches(['[', ']', '"', '\'']).to_owned())
-        };
+        let value = |key: &str| header_value(card, key);
         let licence: Self = value("license").filter(|id| id != "null")?.parse().ok()?;
         let name = value("license_name").filter(|name| licence.id == OTHER && is_identifier(name));
         let is_link = |link: &String| link.starts_with("https://") && link.bytes().all(|byte| byte.is_ascii_graphic());
@@ -92,7 +83,7 @@ fn fetch_card(config: &HubConfig, repo: &RepoId, progress: &dyn Progress) -> Res
     };
     let Some(file) = listing.file(CARD_FILE)? else { return Ok(Vec::new()) };
     let fetch = || {
-        let mut response = listing.pin.get(&client, CARD_FILE, 0, &subject)?.take(MAX_CARD_BYTES);
+        let mut response = listing.pin.get(&client, CARD_FILE, &WHOLE, &subject)?.take(MAX_CARD_BYTES);
         let mut card = Vec::new();
         response.read_to_end(&mut card).map_err(Failure::broken)?;
         if file.matches_bytes(&card) { Ok(card) } else { Err(Failure::transient("it fails the hub's hash")) }

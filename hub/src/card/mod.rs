@@ -1,6 +1,7 @@
 //! The model card: a README with the hub's metadata.
 
 mod command;
+mod header;
 mod licence;
 mod text;
 
@@ -10,6 +11,7 @@ use qconv_format::{Architecture, LayerKind, Manifest, Quality, Section, size, wi
 use qconv_kernels::DType;
 
 use crate::RepoId;
+pub use header::base_model_of;
 pub use licence::Licence;
 use text::{block, code, quoted};
 
@@ -65,7 +67,11 @@ impl ModelCard<'_> {
         let manifest = self.manifest;
         let title = self.repo.or(self.base_model).map_or("A qconv artifact".into(), |repo| code(repo.name()));
         let source = self.base_model.map_or("A local checkpoint".into(), |base| code(&base.full_name()));
-        let made = if self.is_quantized() { "quantized" } else { "converted without loss" };
+        let made = if self.is_quantized() && manifest.provenance.is_quantized() {
+            "quantized"
+        } else {
+            "converted without loss"
+        };
         let mut text = format!(
             "# {title}\n\n{source}, {made} with qconv: {} at {:.2} bits per weight.",
             size(manifest.language_bytes()),

@@ -261,7 +261,7 @@ impl<'a> Publisher<'a> {
     fn fetch(&self, listing: &Listing, name: &str, start: u64, limit: u64) -> Result<(Vec<u8>, Option<u64>)> {
         let subject = format!("`{name}` of `{}`", self.client.repo);
         let fetch = || {
-            let mut response = listing.pin.get(&self.client, name, start, &subject)?;
+            let mut response = listing.pin.get(&self.client, name, &(start..u64::MAX), &subject)?;
             let Range { start: sent_from, total: length } = Range::of(&response);
             if response.status() == StatusCode::RANGE_NOT_SATISFIABLE {
                 return Ok((Vec::new(), length));

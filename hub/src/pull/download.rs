@@ -13,7 +13,7 @@ use reqwest::blocking::Response;
 
 use crate::cache::{RepoCache, disk_error, remove_file};
 use crate::file::{CHUNK_BYTES, Hasher};
-use crate::http::{Client, header};
+use crate::http::{Client, WHOLE, header};
 use crate::pin::Pin;
 use crate::range::Range;
 use crate::retry::{Failure, retry_notice};
@@ -166,7 +166,7 @@ impl Download<'_> {
     fn transfer(&self, partial: &mut PartialFile, subject: &str) -> Result<(), Failure> {
         self.report(Stage::Downloading, partial.length);
         let offset = if partial.stray_answers < MAX_STRAY_ANSWERS { partial.length } else { 0 };
-        let mut response = self.pin.get(self.client, &self.file.name, offset, subject)?;
+        let mut response = self.pin.get(self.client, &self.file.name, &(offset..WHOLE.end), subject)?;
         self.align(partial, &response)?;
         let may_be_a_slice = offset > 0 && header(&response, "content-range").is_none();
         let mut buffer = vec![0; CHUNK_BYTES];

@@ -1,6 +1,6 @@
 //! What a pull from the hub and a pull from the cache have in common.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::Path;
 use std::sync::atomic::AtomicBool;
@@ -12,7 +12,7 @@ use crate::cache::{RepoCache, disk_error};
 use crate::select::{self, CONFIG, INDEX, INDEX_FILES, SINGLE_WEIGHTS};
 use crate::{HubConfig, HubFile, Progress, RepoId, Snapshot, Stage};
 
-/// Which of a checkpoint's safetensors files to fetch and check.
+/// Which of a model's files of weights to fetch and check.
 #[derive(Clone, Copy)]
 pub enum Weights {
     All,
@@ -48,7 +48,16 @@ impl<'a> PullJob<'a> {
     pub(super) fn snapshot(&self, commit: &str, mut files: Vec<HubFile>) -> Snapshot {
         files.sort_by(|a, b| a.name.cmp(&b.name));
         let folder = self.cache.snapshot(commit);
-        Snapshot { folder, repo: self.repo.clone(), commit: commit.into(), files, missing_bytes: 0 }
+        let repo = self.repo.clone();
+        Snapshot {
+            folder,
+            repo,
+            commit: commit.into(),
+            files,
+            missing_bytes: 0,
+            gguf: None,
+            unfetched: BTreeMap::new(),
+        }
     }
 
     fn unusable(&self) -> String {

@@ -1,10 +1,13 @@
 //! A pull, from the hub or else from the cache.
 
 mod download;
+mod gguf;
 mod job;
 mod offline;
 mod online;
 
+pub(crate) use gguf::files_in;
+pub use gguf::{GgufReader, QuantNeeded};
 use job::PullJob;
 pub use job::Weights;
 use offline::Cached;
@@ -34,7 +37,19 @@ pub fn pull(
     check_config: &dyn Fn(&[u8]) -> Result<()>,
     progress: &dyn Progress,
 ) -> Result<Snapshot> {
-    run(PullJob { model_files, weights, ..PullJob::new(config, repo, progress) }, check_config)
+    run(PullJob { model_files, weights, ..PullJob::new(config, repo, progress) }, Wanted::Folder(check_config))
+}
+
+/// Brings the GGUF model that the repository's [`quant`](RepoId::quant) picks into the cache, with its other parts, its
+/// projector and any MTP head in a file of its own. Of [`Weights::Unfetched`], it reads only the headers.
+pub fn pull_gguf(
+    config: &HubConfig,
+    repo: &RepoId,
+    weights: Weights,
+    reader: GgufReader,
+    progress: &dyn Progress,
+) -> Result<Snapshot> {
+    run(PullJob { weights, ..PullJob::new(config, repo, progress) }, Wanted::Gguf(reader))
 }
 
 /// Brings an artifact into the cache, unless its signature, which is fetched first, is missing or not by `key`.
@@ -42,26 +57,56 @@ pub fn pull(
 /// The files have then passed the hub's hashes. It takes a `Verification` to hold them to the signed ones.
 pub fn pull_signed(config: &HubConfig, repo: &RepoId, key: &PublicKey, progress: &dyn Progress) -> Result<Snapshot> {
     let refuse = |_: &[u8]| bail!("it is a checkpoint, not a signed artifact", hint = "leave out --key");
-    run(PullJob { key: Some(key), ..PullJob::new(config, repo, progress) }, &refuse)
+    run(PullJob { key: Some(key), ..PullJob::new(config, repo, progress) }, Wanted::Folder(&refuse))
 }
 
-fn run(job: PullJob, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot> {
+#[derive(Clone, Copy)]
+enum Wanted<'a> {
+    /// A checkpoint or an artifact, and the check of its `config.json`.
+    Folder(&'a dyn Fn(&[u8]) -> Result<()>),
+    Gguf(GgufReader<'a>),
+}
+
+impl Wanted<'_> {
+    fn looks_complete(self, cached: &Cached) -> bool {
+        match self {
+            Self::Folder(_) => cached.looks_complete(),
+            Self::Gguf(_) => cached.gguf_files().is_ok(),
+        }
+    }
+
+    fn out_of(self, cached: Cached) -> Result<Snapshot> {
+        match self {
+            Self::Folder(check_config) => cached.snapshot(check_config),
+            Self::Gguf(_) => cached.gguf(),
+        }
+    }
+
+    fn through(self, online: Online) -> Result<Snapshot> {
+        match self {
+            Self::Folder(check_config) => online.snapshot(check_config),
+            Self::Gguf(reader) => online.gguf(reader),
+        }
+    }
+}
+
+fn run(job: PullJob, wanted: Wanted) -> Result<Snapshot> {
     let PullJob { config, repo, model_files, progress, .. } = job;
     if let Some(name) = model_files.iter().find(|name| !is_contained(name)) {
         bail!("`{}` is not a path inside a repository", name.escape_debug());
     }
     let cached = Cached::find(&job);
     if config.offline {
-        return cached.context("HF_HUB_OFFLINE is set")?.snapshot(check_config);
+        return wanted.out_of(cached.context("HF_HUB_OFFLINE is set")?);
     }
-    let fallback = cached.ok().filter(Cached::looks_complete);
+    let fallback = cached.ok().filter(|cached| wanted.looks_complete(cached));
     let client = Client::new(config, repo, Access::Read, progress)?;
     let backoff = if fallback.is_some() { Backoff { attempts: 1, ..client.backoff() } } else { client.backoff() };
     let listing = backoff.run(&format!("`{repo}`"), progress, || Listing::fetch(&client, repo.revision()));
     match (listing.and_then(|listing| vetted(listing, &job.cache, progress)), fallback) {
-        (Ok(listing), _) => Online { job: &job, client: &client, listing }.snapshot(check_config),
+        (Ok(listing), _) => wanted.through(Online { job: &job, client: &client, listing }),
         // A commit never changes, so a cached copy is as good as the hub's.
-        (Err(Failure { cause: Cause::BranchMoved, .. }), Some(cached)) => cached.snapshot(check_config),
+        (Err(Failure { cause: Cause::BranchMoved, .. }), Some(cached)) => wanted.out_of(cached),
         (Err(failure), fallback) if failure.is_transient() => {
             let (trouble, hint) = match client.is_repo_found() {
                 true => ("cannot get a listing from", "pull again later, or set HF_ENDPOINT to another hub"),
@@ -72,7 +117,7 @@ fn run(job: PullJob, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snaps
                 bail!("{trouble}, and the cache has no complete copy of `{repo}` that it can check", hint = hint);
             };
             progress.warn(&format!("{trouble}; using the cached `{repo}`, which may be out of date"));
-            cached.snapshot(check_config)
+            wanted.out_of(cached)
         }
         (Err(failure), _) => Err(failure.into()),
     }

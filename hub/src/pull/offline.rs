@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::{fs, slice};
 
-use qconv_error::{Result, bail, ensure, error};
+use qconv_error::{Error, Result, bail, ensure, error};
 use qconv_format::MANIFEST_FILE;
 
 use super::job::{PullJob, Weights};
@@ -14,9 +14,9 @@ use crate::{HubFile, Snapshot, Stage};
 const HINT: &str = "pull it again with the hub reachable and HF_HUB_OFFLINE unset";
 
 pub(super) struct Cached<'a> {
-    job: &'a PullJob<'a>,
-    commit: String,
-    folder: PathBuf,
+    pub job: &'a PullJob<'a>,
+    pub commit: String,
+    pub folder: PathBuf,
 }
 
 impl<'a> Cached<'a> {
@@ -39,6 +39,10 @@ impl<'a> Cached<'a> {
     pub(super) fn snapshot(self, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot> {
         if self.has(MANIFEST_FILE) {
             return Ok(self.job.snapshot(&self.commit, self.verified(self.artifact_files()?)?));
+        }
+        if !self.has(CONFIG) {
+            // With GGUF files, this fails and lists them.
+            self.choose_gguf()?;
         }
         let config = self.file(CONFIG)?;
         self.verify_all(slice::from_ref(&config))?;
@@ -76,10 +80,14 @@ impl<'a> Cached<'a> {
         names.iter().map(|name| self.file(name)).collect()
     }
 
-    fn file(&self, name: &str) -> Result<HubFile> {
+    pub(super) fn lacks(&self, what: &str) -> Error {
+        error!("the cache lacks {what} of `{}`", self.job.repo, hint = HINT)
+    }
+
+    pub(super) fn file(&self, name: &str) -> Result<HubFile> {
         let path = self.folder.join(name);
         let repo = self.job.repo;
-        let size = fs::metadata(&path).map_err(|_| error!("the cache lacks `{name}` of `{repo}`", hint = HINT))?.len();
+        let size = fs::metadata(&path).map_err(|_| self.lacks(&format!("`{name}`")))?.len();
         let Some(hash) = self.job.cache.linked_hash(&self.commit, name) else {
             let folder = self.folder.display();
             bail!(
@@ -98,7 +106,7 @@ impl<'a> Cached<'a> {
         self.verify_all(&files).map(|()| files)
     }
 
-    fn verify_all(&self, files: &[HubFile]) -> Result<()> {
+    pub(super) fn verify_all(&self, files: &[HubFile]) -> Result<()> {
         self.job.for_each(files, &|file, _| {
             self.verify(file, &|bytes| self.job.progress.update(&file.name, Stage::Checking, bytes, file.size))
         })

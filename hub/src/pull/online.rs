@@ -10,7 +10,7 @@ use super::download::Download;
 use super::job::{PullJob, Weights};
 use crate::http::Client;
 use crate::listing::Listing;
-use crate::select::{self, CONFIG, INDEX, INDEX_FILES};
+use crate::select::{self, CONFIG, INDEX, INDEX_FILES, SINGLE_WEIGHTS};
 use crate::{HubFile, Snapshot};
 
 /// The config, the index and an artifact's manifest are read into memory whole.
@@ -27,6 +27,10 @@ impl Online<'_> {
         let folder = self.job.cache.snapshot(&self.listing.pin.commit);
         if self.listing.has(MANIFEST_FILE) {
             return self.artifact(&folder);
+        }
+        if !self.listing.has(INDEX) && !self.listing.has(SINGLE_WEIGHTS) {
+            // With GGUF files, this fails and lists them.
+            self.choose_gguf()?;
         }
         select::ensure_checkpoint(self.job.repo, self.listing.names())?;
         let config = self.fetch_json(CONFIG)?;
@@ -52,7 +56,7 @@ impl Online<'_> {
     }
 
     /// Fetches the rest, after the files that said what it is.
-    fn finish(&self, first: Vec<HubFile>, small: Vec<HubFile>, weights: Vec<HubFile>) -> Result<Snapshot> {
+    pub(super) fn finish(&self, first: Vec<HubFile>, small: Vec<HubFile>, weights: Vec<HubFile>) -> Result<Snapshot> {
         let PullJob { repo, cache, progress, .. } = self.job;
         let commit = &self.listing.pin.commit;
         if let Weights::Unfetched = self.job.weights {
@@ -107,7 +111,7 @@ impl Online<'_> {
         self.listing.file(name)?.ok_or(lacking.into())
     }
 
-    fn missing_bytes<'f>(&self, files: impl Iterator<Item = &'f HubFile>) -> u64 {
+    pub(super) fn missing_bytes<'f>(&self, files: impl Iterator<Item = &'f HubFile>) -> u64 {
         files.map(|file| self.job.cache.missing_bytes(&self.listing.pin.commit, file)).fold(0, u64::saturating_add)
     }
 

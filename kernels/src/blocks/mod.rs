@@ -166,7 +166,10 @@ pub(crate) fn decode_into(dtype: DType, bytes: &[u8], values: &mut [f32]) {
             }
         }
         Encoding::F16 => {
-            values.iter_mut().zip(bytes.as_chunks().0).for_each(|(value, &bytes)| *value = f16::from_le_bytes(bytes).into());
+            values
+                .iter_mut()
+                .zip(bytes.as_chunks().0)
+                .for_each(|(value, &bytes)| *value = f16::from_le_bytes(bytes).into());
         }
         Encoding::Codebook(layout) => {
             let blocks = bytes.chunks_exact(dtype.block_bytes()).zip(values.chunks_exact_mut(dtype.block_len()));
@@ -209,6 +212,22 @@ pub fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
         Encoding::F16 => values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
         Encoding::Grid(_) | Encoding::Codebook(_) => panic!("{dtype} is not a float type"),
     }
+}
+
+/// Rounds whole blocks to the nearest `q8_0` codes, with each block's largest value at 127, as llama.cpp does.
+pub fn round_q8_0(values: &[f32]) -> Vec<u8> {
+    let mut bytes = vec![0; DType::Q8_0.row_bytes(values.len())];
+    for (block, values) in bytes.as_chunks_mut::<34>().0.iter_mut().zip(values.as_chunks::<32>().0) {
+        // The bits of magnitudes are ordered as they are, and unlike floats they are compared in vectors.
+        let d = f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits()))) / 127.0;
+        let inverse = if d > 0.0 { 1.0 / d } else { 0.0 };
+        block[..2].copy_from_slice(&f16::from_f32(d).to_le_bytes());
+        for (code, value) in block[2..].iter_mut().zip(values) {
+            // `round`, without its call into the C library.
+            *code = (value * inverse + 0.5f32.next_down().copysign(*value)) as i8 as u8;
+        }
+    }
+    bytes
 }
 
 /// Gives one block about these float scales, which makes weights of a known size out of any bytes.

@@ -10,7 +10,7 @@ use super::gemm::{Update, View, ViewMut};
 use super::panels::Panels;
 use super::pool::Disjoint;
 use super::simd::{LANES, Portable, ROUNDER, Simd, dispatch, unrolled};
-use super::tile::{self, BF16, F32, F16, Line, STEP_BYTES, TILE_PANELS};
+use super::tile::{self, BF16, F16, F32, Line, STEP_BYTES, TILE_PANELS};
 use crate::Encoding;
 
 /// With fewer rows or terms, rounding costs more than it saves.

@@ -28,13 +28,7 @@ const BUCKETS: usize = 4;
 pub fn record(device: Arc<dyn Inference>, source: &dyn TensorSource, progress: impl Fn(usize)) -> Result<Fingerprint> {
     let architecture = source.architecture();
     let sequences = [fixed_tokens(source)];
-    let mut record = Fingerprint {
-        tokens: sequences[0].clone(),
-        layers: Vec::new(),
-        logits: Vec::new(),
-        mtp_layer: None,
-        mtp_logits: Vec::new(),
-    };
+    let mut record = Fingerprint { tokens: sequences[0].clone(), ..Fingerprint::default() };
     let mut stream = None;
     for section in streaming::language_sections(architecture) {
         let loaded = LoadedSection::load(device.clone(), source, section, Precision::Reduced)?;

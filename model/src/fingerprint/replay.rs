@@ -192,7 +192,7 @@ fn fits(recorded: &Fingerprint, architecture: &Architecture) -> bool {
         && known(&recorded.tokens)
         && recorded.layers.len() == architecture.layers.len()
         && recorded.layers.iter().all(|layer| layer_fits(layer, architecture.feed_forward, length))
-        // A head that is not loaded is not replayed.
-        && (architecture.mtp.is_none() || recorded.mtp_layer.as_ref().is_some_and(head_fits))
+        // A head that is not loaded is not replayed, and one from another model has no record.
+        && (architecture.mtp.is_none() || recorded.mtp_layer.as_ref().is_none_or(head_fits))
         && recorded.logits.iter().chain(&recorded.mtp_logits).all(|top| known(&top.tokens))
 }

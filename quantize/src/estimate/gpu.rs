@@ -37,6 +37,9 @@ impl GpuBytes {
     pub fn to_quantize(source: &dyn TensorSource, recipe: &Recipe) -> Result<Self> {
         let estimator = Estimator::new(source, recipe);
         let budget = checked_budget(source, recipe)?;
+        if recipe.rounds_to_nearest() {
+            return Ok(Self::to_evaluate(source, source));
+        }
         let mut lead = estimator.head();
         let mut helper = 0;
         for section in language_sections(source.architecture()) {

@@ -22,15 +22,14 @@ pub(crate) struct HostBytes {
 }
 
 impl HostBytes {
-    pub fn to_convert(job: &Job) -> Self {
-        let source = &*job.source;
-        let artifact = source.architecture().tensors().iter().map(|spec| spec.bytes(source.dtype(spec)) as u64).sum();
-        Self { memory: forward_memory(source.architecture(), job.is_on_gpu()), disk: still_to_write(job, artifact, 0) }
+    pub fn to_copy(job: &Job, model: &dyn TensorSource) -> Self {
+        let artifact = model.architecture().tensors().iter().map(|spec| spec.bytes(model.dtype(spec)) as u64).sum();
+        Self { memory: forward_memory(model, job.is_on_gpu()), disk: still_to_write(job, artifact, 0) }
     }
 
     pub fn to_calibrate(job: &Job, setup: &Setup) -> Result<Self> {
         let activations = Activations::new(job.source.architecture(), setup, Effort::Fast);
-        let memory = forward_memory(job.source.architecture(), job.is_on_gpu()) + activations.held as u64;
+        let memory = forward_memory(&*job.source, job.is_on_gpu()) + activations.held as u64;
         Ok(Self { memory, disk: still_to_write(job, activations.on_disk as u64, saved_work(job, setup)?) })
     }
 
@@ -41,7 +40,7 @@ impl HostBytes {
         let hidden = architecture.hidden_size;
         let widest = widest(architecture);
         let stays_narrow = |spec: &TensorSpec| effort == Effort::Fast || spec.weight_shape().experts > 1;
-        let dtype = |spec: &TensorSpec| if stays_narrow(spec) { DType::Bf16 } else { DType::F32 };
+        let dtype = |spec: &TensorSpec| if stays_narrow(spec) { job.source.dtype(spec) } else { DType::F32 };
         let weights = layer_bytes(architecture, job.is_on_gpu(), dtype);
         let statistics = if effort == Effort::Fast || job.is_on_gpu() { 0 } else { 4 * widest * (2 * widest + hidden) };
         let longest = setup.sequences.iter().map(Vec::len).max().unwrap_or(0);
@@ -63,8 +62,7 @@ impl HostBytes {
 
 /// Refuses an evaluation of `base` for whose largest layer there is no memory.
 pub fn require_room_to_evaluate(device: &dyn Device, base: &dyn TensorSource, memory: Option<u64>) -> Result<()> {
-    Free { memory, disk: None }
-        .require_memory(forward_memory(base.architecture(), device.memory().is_some()), ONE_LAYER_HINT)
+    Free { memory, disk: None }.require_memory(forward_memory(base, device.memory().is_some()), ONE_LAYER_HINT)
 }
 
 pub(super) fn vision_bytes(source: &dyn TensorSource) -> u64 {
@@ -73,8 +71,8 @@ pub(super) fn vision_bytes(source: &dyn TensorSource) -> u64 {
 }
 
 /// The least with which tokens pass through a model.
-fn forward_memory(architecture: &Architecture, is_on_gpu: bool) -> u64 {
-    layer_bytes(architecture, is_on_gpu, |_| DType::Bf16) as u64
+fn forward_memory(model: &dyn TensorSource, is_on_gpu: bool) -> u64 {
+    layer_bytes(model.architecture(), is_on_gpu, |spec| model.dtype(spec)) as u64
 }
 
 /// The largest layer, and one of its matrices on the way there. A GPU takes the layer off the host.

@@ -12,8 +12,9 @@ use qconv_kernels::DType;
 use qconv_model::streaming::language_sections;
 use serde::Serialize;
 
-use crate::allocation::probe_tokens;
+use crate::allocation::{Budget, probe_tokens};
 use crate::forward::Input;
+use crate::nearest::Nearest;
 use crate::setup::{Setup, count, existing};
 use crate::tensors::{host_section, matrices};
 use crate::text::ScoredText;
@@ -79,6 +80,9 @@ const GPU: Rates = Rates {
     values_moved: 400e6,
 };
 
+/// Weights that a core reads, rounds to nearest, hashes and writes in a second.
+const WEIGHTS_COPIED: f64 = 80e6;
+
 impl ResourceEstimate {
     /// About how long the job takes on its GPUs, or else on a processor with this many threads.
     pub fn time(&self, threads: usize) -> Duration {
@@ -91,10 +95,6 @@ impl ResourceEstimate {
         let architecture = source.architecture();
         let budget = &setup.budget;
         let effort = job.recipe.effort;
-        let mut types = BTreeMap::new();
-        if budget.open.is_empty() {
-            budget.settled.values().for_each(|choice| *types.entry(choice.dtype).or_default() += 1);
-        }
         let needs = HostBytes::to_quantize(job, setup)?;
         let evaluated = count(&ScoredText::held_out(source, job.recipe.evaluation_chunks)?.sequences);
         let specs = language_sections(architecture).into_iter().flat_map(|section| matrices(architecture, section));
@@ -107,7 +107,7 @@ impl ResourceEstimate {
             language_bytes: budget.bytes,
             vision_bytes: vision_bytes(source),
             bits_per_weight: budget.bits(budget.bytes),
-            types,
+            types: type_counts(budget),
             calibration_tokens: setup.calibration.tokens,
             tokens_per_column: setup.calibration.tokens_per_column,
             memory_bytes: needs.memory,
@@ -119,6 +119,41 @@ impl ResourceEstimate {
             gpu_seconds: job.is_on_gpu().then(|| time(GPU, devices)),
         })
     }
+
+    pub(crate) fn without_calibration(job: &Job, model: &Nearest) -> Result<Self> {
+        let source = &*job.source;
+        let budget = &model.budget;
+        let needs = HostBytes::to_copy(job, model);
+        let held_out =
+            job.recipe.evaluation_chunks.map(|chunks| ScoredText::held_out(source, Some(chunks))).transpose()?;
+        let products = held_out.map_or(0, |text| count(&text.sequences)) as f64 * budget.weights as f64;
+        let time = |rates: Rates| {
+            budget.weights as f64 / WEIGHTS_COPIED + products / rates.float_products + products / rates.block_products
+        };
+        Ok(Self {
+            language_bytes: budget.bytes,
+            vision_bytes: vision_bytes(source),
+            bits_per_weight: budget.bits(budget.bytes),
+            types: type_counts(budget),
+            calibration_tokens: 0,
+            tokens_per_column: 0.0,
+            memory_bytes: needs.memory,
+            disk_bytes: needs.disk,
+            core_seconds: time(CORE),
+            already_there: existing(job, &model.provenance, None)?.is_some(),
+            warnings: budget.warnings.clone(),
+            gpu_bytes: GpuBytes::to_quantize(source, &job.recipe)?.lead as u64,
+            gpu_seconds: job.is_on_gpu().then(|| time(GPU)),
+        })
+    }
+}
+
+fn type_counts(budget: &Budget) -> BTreeMap<DType, usize> {
+    let mut types = BTreeMap::new();
+    if budget.open.is_empty() {
+        budget.settled.values().for_each(|choice| *types.entry(choice.dtype).or_default() += 1);
+    }
+    types
 }
 
 /// Times one job on one kind of device.

@@ -78,7 +78,7 @@ fn a_change_stops_every_other_reader_of_every_kind_of_source() {
             Arc::new(Artifact::open(&made.job.destination).unwrap()),
             made.job.destination.join("qconv-00001-of-00001.safetensors"),
         ),
-        (Arc::new(GgufModel::open(&gguf, made.job.source.clone()).unwrap()), gguf),
+        (Arc::new(GgufModel::open(&gguf, &Default::default()).unwrap()), gguf),
     ];
     for (source, path) in sources {
         cut(writer(&path));

@@ -4,10 +4,9 @@ use std::any::Any;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use qconv_convert::Outline;
 use qconv_cuda::{Compiler, Cuda, LinkReport, Program};
 use qconv_error::{Error, Result, ensure, error, invalid};
-use qconv_format::{Architecture, TensorSource};
+use qconv_format::Architecture;
 use qconv_kernels::KvType;
 use qconv_kernels::vision::MAX_HEAD_SIZE;
 use rayon::prelude::*;
@@ -94,15 +93,13 @@ impl BackendDevice for Cuda {
 /// `models` in these folders need. Gives the folder that it wrote to, and the programs' names.
 pub fn compile_kernels(
     capability: u32,
-    models: &[PathBuf],
+    models: &[Architecture],
     only: &[String],
     output: Option<PathBuf>,
 ) -> Result<(PathBuf, Vec<String>)> {
     let mut programs = [Program::usual(), programs_of_checks()].concat();
     programs.extend(Shape::ALL.iter().flat_map(|shape| programs_of_model(&shape.architecture(None))));
-    for folder in models {
-        programs.extend(programs_of_model(Outline::open_any(folder)?.architecture()));
-    }
+    programs.extend(models.iter().flat_map(programs_of_model));
     programs.sort_by_cached_key(Program::to_string);
     programs.dedup();
     programs.retain(|program| is_picked(&program.to_string(), only));

@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use qconv_convert::{mmproj_path, parse_config};
+use qconv_convert::{GgufModel, mmproj_path, parse_config};
 use qconv_error::{Error, Result, ensure, error, invalid};
 use qconv_format::lock::is_locked;
 use qconv_format::{
@@ -18,7 +18,7 @@ use qconv_quantize::WORK_SUFFIX;
 use serde::Serialize;
 
 use crate::spelling::did_you_mean;
-pub use records::{Scratch, kept_api_key, record_output};
+pub use records::{Scratch, kept_api_key, record_output, save};
 
 /// The folder of qconv's own state and default outputs.
 pub fn home() -> Result<PathBuf> {
@@ -160,9 +160,11 @@ fn downloads() -> Result<Vec<Item>> {
         Artifact::is_artifact(snapshot)
             || fs::read(snapshot.join("config.json")).is_ok_and(|config| parse_config(&config).is_ok())
     };
+    let has_our_gguf =
+        |repo: &CachedRepo| repo.gguf_files().iter().chain(&repo.partial_files()).any(|file| GgufModel::is_known(file));
     let mut items = Vec::new();
     let all = CachedRepo::all(&HubConfig::from_env()?);
-    for repo in all.into_iter().filter(|repo| repo.snapshots().iter().any(is_ours)) {
+    for repo in all.into_iter().filter(|repo| repo.snapshots().iter().any(is_ours) || has_our_gguf(repo)) {
         let name = repo.repo.full_name();
         let folder = repo.folder();
         let partial = repo.partial_files();

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use qconv_error::{Result, ensure, error};
 use qconv_format::hash_bytes;
 use qconv_format::lock::{open_for_update, try_lock};
+use serde::Serialize;
 
 use super::{entries, home};
 
@@ -45,6 +46,16 @@ pub(super) fn outputs() -> Vec<PathBuf> {
         path.canonicalize().ok().or_else(|| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?)))
     };
     home().map(|home| entries(&home.join(OUTPUTS_FOLDER)).filter_map(read).collect()).unwrap_or_default()
+}
+
+/// Replaces a JSON file under the home, whole or not at all.
+pub fn save(name: &str, value: &impl Serialize) -> Result<()> {
+    let path = home()?.join(name);
+    let folder = path.parent().unwrap_or(&path);
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(&serde_json::to_vec(value)?)?;
+    Ok(file.persist(&path).map(drop)?)
 }
 
 /// An empty folder for the files that a publish adds. It goes when this is dropped, or with the next like publish.

@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fs;
-use std::sync::Arc;
 
 use anyhow::Result;
 use qconv_convert::gguf::{Gguf, Metadata, TensorInfo, Value, Writer};
@@ -41,7 +40,9 @@ fn open(edit: impl FnOnce(&mut Metadata, &mut Tensors), damage: impl FnOnce(&mut
     let mut bytes = fs::read(&path)?;
     damage(&mut bytes);
     fs::write(&path, bytes)?;
-    GgufModel::open(&path, Arc::new(Model::new(tiny_moe())))
+    let model = GgufModel::open(&path, &Default::default())?;
+    model.check_made_from(&Model::new(tiny_moe()))?;
+    Ok(model)
 }
 
 fn merge(tensors: &mut Tensors, layer: usize, names: &[&str], merged: &str) {

@@ -1,0 +1,69 @@
+//! Models with one thing changed, so that a GGUF file can be quantized and measured as a checkpoint is.
+
+use std::borrow::Cow;
+use std::ops::Range;
+use std::sync::Arc;
+
+use qconv_error::Result;
+use qconv_format::{Architecture, Section, TensorSource, TensorSpec};
+use qconv_kernels::{DType, blocks};
+
+/// A model whose language tensors in `f16` and `q8_0` are read as `f32`, which is exact, and which scaling keeps so.
+pub struct Widened {
+    pub model: Arc<dyn TensorSource>,
+    /// Leaves all but the MTP head as it is.
+    pub only_head: bool,
+}
+
+impl TensorSource for Widened {
+    fn architecture(&self) -> &Architecture {
+        self.model.architecture()
+    }
+
+    fn dtype(&self, spec: &TensorSpec) -> DType {
+        let is_meant = if self.only_head { spec.section == Section::Mtp } else { spec.section != Section::Vision };
+        match self.model.dtype(spec) {
+            DType::F16 | DType::Q8_0 if is_meant => DType::F32,
+            stored => stored,
+        }
+    }
+
+    fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        if self.dtype(spec) == self.model.dtype(spec) {
+            return self.model.read_rows(spec, rows);
+        }
+        Ok(blocks::encode_f32(&self.read_rows_f32(spec, rows)?).into())
+    }
+
+    fn read_rows_f32(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Vec<f32>> {
+        self.model.read_rows_f32(spec, rows)
+    }
+
+    fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        self.model.file(name)
+    }
+}
+
+/// The weights of one model with the tokenizer and the other small files of another.
+pub struct WithTextOf<'a> {
+    pub weights: &'a dyn TensorSource,
+    pub text: &'a dyn TensorSource,
+}
+
+impl TensorSource for WithTextOf<'_> {
+    fn architecture(&self) -> &Architecture {
+        self.weights.architecture()
+    }
+
+    fn dtype(&self, spec: &TensorSpec) -> DType {
+        self.weights.dtype(spec)
+    }
+
+    fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        self.weights.read_rows(spec, rows)
+    }
+
+    fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        self.text.file(name)
+    }
+}

@@ -1,0 +1,241 @@
+//! Which GGUF files of a folder or a repository make up one model, going by the names that llama.cpp's tools give.
+
+use std::collections::BTreeSet;
+
+/// A vision tower in the first of these loses nothing, and is the smallest that does.
+const PROJECTOR_TYPES: [&str; 3] = ["BF16", "F16", "F32"];
+
+/// The files of one model, by name or by path.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct GgufFiles<T> {
+    /// The model's own file, or the parts that it is split into.
+    pub parts: Vec<T>,
+    /// The vision tower, which llama.cpp calls mmproj.
+    pub projector: Option<T>,
+    /// An MTP head in a file of its own.
+    pub mtp_head: Option<T>,
+}
+
+impl<T> GgufFiles<T> {
+    pub fn companions(&self) -> impl Iterator<Item = &T> {
+        self.projector.iter().chain(&self.mtp_head)
+    }
+
+    pub fn holding_mtp_head(&self) -> &T {
+        self.mtp_head.as_ref().unwrap_or(&self.parts[0])
+    }
+
+    pub fn map<U>(&self, change: impl Fn(&T) -> U) -> GgufFiles<U> {
+        let [projector, mtp_head] = [&self.projector, &self.mtp_head].map(|file| file.as_ref().map(&change));
+        GgufFiles { parts: self.parts.iter().map(change).collect(), projector, mtp_head }
+    }
+}
+
+/// The first bytes of a file that has not been fetched.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct FileStart {
+    pub bytes: Vec<u8>,
+    /// Of the whole file.
+    pub size: u64,
+}
+
+fn without_extension(name: &str) -> Option<&str> {
+    name.rsplit_once('.').filter(|(_, extension)| extension.eq_ignore_ascii_case("gguf")).map(|(rest, _)| rest)
+}
+
+pub fn is_gguf_name(name: &str) -> bool {
+    without_extension(name).is_some()
+}
+
+/// What comes before `-00002-of-00003.gguf`, and the number of parts.
+fn split(name: &str) -> Option<(&str, u16)> {
+    let (rest, count) = name.strip_suffix(".gguf")?.rsplit_once("-of-")?;
+    let (whole, number) = rest.rsplit_once('-')?;
+    let parse = |digits: &str| digits.parse::<u16>().ok().filter(|&value| digits.len() == 5 && value > 0);
+    Some((whole, parse(number).and(parse(count))?))
+}
+
+/// The names of all parts, given that of any. A file that is not split is its only part.
+pub fn gguf_parts(name: &str) -> Vec<String> {
+    let Some((whole, count)) = split(name) else { return vec![name.to_owned()] };
+    (1..=count).map(|number| format!("{whole}-{number:05}-of-{count:05}.gguf")).collect()
+}
+
+/// A file's name without its folder, its part's number and its extension.
+pub fn gguf_title(name: &str) -> &str {
+    let whole = split(name).map(|(whole, _)| whole).or(without_extension(name)).unwrap_or(name);
+    whole.rsplit('/').next().unwrap_or(whole)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Model,
+    Projector,
+    MtpHead,
+    Imatrix,
+}
+
+struct Entry {
+    /// Of its first part.
+    name: String,
+    kind: Kind,
+    /// Such as `UD-Q4_K_XL`, in capitals.
+    quant: Option<String>,
+    /// The other words of its name, which are alike for all files of one model.
+    stem: Vec<String>,
+}
+
+fn is_quant(word: &str) -> bool {
+    let after_family = ["Q", "IQ", "TQ", "F", "BF", "FP", "MXFP", "NVFP"].map(|family| word.strip_prefix(family));
+    after_family.into_iter().flatten().any(|rest| rest.starts_with(|next: char| next.is_ascii_digit()))
+}
+
+impl Entry {
+    fn new(name: String) -> Self {
+        let mut stem: Vec<String> = gguf_title(&name).split(['-', '.']).map(str::to_ascii_uppercase).collect();
+        let mut quant = None;
+        if let Some(last) = stem.iter().rposition(|word| is_quant(word)) {
+            let first = last - usize::from(stem[..last].last().is_some_and(|word| word == "UD"));
+            quant = Some(Vec::from_iter(stem.drain(first..=last)).join("-"));
+        }
+        let kind = if stem.iter().any(|word| word.contains("MMPROJ")) {
+            stem.retain(|word| !word.contains("MMPROJ"));
+            Kind::Projector
+        } else if stem.first().is_some_and(|word| word == "MTP") {
+            stem.remove(0);
+            Kind::MtpHead
+        } else if quant.is_none() && stem.iter().any(|word| word.contains("IMATRIX")) {
+            Kind::Imatrix
+        } else {
+            Kind::Model
+        };
+        Self { name, kind, quant, stem }
+    }
+
+    /// Whether its name says nothing of a model, as `mmproj-F16.gguf` and `mmproj-model-f16.gguf` do.
+    fn is_anonymous(&self) -> bool {
+        self.stem.iter().all(|word| word == "MODEL")
+    }
+}
+
+/// The GGUF files among some names, which have `/` between folders.
+pub struct GgufListing(Vec<Entry>);
+
+impl GgufListing {
+    pub fn new<'a>(names: impl IntoIterator<Item = &'a str>) -> Self {
+        let first_part = |name: &str| gguf_parts(name).swap_remove(0);
+        let firsts = BTreeSet::from_iter(names.into_iter().filter(|name| is_gguf_name(name)).map(first_part));
+        Self(firsts.into_iter().map(Entry::new).collect())
+    }
+
+    fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &Entry> + Clone {
+        self.0.iter().filter(move |entry| entry.kind == kind)
+    }
+
+    /// For each model, the shortest text by which [`find`](Self::find) finds it, and the name of its first part.
+    pub fn models(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.of_kind(Kind::Model).map(|entry| {
+            let quant = entry.quant.as_deref().filter(|quant| self.find(quant) == Some(&entry.name));
+            (quant.unwrap_or(&entry.name), entry.name.as_str())
+        })
+    }
+
+    /// The first part of the one file that `text` means: its name, its quant, or the end of its name, in any case.
+    pub fn find(&self, text: &str) -> Option<&str> {
+        let text = text.to_ascii_uppercase();
+        let is_named = |entry: &Entry| gguf_parts(&entry.name).iter().any(|part| part.eq_ignore_ascii_case(&text));
+        let has_quant = |entry: &Entry| entry.kind == Kind::Model && entry.quant.as_ref() == Some(&text);
+        let ends_so = |entry: &Entry| {
+            let title = gguf_title(&entry.name).to_ascii_uppercase();
+            let before = title.strip_suffix(&text).filter(|_| entry.kind == Kind::Model);
+            before.is_some_and(|before| before.is_empty() || before.ends_with(['-', '.', '_']))
+        };
+        let tests: [&dyn Fn(&Entry) -> bool; 3] = [&is_named, &has_quant, &ends_so];
+        let passing = tests.map(|test| Vec::from_iter(self.0.iter().filter(|entry| test(entry))));
+        match passing.iter().find(|entries| !entries.is_empty())?[..] {
+            [only] => Some(&only.name),
+            _ => None,
+        }
+    }
+
+    /// The files that go with the model `name`.
+    ///
+    /// Another model's tower or head can fit this one and still be wrong. So unless the listing is known to be about
+    /// one model, as a repository is, a companion must have the model's name, or be beside no other model.
+    pub fn files_of(&self, name: &str, is_one_model: bool) -> GgufFiles<String> {
+        let parts = gguf_parts(name);
+        let model = Entry::new(parts[0].clone());
+        let is_alone = self.of_kind(Kind::Model).all(|other| other.stem == model.stem);
+        let companion = |kind, types: &[&str]| {
+            let belongs = |entry: &&Entry| match (is_one_model, entry.is_anonymous()) {
+                _ if entry.stem == model.stem => true,
+                (true, true) => true,
+                (true, false) | (false, true) => is_alone,
+                (false, false) => false,
+            };
+            let rank = |entry: &&Entry| {
+                let place = types.iter().position(|&quant| entry.quant.as_deref() == Some(quant));
+                (entry.stem != model.stem, place.unwrap_or(types.len()), entry.quant != model.quant)
+            };
+            let best = self.of_kind(kind).filter(belongs).min_by_key(rank);
+            best.filter(|_| model.kind == Kind::Model).map(|entry| entry.name.clone())
+        };
+        let head_types = [model.quant.as_deref().unwrap_or_default(), "Q8_0"];
+        let projector = companion(Kind::Projector, &PROJECTOR_TYPES);
+        GgufFiles { parts, projector, mtp_head: companion(Kind::MtpHead, &head_types) }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const UNSLOTH: [&str; 12] = [
+        "README.md",
+        "BF16/Q-35B-A3B-BF16-00001-of-00002.gguf",
+        "BF16/Q-35B-A3B-BF16-00002-of-00002.gguf",
+        "Q-35B-A3B-MXFP4_MOE.gguf",
+        "Q-35B-A3B-Q4_K_M.gguf",
+        "Q-35B-A3B-UD-Q4_K_M.gguf",
+        "Q-35B-A3B-UD-IQ4_NL.gguf",
+        "Q-35B-A3B-UD-IQ4_NL_XL.gguf",
+        "imatrix_unsloth.gguf",
+        "mmproj-BF16.gguf",
+        "mmproj-F16.gguf",
+        "mmproj-F32.gguf",
+    ];
+
+    #[test]
+    fn a_quant_means_one_file_or_none() {
+        let listing = GgufListing::new(UNSLOTH);
+        let quants = Vec::from_iter(listing.models().map(|(quant, _)| quant));
+        assert_eq!(quants, ["BF16", "MXFP4_MOE", "Q4_K_M", "UD-IQ4_NL", "UD-IQ4_NL_XL", "UD-Q4_K_M"]);
+        for (text, found) in [("bf16", 1), ("Q4_K_M", 4), ("ud-q4_k_m", 5), ("IQ4_NL", 6), (UNSLOTH[2], 1)] {
+            assert_eq!(listing.find(text), Some(UNSLOTH[found]), "{text}");
+        }
+        assert_eq!(["F16", "Q4_K", "K_M", ""].map(|text| listing.find(text)), [None; 4]);
+        let files = listing.files_of(UNSLOTH[2], true);
+        assert_eq!(
+            (files.parts, files.projector),
+            (vec![UNSLOTH[1].into(), UNSLOTH[2].into()], Some(UNSLOTH[9].into()))
+        );
+
+        let twins = GgufListing::new(["a-Q8_0.gguf", "b-Q8_0.gguf", "c_q4_0.GGUF"]);
+        assert!(twins.models().all(|(text, name)| text == name) && twins.find("Q8_0").is_none());
+        assert_eq!(twins.find("Q4_0"), Some("c_q4_0.GGUF"));
+    }
+
+    #[test]
+    fn a_folder_lends_no_model_the_tower_or_head_of_another() {
+        let companions = |names: &[&str]| {
+            let files = GgufListing::new(names.iter().copied()).files_of(names[0], false);
+            Vec::from_iter(files.companions().cloned()).join(" ")
+        };
+        assert_eq!(companions(&["a-Q4_0.gguf", "a-Q8_0.gguf", "mmproj-F16.gguf"]), "mmproj-F16.gguf");
+        assert_eq!(companions(&["a-Q4_0.gguf", "b-Q8_0.gguf", "mmproj-F16.gguf"]), "");
+        assert_eq!(companions(&["a-Q4_0.gguf", "mmproj-b-F16.gguf", "mtp-b-Q8_0.gguf"]), "");
+        assert_eq!(companions(&["a.gguf", "b.gguf", "mmproj-a.gguf", "mmproj-b.gguf"]), "mmproj-a.gguf");
+        let named = ["a.Q4_0.gguf", "b.gguf", "a.mmproj-Q8_0.gguf", "mtp-a-F16.gguf", "mtp-a-Q8_0.gguf"];
+        assert_eq!(companions(&named), "a.mmproj-Q8_0.gguf mtp-a-Q8_0.gguf");
+    }
+}

@@ -1,0 +1,170 @@
+//! One GGUF model of a repository, from the hub or from the cache.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+use std::{fmt, fs};
+
+use qconv_error::{Result, bail, error};
+use qconv_format::{FileStart, GgufFiles, GgufListing, gguf_parts};
+
+use super::job::Weights;
+use super::offline::Cached;
+use super::online::Online;
+use crate::file::is_contained;
+use crate::range::Range;
+use crate::retry::Failure;
+use crate::{HubFile, RepoId, Snapshot};
+
+/// A header does not say how long it is, so ever more is asked for. Qwen3.5's has 11 MB, nearly all of it tokenizer.
+const HEADER_LENGTHS: [u64; 5] = [1 << 18, 1 << 20, 1 << 22, 1 << 24, 1 << 28];
+
+/// What a pull needs to know of GGUF's contents.
+#[derive(Clone, Copy)]
+pub struct GgufReader<'a> {
+    /// Whether these first bytes of a file end inside its header.
+    pub is_cut: fn(&[u8]) -> bool,
+    /// Gets a snapshot with only the headers, before any weights are fetched. Its error ends the pull.
+    pub check: &'a dyn Fn(&Snapshot) -> Result<()>,
+}
+
+/// The error for a repository of GGUF files, if its name does not pick one of them.
+#[derive(Debug)]
+pub struct QuantNeeded {
+    pub repo: RepoId,
+    /// What picks each model, and its bytes, smallest first. Never empty.
+    pub quants: Vec<(String, u64)>,
+}
+
+impl QuantNeeded {
+    /// `None` if the listing has no model.
+    fn new(repo: &RepoId, listing: &GgufListing, size: impl Fn(&str) -> Option<u64>) -> Option<Self> {
+        let bytes = |first: &str| gguf_parts(first).iter().filter_map(|part| size(part)).fold(0, u64::saturating_add);
+        let mut quants = Vec::from_iter(listing.models().map(|(quant, first)| (quant.to_owned(), bytes(first))));
+        quants.sort_by_key(|(_, bytes)| *bytes);
+        (!quants.is_empty()).then(|| Self { repo: repo.clone(), quants })
+    }
+}
+
+impl fmt::Display for QuantNeeded {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let repo = self.repo.with_quant(None);
+        match self.repo.quant() {
+            Some(quant) => write!(formatter, "`{quant}` does not pick one of the GGUF files of `{repo}`"),
+            None => write!(formatter, "`{repo}` holds GGUF files, and none of them was named"),
+        }
+    }
+}
+
+impl std::error::Error for QuantNeeded {}
+
+/// The files that the repository's name picks. `None` if it has no GGUF model.
+fn choose<'a>(
+    repo: &RepoId,
+    names: impl Iterator<Item = &'a str>,
+    size: impl Fn(&str) -> Option<u64>,
+) -> Result<Option<GgufFiles<String>>> {
+    let listing = GgufListing::new(names.filter(|name| is_contained(name)));
+    match repo.quant().and_then(|quant| listing.find(quant)) {
+        Some(first) => Ok(Some(listing.files_of(first, true))),
+        None => QuantNeeded::new(repo, &listing, size).map_or(Ok(None), |needed| Err(needed.into())),
+    }
+}
+
+impl Online<'_> {
+    pub(super) fn choose_gguf(&self) -> Result<Option<GgufFiles<String>>> {
+        choose(self.job.repo, self.listing.names(), |name| self.listing.size(name))
+    }
+
+    pub(super) fn gguf(self, reader: GgufReader) -> Result<Snapshot> {
+        let repo = self.job.repo;
+        let Some(names) = self.choose_gguf()? else {
+            bail!("`{}` has no GGUF model", repo.with_quant(None), hint = "leave out the `:` and what follows it");
+        };
+        let listed = |name: &String| {
+            let hint = "the upload may be unfinished; try again later, or try another revision";
+            self.listing.file(name)?.ok_or_else(|| error!("`{repo}` lacks its part `{name}`", hint = hint).into())
+        };
+        let parts = names.parts.iter().map(listed).collect::<Result<Vec<_>>>()?;
+        let companions = names.companions().map(listed).collect::<Result<Vec<_>>>()?;
+        let all = || parts.iter().chain(&companions);
+
+        let missing_bytes = self.missing_bytes(all());
+        let is_outline = matches!(self.job.weights, Weights::Unfetched);
+        let mut outline = Snapshot { missing_bytes, ..self.job.snapshot(&self.listing.pin.commit, Vec::new()) };
+        outline.gguf = Some(names.map(|name| outline.folder.join(name)));
+        if is_outline || missing_bytes > 0 {
+            let is_absent = |file: &&HubFile| {
+                outline.folder.join(&file.name).metadata().ok().is_none_or(|found| found.len() != file.size)
+            };
+            let start = |file: &HubFile| Ok((outline.folder.join(&file.name), self.start_of(file, reader.is_cut)?));
+            outline.unfetched = all().filter(is_absent).map(start).collect::<Result<_>>()?;
+            (reader.check)(&outline)?;
+        }
+        if is_outline {
+            return Ok(outline);
+        }
+        Ok(Snapshot { gguf: outline.gguf, ..self.finish(Vec::new(), companions, parts)? })
+    }
+
+    /// No hash covers these bytes, so they serve only to plan and to refuse.
+    fn start_of(&self, file: &HubFile, is_cut: fn(&[u8]) -> bool) -> Result<FileStart> {
+        let subject = format!("`{}` of `{}`", file.name, self.job.repo.with_quant(None));
+        let fetch = |length: u64| {
+            let response = self.listing.pin.get(self.client, &file.name, &(0..length), &subject)?;
+            let Range { start, total } = Range::of(&response);
+            let mut bytes = Vec::new();
+            response.take(length).read_to_end(&mut bytes).map_err(Failure::broken)?;
+            let is_right = start == Some(0) && total.is_none_or(|total| total == file.size);
+            let is_whole = is_right && bytes.len() as u64 == length;
+            if is_whole { Ok(bytes) } else { Err(Failure::transient("the server did not send the range asked for")) }
+        };
+        let mut bytes = Vec::new();
+        for length in HEADER_LENGTHS.map(|length| length.min(file.size)) {
+            if (bytes.len() as u64) < length && is_cut(&bytes) {
+                bytes = self.client.backoff().run(&subject, self.job.progress, || fetch(length))?;
+            }
+        }
+        Ok(FileStart { bytes, size: file.size })
+    }
+}
+
+/// The files in a snapshot and in its folders, with their sizes.
+pub(crate) fn files_in(snapshot: &Path) -> BTreeMap<String, u64> {
+    let mut files = BTreeMap::new();
+    let mut folders = vec![String::new()];
+    while let Some(folder) = folders.pop() {
+        for entry in fs::read_dir(snapshot.join(&folder)).into_iter().flatten().flatten() {
+            let name = format!("{folder}{}", entry.file_name().to_string_lossy());
+            if entry.file_type().is_ok_and(|kind| kind.is_dir()) {
+                folders.push(name + "/");
+            } else {
+                files.insert(name, entry.path().metadata().map_or(0, |file| file.len()));
+            }
+        }
+    }
+    files
+}
+
+impl Cached<'_> {
+    pub(super) fn choose_gguf(&self) -> Result<Option<GgufFiles<String>>> {
+        let files = files_in(&self.folder);
+        choose(self.job.repo, files.keys().map(String::as_str), |name| files.get(name).copied())
+    }
+
+    /// A pull fetches the companions first, so a model whose parts are there has them all.
+    pub(super) fn gguf_files(&self) -> Result<(GgufFiles<String>, Vec<HubFile>)> {
+        let names = self.choose_gguf()?.ok_or_else(|| self.lacks("a GGUF file"))?;
+        let files = names.parts.iter().chain(names.companions()).map(|name| self.file(name)).collect::<Result<_>>()?;
+        Ok((names, files))
+    }
+
+    pub(super) fn gguf(self) -> Result<Snapshot> {
+        let (names, mut files) = self.gguf_files()?;
+        if let Weights::Unfetched = self.job.weights {
+            files.clear();
+        }
+        self.verify_all(&files)?;
+        Ok(Snapshot { gguf: Some(names.map(|name| self.folder.join(name))), ..self.job.snapshot(&self.commit, files) })
+    }
+}
