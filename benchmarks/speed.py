@@ -1,7 +1,7 @@
 """Runs qconv and other engines in turn on the same weights, and prints medians and ratios as a Markdown table.
 
-A peer is a folder with `llama-bench` and `llama-batched-bench`, from llama.cpp or a fork. It gets the artifact's GGUF
-export. Nothing drafts. Linux only.
+A peer is a folder with `llama-bench` and `llama-batched-bench`, from llama.cpp or a fork. It gets an artifact's GGUF
+export, or the same GGUF file. Nothing drafts. Linux only.
 """
 
 import argparse
@@ -89,7 +89,7 @@ def print_rows(model: Path, figures: dict[str, dict[str, list[float]]]) -> None:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", type=Path, nargs="+", help="artifacts")
+    parser.add_argument("models", type=Path, nargs="+", help="artifacts or GGUF files")
     parser.add_argument("--qconv", type=Path, required=True)
     parser.add_argument("--peer", action="append", required=True, metavar="NAME=FOLDER")
     parser.add_argument("--threads", type=int, default=os.cpu_count())
@@ -104,7 +104,7 @@ def main() -> None:
     print(f"| Model | Measure | {' | '.join(engine.name for engine in engines)} | qconv over each |")
     print("|---" * (len(engines) + 3) + "|")
     for model in arguments.models:
-        export = arguments.work / f"{model.name}.gguf"
+        export = model if model.is_file() else arguments.work / f"{model.name}.gguf"
         if not export.exists():
             run(arguments.qconv.resolve(), "export", model, "-o", export, "--no-mtp")
         figures: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))

@@ -2,9 +2,12 @@
 
 use qconv_convert::{ExportOptions, ExportedFile, export_compressed_tensors, export_gguf, mmproj_path};
 use qconv_error::{Result, ensure, invalid};
-use qconv_format::{MTP_FROM, Manifest, Outcome, Provenance, PublicKey, SIGNATURE_FILE, StagedFile, TensorEntry, size};
+use qconv_format::{
+    Architecture, MTP_FROM, Manifest, Outcome, Provenance, PublicKey, SIGNATURE_FILE, StagedFile, TensorEntry, size,
+};
 use qconv_runtime::fetch::Download;
 use qconv_runtime::{Companions, Location, OpenedModel, artifact, destination, store};
+use serde::Serialize;
 use serde_json::{Value, json};
 
 use super::{Common, summary};
@@ -51,9 +54,15 @@ pub(super) fn inspect(common: &Common, arguments: Inspect) -> Result<()> {
 }
 
 /// Those of a manifest's fields that a GGUF model has too.
-fn gguf_fields(Manifest { architecture, tensors, .. }: &Manifest) -> Value {
+#[derive(Serialize)]
+struct GgufFields<'a> {
+    architecture: &'a Architecture,
+    tensors: Vec<Value>,
+}
+
+fn gguf_fields(Manifest { architecture, tensors, .. }: &Manifest) -> GgufFields<'_> {
     let describe = |TensorEntry { name, section, role, shape, dtype, .. }: &TensorEntry| json!({"name": name, "section": section, "role": role, "shape": shape, "type": dtype});
-    json!({"architecture": architecture, "tensors": Vec::from_iter(tensors.iter().map(describe))})
+    GgufFields { architecture, tensors: tensors.iter().map(describe).collect() }
 }
 
 /// A GGUF file holds no hashes. A repository's are checked, and a local file's are printed to be compared.

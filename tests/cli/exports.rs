@@ -6,7 +6,6 @@ use qconv_format::Artifact;
 use qconv_kernels::{Cpu, DType, Device, KvType, PAGE_TOKENS, Precision, blocks};
 use qconv_model::{CacheSize, LoadOptions, Model, Segment};
 
-use crate::peers::{check_against_llama_perplexity, llama, record_base};
 use crate::publish::contents;
 use crate::*;
 
@@ -53,36 +52,14 @@ fn a_gguf_file_measures_as_the_artifact_it_was_exported_from() {
     }
     assert!((measured["bits_per_weight"].as_f64().unwrap() - made["bits_per_weight"].as_f64().unwrap()).abs() < 0.1);
     user.refused("eval mmproj-small.gguf --base tiny", 1, "not a language model");
-    user.refused("eval tiny/config.json --base tiny", 1, "not a GGUF file");
+    fs::copy(user.path("tiny/config.json"), user.path("text.gguf")).unwrap();
+    user.refused("eval text.gguf --base tiny", 1, "not a GGUF file");
     user.copy(&in_tests("fixtures/format-1"), "other");
     user.refused("eval small.gguf --base other", 1, "its `general.architecture` is \"qwen35\"");
     user.edit("small.gguf", |bytes| bytes.truncate(bytes.len() / 2));
     user.refused("eval small.gguf --base tiny", 1, "truncated");
     fs::remove_file(user.path("home/previous.json")).unwrap();
     user.refused("eval small.gguf", 2, "--base");
-}
-
-#[test]
-#[ignore = "needs QCONV_SHARED and QCONV_LLAMA_CPP"]
-fn llama_quantizes_files_measure_as_in_llama_perplexity() {
-    let user = User::with_checkpoint();
-    user.copy(&setting("QCONV_SHARED").join("text"), "text");
-    let llama = |program: &str, arguments: &str| llama(&user, program, arguments);
-    user.run("export tiny -o base.gguf --no-mtp");
-    record_base(&user, 2);
-    let eval = |file: &str| user.json(&format!("eval {file} --base tiny --text text/evaluation.txt --chunks 2"));
-    for recipe in ["Q4_1 1", "Q3_K_M 1"] {
-        llama(
-            "llama-quantize",
-            &format!("--tensor-type ffn_up=q5_1 --tensor-type attn_k=f16 base.gguf other.gguf {recipe}"),
-        );
-        check_against_llama_perplexity(&user, "other.gguf", &eval("other.gguf"));
-    }
-    llama("llama-gguf-split", "--split-max-tensors 30 other.gguf part");
-    assert_eq!(eval("part-00001-of-00002.gguf"), eval("other.gguf"));
-    llama("llama-quantize", "--tensor-type ffn_up=tq2_0 --tensor-type ffn_down=mxfp4 base.gguf other.gguf Q8_0 1");
-    user.refused("eval other.gguf --base tiny", 1, "tq2_0 in 4 of its tensors");
-    user.refused("eval other.gguf --base tiny", 1, "mxfp4 in 4 of its tensors");
 }
 
 /// Exports `made`, and compares transformers' logits from the export with ours from the artifact.

@@ -57,3 +57,13 @@ fn version_1_gives_its_recorded_replies_with_and_without_drafts() {
         }
     }
 }
+
+#[test]
+fn the_types_that_only_gguf_files_bring_keep_opening() {
+    let user = User::new();
+    user.copy(&in_tests("fixtures/format-1-gguf-types"), "old");
+    user.run("verify old");
+    assert_eq!(user.json("inspect")["requires"].as_array().unwrap().len(), 12);
+    // Loading checks the fingerprint.
+    assert_eq!(user.json("run --prompt Hi --max-tokens 2 --temperature 0")["usage"]["completion_tokens"], 2);
+}

@@ -10,6 +10,9 @@ mod doctor;
 mod examples;
 mod exports;
 mod frozen;
+mod gguf;
+mod gguf_hub;
+mod gguf_peers;
 mod gpu_jobs;
 #[cfg(unix)]
 mod gpu_run;

@@ -5,14 +5,14 @@ use qconv_convert::Imatrix;
 use crate::server::Server;
 use crate::*;
 
-fn with_shared(model: &str) -> (User, PathBuf) {
+pub fn with_shared(model: &str) -> (User, PathBuf) {
     let user = User::new();
     let folder = setting("QCONV_SHARED").join("models").join(model);
     user.copy(&folder, "tiny");
     (user, folder.join("expected/chats.json"))
 }
 
-fn python(user: &User, script: &str) -> Command {
+pub fn python(user: &User, script: &str) -> Command {
     let mut command = user.program(setting("QCONV_PYTHON"), "");
     command.arg(in_tests(script));
     command
@@ -92,7 +92,7 @@ fn with_three_value_heads() -> User {
     user
 }
 
-fn copy_text(user: &User) {
+pub fn copy_text(user: &User) {
     user.copy(&setting("QCONV_SHARED").join("text"), "text");
 }
 

@@ -46,7 +46,7 @@ fn a_mistake_in_a_recipe_is_named_and_a_misspelt_key_gets_a_suggestion() {
         ("bits = 4\nsize = '1GiB'", "keep one of them"),
         ("size = '4 bits'", "`size` is \"4 bits\""),
         ("size = -1", "a size in quotes"),
-        ("type = 'q4'", "`q4` is not a tensor type"),
+        ("type = 'q4'", "`q4` is no type of qconv's; use one of"),
         ("set = ['attn_v']", "there is no `=`"),
         ("eval_chunks = 0", "line 2"),
         ("bits = nan", "is no size"),

@@ -7,18 +7,20 @@
 #[path = "../../serve/src/reply/mod.rs"]
 mod reply;
 
+use std::io::Write;
 use std::sync::LazyLock;
 use std::{env, fs};
 
-use qconv_convert::Imatrix;
 use qconv_convert::gguf::Gguf;
-use qconv_format::{Artifact, TensorSource};
+use qconv_convert::{GgufModel, Imatrix};
+use qconv_format::{Artifact, MODEL_FILES, TensorSource};
 use reply::{Delta, Enforced, Finish, ReasoningSplitter, ReplyParser, ToolCallParser};
 use serde_json::{Value, json};
 
 static PARSER: LazyLock<fn(&[u8])> = LazyLock::new(|| match env::var("PARSER").as_deref() {
     Ok("manifest") => manifest,
     Ok("gguf") => gguf,
+    Ok("gguf_model") => gguf_model,
     Ok("imatrix") => imatrix,
     Ok("reply") => reply,
     other => panic!("PARSER is {other:?}"),
@@ -40,6 +42,25 @@ fn gguf(bytes: &[u8]) {
     for tensor in Gguf::parse(bytes).iter().flat_map(|file| file.tensors.values()) {
         let elements = tensor.shape.iter().product();
         assert!(tensor.data().is_none_or(|(dtype, data)| data.len() == dtype.row_bytes(elements)));
+    }
+}
+
+/// The input is a header, and the weights after it are zeros. It is tried as a model and as the projector of one.
+fn gguf_model(bytes: &[u8]) {
+    let mut file = fs::File::create("input.gguf").unwrap();
+    file.write_all(bytes).and_then(|()| file.set_len(64 << 20)).unwrap();
+    let open = |name: &str| GgufModel::open(name.as_ref(), &Default::default());
+    let as_projector = |_| {
+        let mut model = open("seeing.gguf").unwrap();
+        model.add_projector("input.gguf".as_ref(), &Default::default()).map(|()| model)
+    };
+    let Ok(model) = open("input.gguf").or_else(as_projector) else { return };
+    for spec in model.architecture().tensors() {
+        let last_row = model.read_rows(&spec, spec.rows() - 1..spec.rows()).unwrap();
+        assert_eq!(last_row.len(), model.dtype(&spec).row_bytes(spec.columns()));
+    }
+    for name in MODEL_FILES.iter().filter(|name| name.ends_with(".json")) {
+        assert!(model.file(name).ok().flatten().is_none_or(|json| serde_json::from_slice::<Value>(&json).is_ok()));
     }
 }
 

@@ -1,5 +1,9 @@
-"""The `gguf` package as a second opinion: `read FILE` describes a file as JSON, `write FILE` makes an imatrix."""
+"""The `gguf` package as a second opinion.
 
+`read FILE` describes a file as JSON, `decode FILE` gives checksums of its weights, and `write FILE` makes an imatrix.
+"""
+
+import hashlib
 import json
 import sys
 import zlib
@@ -21,6 +25,15 @@ def read(path: str) -> None:
     }
     file_type = gguf.LlamaFileType(keys["general.file_type"]).name
     json.dump({"keys": keys, "tensors": tensors, "file_type": file_type}, sys.stdout)
+
+
+def decode(path: str) -> None:
+    """The SHA-256 of each tensor's values as little-endian f32."""
+    sums = {}
+    for tensor in gguf.GGUFReader(path).tensors:
+        values = gguf.dequantize(tensor.data, tensor.tensor_type)
+        sums[tensor.name] = hashlib.sha256(values.astype("<f4").tobytes()).hexdigest()
+    json.dump(sums, sys.stdout)
 
 
 def write(path: str) -> None:
@@ -45,4 +58,4 @@ def write(path: str) -> None:
 
 
 if __name__ == "__main__":
-    {"read": read, "write": write}[sys.argv[1]](sys.argv[2])
+    {"read": read, "decode": decode, "write": write}[sys.argv[1]](sys.argv[2])

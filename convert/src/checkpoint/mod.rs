@@ -35,8 +35,6 @@ pub use templates::OTHER_TEMPLATE_FILES;
 
 const CONFIG: &str = "config.json";
 const LICENCE: &str = "LICENSE";
-/// Where ModelOpt, AutoGPTQ and AutoAWQ keep settings that `config.json` may not repeat.
-const QUANTIZER_FILES: [&str; 3] = ["hf_quant_config.json", "quantize_config.json", "quant_config.json"];
 
 /// A checkpoint's open files. Reading one that has changed since is an error.
 pub struct Checkpoint {
@@ -66,7 +64,11 @@ impl Checkpoint {
             Config::parse(&config.read_all()?).with_context(|| cannot_use(config.path()))?;
         architecture.vision = architecture.vision.filter(|_| !only_head);
         let mut warnings = Vec::new();
-        let shards = Shards::open(dir, |tensor| !only_head || is_mtp_tensor(tensor), &mut warnings)?;
+        let shards = Shards::open(dir, |tensor| !only_head || is_mtp_tensor(tensor), &mut warnings)
+            // AutoGPTQ and AutoAWQ have their own names for the shards, and may say nothing in the config.
+            .or_else(|error| {
+                refuse_quantizer_files(dir, &["quantize_config.json", "quant_config.json"]).and(Err(error))
+            })?;
         let readers = Inventory::new(shards.tensors, fp8_block)
             .and_then(|inventory| bind(inventory, &mut architecture, only_head, &mut warnings))
             .with_context(|| cannot_use(dir))?;
@@ -105,10 +107,12 @@ fn require_checkpoint_folder(dir: &Path) -> Result<()> {
         refuse_adapter(dir)?;
         bail!("{shown} has no {CONFIG}", hint = HINT);
     }
-    if let Some(name) = QUANTIZER_FILES.iter().find(|name| is_present(&dir.join(name))) {
-        bail!("{shown} is already quantized: it has the file {name}", hint = ORIGINAL_HINT);
-    }
-    Ok(())
+    refuse_quantizer_files(dir, &["hf_quant_config.json"])
+}
+
+fn refuse_quantizer_files(dir: &Path, names: &[&str]) -> Result<()> {
+    let Some(name) = names.iter().find(|name| is_present(&dir.join(name))) else { return Ok(()) };
+    bail!("{} is already quantized: it has the file {name}", dir.display(), hint = ORIGINAL_HINT)
 }
 
 fn bind(

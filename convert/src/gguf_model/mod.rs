@@ -122,7 +122,8 @@ fn bind(files: &Files, only_head: bool) -> Result<(Architecture, Views)> {
     // Drafts change no reply. So a head's own copies of the embedding and the output head, and further heads, can go.
     let is_of_head = |name: &str| {
         let block = name.strip_prefix("blk.").and_then(|rest| rest.split_once('.')?.0.parse::<usize>().ok());
-        architecture.mtp.is_some() && block.is_some_and(|block| block >= architecture.layers.len())
+        let is_head = |block| files.tensors.contains_key(&format!("blk.{block}.nextn.eh_proj.weight"));
+        architecture.mtp.is_some() && block.is_some_and(|block| block >= architecture.layers.len() && is_head(block))
     };
     let views =
         views::bind(files, &architecture, specs, |name| only_head || name == rope::FACTORS || is_of_head(name))?;

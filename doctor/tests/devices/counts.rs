@@ -33,7 +33,8 @@ fn zeros(gpu: &Cuda, shape: WeightShape, dtype: DType) -> Weights {
 fn a_few_tokens_load_each_weight_that_they_need_once() {
     emulated("86:64,70:64").traced(|gpus| {
         for gpu in &gpus {
-            for (dtype, tokens) in DType::ALL.into_iter().flat_map(|dtype| [(dtype, 1), (dtype, 4)]) {
+            let types = DType::ALL.into_iter().filter(|&dtype| crate::cuda::is_tried(dtype, gpu.info().capability));
+            for (dtype, tokens) in types.flat_map(|dtype| [(dtype, 1), (dtype, 4)]) {
                 let dense = zeros(gpu, WeightShape::dense(64, 5120), dtype);
                 let experts = zeros(gpu, WeightShape { experts: 8, rows: 128, columns: 512 }, dtype);
                 let dense_bytes = weight_bytes(gpu, || gpu.linear(&gpu.zeros(tokens, 5120), &[&dense]));

@@ -12,9 +12,17 @@ fn wanted() -> String {
     std::env::var("QCONV_CHECKS").unwrap_or_default()
 }
 
+/// The types that qconv only reads share their products with the others, and differ in their decoders. Compiling each
+/// for every generation would take minutes, so each runs as sm_120 and as one of the others.
+pub fn is_tried(dtype: DType, capability: u32) -> bool {
+    let turn = [60, 70, 75, 86].iter().position(|&other| other == capability);
+    dtype.can_be_made() || is_exhaustive() || turn.is_none_or(|turn| turn == dtype as usize % 4)
+}
+
 fn pass_every_check(gpus: Vec<Cuda>) {
     for check in checks(&gpus[0]).iter().filter(|check| check.name.contains(&wanted())) {
-        for gpu in &gpus {
+        let dtype = check.name.split_once(':').and_then(|(name, _)| name.parse().ok());
+        for gpu in gpus.iter().filter(|gpu| dtype.is_none_or(|dtype| is_tried(dtype, gpu.info().capability))) {
             let verdict = check.run(gpu);
             println!("{} on {}: {:?}", check.name, gpu.name(), verdict.error);
             assert_eq!(verdict.failure, None, "{} on {}", check.name, gpu.name());
@@ -69,6 +77,9 @@ fn every_kernel_assembles_for_every_generation_without_spills() {
     for (index, program) in Program::usual().into_iter().enumerate() {
         let capabilities = match program {
             _ if is_exhaustive() => [checked, relatives].concat(),
+            Program::Linear(dtype) if !dtype.can_be_made() => {
+                checked.into_iter().filter(|&it| is_tried(dtype, it)).collect()
+            }
             Program::Attention { .. } => vec![checked[index % 5], relatives[index % 5]],
             _ => [&checked[..], &[relatives[index % 5]]].concat(),
         };

@@ -66,7 +66,7 @@ fn each_inconsistency_is_named() {
         ("/tensors/0/role", json!("up"), "wrong section or role"),
         ("/tensors/0/type", json!("q1_z"), "q1_z"),
         ("/tensors/1/type", json!("bf16"), "must be f32"),
-        ("/tensors/4/type", json!("q8_0"), "must be bf16 or f32"),
+        ("/tensors/4/type", json!("q8_0"), "`requires` lacks \"ssm_blocks\""),
         ("/tensors/10/type", json!("q4_k"), "rows of 32 values"),
         ("/tensors/1/offset", json!(u64::MAX), "does not start where"),
         ("/tensors/0/shard", json!("../other"), "unlisted shard"),

@@ -95,8 +95,8 @@ fn a_refused_config_stops_everything_else() {
 #[test]
 fn a_repository_without_a_checkpoint_is_explained() {
     let world = World::new();
-    world.hub.add_repo("acme/gguf", [("tiny-Q4.gguf", "x")]);
-    world.refuses("acme/gguf", &["no safetensors", "tiny-Q4.gguf"]);
+    world.hub.add_repo("acme/onnx", [("tiny.onnx", "x")]);
+    world.refuses("acme/onnx", &["no safetensors", "tiny.onnx"]);
     world.hub.add_repo("acme/bare", [("model.safetensors", "x")]);
     world.refuses("acme/bare", &["no `config.json`"]);
     assert!(world.hub.requests("/resolve/").is_empty());

@@ -115,10 +115,19 @@ impl<S: Simd, P: Panel> Product<'_, S, P> {
         simd.enter(
             #[inline(always)]
             || {
+                let mut decoded = P::Decoded::zeroed();
                 for first in panels.start..panels.start + run {
                     let mut sums = [[[Line::default()]; ROWS]; STREAMS];
                     let sums = &mut sums[..if STREAMS == 1 { 1 } else { (panels.end - first).div_ceil(run) }];
                     for block in 0..blocks {
+                        // Such a type has a single stream.
+                        if P::DECODES_SLOWLY {
+                            P::decode(
+                                simd,
+                                &all[first * panel_bytes + block * Self::BLOCK_BYTES..][..Self::BLOCK_BYTES],
+                                &mut decoded,
+                            );
+                        }
                         for index in 0..Self::IN_BLOCK {
                             // SAFETY: the rows are equally long, and the first has this many whole blocks.
                             let inputs = unsafe { units_at(&rows, block * Self::IN_BLOCK + index) };
@@ -130,7 +139,7 @@ impl<S: Simd, P: Panel> Product<'_, S, P> {
                                 for offset in (0..Self::UNIT_BYTES).step_by(STEP_BYTES) {
                                     simd.prefetch(ahead.wrapping_add(offset));
                                 }
-                                accumulate(simd, Self::FORM, &[P::unit(simd, block, index)], inputs, sums);
+                                accumulate(simd, Self::FORM, &[P::unit(simd, block, &decoded, index)], inputs, sums);
                             }
                         }
                     }
@@ -205,11 +214,13 @@ impl<S: Simd, P: Panel> Product<'_, S, P> {
         self.simd.enter(
             #[inline(always)]
             || {
+                let mut decoded = P::Decoded::zeroed();
                 for (block, staged) in
                     blocks.chunks_exact(Self::BLOCK_BYTES).zip(staged.chunks_exact_mut(Self::IN_BLOCK))
                 {
+                    P::decode(self.simd, block, &mut decoded);
                     for (index, staged) in staged.iter_mut().enumerate() {
-                        staged[place].fill(self.simd, Self::FORM, &P::unit(self.simd, block, index));
+                        staged[place].fill(self.simd, Self::FORM, &P::unit(self.simd, block, &decoded, index));
                     }
                 }
             },

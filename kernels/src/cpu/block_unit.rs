@@ -103,7 +103,11 @@ pub(super) trait Panel {
     /// Whether decoding a unit takes longer than reading it from memory.
     const DECODES_SLOWLY: bool;
 
-    fn unit<S: Simd>(simd: S, block: &[u8], index: usize) -> impl Unit;
+    /// What is decoded for a whole block before its first unit.
+    type Decoded: Zeroable;
+
+    fn decode<S: Simd>(simd: S, block: &[u8], decoded: &mut Self::Decoded);
+    fn unit<S: Simd>(simd: S, block: &[u8], decoded: &Self::Decoded, index: usize) -> impl Unit;
 }
 
 /// [`UNIT`] columns of a panel.

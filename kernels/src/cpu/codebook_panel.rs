@@ -6,6 +6,8 @@
 //! A unit decodes to four vectors of codes, one for each run of 8 weights. Weight `j` of a run is in byte `j % 4` of
 //! its lane, in the upper nibble from 4 on. The signs lie likewise, with those of run `k` in bit `k` of each nibble.
 
+use bytemuck::Zeroable;
+
 use super::block_unit::{Form, Panel, Staged, UNIT, Unit};
 use super::simd::{LANES, Portable, Simd, unrolled};
 use super::tile::{Line, STEP_BYTES};
@@ -15,6 +17,9 @@ use crate::{DType, Encoding};
 const D_BYTES: usize = 2 * LANES;
 /// Of the largest codebook.
 const MOST_ENTRIES: usize = 2048;
+/// In a unit, and in a block.
+const MOST_VECTORS: usize = 8;
+const BLOCK_UNITS: usize = 8;
 /// Where a word of signs without the eighth ones has its unit's first fields.
 const SPARE_AT: u32 = 28;
 
@@ -45,7 +50,9 @@ pub(super) struct CodebookPanel<const TYPE: usize>;
 
 impl<const TYPE: usize> CodebookPanel<TYPE> {
     const LAYOUT: Layout = match Self::DTYPE.encoding() {
-        Encoding::Codebook(layout) => layout,
+        Encoding::Codebook(layout) if 256 << layout.high_indices.bits <= MOST_ENTRIES && Self::UNITS == BLOCK_UNITS => {
+            layout
+        }
         _ => panic!("a codebook type"),
     };
     const HEADER_BITS: usize = Self::LAYOUT.header_bits();
@@ -103,13 +110,15 @@ impl<const TYPE: usize> CodebookPanel<TYPE> {
         (simd.or(simd.shift_left(fields, 32 - SPARE_AT), simd.shift_right(stored, SPARE_AT)), signs)
     }
 
+    /// The indices of vectors `first` and `first + 2` of a unit, in the halves of each word.
     #[inline(always)]
-    fn magnitudes<S: Simd>(simd: S, block: &[u8], unit: usize, fields: S::I, vector: usize) -> S::I {
+    fn index_pairs<S: Simd>(simd: S, block: &[u8], unit: usize, fields: S::I, first: usize) -> S::I {
         let high_bits = Self::LAYOUT.high_indices.bits;
-        let low = Self::word(simd, block, Self::HEADER_WORDS + unit * Self::UNIT_WORDS + vector / 4);
-        let low = bits(simd, low, 8 * (vector % 4), 8, 0);
-        let high = bits(simd, fields, Self::LAYOUT.high_indices_at() + vector * high_bits, high_bits, 8);
-        simd.gather(Self::ENTRIES, simd.or(low, high))
+        let high_at = Self::LAYOUT.high_indices_at() + first * high_bits;
+        let low = Self::word(simd, block, Self::HEADER_WORDS + unit * Self::UNIT_WORDS + first / 4);
+        let low = simd.and(simd.shift_right(low, 8 * (first as u32 % 4)), simd.splat_int(0x00ff_00ff));
+        let high = bits(simd, fields, high_at, high_bits, 8);
+        simd.or(low, simd.or(high, bits(simd, fields, high_at + 2 * high_bits, high_bits, 24)))
     }
 
     pub(super) fn pack(rows: &[u8], row_bytes: usize, panel: &mut [u8]) {
@@ -146,11 +155,15 @@ impl<const TYPE: usize> CodebookPanel<TYPE> {
 
     pub(super) fn read_row(panel: &[u8], lane: usize, values: &mut [f32]) {
         let form = Form::of::<Portable>(Self::DTYPE);
-        let mut staged: Staged = bytemuck::Zeroable::zeroed();
-        for (unit, values) in values.as_chunks_mut::<UNIT>().0.iter_mut().enumerate() {
-            let block = &panel[unit / Self::UNITS * Self::BLOCK_BYTES..];
-            staged.fill(Portable, form, &Self::unit(Portable, block, unit % Self::UNITS));
-            *values = staged.row(form, lane);
+        let mut staged: Staged = Zeroable::zeroed();
+        let mut entries = Zeroable::zeroed();
+        let units = values.as_chunks_mut::<UNIT>().0.chunks_exact_mut(Self::UNITS);
+        for (block, units) in panel.chunks_exact(Self::BLOCK_BYTES).zip(units) {
+            Self::decode(Portable, block, &mut entries);
+            for (index, values) in units.iter_mut().enumerate() {
+                staged.fill(Portable, form, &Self::unit(Portable, block, &entries, index));
+                *values = staged.row(form, lane);
+            }
         }
     }
 }
@@ -171,15 +184,49 @@ impl<const TYPE: usize> Panel for CodebookPanel<TYPE> {
     const BLOCK_BYTES: usize = D_BYTES + (Self::HEADER_WORDS + Self::UNITS * Self::UNIT_WORDS) * STEP_BYTES;
     const DECODES_SLOWLY: bool = true;
 
+    /// The codebook's entry for each vector of each unit.
+    type Decoded = [[Line; MOST_VECTORS]; BLOCK_UNITS];
+
+    /// Entries are loaded one by one. Gather instructions are slower on AMD's processors, and many times so on Intel's
+    /// with the microcode against Downfall. A whole block goes at once, since moving a value between vector and scalar
+    /// registers takes long.
     #[inline(always)]
-    fn unit<S: Simd>(simd: S, block: &[u8], index: usize) -> impl Unit {
+    fn decode<S: Simd>(simd: S, block: &[u8], entries: &mut Self::Decoded) {
+        let vectors = Self::LAYOUT.vectors();
+        for (unit, entries) in entries.iter_mut().enumerate() {
+            let (fields, _) = Self::fields_and_signs(simd, block, unit);
+            unrolled!(first < vectors => if first % 4 < 2 {
+                entries[first].0 = simd.unload(simd.with_bits(Self::index_pairs(simd, block, unit, fields, first)));
+            });
+        }
+        for entries in entries {
+            let entries: &mut [[u64; LANES / 2]; MOST_VECTORS] = bytemuck::cast_mut(entries);
+            unrolled!(first < vectors => if first % 4 < 2 {
+                unrolled!(lanes < LANES / 2 => {
+                    // SAFETY: the pointers are references. An index has 8 bits and at most 3 high ones, so it is within
+                    // the table. Volatile accesses keep the compiler from moving this into vector registers.
+                    unsafe {
+                        let pairs = (&raw const entries[first][lanes]).cast::<u32>();
+                        let [even, odd] = [pairs.read_volatile(), pairs.add(1).read_volatile()];
+                        let entry = |index: u32| u64::from(*Self::ENTRIES.get_unchecked(index as usize));
+                        (&raw mut entries[first][lanes]).write_volatile(entry(even & 0xffff) | entry(odd & 0xffff) << 32);
+                        (&raw mut entries[first + 2][lanes]).write_volatile(entry(even >> 16) | entry(odd >> 16) << 32);
+                    }
+                });
+            });
+        }
+    }
+
+    #[inline(always)]
+    fn unit<S: Simd>(simd: S, block: &[u8], entries: &Self::Decoded, index: usize) -> impl Unit {
         let layout = &Self::LAYOUT;
         let (fields, signs) = Self::fields_and_signs(simd, block, index);
-        let mut unit = Decoded::<TYPE> { runs: [Line::default(); RUNS], scales: [Line::default(); 2] };
+        let mut unit = Codes::<TYPE> { runs: [Line::default(); RUNS], scales: [Line::default(); 2] };
         unrolled!(run < RUNS => {
-            let mut codes = Self::magnitudes(simd, block, index, fields, run * Self::INDEX_WORDS);
+            let magnitudes = &entries[index][run * Self::INDEX_WORDS..];
+            let mut codes = simd.to_bits(simd.load(&magnitudes[0].0));
             if Self::INDEX_WORDS == 2 {
-                codes = simd.or(codes, simd.shift_left(Self::magnitudes(simd, block, index, fields, 2 * run + 1), 4));
+                codes = simd.or(codes, simd.shift_left(simd.to_bits(simd.load(&magnitudes[1].0)), 4));
             }
             let signs = simd.and(moved(simd, signs, run, 3), simd.splat_int(0x8888_8888_u32 as i32));
             unit.runs[run].0 = simd.unload(simd.with_bits(simd.or(codes, signs)));
@@ -194,12 +241,12 @@ impl<const TYPE: usize> Panel for CodebookPanel<TYPE> {
     }
 }
 
-struct Decoded<const TYPE: usize> {
+struct Codes<const TYPE: usize> {
     runs: [Line; RUNS],
     scales: [Line; 2],
 }
 
-impl<const TYPE: usize> Unit for Decoded<TYPE> {
+impl<const TYPE: usize> Unit for Codes<TYPE> {
     #[inline(always)]
     fn codes<S: Simd>(&self, simd: S, quad: usize) -> S::I {
         let run = simd.to_bits(simd.load(&self.runs[quad / 2].0));

@@ -151,8 +151,13 @@ impl<const TYPE: usize> Panel for GridPanel<TYPE> {
     const BLOCK_BYTES: usize = Self::LAYOUT.bytes;
     const DECODES_SLOWLY: bool = false;
 
+    type Decoded = ();
+
     #[inline(always)]
-    fn unit<S: Simd>(_: S, block: &[u8], index: usize) -> impl Unit {
+    fn decode<S: Simd>(_: S, _: &[u8], (): &mut ()) {}
+
+    #[inline(always)]
+    fn unit<S: Simd>(_: S, block: &[u8], (): &(), index: usize) -> impl Unit {
         Packed::<TYPE> { block, index }
     }
 }

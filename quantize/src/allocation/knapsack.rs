@@ -89,6 +89,10 @@ impl Basket<'_> {
 mod tests {
     use super::*;
 
+    fn made() -> Vec<DType> {
+        DType::ALL.into_iter().filter(|dtype| dtype.can_be_made()).collect()
+    }
+
     fn offers(random: &mut fastrand::Rng, tensors: usize, types: &[DType]) -> Vec<Vec<Offer>> {
         let tensor = |_| {
             let rows = random.u64(1..9);
@@ -110,7 +114,7 @@ mod tests {
     #[test]
     fn lands_within_a_hundredth_of_any_budget() {
         let mut random = fastrand::Rng::with_seed(3);
-        for types in [&DType::ALL[1..], &[DType::Bf16, DType::Q8_0, DType::Q5_0, DType::Iq4Nl]] {
+        for types in [&made()[1..], &[DType::Bf16, DType::Q8_0, DType::Q5_0, DType::Iq4Nl]] {
             for _ in 0..60 {
                 let offers = offers(&mut random, 24, types);
                 let (least, most) = (totals(&offers, &[types[types.len() - 1]; 24]), totals(&offers, &[types[0]; 24]));
@@ -125,7 +129,7 @@ mod tests {
     fn beats_one_type_for_all_at_its_size() {
         let mut random = fastrand::Rng::with_seed(4);
         for dtype in [DType::Q3K, DType::Q4K, DType::Q5K] {
-            let offers = offers(&mut random, 60, &DType::ALL[1..]);
+            let offers = offers(&mut random, 60, &made()[1..]);
             let (budget, uniform) = totals(&offers, &[dtype; 60]);
             assert!(totals(&offers, &allocate(&offers, budget)).1 < 0.8 * uniform);
         }

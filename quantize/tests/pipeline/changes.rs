@@ -87,7 +87,10 @@ fn a_change_stops_every_other_reader_of_every_kind_of_source() {
         assert_stopped(calibrate(&job), &path);
         assert_stopped(evaluate(&job.device, &*source, &*source, &EvaluationText::default(), &job.progress), &path);
         assert_stopped(export_gguf(&*source, &job.destination, ExportOptions::default()), &path);
-        assert_stopped(export_compressed_tensors(&*source, &job.destination, ExportOptions::default()), &path);
+        // That export needs a checkpoint's config.
+        if path.extension().unwrap() != "gguf" {
+            assert_stopped(export_compressed_tensors(&*source, &job.destination, ExportOptions::default()), &path);
+        }
         assert!(!job.destination.exists());
     }
 }

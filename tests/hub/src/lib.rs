@@ -61,6 +61,8 @@ pub struct Request {
     /// With its query, still percent-encoded.
     pub path: String,
     pub range_start: Option<u64>,
+    /// The last byte that is asked for.
+    pub range_end: Option<u64>,
     pub token: Option<String>,
     /// It came to the second origin, where [`TestHub::redirect_files`] sends downloads.
     pub to_storage: bool,

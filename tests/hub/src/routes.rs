@@ -48,6 +48,7 @@ pub(crate) fn router(shared: Arc<Shared>, to_storage: bool) -> Router {
             path: request.uri.path_and_query().map(ToString::to_string).unwrap_or_default(),
             range_start: header("range")
                 .and_then(|range| range.strip_prefix("bytes=")?.split('-').next()?.parse().ok()),
+            range_end: header("range").and_then(|range| range.split_once('-')?.1.parse().ok()),
             token: header("authorization").map(|value| value.trim_start_matches("Bearer ").to_owned()),
             to_storage,
             content_type: header("content-type").map(str::to_owned),
@@ -217,8 +218,11 @@ fn resolve(shared: &Shared, state: &State, commit: &Commit, file: &str, request:
     let answer = match request.range_start.filter(|_| !state.ignore_range).map(|start| start as usize) {
         None => Answer::new(200, blob.bytes.clone()),
         Some(start) if start >= size => Answer::new(416, "").with("content-range", format!("bytes */{size}")),
-        Some(start) => Answer::new(206, blob.bytes.slice(start..))
-            .with("content-range", format!("bytes {start}-{}/{size}", size - 1)),
+        Some(start) => {
+            let last = request.range_end.map_or(size - 1, |last| (last as usize).min(size - 1));
+            Answer::new(206, blob.bytes.slice(start..=last))
+                .with("content-range", format!("bytes {start}-{last}/{size}"))
+        }
     };
     answer.with("etag", blob.etag())
 }

@@ -5,12 +5,12 @@ use std::fs;
 
 use anyhow::Result;
 use qconv_convert::gguf::{Gguf, Metadata, TensorInfo, Value, Writer};
-use qconv_convert::synthetic::tiny_moe;
-use qconv_convert::{ExportOptions, GgufModel};
-use qconv_format::TensorSource;
+use qconv_convert::synthetic::{tiny, tiny_moe};
+use qconv_convert::{ExportOptions, GgufModel, export_gguf};
+use qconv_format::{Architecture, Family, RopeScaling, Section, TensorSource};
 use qconv_kernels::DType;
 
-use super::{Model, refused};
+use super::{Model, gguf_types, refused};
 
 type Tensors = BTreeMap<String, (Vec<usize>, DType, Vec<u8>)>;
 
@@ -60,6 +60,69 @@ fn merge(tensors: &mut Tensors, layer: usize, names: &[&str], merged: &str) {
     );
 }
 
+fn set(metadata: &mut Metadata, key: &str, value: Value) {
+    metadata.retain(|(name, _)| name != key);
+    metadata.push((key.into(), value));
+}
+
+#[test]
+fn every_family_and_type_comes_back_from_its_files_alone() {
+    let mut stretched = tiny(Family::Qwen2);
+    stretched.scale_rope(stretched.yarn(4.0));
+    assert!(matches!(stretched.rope.scaling, Some(RopeScaling::Yarn { .. })));
+    for architecture in [tiny_moe(), tiny(Family::Qwen35), tiny(Family::Qwen3), tiny(Family::Llama), stretched] {
+        let source = Model::new(architecture).with_types(&gguf_types());
+        let folder = tempfile::tempdir().unwrap();
+        let files = export_gguf(&source, folder.path().join("a.gguf"), ExportOptions::default()).unwrap();
+        let mut model = GgufModel::open(&files[0].path, &Default::default()).unwrap();
+        files[1..].iter().for_each(|file| model.add_projector(&file.path, &Default::default()).unwrap());
+        assert_eq!(model.architecture(), source.architecture());
+        for spec in source.architecture().tensors() {
+            let is_same = match spec.role.is_quantizable() {
+                true => {
+                    model.dtype(&spec) == source.dtype(&spec)
+                        && model.read(&spec).unwrap() == source.read(&spec).unwrap()
+                }
+                false => model.read_f32(&spec).unwrap() == source.read_f32(&spec).unwrap(),
+            };
+            assert!(is_same, "{}", spec.name);
+        }
+    }
+}
+
+#[test]
+fn a_head_is_found_or_missed_whatever_the_keys_say() {
+    let layers = tiny_moe().layers.len();
+    let of_head = format!("blk.{layers}.");
+    let stripped = open(|_, tensors| tensors.retain(|name, _| !name.starts_with(&of_head)), |_| {}).unwrap();
+    assert_eq!((stripped.architecture().layers.len(), stripped.architecture().mtp), (layers, None));
+    let undeclared = |metadata: &mut Metadata, tensors: &mut Tensors| {
+        metadata.retain(|(key, _)| !key.ends_with("nextn_predict_layers"));
+        set(metadata, "qwen35moe.block_count", Value::U32(layers as u32));
+        tensors.insert(format!("{of_head}nextn.embed_tokens.weight"), tensors["token_embd.weight"].clone());
+    };
+    let grafted = open(undeclared, |_| {}).unwrap();
+    assert_eq!(grafted.architecture().section_tensors(Section::Mtp), tiny_moe().section_tensors(Section::Mtp));
+    refused(open(|_, tensors| tensors.retain(|name, _| name.starts_with(&of_head)), |_| {}), "only an MTP head");
+}
+
+#[test]
+fn what_would_change_the_answers_is_refused_by_name() {
+    for (key, value, cause) in [
+        ("general.architecture", Value::String("gemma3".into()), "`gemma3`"),
+        ("tokenizer.ggml.pre", Value::String("tekken".into()), "pre-tokenizer `tekken`"),
+        ("tokenizer.ggml.model", Value::String("llama".into()), "tokenizer is `llama`"),
+        ("prism.hadamard.block_size", Value::U32(128), "prism.hadamard.block_size"),
+        ("qwen35moe.final_logit_softcapping", Value::F32(30.0), "final_logit_softcapping"),
+        ("qwen35moe.expert_weights_scale", Value::F32(2.5), "expert_weights_scale"),
+        ("split.count", Value::U32(3), "part 1 of 3"),
+    ] {
+        refused(open(|metadata, _| set(metadata, key, value), |_| {}).and_then(|model| model.check_tokenizer()), cause);
+    }
+    refused(open(|_, _| {}, |bytes| bytes.truncate(bytes.len() - 100)), "truncated");
+    open(|metadata, _| set(metadata, "publisher.note", Value::U32(1)), |_| {}).unwrap().check_tokenizer().unwrap();
+}
+
 #[test]
 fn merged_matrices_are_taken_apart() {
     let edit = |_: &mut Metadata, tensors: &mut Tensors| {
@@ -71,8 +134,8 @@ fn merged_matrices_are_taken_apart() {
     let model = open(edit, |_| {}).unwrap();
     let source = source();
     let mut random = fastrand::Rng::with_seed(4);
-    assert_eq!(model.architecture(), source.architecture());
-    for spec in source.architecture().tensors() {
+    assert_eq!(*model.architecture(), Architecture { vision: None, ..source.architecture().clone() });
+    for spec in model.architecture().tensors() {
         let start = random.usize(..=spec.rows());
         for rows in [0..spec.rows(), start..random.usize(start..=spec.rows())] {
             let same = match spec.role.is_quantizable() {
@@ -89,7 +152,7 @@ fn merged_matrices_are_taken_apart() {
 #[test]
 fn every_unreadable_type_is_named() {
     let retype = |bytes: &mut Vec<u8>| {
-        for (name, number) in [("blk.0.attn_qkv.weight", 16), ("blk.1.attn_qkv.weight", 16), ("token_embd.weight", 99)]
+        for (name, number) in [("blk.0.attn_qkv.weight", 35), ("blk.1.attn_qkv.weight", 35), ("token_embd.weight", 99)]
         {
             let entry = bytes.windows(name.len()).position(|window| window == name.as_bytes()).unwrap();
             // After the name come the number of axes and two lengths.
@@ -98,7 +161,7 @@ fn every_unreadable_type_is_named() {
     };
     refused(
         open(|_, _| {}, retype),
-        "iq2_xxs in 2 of its tensors, such as \"blk.0.attn_qkv.weight\"\n  type number 99 in 1",
+        "tq2_0 in 2 of its tensors, such as \"blk.0.attn_qkv.weight\"\n  type number 99 in 1",
     );
 }
 

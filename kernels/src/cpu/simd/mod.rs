@@ -191,24 +191,6 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Replaces each byte, which is below 16, by that entry of `table`.
     fn lookup(self, table: &[u8; 16], indices: Self::I) -> Self::I;
 
-    /// The entries of `table` that the lowest bits of `indices` name.
-    ///
-    /// It loads them one by one. Gather instructions are no faster on AMD's processors, and many times slower on Intel's
-    /// with the microcode against Downfall.
-    #[inline(always)]
-    fn gather<const LEN: usize>(self, table: &[u32; LEN], indices: Self::I) -> Self::I {
-        const { assert!(LEN.is_power_of_two()) };
-        let indices = self.and(indices, self.splat_int(LEN as i32 - 1));
-        let indices: [u32; LANES] = bytemuck::cast(self.unload(self.with_bits(indices)));
-        let mut entries = [0; LANES];
-        for (entry, index) in entries.iter_mut().zip(&indices) {
-            // SAFETY: the index is a reference, and was masked to the table's length. Reading it from memory is faster
-            // than extracting it from a register, which the compiler would do.
-            *entry = unsafe { *table.get_unchecked(std::ptr::read_volatile(index) as usize) };
-        }
-        self.to_bits(self.load(&bytemuck::cast(entries)))
-    }
-
     /// Adds to each lane of a dot product its four codes times the four signed bytes of `quad`, which are above -128.
     fn dot_step(self, partial: Self::I, codes: Self::I, quad: i32, width: Width) -> Self::I;
 
