@@ -21,10 +21,12 @@ impl TensorSource for Widened {
     }
 
     fn dtype(&self, spec: &TensorSpec) -> DType {
-        let is_meant = if self.only_head { spec.section == Section::Mtp } else { spec.section != Section::Vision };
-        match self.model.dtype(spec) {
-            DType::F16 | DType::Q8_0 if is_meant => DType::F32,
-            stored => stored,
+        match (self.model.dtype(spec), spec.section) {
+            (stored @ DType::Bf16, _) | (stored, Section::Vision) => stored,
+            // However narrow a head is, rounding it again changes no reply.
+            (_, Section::Mtp) => DType::F32,
+            (DType::F16 | DType::Q8_0, _) if !self.only_head => DType::F32,
+            (stored, _) => stored,
         }
     }
 

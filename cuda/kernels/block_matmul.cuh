@@ -108,11 +108,11 @@ template <int ROW_WARPS, int TOKEN_WARPS, int PANELS, int TOKENS> DEVICE void mu
     }
 }
 
-// The blocks that must fit on a multiprocessor limit the registers. Groups of 16 need more of them, as do products
-// without tensor cores.
+// The blocks that must fit on a multiprocessor limit the registers. Groups of 16 need more of them, as do codebooks
+// and products without tensor cores.
 #define IS_LEAN (GROUP_LEN == 32 && __CUDA_ARCH__ >= 750)
 #ifndef SKINNY_BLOCKS
-#define SKINNY_BLOCKS (IS_LEAN ? 3 : 2)
+#define SKINNY_BLOCKS (IS_LEAN && !IS_CODEBOOK ? 3 : 2)
 #endif
 #ifndef MATMUL_BLOCKS
 #define MATMUL_BLOCKS (IS_LEAN && __CUDA_ARCH__ != 800 ? 3 : 2)
@@ -124,7 +124,7 @@ template <int ROW_WARPS, int TOKEN_WARPS, int PANELS, int TOKENS> DEVICE void mu
 #if __CUDA_ARCH__ >= 750
 KERNEL(32 * MOST_SLICES, SKINNY_BLOCKS) skinny_4(Linear a) { multiply_skinny<4>(a); }
 KERNEL(32 * MOST_SLICES, SKINNY_BLOCKS) skinny_8(Linear a) { multiply_skinny<8>(a); }
-KERNEL(32 * MOST_SLICES, GROUP_LEN == 16 && HAS_MINS ? 1 : 2) skinny_16(Linear a) { multiply_skinny<16>(a); }
+KERNEL(32 * MOST_SLICES, GROUP_LEN == 16 && (HAS_MINS || IS_CODEBOOK) ? 1 : 2) skinny_16(Linear a) { multiply_skinny<16>(a); }
 #endif
 KERNEL(128, MATMUL_BLOCKS) matmul_32(Linear a) { multiply_tile<4, 1, 1, 32>(a); }
 KERNEL(128, MATMUL_BLOCKS) matmul_64(Linear a) { multiply_tile<4, 1, 1, 64>(a); }

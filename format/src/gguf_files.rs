@@ -21,10 +21,6 @@ impl<T> GgufFiles<T> {
         self.projector.iter().chain(&self.mtp_head)
     }
 
-    pub fn holding_mtp_head(&self) -> &T {
-        self.mtp_head.as_ref().unwrap_or(&self.parts[0])
-    }
-
     pub fn map<U>(&self, change: impl Fn(&T) -> U) -> GgufFiles<U> {
         let [projector, mtp_head] = [&self.projector, &self.mtp_head].map(|file| file.as_ref().map(&change));
         GgufFiles { parts: self.parts.iter().map(change).collect(), projector, mtp_head }
@@ -72,7 +68,8 @@ enum Kind {
     Model,
     Projector,
     MtpHead,
-    Imatrix,
+    /// An imatrix, a draft model, or the dot file in which macOS keeps another file's attributes.
+    Other,
 }
 
 struct Entry {
@@ -98,18 +95,30 @@ impl Entry {
             let first = last - usize::from(stem[..last].last().is_some_and(|word| word == "UD"));
             quant = Some(Vec::from_iter(stem.drain(first..=last)).join("-"));
         }
-        let kind = if stem.iter().any(|word| word.contains("MMPROJ")) {
+        // Some publishers mark the quants that were made with an imatrix, and not the projector.
+        stem.retain(|word| word != "I1");
+        let kind = if stem.first().is_some_and(|word| ["", "DFLASH", "EAGLE3", "DSPARK"].contains(&word.as_str())) {
+            Kind::Other
+        } else if stem.iter().any(|word| word.contains("MMPROJ")) {
             stem.retain(|word| !word.contains("MMPROJ"));
             Kind::Projector
         } else if stem.first().is_some_and(|word| word == "MTP") {
             stem.remove(0);
             Kind::MtpHead
         } else if quant.is_none() && stem.iter().any(|word| word.contains("IMATRIX")) {
-            Kind::Imatrix
+            Kind::Other
         } else {
             Kind::Model
         };
         Self { name, kind, quant, stem }
+    }
+
+    fn is_named(&self, text: &str) -> bool {
+        gguf_parts(&self.name).iter().any(|part| part.eq_ignore_ascii_case(text))
+    }
+
+    fn has_quant(&self, text: &str) -> bool {
+        self.kind == Kind::Model && self.quant.as_ref().is_some_and(|quant| quant.eq_ignore_ascii_case(text))
     }
 
     /// Whether its name says nothing of a model, as `mmproj-F16.gguf` and `mmproj-model-f16.gguf` do.
@@ -143,19 +152,23 @@ impl GgufListing {
     /// The first part of the one file that `text` means: its name, its quant, or the end of its name, in any case.
     pub fn find(&self, text: &str) -> Option<&str> {
         let text = text.to_ascii_uppercase();
-        let is_named = |entry: &Entry| gguf_parts(&entry.name).iter().any(|part| part.eq_ignore_ascii_case(&text));
-        let has_quant = |entry: &Entry| entry.kind == Kind::Model && entry.quant.as_ref() == Some(&text);
         let ends_so = |entry: &Entry| {
             let title = gguf_title(&entry.name).to_ascii_uppercase();
             let before = title.strip_suffix(&text).filter(|_| entry.kind == Kind::Model);
             before.is_some_and(|before| before.is_empty() || before.ends_with(['-', '.', '_']))
         };
-        let tests: [&dyn Fn(&Entry) -> bool; 3] = [&is_named, &has_quant, &ends_so];
+        let tests: [&dyn Fn(&Entry) -> bool; 3] =
+            [&|entry| entry.is_named(&text), &|entry| entry.has_quant(&text), &ends_so];
         let passing = tests.map(|test| Vec::from_iter(self.0.iter().filter(|entry| test(entry))));
         match passing.iter().find(|entries| !entries.is_empty())?[..] {
             [only] => Some(&only.name),
             _ => None,
         }
+    }
+
+    /// Whether `text` is a whole name or quant, so that files which the listing lacks cannot be a closer match.
+    pub fn has_exactly(&self, text: &str) -> bool {
+        self.0.iter().any(|entry| entry.is_named(text) || entry.has_quant(text))
     }
 
     /// The files that go with the model `name`.
@@ -190,7 +203,7 @@ impl GgufListing {
 mod tests {
     use super::*;
 
-    const UNSLOTH: [&str; 12] = [
+    const UNSLOTH: [&str; 13] = [
         "README.md",
         "BF16/Q-35B-A3B-BF16-00001-of-00002.gguf",
         "BF16/Q-35B-A3B-BF16-00002-of-00002.gguf",
@@ -203,6 +216,7 @@ mod tests {
         "mmproj-BF16.gguf",
         "mmproj-F16.gguf",
         "mmproj-F32.gguf",
+        "dflash-Q-35B-A3B-BF16.gguf",
     ];
 
     #[test]
@@ -235,6 +249,8 @@ mod tests {
         assert_eq!(companions(&["a-Q4_0.gguf", "b-Q8_0.gguf", "mmproj-F16.gguf"]), "");
         assert_eq!(companions(&["a-Q4_0.gguf", "mmproj-b-F16.gguf", "mtp-b-Q8_0.gguf"]), "");
         assert_eq!(companions(&["a.gguf", "b.gguf", "mmproj-a.gguf", "mmproj-b.gguf"]), "mmproj-a.gguf");
+        assert_eq!(companions(&["a.i1-Q4_0.gguf", "a.mmproj-f16.gguf"]), "a.mmproj-f16.gguf");
+        assert_eq!(companions(&["a-Q4_0.gguf", "._a-Q4_0.gguf", "mmproj-F16.gguf"]), "mmproj-F16.gguf");
         let named = ["a.Q4_0.gguf", "b.gguf", "a.mmproj-Q8_0.gguf", "mtp-a-F16.gguf", "mtp-a-Q8_0.gguf"];
         assert_eq!(companions(&named), "a.mmproj-Q8_0.gguf mtp-a-Q8_0.gguf");
     }

@@ -131,6 +131,12 @@ impl Provenance {
     pub fn is_quantized(&self) -> bool {
         self.recipe.contains_key("effort")
     }
+
+    /// The name of the GGUF file that was the source, and its main type.
+    pub fn source_gguf(&self) -> Option<(&str, &str)> {
+        let gguf = self.recipe.get(SOURCE_GGUF)?;
+        gguf["file"].as_str().zip(gguf["type"].as_str())
+    }
 }
 
 impl Manifest {

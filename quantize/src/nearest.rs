@@ -12,6 +12,7 @@ use rayon::prelude::*;
 use crate::Job;
 use crate::allocation::Budget;
 use crate::setup::checked_budget;
+use crate::tensors::finite_rows;
 
 /// What one thread reads and rounds at a time, which stays in its cache.
 const WEIGHTS_AT_ONCE: usize = 1 << 16;
@@ -50,7 +51,7 @@ impl TensorSource for Nearest<'_> {
         }
         let step = WEIGHTS_AT_ONCE.div_ceil(spec.columns());
         let round = |first: usize| {
-            let values = self.source.read_rows_f32(spec, first..rows.end.min(first + step))?;
+            let values = finite_rows(self.source, spec, first..rows.end.min(first + step))?;
             Ok(if dtype == DType::Q8_0 { blocks::round_q8_0(&values) } else { blocks::encode(dtype, &values) })
         };
         Ok(rows.clone().into_par_iter().step_by(step).map(round).collect::<Result<Vec<_>>>()?.concat().into())

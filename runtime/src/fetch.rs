@@ -77,7 +77,7 @@ fn pull_gguf(config: &HubConfig, repo: &RepoId, part: Download, progress: &dyn P
     let check = &|Snapshot { gguf, unfetched, .. }: &Snapshot| match (gguf, part) {
         (None, _) => Ok(()),
         (Some(files), Download::MtpHead { .. }) => {
-            GgufModel::open_mtp_head(files.holding_mtp_head(), unfetched).map(drop)
+            GgufModel::open_mtp_head(&files.parts[0], files.mtp_head.as_deref(), unfetched).map(drop)
         }
         (Some(files), _) => GgufModel::open(&files.parts[0], unfetched)?.check_tokenizer(),
     };

@@ -6,7 +6,7 @@ use std::{fmt, fs};
 
 use qconv_convert::ggufs_in;
 use qconv_error::{Error, Kind, Result, bail, error, invalid};
-use qconv_format::{Artifact, is_gguf_name};
+use qconv_format::{Artifact, gguf_parts, is_gguf_name};
 use qconv_hub::HubConfig;
 use serde::{Deserialize, Serialize};
 
@@ -80,9 +80,11 @@ impl Location {
         }
     }
 
-    /// A link keeps its own name, by which a split model's other parts are found.
+    /// A split model's other parts are found by name. So a link keeps its own, unless only its target's is a part's.
     fn file(path: &Path) -> Result<Self> {
-        let path = std::path::absolute(path)?;
+        let is_part = |path: &Path| gguf_parts(&path.to_string_lossy()).len() > 1;
+        let target = canonical(path)?;
+        let path = if is_part(&target) && !is_part(path) { target } else { std::path::absolute(path)? };
         let folder = canonical(path.parent().unwrap_or(&path))?;
         Ok(Self::File(folder.join(path.file_name().unwrap_or_default())))
     }

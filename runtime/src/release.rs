@@ -38,7 +38,7 @@ pub fn assemble(
         provenance.repository.as_ref().and_then(|name| pinned(config, name, provenance.commit.as_deref()).ok());
     let base_model = options.base_model.or(source);
     if base_model.is_none() {
-        observer.warn(&"the card names no base model, as the source was a folder; --base-model names it");
+        observer.warn(&"the card names no base model, as the source was local; --base-model names it");
     }
     let licence =
         options.licence.map_or_else(|| licence(artifact, config, base_model.as_ref(), observer), |id| Ok(Some(id)))?;

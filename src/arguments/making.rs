@@ -139,6 +139,8 @@ pub struct Verify {
 #[derive(Args)]
 pub struct Export {
     pub model: Option<String>,
+    #[command(flatten)]
+    pub companions: CompanionFlags,
     /// The GGUF file, beside which a vision tower goes as mmproj-FILE; or the checkpoint's folder
     #[arg(short, long, value_name = "FILE|DIR")]
     pub output: PathBuf,

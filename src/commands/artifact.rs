@@ -111,7 +111,8 @@ pub(super) fn verify(common: &Common, arguments: Verify) -> Result<()> {
 
 pub(super) fn export(common: &Common, arguments: Export) -> Result<()> {
     store::record_output(&arguments.output);
-    let model = OpenedModel::open(settings::model(arguments.model.as_deref())?, None, &Companions::default(), common)?;
+    let model =
+        OpenedModel::open(settings::model(arguments.model.as_deref())?, None, &arguments.companions.read(), common)?;
     let tensors = &*model.tensors;
     own_program::isolate_templates();
     let options = ExportOptions {

@@ -61,6 +61,12 @@ pub(super) fn rm(common: &Common, arguments: Rm) -> Result<()> {
     let mut items = store::items()?;
     // Every name is checked before anything goes.
     if let Some(name) = arguments.names.iter().find(|name| !items.iter().any(|item| is_named(item, name))) {
+        if let Some((repository, _)) =
+            name.split_once(':').filter(|(start, _)| items.iter().any(|item| item.name == *start))
+        {
+            let hint = format!("`qconv rm {repository}` removes all of its quants");
+            bail!(invalid!("a download is removed only as a whole", hint = hint));
+        }
         let guess = did_you_mean(name, items.iter().map(|item| item.name.as_str()));
         bail!(invalid!("qconv keeps nothing named `{name}`", hint = "{guess}`qconv list` shows the names"));
     }

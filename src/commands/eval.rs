@@ -1,9 +1,9 @@
 //! `qconv eval`.
 
 use qconv_convert::WithTextOf;
-use qconv_error::{Result, bail, invalid};
-use qconv_format::{Manifest, Provenance, Quality, SOURCE_GGUF, TensorSource};
-use qconv_quantize::{EvaluationText, GpuBytes, evaluate, require_room_to_evaluate};
+use qconv_error::{Result, bail, ensure, invalid};
+use qconv_format::{Manifest, Provenance, Quality, TensorSource, gguf_parts};
+use qconv_quantize::{EvaluationText, GpuBytes, Recipe, evaluate, require_room_to_evaluate};
 use qconv_runtime::{Companions, Location, OpenedModel, free_host_memory};
 
 use super::{Common, summary};
@@ -34,16 +34,21 @@ fn open(common: &Common, location: Location) -> Result<OpenedModel> {
 }
 
 fn eval_gguf(common: &Common, location: Location, arguments: Eval) -> Result<()> {
-    let missing = invalid!("a GGUF file does not say what it was made from", hint = "name that checkpoint with --base");
+    let missing = invalid!("a GGUF file does not say what it was made from", hint = "name that model with --base");
     let base = match &arguments.base {
         Some(base) => Location::parse(base)?,
-        None => settings::default_source()?.filter(|source| !source.is_gguf()).ok_or(missing)?,
+        None => settings::default_source()?
+            .filter(|source| source.to_string() != location.to_string())
+            .ok_or(missing.clone())?,
     };
     let model = OpenedModel::open(location, None, &arguments.companions.read(), common)?;
     let base = open(common, base)?;
+    // The previous command's file may be just another quant.
+    ensure!(arguments.base.is_some() || Recipe::default().check(&*base.tensors_to_quantize()).is_ok(), missing);
     model.gguf().map_or(Ok(()), |gguf| gguf.check_made_from(&*base.tensors))?;
     // The base's tokenizer serves for both, so that a file is measured even if its own cannot be rebuilt.
     let quality = compare(common, &WithTextOf { weights: &*model.tensors, text: &*base.tensors }, &base, &arguments)?;
+    settings::remember_model(&model.location);
     let outline = Manifest::outline(&*model.tensors, Provenance::default());
     let bytes = outline.language_bytes();
     let bits = outline.bits_per_weight();
@@ -73,16 +78,27 @@ fn compare(common: &Common, model: &dyn TensorSource, base: &OpenedModel, argume
 fn own_source(common: &Common, model: &OpenedModel) -> Result<Option<OpenedModel>> {
     let Some(provenance) = model.manifest().map(|manifest| &manifest.provenance) else { return Ok(None) };
     if let Some(repository) = &provenance.repository {
-        let file = provenance.recipe.get(SOURCE_GGUF).and_then(|gguf| gguf["file"].as_str());
-        let name = file.map_or(repository.clone(), |file| format!("{repository}:{file}"));
+        let file = provenance.source_gguf();
+        let name = file.map_or(repository.clone(), |(file, _)| format!("{repository}:{file}"));
         return open(common, Location::Repository { name, commit: provenance.commit.clone() }).map(Some);
     }
     // An artifact records no path, but it can recognize its source.
     if let Some(location @ (Location::Folder(_) | Location::File(_))) = settings::default_source()?
         && let Ok(source) = open(common, location)
-        && source.provenance(None, common)?.source_files == provenance.source_files
+        && is_same_source(&source.provenance(None, common)?, provenance)
     {
         return Ok(Some(source));
     }
     bail!(invalid!("`{}` was made from a local folder or file", model.location, hint = "name that with --base"))
+}
+
+/// A GGUF model is the same whichever projector goes with it.
+fn is_same_source(found: &Provenance, recorded: &Provenance) -> bool {
+    let [ours, theirs] = [found, recorded].map(|provenance| match provenance.source_gguf() {
+        Some((file, _)) => {
+            Vec::from_iter(gguf_parts(file).iter().filter_map(|part| provenance.source_files.get_key_value(part)))
+        }
+        None => Vec::from_iter(&provenance.source_files),
+    });
+    ours == theirs
 }

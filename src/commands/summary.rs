@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use qconv_error::error;
-use qconv_format::{FeedForward, Manifest, Quality, SOURCE_GGUF, Section, size};
+use qconv_format::{FeedForward, Manifest, Quality, Section, size};
 use qconv_kernels::DType;
 
 use crate::output::{Table, warn};
@@ -16,9 +16,7 @@ pub fn of_artifact(path: &str, manifest: &Manifest) -> Table {
     if let (Some(repository), Some(commit)) = (&provenance.repository, &provenance.commit) {
         table.add("source", format_args!("{repository}@{commit}"));
     }
-    if let Some((file, dtype)) =
-        provenance.recipe.get(SOURCE_GGUF).and_then(|gguf| gguf["file"].as_str().zip(gguf["type"].as_str()))
-    {
+    if let Some((file, dtype)) = provenance.source_gguf() {
         table.add("source file", format_args!("{file}, mostly {dtype}"));
     }
     let mut traits = vec![

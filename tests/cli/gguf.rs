@@ -77,7 +77,11 @@ fn the_projector_and_the_head_are_found_or_named() {
     for donor in ["files", "made", "tiny"] {
         assert_eq!(accepted_drafts(&user, &format!("bare.gguf --mtp-from {donor}")), with_head, "{donor}");
     }
-    fs::rename(user.path("files/tiny-Q8_0.gguf"), user.path("mtp-bare-Q8_0.gguf")).unwrap();
+    // A file's own head comes before one beside it.
+    fs::write(user.path("files/mtp-tiny-Q8_0.gguf"), "GGUF").unwrap();
+    assert_eq!(accepted_drafts(&user, "bare.gguf --mtp-from files"), with_head);
+    fs::create_dir(user.path("MTP")).unwrap();
+    fs::rename(user.path("files/tiny-Q8_0.gguf"), user.path("MTP/mtp-bare-Q8_0.gguf")).unwrap();
     assert_eq!(accepted_drafts(&user, "bare.gguf"), with_head);
     user.run("convert bare.gguf -o joined");
     assert_eq!(accepted_drafts(&user, "joined"), with_head);
@@ -98,7 +102,11 @@ fn converting_keeps_the_blocks_and_makes_something_to_sign() {
     user.refused("convert files -o files/tiny-Q8_0.gguf --force", 2, "is an input");
     user.run("keygen -o keys");
     user.run("publish back --to ./out --sign keys/private.pem --license mit");
-    assert!(fs::read_to_string(user.path("out/README.md")).unwrap().contains("the GGUF model `tiny-Q8_0.gguf`"));
+    assert!(
+        fs::read_to_string(user.path("out/README.md"))
+            .unwrap()
+            .contains("`tiny-Q8_0.gguf`, which is mostly `q8_0`, repacked")
+    );
     assert_eq!(
         user.run(&format!("run out --key keys/public.pem {GREEDY}"))[0],
         user.run(&format!("run made {GREEDY}"))[0]
@@ -119,6 +127,17 @@ fn a_wide_file_is_a_source_to_quantize_and_a_narrow_one_is_not() {
     user.run("export small -o small.gguf");
     for command in ["quantize small.gguf", "quantize small", "quantize made", "convert small"] {
         user.refused(command, 1, "already quantized");
+    }
+    user.run("export tiny -o wide.gguf --no-mtp");
+    user.run("quantize wide.gguf --mtp-from small.gguf --type q8_0");
+    // The base is the source of the previous command.
+    assert!(user.json("eval small.gguf --chunks 1")["kld"].as_f64().unwrap() > 1e-4);
+    user.edit("wide.gguf", |bytes| {
+        let middle = bytes.len() / 64 * 32;
+        bytes[middle..][..4].fill(0xff);
+    });
+    for command in ["convert wide.gguf", "quantize wide.gguf --type q8_0 -o new"] {
+        user.refused(command, 1, "holds a NaN");
     }
 }
 

@@ -77,12 +77,18 @@ fn a_quant_pulls_only_its_own_files_which_then_run_offline() {
     let command = format!("qconv convert test/gguf@{}:{FILE}", pulled["commit"].as_str().unwrap());
     assert!(fs::read_to_string(user.path("out/README.md")).unwrap().contains(&command));
 
+    user.run("pull test/gguf:K_XL");
+
     user.variables.push(("HF_HUB_OFFLINE", "1".into()));
+    user.run("pull test/gguf:k_xl");
+    // For all that the cache knows, the hub has a file of exactly this quant.
+    finish(&mut user.qconv("pull test/gguf:Q8_K_XL"), 2);
     let run = format!("run test/gguf:UD-Q8_K_XL {GREEDY}");
     assert_eq!(user.run(&run)[0], user.run(&format!("run made {GREEDY}"))[0]);
     user.edit(pulled["path"].as_str().unwrap(), |bytes| *bytes.last_mut().unwrap() ^= 1);
     user.refused(&run, 1, FILE);
     assert!(user.run("list")[0].contains("test/gguf\n"));
+    user.refused("rm test/gguf:UD-Q8_K_XL", 2, "all of its quants");
     user.run("rm test/gguf");
     assert!(!user.path("cache/hub/models--test--gguf").exists());
 }

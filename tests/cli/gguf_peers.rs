@@ -125,7 +125,9 @@ fn the_metadata_alone_gives_the_token_ids_of_transformers() {
     let texts = Vec::from_iter(shared.iter().map(String::as_str).chain(OTHER_LANGUAGES));
     fs::write(user.path("texts.json"), json!(texts).to_string()).unwrap();
     let mut transformers = user.program(setting("QCONV_TORCH_PYTHON"), "");
-    transformers.arg(in_tests("peers/transformers_ids.py")).args(&folders);
+    transformers.arg(in_tests("peers/transformers_ids.py")).arg("AutoTokenizer").arg(&folders[0]);
+    // Left to choose, transformers 5 takes GPT-2's class for SmolLM2, which drops its file's splitting of digits.
+    transformers.arg("PreTrainedTokenizerFast").arg(&folders[1]);
     let printed = finish(transformers.stdin(Stdio::from(fs::File::open(user.path("texts.json")).unwrap())), 0);
     let theirs: Vec<Vec<Vec<u32>>> = serde_json::from_str(&printed[0]).unwrap();
     for (folder, theirs) in folders.iter().zip(theirs) {

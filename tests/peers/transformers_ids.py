@@ -1,9 +1,11 @@
-"""Prints, as JSON, the ids that a checkpoint's tokenizer gives the texts on standard input, for each named checkpoint."""
+"""Prints the ids of the texts on standard input, as JSON, for each pair of a tokenizer's class and a checkpoint."""
 
 import json
 import sys
 
-from transformers import AutoTokenizer
+import transformers
 
 texts = json.load(sys.stdin)
-json.dump([AutoTokenizer.from_pretrained(folder)(texts)["input_ids"] for folder in sys.argv[1:]], sys.stdout)
+pairs = zip(sys.argv[1::2], sys.argv[2::2], strict=True)
+tokenizers = [getattr(transformers, name).from_pretrained(folder) for name, folder in pairs]
+json.dump([tokenizer(texts)["input_ids"] for tokenizer in tokenizers], sys.stdout)

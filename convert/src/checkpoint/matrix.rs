@@ -103,11 +103,11 @@ static E4M3: LazyLock<[f32; 256]> = LazyLock::new(|| {
 ///
 /// An exponent of all ones, plus one, carries into the sign bit. That tests a word at a time without a branch,
 /// which is fast even where the compiler does not vectorize.
-pub(super) fn all_finite(dtype: DType, bytes: &[u8]) -> bool {
-    let lanes: u64 = if dtype == DType::Bf16 { 0x0001_0001_0001_0001 } else { 0x0001_0000_0001_0000 };
-    let exponents = lanes * 0x7f80;
-    let ones = lanes * 0x0080;
+pub(crate) fn all_finite(dtype: DType, bytes: &[u8]) -> bool {
+    let lanes: u64 = if dtype == DType::F32 { 0x0001_0000_0001_0000 } else { 0x0001_0001_0001_0001 };
+    let ones = lanes * if dtype == DType::F16 { 0x0400 } else { 0x0080 };
     let signs = lanes * 0x8000;
+    let exponents = signs - ones;
     let carry = |word: [u8; 8]| (u64::from_le_bytes(word) & exponents).wrapping_add(ones);
     let (words, rest) = bytes.as_chunks::<8>();
     let mut last = [0; 8];

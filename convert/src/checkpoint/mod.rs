@@ -27,6 +27,7 @@ use crate::config::{Config, ORIGINAL_HINT, without_bom};
 use inventory::Inventory;
 pub use inventory::NO_MTP_HEAD;
 pub(crate) use inverse::Original;
+pub(crate) use matrix::all_finite;
 pub use names::is_mtp_tensor;
 use reader::TensorReader;
 pub(crate) use shards::open_file;

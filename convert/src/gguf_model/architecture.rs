@@ -122,6 +122,7 @@ fn layer_kinds(keys: &Keys, name: &str, count: usize) -> Result<Vec<LayerKind>> 
         return Ok(flags.iter().map(|&flag| kind(flag != 0.0)).collect());
     }
     let interval = keys.count(&format!("{name}.full_attention_interval"))?.unwrap_or(4);
+    ensure!(interval > 0, "its `{name}.full_attention_interval` is 0");
     Ok((1..=count).map(|number| kind(!number.is_multiple_of(interval))).collect())
 }
 

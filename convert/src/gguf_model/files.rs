@@ -59,13 +59,15 @@ impl Files {
         let mut files = Self::default();
         for (index, part) in paths.iter().enumerate() {
             let count = paths.len();
+            let is_absent = part.symlink_metadata().is_err() && !unfetched.contains_key(part);
             ensure!(
-                count == 1 || part.symlink_metadata().is_ok() || unfetched.contains_key(part),
+                count == 1 || !is_absent,
                 "`{}` is missing, which is part {} of {count}",
                 part.display(),
                 index + 1,
                 hint = "download every part into one folder"
             );
+            ensure!(!is_absent, "there is no file `{}`", part.display(), hint = "check the path");
             let (header, file) = match unfetched.get(part) {
                 Some(FileStart { bytes, size }) => (Header::parse(bytes, *size as usize), None),
                 None => {
@@ -151,6 +153,10 @@ pub fn gguf_files_beside(path: &Path) -> GgufFiles<PathBuf> {
         // A repository keeps a split model in a folder that is named after its quant, and the tower above that.
         if folder.file_name()?.to_str().is_some_and(|quant| GgufListing::new([name]).find(quant).is_some()) {
             names.extend(names_in(folder.parent()?).into_iter().map(|name| format!("../{name}")));
+        }
+        // Unsloth keeps MTP heads in a folder of their own.
+        for heads in Vec::from_iter(names.extract_if(.., |name| ["MTP", "../MTP"].contains(&name.as_str()))) {
+            names.extend(names_in(&folder.join(&heads)).into_iter().map(|name| format!("{heads}/{name}")));
         }
         Some(GgufListing::new(names.iter().map(String::as_str)).files_of(name, false).map(|name| folder.join(name)))
     };

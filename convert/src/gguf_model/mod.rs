@@ -41,9 +41,11 @@ impl GgufModel {
         Self::open_part(path, unfetched, false)
     }
 
-    /// Opens the MTP head alone, for [`WithMtpFrom`](crate::WithMtpFrom). The file need hold nothing else.
-    pub fn open_mtp_head(path: &Path, unfetched: &Unfetched) -> Result<Self> {
-        Self::open_part(path, unfetched, true)
+    /// Opens the MTP head alone, for [`WithMtpFrom`](crate::WithMtpFrom). The file need hold nothing else. If it has no
+    /// head, that is taken from the file `beside` it.
+    pub fn open_mtp_head(path: &Path, beside: Option<&Path>, unfetched: &Unfetched) -> Result<Self> {
+        let own = Self::open_part(path, unfetched, true)?;
+        beside.filter(|_| own.architecture.mtp.is_none()).map_or(Ok(own), |file| Self::open_part(file, unfetched, true))
     }
 
     fn open_part(path: &Path, unfetched: &Unfetched, only_head: bool) -> Result<Self> {

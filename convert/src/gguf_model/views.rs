@@ -7,7 +7,8 @@ use qconv_error::{Context, Result, bail, ensure};
 use qconv_format::{Architecture, Role, Section, TensorSpec};
 use qconv_kernels::{DType, blocks};
 
-use super::files::{Files, Stored};
+use super::files::{DAMAGE_HINT, Files, Stored};
+use crate::checkpoint::all_finite;
 
 /// Matrices that llama.cpp's converter may store as one, with their rows one after another in each expert.
 const MERGED: [(&str, &[Role]); 5] = [
@@ -106,6 +107,12 @@ impl View {
             bytes
         };
         let stored = self.stored.dtype;
+        ensure!(
+            stored.is_quantized() || all_finite(stored, &bytes),
+            "the GGUF file's `{}` holds a NaN or an infinity",
+            self.stored_name,
+            hint = DAMAGE_HINT
+        );
         Ok(if stored == self.dtype(spec) { bytes } else { blocks::encode_f32(&blocks::decode(stored, &bytes)) })
     }
 }

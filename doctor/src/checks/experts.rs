@@ -18,7 +18,12 @@ pub(super) fn checks() -> Vec<Check> {
             all.push(Check::new(name, limit, move |device| mixture(device, dtype, held.clone())));
         }
     }
-    for (routed, shared, routing) in [(DType::Q4K, DType::Q4K, DType::F32), (DType::Q4_0, DType::Bf16, DType::Bf16)] {
+    let mixtures = [
+        (DType::Q4K, DType::Q4K, DType::F32),
+        (DType::Q4_0, DType::Bf16, DType::Bf16),
+        (DType::Q4_0, DType::F16, DType::F16),
+    ];
+    for (routed, shared, routing) in mixtures {
         let name = format!("experts: a whole mixture in {routed}, with a shared one in {shared}");
         // The gated products have long tails, so rounding them costs 1e-4, on top of three times 1.6e-5.
         all.push(Check::new(name, 2e-4, move |device| whole_mixture(device, routed, shared, routing)));

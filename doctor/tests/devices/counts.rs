@@ -46,7 +46,9 @@ fn a_few_tokens_load_each_weight_that_they_need_once() {
                     [64 * 5120, if tokens == 1 { 2 } else { 4 } * 128 * 512].map(|count| dtype.row_bytes(count) as f64);
                 let ratios = [dense_bytes / needed[0], expert_bytes / needed[1]];
                 println!("{dtype} x {tokens} on {}: {ratios:?}", gpu.name());
-                assert!(ratios.iter().all(|ratio| (1.0..=1.1).contains(ratio)), "{dtype} x {tokens}: {ratios:?}");
+                // The 16 exponents of a block fill half a sector, so every other block starts in the middle of one.
+                let allowed = if dtype == DType::Mxfp4 { 1.117..=1.118 } else { 1.0..=1.1 };
+                assert!(ratios.iter().all(|ratio| allowed.contains(ratio)), "{dtype} x {tokens}: {ratios:?}");
             }
         }
     });

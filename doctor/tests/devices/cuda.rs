@@ -7,7 +7,7 @@ use qconv_test_gpus::{compiler, emulated, is_exhaustive};
 
 use crate::speeds;
 
-/// `QCONV_CHECKS` narrows a test to the checks whose names hold that text.
+/// `QCONV_CHECKS` narrows a test to the checks or programs whose names hold that text.
 fn wanted() -> String {
     std::env::var("QCONV_CHECKS").unwrap_or_default()
 }
@@ -74,7 +74,9 @@ fn every_kernel_assembles_for_every_generation_without_spills() {
     let mut spills = Vec::new();
     let checked = [60, 70, 75, 86, 120];
     let relatives = [61, 80, 89, 90, 100];
-    for (index, program) in Program::usual().into_iter().enumerate() {
+    for (index, program) in
+        Program::usual().into_iter().enumerate().filter(|(_, it)| it.to_string().contains(&wanted()))
+    {
         let capabilities = match program {
             _ if is_exhaustive() => [checked, relatives].concat(),
             Program::Linear(dtype) if !dtype.can_be_made() => {

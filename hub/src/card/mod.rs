@@ -66,9 +66,18 @@ impl ModelCard<'_> {
     fn opening(&self) -> String {
         let manifest = self.manifest;
         let title = self.repo.or(self.base_model).map_or("A qconv artifact".into(), |repo| code(repo.name()));
-        let source = self.base_model.map_or("A local checkpoint".into(), |base| code(&base.full_name()));
+        let base = self.base_model.map(|base| code(&base.full_name()));
+        let source = match manifest.provenance.source_gguf() {
+            Some((file, dtype)) => {
+                let origin = base.map(|base| format!(" of {base}")).unwrap_or_default();
+                format!("The GGUF model {}{origin}, which is mostly {}", code(file), code(dtype))
+            }
+            None => base.unwrap_or("A local checkpoint".into()),
+        };
         let made = if self.is_quantized() && manifest.provenance.is_quantized() {
             "quantized"
+        } else if manifest.provenance.source_gguf().is_some() {
+            "repacked"
         } else {
             "converted without loss"
         };

@@ -63,17 +63,30 @@ fn choose<'a>(
     repo: &RepoId,
     names: impl Iterator<Item = &'a str>,
     size: impl Fn(&str) -> Option<u64>,
+    allows_inexact: impl Fn(&str) -> bool,
 ) -> Result<Option<GgufFiles<String>>> {
     let listing = GgufListing::new(names.filter(|name| is_contained(name)));
-    match repo.quant().and_then(|quant| listing.find(quant)) {
+    let find =
+        |quant| listing.find(quant).filter(|_| listing.has_exactly(quant) || allows_inexact(&inexact_mark(quant)));
+    match repo.quant().and_then(find) {
         Some(first) => Ok(Some(listing.files_of(first, true))),
         None => QuantNeeded::new(repo, &listing, size).map_or(Ok(None), |needed| Err(needed.into())),
     }
 }
 
+/// The cache holds only some files. There, `Q4_K_M` means `UD-Q4_K_M` only once the hub has shown that it has no closer
+/// match, which is noted as the absence of a file of this name.
+fn inexact_mark(quant: &str) -> String {
+    format!("{}.quant", quant.to_ascii_uppercase())
+}
+
 impl Online<'_> {
     pub(super) fn choose_gguf(&self) -> Result<Option<GgufFiles<String>>> {
-        choose(self.job.repo, self.listing.names(), |name| self.listing.size(name))
+        let allow = |mark: &str| {
+            self.job.cache.mark_absent(&self.listing.pin.commit, mark);
+            true
+        };
+        choose(self.job.repo, self.listing.names(), |name| self.listing.size(name), allow)
     }
 
     pub(super) fn gguf(self, reader: GgufReader) -> Result<Snapshot> {
@@ -149,7 +162,8 @@ pub(crate) fn files_in(snapshot: &Path) -> BTreeMap<String, u64> {
 impl Cached<'_> {
     pub(super) fn choose_gguf(&self) -> Result<Option<GgufFiles<String>>> {
         let files = files_in(&self.folder);
-        choose(self.job.repo, files.keys().map(String::as_str), |name| files.get(name).copied())
+        let is_marked = |mark: &str| self.job.cache.absence_marker(&self.commit, mark).exists();
+        choose(self.job.repo, files.keys().map(String::as_str), |name| files.get(name).copied(), is_marked)
     }
 
     /// A pull fetches the companions first, so a model whose parts are there has them all.

@@ -49,7 +49,7 @@ impl OpenedModel {
                 let contents = Contents::Gguf(Arc::new(head));
                 opened.take_mtp_head(Self::new(location, opened.folder.clone(), opened.snapshot.clone(), contents))
             };
-            report("MTP head", &file, GgufModel::open_mtp_head(&file, &unfetched).and_then(borrow));
+            report("MTP head", &file, GgufModel::open_mtp_head(&file, None, &unfetched).and_then(borrow));
         }
         Ok(opened)
     }

@@ -144,9 +144,9 @@ impl OpenedModel {
     fn mtp_head(location: Location, is_for_planning: bool, observer: &dyn Observer) -> Result<Self> {
         let (folder, snapshot) = fetch(&location, Download::MtpHead { is_for_planning }, observer)?;
         let head = match gguf::files(&location, snapshot.as_ref()) {
-            Some((files, unfetched)) => {
-                Ok(Contents::Gguf(GgufModel::open_mtp_head(files.holding_mtp_head(), &unfetched)?.into()))
-            }
+            Some((files, unfetched)) => Ok(Contents::Gguf(
+                GgufModel::open_mtp_head(&files.parts[0], files.mtp_head.as_deref(), &unfetched)?.into(),
+            )),
             None => Checkpoint::open_mtp_head(&folder).map(Arc::new).map(Contents::Checkpoint),
         };
         match head {
