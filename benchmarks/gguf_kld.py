@@ -32,7 +32,16 @@ def main() -> None:
     logits = work / f"{arguments.base.stem}.kld"
     perplexity = [arguments.llama_cpp / "llama-perplexity", "-c", CHUNK_TOKENS, "-b", CHUNK_TOKENS]
     perplexity += ["-t", arguments.threads, "--kl-divergence-base", logits]
-    step(logits.with_suffix(".json"), *perplexity, "-m", arguments.base, "-f", arguments.text, "--chunks", arguments.chunks)
+    step(
+        logits.with_suffix(".json"),
+        *perplexity,
+        "-m",
+        arguments.base,
+        "-f",
+        arguments.text,
+        "--chunks",
+        arguments.chunks,
+    )
     options = ["--base", arguments.base, "--text", arguments.text, "--chunks", arguments.chunks]
     options += ["--threads", arguments.threads, "--device", "cpu", "--json"]
     print("| File | Types | qconv | llama.cpp | Ratio |\n|---|---|---|---|---|")

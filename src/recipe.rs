@@ -37,7 +37,7 @@ pub struct RecipeFile {
     size: Option<Size>,
     /// One type for every large matrix.
     #[serde(rename = "type")]
-    #[schemars(with = "Option<DType>")]
+    #[schemars(with = "Option<String>", extend("enum" = Vec::from_iter(DType::made())))]
     dtype: Option<Parsed<TypeName>>,
     /// "REGEX=TYPE" for the matrices whose GGUF name matches. The last match wins.
     #[schemars(with = "Option<Vec<String>>")]

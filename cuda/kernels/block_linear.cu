@@ -106,7 +106,8 @@ struct BlockSlice {
 KERNEL(256, MATVEC_BLOCKS) matvec_1(Linear a) { multiply_vectors<1, BlockSlice>(a); }
 #endif
 #if __CUDA_ARCH__ < 750
-KERNEL(256, 2) matvec_4(Linear a) { multiply_vectors<4, BlockSlice>(a); }
+// On sm_70, the codebooks of 3 bits need more registers.
+KERNEL(256, IS_CODEBOOK && CODE_BITS == 3 && __CUDA_ARCH__ == 700 ? 1 : 2) matvec_4(Linear a) { multiply_vectors<4, BlockSlice>(a); }
 KERNEL(256, 1) matvec_8(Linear a) { multiply_vectors<8, BlockSlice>(a); }
 #endif
 

@@ -115,7 +115,7 @@ template <int ROW_WARPS, int TOKEN_WARPS, int PANELS, int TOKENS> DEVICE void mu
 #define SKINNY_BLOCKS (IS_LEAN && !IS_CODEBOOK ? 3 : 2)
 #endif
 #ifndef MATMUL_BLOCKS
-#define MATMUL_BLOCKS (IS_LEAN && __CUDA_ARCH__ != 800 ? 3 : 2)
+#define MATMUL_BLOCKS (IS_LEAN && __CUDA_ARCH__ != 800 && !(__CUDA_ARCH__ == 900 && BLOCK_LEN == 32 && HAS_MINS) ? 3 : 2)
 #endif
 #ifndef LARGE_TOKENS
 #define LARGE_TOKENS 128

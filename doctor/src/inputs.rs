@@ -31,7 +31,7 @@ pub(crate) fn random_bytes(random: &mut Rng, dtype: DType, count: usize) -> Vec<
 
 /// The block types that a solver rounds to.
 pub(crate) fn rounded_types() -> impl Iterator<Item = DType> {
-    DType::ALL.into_iter().filter(|dtype| dtype.is_quantized() && dtype.can_be_made())
+    DType::made().filter(|dtype| dtype.is_quantized())
 }
 
 pub(crate) fn random_weights(

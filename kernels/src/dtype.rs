@@ -364,6 +364,11 @@ impl DType {
         self.quantizer().is_some()
     }
 
+    /// Those that [can be made](Self::can_be_made), widest first.
+    pub fn made() -> impl Iterator<Item = Self> + Clone {
+        Self::ALL.into_iter().filter(|dtype| dtype.can_be_made())
+    }
+
     /// Whether allocation may choose it unasked.
     pub const fn is_candidate(self) -> bool {
         self.row().is_candidate

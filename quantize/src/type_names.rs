@@ -3,8 +3,8 @@
 use qconv_error::{Error, invalid};
 use qconv_kernels::DType::{self, *};
 
-/// llama.cpp's names for what qconv does not make, each with the nearest type and about the bits per weight that it comes to
-/// on Llama 3.1 8B, by llama.cpp's own table. `None` is below any size that qconv makes.
+/// llama.cpp's names for what qconv does not make, each with the nearest type and about the bits per weight that it
+/// comes to on Llama 3.1 8B, by llama.cpp's own table. `None` is not in that table, or below what qconv makes.
 const ELSEWHERE: [(&str, DType, Option<f64>); 22] = [
     ("iq1_s", Q2K, None),
     ("iq1_m", Q2K, None),
@@ -39,7 +39,7 @@ pub fn parse_type(text: &str) -> Result<DType, Error> {
     let name = text.to_lowercase();
     // Publishers' own mixes, such as `UD-Q4_K_XL`, are named after their main type.
     let name = name.trim_start_matches("ud-");
-    let made = DType::ALL.into_iter().filter(|dtype| dtype.can_be_made());
+    let made = DType::made();
     let mix = || made.clone().find(|dtype| name.starts_with(dtype.name())).map(|dtype| (dtype, None));
     let preset = ELSEWHERE.iter().find(|(known, ..)| *known == name).map(|&(_, dtype, bits)| (dtype, bits));
     let cause = match parsed {

@@ -61,7 +61,10 @@ struct GgufFields<'a> {
 }
 
 fn gguf_fields(Manifest { architecture, tensors, .. }: &Manifest) -> GgufFields<'_> {
-    let describe = |TensorEntry { name, section, role, shape, dtype, .. }: &TensorEntry| json!({"name": name, "section": section, "role": role, "shape": shape, "type": dtype});
+    let describe = |tensor: &TensorEntry| {
+        let TensorEntry { name, section, role, shape, dtype, .. } = tensor;
+        json!({"name": name, "section": section, "role": role, "shape": shape, "type": dtype})
+    };
     GgufFields { architecture, tensors: tensors.iter().map(describe).collect() }
 }
 

@@ -50,7 +50,10 @@ fn gguf_model(bytes: &[u8]) {
     let mut file = fs::File::create("input.gguf").unwrap();
     file.write_all(bytes).and_then(|()| file.set_len(64 << 20)).unwrap();
     let open = |name: &str| GgufModel::open(name.as_ref(), &Default::default());
-    let as_projector = |_| {
+    let as_projector = |error| {
+        if !bytes.windows(5).any(|word| word == b"clip.") {
+            return Err(error);
+        }
         let mut model = open("seeing.gguf").unwrap();
         model.add_projector("input.gguf".as_ref(), &Default::default()).map(|()| model)
     };

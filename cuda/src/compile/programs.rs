@@ -118,9 +118,7 @@ impl Program {
             programs.extend(shapes.map(|(head_size, queries)| Self::Attention { head_size, queries, kv_type }));
         }
         programs.extend([Self::Statistics, Self::Gemm, Self::Factor]);
-        programs.extend(
-            DType::ALL.into_iter().filter(|dtype| dtype.is_quantized() && dtype.can_be_made()).map(Self::Rounding),
-        );
+        programs.extend(DType::made().filter(|dtype| dtype.is_quantized()).map(Self::Rounding));
         programs
     }
 

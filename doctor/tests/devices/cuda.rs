@@ -12,16 +12,21 @@ fn wanted() -> String {
     std::env::var("QCONV_CHECKS").unwrap_or_default()
 }
 
-/// The types that qconv only reads share their products with the others, and differ in their decoders. Compiling each
-/// for every generation would take minutes, so each runs as sm_120 and as one of the others.
+/// Types share their kernels and differ in their decoders. Compiling each for every generation would take many minutes.
+/// So beside sm_120, the rarer ones run as two of these generations, and those that qconv only reads as one.
 pub fn is_tried(dtype: DType, capability: u32) -> bool {
+    let period = if dtype.can_be_made() { 2 } else { 4 };
     let turn = [60, 70, 75, 86].iter().position(|&other| other == capability);
-    dtype.can_be_made() || is_exhaustive() || turn.is_none_or(|turn| turn == dtype as usize % 4)
+    is_common(dtype) || is_exhaustive() || turn.is_none_or(|turn| turn % period == dtype as usize % period)
+}
+
+fn is_common(dtype: DType) -> bool {
+    [DType::F32, DType::Bf16, DType::Q8_0, DType::Q6K, DType::Q4K].contains(&dtype)
 }
 
 fn pass_every_check(gpus: Vec<Cuda>) {
     for check in checks(&gpus[0]).iter().filter(|check| check.name.contains(&wanted())) {
-        let dtype = check.name.split_once(':').and_then(|(name, _)| name.parse().ok());
+        let dtype = check.name.trim_start_matches("solver rounding to ").split([':', ' ']).next().unwrap().parse().ok();
         for gpu in gpus.iter().filter(|gpu| dtype.is_none_or(|dtype| is_tried(dtype, gpu.info().capability))) {
             let verdict = check.run(gpu);
             println!("{} on {}: {:?}", check.name, gpu.name(), verdict.error);
@@ -65,7 +70,7 @@ fn the_checks_run_every_kernel_and_pass_inside_graphs() {
     });
 }
 
-/// The generations that the checks run as get every program, and their near relatives take the programs in turn.
+/// The generations that the checks run as get their programs, and their near relatives take the programs in turn.
 /// Attention has a program for each shape and cache type, and those take both in turn.
 #[test]
 #[ignore = "needs NVRTC"]
@@ -79,7 +84,7 @@ fn every_kernel_assembles_for_every_generation_without_spills() {
     {
         let capabilities = match program {
             _ if is_exhaustive() => [checked, relatives].concat(),
-            Program::Linear(dtype) if !dtype.can_be_made() => {
+            Program::Linear(dtype) | Program::Rounding(dtype) if !is_common(dtype) => {
                 checked.into_iter().filter(|&it| is_tried(dtype, it)).collect()
             }
             Program::Attention { .. } => vec![checked[index % 5], relatives[index % 5]],

@@ -133,7 +133,8 @@ impl<const TYPE: usize> CodebookPanel<TYPE> {
                 let mut header = [0; 8];
                 unrolled!(index < Self::UNITS => {
                     let mut unit = layout.unit(block, index);
-                    let mut signs = (0..RUNS).fold(0, |all, run| all | PLACED_SIGNS[usize::from(unit.signs[run])] << run);
+                    let placed = |run: usize| PLACED_SIGNS[usize::from(unit.signs[run])] << run;
+                    let mut signs = (0..RUNS).fold(0, |all, run| all | placed(run));
                     if layout.has_parity() {
                         signs |= unit.fields << SPARE_AT;
                         unit.fields >>= 32 - SPARE_AT;
@@ -209,7 +210,8 @@ impl<const TYPE: usize> Panel for CodebookPanel<TYPE> {
                         let pairs = (&raw const entries[first][lanes]).cast::<u32>();
                         let [even, odd] = [pairs.read_volatile(), pairs.add(1).read_volatile()];
                         let entry = |index: u32| u64::from(*Self::ENTRIES.get_unchecked(index as usize));
-                        (&raw mut entries[first][lanes]).write_volatile(entry(even & 0xffff) | entry(odd & 0xffff) << 32);
+                        let low = entry(even & 0xffff) | entry(odd & 0xffff) << 32;
+                        (&raw mut entries[first][lanes]).write_volatile(low);
                         (&raw mut entries[first + 2][lanes]).write_volatile(entry(even >> 16) | entry(odd >> 16) << 32);
                     }
                 });

@@ -90,7 +90,7 @@ mod tests {
     use super::*;
 
     fn made() -> Vec<DType> {
-        DType::ALL.into_iter().filter(|dtype| dtype.can_be_made()).collect()
+        DType::made().collect()
     }
 
     fn offers(random: &mut fastrand::Rng, tensors: usize, types: &[DType]) -> Vec<Vec<Offer>> {

@@ -7,7 +7,7 @@ use anyhow::Result;
 use qconv_convert::gguf::{Gguf, Metadata, TensorInfo, Value, Writer};
 use qconv_convert::synthetic::{tiny, tiny_moe};
 use qconv_convert::{ExportOptions, GgufModel, export_gguf};
-use qconv_format::{Architecture, Family, RopeScaling, Section, TensorSource};
+use qconv_format::{Family, RopeScaling, Section, TensorSource};
 use qconv_kernels::DType;
 
 use super::{Model, gguf_types, refused};
@@ -74,8 +74,7 @@ fn every_family_and_type_comes_back_from_its_files_alone() {
         let source = Model::new(architecture).with_types(&gguf_types());
         let folder = tempfile::tempdir().unwrap();
         let files = export_gguf(&source, folder.path().join("a.gguf"), ExportOptions::default()).unwrap();
-        let mut model = GgufModel::open(&files[0].path, &Default::default()).unwrap();
-        files[1..].iter().for_each(|file| model.add_projector(&file.path, &Default::default()).unwrap());
+        let model = GgufModel::open(&files[0].path, &Default::default()).unwrap();
         assert_eq!(model.architecture(), source.architecture());
         for spec in source.architecture().tensors() {
             let is_same = match spec.role.is_quantizable() {
@@ -134,7 +133,7 @@ fn merged_matrices_are_taken_apart() {
     let model = open(edit, |_| {}).unwrap();
     let source = source();
     let mut random = fastrand::Rng::with_seed(4);
-    assert_eq!(*model.architecture(), Architecture { vision: None, ..source.architecture().clone() });
+    assert_eq!(model.architecture(), source.architecture());
     for spec in model.architecture().tensors() {
         let start = random.usize(..=spec.rows());
         for rows in [0..spec.rows(), start..random.usize(start..=spec.rows())] {

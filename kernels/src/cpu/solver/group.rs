@@ -270,7 +270,7 @@ mod tests {
 
     #[test]
     fn no_level_is_nearer_than_the_one_chosen() {
-        let made = DType::ALL.into_iter().filter(|dtype| dtype.can_be_made());
+        let made = DType::made();
         for scale_search in made.filter_map(|dtype| ScaleSearch::new(dtype, Search::Normal)) {
             let levels: Vec<f32> =
                 (0..1 << scale_search.grid.code_bits).map(|code| scale_search.grid.level(code as u8) as f32).collect();

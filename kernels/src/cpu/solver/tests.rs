@@ -4,7 +4,7 @@ use crate::blocks::{Block, decode};
 use crate::{Cpu, DType, Matrix, Reference, Regularization, Search, Solver};
 
 fn block_types() -> impl Iterator<Item = DType> {
-    DType::ALL.into_iter().filter(|dtype| dtype.is_quantized() && dtype.can_be_made())
+    DType::made().filter(|dtype| dtype.is_quantized())
 }
 
 /// Roughly normal, with unit variance.
@@ -175,7 +175,7 @@ fn threads_and_slabs_do_not_change_the_bytes() {
         let cpu = Cpu { in_fixed_point, ..Cpu::new(threads) };
         let mut results = Vec::new();
         let factor = cpu.factorize(&hessian, &DType::ALL, Regularization::default()).unwrap();
-        for dtype in DType::ALL.into_iter().filter(|dtype| dtype.can_be_made()) {
+        for dtype in DType::made() {
             let [mut plain, mut fed] = [Vec::new(), Vec::new()];
             for slab in weights.host().chunks(slab_rows * 768) {
                 let mut slab = Matrix::on_host(slab.len() / 768, 768, slab.to_vec());
