@@ -36,8 +36,8 @@ pub(crate) fn advise_on_repository(
 }
 
 fn with_command(error: anyhow::Error, folder: &Path, missing_bytes: u64) -> anyhow::Error {
-    let config = fs::read(folder.join("config.json")).ok().and_then(|bytes| serde_json::from_slice(&bytes).ok());
-    let config: Map<String, Value> = config.unwrap_or_default();
+    let text = fs::read_to_string(folder.join("config.json")).unwrap_or_default();
+    let config: Map<String, Value> = serde_json::from_str(text.trim_start_matches('\u{feff}')).unwrap_or_default();
     let on_card = fs::read_to_string(folder.join(CARD_FILE)).ok().and_then(|card| base_model_of(&card));
     let base = on_card.or_else(|| config.get("_name_or_path")?.as_str()?.parse().ok());
     let weights = safetensors_bytes(folder).unwrap_or(0).saturating_add(missing_bytes);

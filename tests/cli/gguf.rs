@@ -171,9 +171,11 @@ fn another_quantizers_folder_gets_the_command_for_its_size() {
     fs::write(user.path("tiny/quantize_config.json"), "{}").unwrap();
     fs::rename(user.path("tiny/model.safetensors"), user.path("tiny/gptq_model-4bit-128g.safetensors")).unwrap();
     user.refused("serve tiny --port 0", 1, "`qconv quantize BASE --size 12.");
-    fs::write(user.path("tiny/README.md"), "---\r\nbase_model:\r\n- test/base\r\n---\r\n").unwrap();
+    fs::write(user.path("tiny/README.md"), "\u{feff}---\r\nbase_model:\r\n- test/base\r\n---\r\n").unwrap();
     for (method, command) in [("exl2", "run"), ("exl3", "plan"), ("gptq", "quantize"), ("awq", "convert")] {
+        fs::copy(in_tests("fixtures/tiny-dense/config.json"), user.path("tiny/config.json")).unwrap();
         requantize(&user, method);
+        user.edit("tiny/config.json", |bytes| drop(bytes.splice(..0, "\u{feff}".bytes())));
         let [_, logged] = finish(&mut user.qconv(&format!("{command} tiny")), 1);
         let size = logged.split_once("`qconv quantize test/base --size ").unwrap_or_else(|| panic!("{logged}")).1;
         let mebibytes: f64 = size.split_once("MiB`").unwrap().0.parse().unwrap();

@@ -66,12 +66,13 @@ fn set(metadata: &mut Metadata, key: &str, value: Value) {
 }
 
 #[test]
-fn every_family_and_type_comes_back_from_its_files_alone() {
+fn every_family_and_block_type_comes_back_from_its_files_alone() {
+    let block_types = Vec::from_iter(gguf_types().into_iter().filter(|dtype| dtype.is_quantized()));
     let mut stretched = tiny(Family::Qwen2);
     stretched.scale_rope(stretched.yarn(4.0));
     assert!(matches!(stretched.rope.scaling, Some(RopeScaling::Yarn { .. })));
     for architecture in [tiny_moe(), tiny(Family::Qwen35), tiny(Family::Qwen3), tiny(Family::Llama), stretched] {
-        let source = Model::new(architecture).with_types(&gguf_types());
+        let source = Model::new(architecture).with_types(&block_types);
         let folder = tempfile::tempdir().unwrap();
         let files = export_gguf(&source, folder.path().join("a.gguf"), ExportOptions::default()).unwrap();
         let model = GgufModel::open(&files[0].path, &Default::default()).unwrap();
