@@ -16,7 +16,7 @@ fn the_doctor_checks_the_cpu() {
 #[ignore = "needs NVRTC"]
 fn the_doctor_lists_the_gpus_and_names_the_one_that_is_wrong() {
     let gpus = emulated("86:64,70:32").with("EMULATED_FAULT", "miscompute:1:swiglu");
-    let [report, _] = finish(&mut User::new().on(gpus).qconv("doctor --skip-timing --only row"), 1);
+    let [report, _] = finish(&mut User::new().on(gpus).qconv("doctor --skip-timing --only operations"), 1);
     let (first, second) = report.rsplit_once("\n\ncuda:1").unwrap();
     assert!(
         ["CUDA 12", "cuda:0 to cuda:1: through the host", "NVRTC 12.9"].iter().all(|part| first.contains(part)),

@@ -11,7 +11,7 @@ use serde_json::Value;
 use crate::gpus::REPLY;
 use crate::{User, finish, setting};
 
-const ONE_CHECK: &str = "doctor --device cuda --skip-timing --only row --json";
+const ONE_CHECK: &str = "doctor --device cuda --skip-timing --only operations --json";
 
 impl User {
     /// On a GPU, with no compiled kernels, no place named for NVRTC, and its scripts first on `PATH`.

@@ -31,7 +31,7 @@ fn a_wrong_result_fails_every_check() {
 
 #[test]
 fn every_kernel_is_timed_after_the_copy() {
-    let speeds = speeds(&Cpu::new(1), 1 << 16);
+    let speeds = speeds(&Cpu::new(1), 1 << 16, |_| true);
     assert_eq!(speeds[0].name, COPY);
     assert!(speeds.iter().all(|speed| speed.rate.is_finite() && speed.rate > 0.0), "{speeds:?}");
 }

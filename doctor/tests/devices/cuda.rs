@@ -125,6 +125,8 @@ fn a_gpu_that_the_compiler_does_not_know_gets_kernels_that_fit_its_shared_memory
 #[ignore = "needs NVRTC"]
 fn the_timed_launches_are_within_the_limits_at_full_size() {
     emulated("60:8192").with("EMULATED_EXECUTE", "0").run(|gpus| {
-        assert_eq!(speeds(&gpus[0], 256 << 20)[0].name, COPY);
+        let is_wanted =
+            |name: &str| name.trim_start_matches("linear ").parse().ok().is_none_or(|dtype| is_tried(dtype, 60));
+        assert_eq!(speeds(&gpus[0], 256 << 20, is_wanted)[0].name, COPY);
     });
 }
