@@ -9,6 +9,7 @@ use qconv_format::{Architecture, Section, TensorSource, TensorSpec};
 use qconv_kernels::{DType, blocks};
 
 /// A model whose language tensors in `f16` and `q8_0` are read as `f32`, which is exact, and which scaling keeps so.
+/// So is an MTP head of any block type.
 pub struct Widened {
     pub model: Arc<dyn TensorSource>,
     /// Leaves all but the MTP head as it is.

@@ -39,8 +39,7 @@ pub fn parse_type(text: &str) -> Result<DType, Error> {
     let name = text.to_lowercase();
     // Publishers' own mixes, such as `UD-Q4_K_XL`, are named after their main type.
     let name = name.trim_start_matches("ud-");
-    let made = DType::made();
-    let mix = || made.clone().find(|dtype| name.starts_with(dtype.name())).map(|dtype| (dtype, None));
+    let mix = || DType::made().find(|dtype| name.starts_with(dtype.name())).map(|dtype| (dtype, None));
     let preset = ELSEWHERE.iter().find(|(known, ..)| *known == name).map(|&(_, dtype, bits)| (dtype, bits));
     let cause = match parsed {
         Ok(dtype) => invalid!("qconv reads {dtype}, but cannot make it"),
@@ -51,6 +50,6 @@ pub fn parse_type(text: &str) -> Result<DType, Error> {
             format!("--bits {bits} chooses a mix of about that size, and the nearest single type is {dtype}")
         }
         Some((dtype, None)) => format!("the nearest single type is {dtype}, and --size chooses a mix of a given size"),
-        None => format!("use one of {}", Vec::from_iter(made.map(DType::name)).join(", ")),
+        None => format!("use one of {}", Vec::from_iter(DType::made().map(DType::name)).join(", ")),
     }))
 }

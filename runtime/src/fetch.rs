@@ -84,6 +84,6 @@ fn pull_gguf(config: &HubConfig, repo: &RepoId, part: Download, progress: &dyn P
     qconv_hub::pull_gguf(config, repo, weights, GgufReader { is_cut: Header::is_cut, check }, progress)
 }
 
-pub(crate) fn unsigned(model: &dyn Display) -> Error {
+fn unsigned(model: &dyn Display) -> Error {
     invalid!("`{model}` is a GGUF model, which has no signature", hint = "leave out --key")
 }

@@ -31,6 +31,6 @@ pub use load::{LoadedModel, load, load_weights};
 pub use location::Location;
 pub use observer::Observer;
 pub use options::ModelOptions;
-pub use plan::{Fit, PlannedModel, fits_of, fitting_bits, outline, plan};
+pub use plan::{Fit, ModelOutline, PlannedModel, fits_of, fitting_bits, outline, plan};
 pub use shapes::Shape;
 pub use source::{Companions, OpenedModel};

@@ -17,7 +17,7 @@ pub struct ModelOptions {
     /// Refuses a model that this key did not sign.
     pub key: Option<PublicKey>,
     pub companions: Companions,
-    /// Skips comparing the loaded model with its fingerprint. Its files are hashed all the same.
+    /// Skips comparing the loaded model with its fingerprint. Files that have recorded hashes are still held to them.
     pub skip_check: bool,
     /// Pipeline parallel or tensor parallel, over several GPUs.
     pub split: Split,

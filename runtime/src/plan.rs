@@ -1,6 +1,7 @@
 //! Which GPUs a model gets, and what goes on each.
 
 use std::cmp::Reverse;
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use qconv_convert::{GgufModel, Outline};
@@ -26,21 +27,29 @@ pub struct PlannedModel {
     pub plan: MemoryPlan,
 }
 
-/// A model's shapes and types, from its config, its manifest or its GGUF headers alone, and whether those types are
-/// final, as a checkpoint's are not.
-pub fn outline(
-    location: &Location,
-    companions: &Companions,
-    observer: &dyn Observer,
-) -> Result<(Arc<dyn TensorSource>, bool)> {
+pub struct ModelOutline {
+    pub tensors: Arc<dyn TensorSource>,
+    /// A checkpoint's types are not: it is yet to be quantized.
+    pub has_final_types: bool,
+    /// What no output may replace.
+    pub paths: Vec<PathBuf>,
+}
+
+/// A model's shapes and types, from its config, its manifest or its GGUF headers alone.
+pub fn outline(location: &Location, companions: &Companions, observer: &dyn Observer) -> Result<ModelOutline> {
     if location.is_gguf() || *companions != Companions::default() {
         let model = OpenedModel::open_for_planning(location.clone(), companions, observer)?;
         model.gguf().map_or(Ok(()), GgufModel::check_tokenizer)?;
-        return Ok((model.tensors.clone(), location.is_gguf() || model.manifest().is_some()));
+        let has_final_types = location.is_gguf() || model.manifest().is_some();
+        return Ok(ModelOutline { has_final_types, paths: model.paths(), tensors: model.tensors });
     }
     let (folder, _) = fetch(location, Download::Outline, observer)?;
     let tensors = Outline::open_any(&folder).map_err(|error| advise_on_folder(error, &folder))?;
-    Ok((Arc::new(tensors), Artifact::is_artifact(&folder)))
+    Ok(ModelOutline {
+        tensors: Arc::new(tensors),
+        has_final_types: Artifact::is_artifact(&folder),
+        paths: vec![folder],
+    })
 }
 
 /// Plans from the [`outline`].
@@ -50,7 +59,7 @@ pub fn plan(
     options: &ModelOptions,
     observer: &dyn Observer,
 ) -> Result<PlannedModel> {
-    let (tensors, has_final_types) = outline(location, &options.companions, observer)?;
+    let ModelOutline { tensors, has_final_types, .. } = outline(location, &options.companions, observer)?;
     let architecture = options.architecture(tensors.architecture());
     let least = *possible_bits(&*tensors, &[])?.start();
     if let Some(bits) = bits.filter(|&bits| bits < least) {
@@ -101,7 +110,7 @@ pub enum Fit {
 
 /// For files of these sizes, which hold the same model as `example`. It takes their bits to be evenly spread.
 pub fn fits_of(example: &Location, sizes: &[u64], options: &ModelOptions, observer: &dyn Observer) -> Result<Vec<Fit>> {
-    let (tensors, _) = outline(example, &options.companions, observer)?;
+    let tensors = outline(example, &options.companions, observer)?.tensors;
     let architecture = options.architecture(tensors.architecture());
     let language = architecture.tensors().into_iter().filter(|spec| spec.section != Section::Vision);
     let weights: usize = language.map(|spec| spec.elements()).sum();

@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::Path;
 
-use qconv_convert::{ORIGINAL_HINT, parse_config};
+use qconv_convert::{ORIGINAL_HINT, parse_config, parse_object};
 use qconv_error::Error;
 use qconv_format::{CARD_FILE, Section, size};
 use qconv_hub::{HubConfig, Progress, RepoId, Weights, base_model_of};
@@ -36,8 +36,7 @@ pub(crate) fn advise_on_repository(
 }
 
 fn with_command(error: anyhow::Error, folder: &Path, missing_bytes: u64) -> anyhow::Error {
-    let text = fs::read_to_string(folder.join("config.json")).unwrap_or_default();
-    let config: Map<String, Value> = serde_json::from_str(text.trim_start_matches('\u{feff}')).unwrap_or_default();
+    let config = parse_object(&fs::read(folder.join("config.json")).unwrap_or_default()).unwrap_or_default();
     let on_card = fs::read_to_string(folder.join(CARD_FILE)).ok().and_then(|card| base_model_of(&card));
     let base = on_card.or_else(|| config.get("_name_or_path")?.as_str()?.parse().ok());
     let weights = safetensors_bytes(folder).unwrap_or(0).saturating_add(missing_bytes);

@@ -18,11 +18,9 @@ pub(super) fn compile(common: &Common, Compile { target, models, only, output }:
     let mut architectures = Vec::new();
     let mut inputs = Vec::new();
     for model in models {
-        let location = Location::parse(&model)?;
-        architectures.push(outline(&location, &Companions::default(), common)?.0.architecture().clone());
-        if let Location::Folder(path) | Location::File(path) = location {
-            inputs.push(path);
-        }
+        let model = outline(&Location::parse(&model)?, &Companions::default(), common)?;
+        architectures.push(model.tensors.architecture().clone());
+        inputs.extend(model.paths);
     }
     output.iter().try_for_each(|output| destination::check(output, &inputs, None))?;
     let (path, programs) = compile_kernels(target, &architectures, &only, output)?;

@@ -18,7 +18,7 @@ pub(crate) fn without_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix(b"\xef\xbb\xbf").unwrap_or(bytes)
 }
 
-pub(crate) fn parse_object(bytes: &[u8]) -> Result<Map<String, Value>> {
+pub fn parse_object(bytes: &[u8]) -> Result<Map<String, Value>> {
     refuse_lfs_pointer(bytes)?;
     if bytes.iter().take(4).any(|&byte| byte == 0) && bytes.iter().any(|&byte| byte != 0) {
         bail!("it is UTF-16 or binary, not UTF-8 text", hint = "save it as UTF-8");

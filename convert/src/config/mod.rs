@@ -8,7 +8,8 @@ use qconv_format::{Architecture, Attention, DeltaNet, Family, FeedForward, Layer
 use serde_json::Value;
 
 use fields::Fields;
-pub(crate) use fields::{RESTORE_HINT, parse_object, refuse_lfs_pointer, without_bom};
+pub use fields::parse_object;
+pub(crate) use fields::{RESTORE_HINT, refuse_lfs_pointer, without_bom};
 
 /// Comes with every refusal of a checkpoint that another tool has quantized.
 pub const ORIGINAL_HINT: &str = "use the bf16 original that this model was made from";
