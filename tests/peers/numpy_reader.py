@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import numpy_trellis
 from gguf import GGML_QUANT_SIZES, GGMLQuantizationType, quants
 from numpy.typing import NDArray
 
@@ -22,6 +23,11 @@ SIZES = MANIFEST["architecture"]
 
 
 def read(entry: dict[str, Any]) -> Array:
+    if entry["type"].startswith("trellis"):
+        bits, shape = int(entry["type"].removeprefix("trellis")), entry["shape"]
+        count = np.prod(shape[:-1]) * numpy_trellis.row_bytes(bits, shape[-1])
+        data = np.fromfile(FOLDER / entry["shard"], np.uint8, count, offset=entry["offset"])
+        return numpy_trellis.decode(data, bits, shape)
     kind = GGMLQuantizationType[entry["type"].upper()]
     values, size = GGML_QUANT_SIZES[kind]
     count = np.prod(entry["shape"]) // values * size
