@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use qconv_error::{Error, Result, bail, invalid};
 use qconv_kernels::DType;
-use qconv_quantize::{Effort, SetRule, parse_type, read_text};
+use qconv_quantize::{Codec, Effort, SetRule, parse_type, read_text};
 use qconv_runtime::destination::RECIPE_FILE as FILE;
 use qconv_runtime::location::{Location, expand_home};
 use qconv_runtime::spelling::did_you_mean;
@@ -39,6 +39,9 @@ pub struct RecipeFile {
     #[serde(rename = "type")]
     #[schemars(with = "Option<String>", extend("enum" = Vec::from_iter(DType::made())))]
     dtype: Option<Parsed<TypeName>>,
+    /// The family of types that a size is met with.
+    #[schemars(with = "Option<String>", extend("enum" = ["gguf", "trellis"]))]
+    codec: Option<Parsed<Codec>>,
     /// "REGEX=TYPE" for the matrices whose GGUF name matches. The last match wins.
     #[schemars(with = "Option<Vec<String>>")]
     set: Option<Vec<Parsed<SetRule>>>,
@@ -162,6 +165,9 @@ impl RecipeFile {
             taken.push(fill("bits", &mut arguments.bits, self.bits));
             taken.push(fill("size", &mut arguments.size, self.size_in_bytes()?));
             taken.push(fill("type", &mut arguments.dtype, self.dtype.map(|Parsed(TypeName(dtype))| dtype)));
+        }
+        if arguments.dtype.is_none() {
+            taken.push(fill("codec", &mut arguments.codec, self.codec.map(|Parsed(codec)| codec)));
         }
         if let Some(rules) = self.set {
             arguments.set.splice(..0, rules.into_iter().map(|rule| rule.0));

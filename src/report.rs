@@ -27,9 +27,9 @@ const HEADING_HEIGHT: usize = 44;
 const UNMEASURED: &str = "#dfe3e8";
 /// In the order of [`DType::ALL`]: grey for exact types, then from blue to red as the bits fall.
 const TYPE_COLOURS: [&str; DType::ALL.len()] = [
-    "#dfe3e8", "#98a2b0", "#6f7a89", "#27408b", "#3b82c4", "#5aa5d8", "#7cc4e8", "#9b8ad6", "#6f5bb5", "#2f9e77",
-    "#186048", "#9bd06b", "#ecd444", "#c9b52e", "#ee8a2f", "#f4ad6b", "#d96a1c", "#c4302b", "#e8736e", "#d94f8a",
-    "#a81d5e", "#7d1420", "#4a0b13",
+    "#dfe3e8", "#98a2b0", "#6f7a89", "#27408b", "#3b82c4", "#1f5fa8", "#5aa5d8", "#7cc4e8", "#9b8ad6", "#3fb8c4",
+    "#6f5bb5", "#2f9e77", "#186048", "#9bd06b", "#ecd444", "#c9b52e", "#58b447", "#ee8a2f", "#f4ad6b", "#d96a1c",
+    "#f0b400", "#c4302b", "#e8736e", "#d94f8a", "#a81d5e", "#e2482f", "#7d1420", "#4a0b13", "#2b060b",
 ];
 const ERROR_COLOURS: [&str; 7] = ["#fff3b8", "#fdd87d", "#fbb04e", "#f5822f", "#e14e21", "#b51f1f", "#730d23"];
 

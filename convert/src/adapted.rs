@@ -1,4 +1,4 @@
-//! Models with one thing changed, so that a GGUF file can be quantized and measured as a checkpoint is.
+//! Models with one thing changed, to be quantized, measured or exported as another kind of model is.
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -44,6 +44,30 @@ impl TensorSource for Widened {
 
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
         self.model.file(name)
+    }
+}
+
+/// A model whose block types are read as `bf16`.
+pub struct Dequantized<'a>(pub &'a dyn TensorSource);
+
+impl TensorSource for Dequantized<'_> {
+    fn architecture(&self) -> &Architecture {
+        self.0.architecture()
+    }
+
+    fn dtype(&self, spec: &TensorSpec) -> DType {
+        Some(self.0.dtype(spec)).filter(|stored| !stored.is_quantized()).unwrap_or(DType::Bf16)
+    }
+
+    fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        if !self.0.dtype(spec).is_quantized() {
+            return self.0.read_rows(spec, rows);
+        }
+        Ok(blocks::encode_bf16(&self.0.read_rows_f32(spec, rows)?).into())
+    }
+
+    fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        self.0.file(name)
     }
 }
 

@@ -12,7 +12,7 @@ mod mtp_from;
 mod outline;
 pub mod synthetic;
 
-pub use adapted::{Widened, WithTextOf};
+pub use adapted::{Dequantized, Widened, WithTextOf};
 pub use checkpoint::{Checkpoint, NO_MTP_HEAD, OTHER_TEMPLATE_FILES, is_mtp_tensor};
 pub use compressed::export_compressed_tensors;
 pub use config::{ORIGINAL_HINT, parse_config, parse_object};

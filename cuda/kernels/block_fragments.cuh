@@ -58,6 +58,13 @@ struct WeightFragments {
     int codes[2][2][2];
 
     DEVICE void load(const u8* panel, u32 first_unit, const StagedScales& scales) {
+#if IS_TRELLIS
+#pragma unroll
+        for (int at = 0; at < 4; at++) {
+            TrellisUnit own(panel, first_unit + at / 2, lane_index() / 4 + at % 2 * 8);
+            codes[at / 2][0][at % 2] = own.levels(lane_index() % 4, 0), codes[at / 2][1][at % 2] = own.levels(lane_index() % 4, 1);
+        }
+#else
         constexpr u32 STRIDE = BLOCK_UNITS == 1 ? PANEL_ROWS * BLOCK_BYTES : UNIT_BYTES;
         u32 lane = lane_index(), row = lane / 4, word = lane % 4, low[2][4];
         panel += first_unit * STRIDE;
@@ -75,6 +82,7 @@ struct WeightFragments {
                 codes[unit][half][lower] = of_rows[lower].levels(own, 4 * half + word);
             }
         }
+#endif
     }
 };
 
@@ -116,6 +124,14 @@ struct WeightFragments {
     int codes[2][2][8];
 
     DEVICE void load(const u8* panel, u32 first_unit, const StagedScales& scales) {
+#if IS_TRELLIS
+#pragma unroll
+        for (int at = 0; at < 4; at++) {
+            TrellisUnit own(panel, first_unit + at / 2, lane_index() / 4 + at % 2 * 8);
+#pragma unroll
+            for (int word = 0; word < 8; word++) codes[at / 2][at % 2][word] = own.levels(word % 4, word / 4);
+        }
+#else
         Unit own;
 #pragma unroll
         for (int at = 0; at < 32; at++) {
@@ -126,6 +142,7 @@ struct WeightFragments {
             if (!IS_CODEBOOK || word == 0) own = scales.unit(unit, at / 8 % 2, high);
             codes[at / 16][at / 8 % 2][word] = own.levels(low, word);
         }
+#endif
     }
 };
 

@@ -1,8 +1,8 @@
 // Where GGUF keeps each field of a block. A weight is `d * scale * level(code) - dmin * min`.
 //
 // From the type's row in kernels/src/dtype.rs, the host defines BLOCK_LEN, BLOCK_BYTES, GROUP_LEN, CODE_BITS,
-// LEVEL_OFFSET, HAS_TABLE, LEVEL_TABLE, SCALE_BITS, LOWEST_SCALE, HAS_MINS, HAS_EXPONENT and IS_CODEBOOK, and for a grid
-// type its LAYOUT.
+// LEVEL_OFFSET, HAS_TABLE, LEVEL_TABLE, SCALE_BITS, LOWEST_SCALE, HAS_MINS, HAS_EXPONENT, IS_CODEBOOK and IS_TRELLIS,
+// and for a grid type its LAYOUT.
 #pragma once
 #include "common.cuh"
 
@@ -10,7 +10,7 @@ constexpr int D_BITS = HAS_EXPONENT ? 8 : 16;
 
 #if IS_CODEBOOK
 #include "codebook.cuh"
-#else
+#elif !IS_TRELLIS
 // Some bits of every code. A run of WIDTH bytes holds 8 / BITS runs of WIDTH codes, lowest bits first.
 template <int AT, int BITS, int WIDTH, int SHIFT> struct Plane {
     static DEVICE u32 byte_of(u32 index) { return AT + index / WIDTH / (8 / BITS) * WIDTH + index % WIDTH; }
@@ -50,6 +50,7 @@ typedef BlockLayout<LAYOUT> Gguf;
 
 // From the lowest D_BITS. An exponent e stands for 2^(e - 128).
 DEVICE float d_of(u32 bits) {
+    if (IS_TRELLIS) return from_bf16(bits);
     u32 exponent = bits & 255;
     return HAS_EXPONENT ? __uint_as_float(exponent < 2 ? 0x00200000u << exponent : (exponent - 1) << 23) : from_f16(bits);
 }
@@ -82,9 +83,11 @@ struct Group {
     DEVICE float weight(int level) const { return step * (float)level - offset; }
 };
 
+#if !IS_TRELLIS
 DEVICE float decode_weight(const u8* blocks, u64 index) {
     const u8* block = blocks + index / BLOCK_LEN * BLOCK_BYTES;
     u32 within = index % BLOCK_LEN, fields = Gguf::fields(block, within / GROUP_LEN);
     Group group = Group::of(d_of(Gguf::d(block)), from_f16(Gguf::dmin(block)), fields);
     return group.weight(level_of(Gguf::code(block, within)));
 }
+#endif

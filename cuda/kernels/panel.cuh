@@ -5,7 +5,8 @@
 // A plane of B bits gives each row B words, and the four codes from 4w on sit in word w % B, one in each byte.
 //
 // In a codebook type, the low plane has the low byte of the index for the weights from 4w on in byte w / 2 of that
-// word, and the high plane is a word of signs, if the weights have their own.
+// word, and the high plane is a word of signs, if the weights have their own. A trellis type's words are in
+// `trellis_unit.cuh`.
 #pragma once
 #include "gguf.cuh"
 #include "linear.cuh"
@@ -13,7 +14,7 @@
 #if IS_CODEBOOK
 constexpr int LOW_BITS = 8 / VECTOR_LEN;
 #else
-constexpr int LOW_BITS = CODE_BITS == 8 ? 8 : CODE_BITS >= 4 ? 4 : 2;
+constexpr int LOW_BITS = CODE_BITS == 8 ? 8 : CODE_BITS >= 4 ? 4 : CODE_BITS >= 2 ? 2 : 1;
 #endif
 constexpr int HIGH_BITS = CODE_BITS - LOW_BITS;
 constexpr int BLOCK_UNITS = BLOCK_LEN / 32, UNIT_GROUPS = 32 / GROUP_LEN;
@@ -48,6 +49,10 @@ DEVICE u32 high_offset(u32 unit, u32 row, u32 word) {
 template <int BITS> DEVICE u32 bit_in_word(u32 code) {
     return HAS_TABLE ? code / 16 * 16 + code % 4 * 4 : code % 4 * 8 + code / 4 / BITS * BITS;
 }
+
+#if IS_TRELLIS
+#include "trellis_unit.cuh"
+#endif
 
 #if IS_CODEBOOK
 // What a row's unit has beside its low plane.

@@ -17,21 +17,21 @@ pub(crate) fn rows_of(device: &dyn Device, matrix: &Matrix, rows: impl IntoItera
 }
 
 /// Block types get random bits everywhere but in their two scales, so every code and extreme appears.
-pub(crate) fn random_bytes(random: &mut Rng, dtype: DType, count: usize) -> Vec<u8> {
+pub(crate) fn random_bytes(random: &mut Rng, dtype: DType, rows: usize, columns: usize) -> Vec<u8> {
     if !dtype.is_quantized() {
-        return blocks::encode(dtype, &random_values(random, count));
+        return blocks::encode(dtype, &random_values(random, rows * columns));
     }
-    let mut bytes = vec![0; dtype.row_bytes(count)];
+    let mut bytes = vec![0; rows * dtype.row_bytes(columns)];
     random.fill(&mut bytes);
-    for block in bytes.chunks_mut(dtype.block_bytes()) {
+    for block in bytes.chunks_mut(dtype.row_bytes(columns)).flat_map(|row| row.chunks_mut(dtype.block_bytes())) {
         blocks::set_scales(dtype, block, random.f32() - 0.5, random.f32());
     }
     bytes
 }
 
-/// The block types that a solver rounds to.
+/// The block types that a solver rounds to. One search serves the trellis types, so two stand for them all.
 pub(crate) fn rounded_types() -> impl Iterator<Item = DType> {
-    DType::made().filter(|dtype| dtype.is_quantized())
+    DType::made().filter(|dtype| dtype.grid().is_some()).chain([DType::Trellis5, DType::Trellis2])
 }
 
 pub(crate) fn random_weights(
@@ -41,6 +41,6 @@ pub(crate) fn random_weights(
     dtype: DType,
     precision: Precision,
 ) -> Result<Weights> {
-    let bytes = random_bytes(random, dtype, shape.experts * shape.rows * shape.columns);
+    let bytes = random_bytes(random, dtype, shape.experts * shape.rows, shape.columns);
     Ok(device.load(shape, dtype, precision, &bytes)?)
 }

@@ -134,7 +134,7 @@ impl Timer<'_> {
     }
 
     fn weights(&mut self, shape: WeightShape, dtype: DType) -> Result<Weights> {
-        let bytes = random_bytes(&mut self.random, dtype, 16 * shape.columns).repeat(shape.experts * shape.rows / 16);
+        let bytes = random_bytes(&mut self.random, dtype, 16, shape.columns).repeat(shape.experts * shape.rows / 16);
         Ok(self.device.load(shape, dtype, Precision::Reduced, &bytes)?)
     }
 

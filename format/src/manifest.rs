@@ -122,7 +122,7 @@ impl TensorEntry {
     }
 
     pub fn bytes(&self) -> u64 {
-        self.elements() / self.dtype.block_len() as u64 * self.dtype.block_bytes() as u64
+        self.spec().bytes(self.dtype) as u64
     }
 }
 

@@ -54,7 +54,10 @@ pub trait TensorSource: Send + Sync {
     }
 
     fn read_rows_f32(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Vec<f32>> {
-        Ok(blocks::decode(self.dtype(spec), &self.read_rows(spec, rows)?))
+        let dtype = self.dtype(spec);
+        let first = rows.start - rows.start % dtype.tile_rows();
+        let tiles = self.read_rows(spec, first..rows.end.next_multiple_of(dtype.tile_rows()))?;
+        Ok(blocks::decode_rows(dtype, spec.columns(), &tiles, rows.start - first..rows.end - first))
     }
 
     fn read_f32(&self, spec: &TensorSpec) -> Result<Vec<f32>> {

@@ -70,7 +70,7 @@ impl Role {
     /// Whether a tensor of this role can be stored and run in a type. llama.cpp rounds more roles than qconv does.
     pub fn takes(self, dtype: DType) -> bool {
         match self {
-            Self::DeltaAlpha | Self::DeltaBeta | Self::Vision => true,
+            Self::DeltaAlpha | Self::DeltaBeta | Self::Vision => !dtype.is_trellis(),
             _ if self.is_always_f32() => dtype == DType::F32,
             _ => self.is_quantizable() || !dtype.is_quantized(),
         }
@@ -98,6 +98,11 @@ impl TensorSpec {
 
     pub fn elements(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// Whether its shape can be stored in a type.
+    pub fn fits(&self, dtype: DType) -> bool {
+        self.weight_shape().takes(dtype)
     }
 
     pub fn bytes(&self, dtype: DType) -> usize {

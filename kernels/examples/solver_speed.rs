@@ -5,7 +5,7 @@
 use std::error::Error;
 use std::time::Instant;
 
-use qconv_kernels::{Cpu, DType, Inference, Matrix, Regularization, Search, Solver};
+use qconv_kernels::{Cpu, DType, Inference, Matrix, Regularization, Search, Solver, WeightShape};
 
 const TOKENS: usize = 1024;
 
@@ -28,10 +28,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let rows = argument(1, 512)?;
     let columns = argument(2, 2048)?;
     let cpu = Cpu::new(argument(3, 1)?);
-    let dtypes: Vec<_> = DType::ALL
-        .into_iter()
-        .filter(|dtype| dtype.is_quantized() && dtype.can_be_made() && dtype.fits(columns))
-        .collect();
+    let mut dtypes = Vec::from_iter(DType::made().filter(|dtype| dtype.grid().is_some() && dtype.fits(columns)));
     let weights = noise(&cpu, rows, columns);
     let inputs = noise(&cpu, TOKENS, columns);
     println!("{rows} x {columns} weights on {}", cpu.name());
@@ -52,12 +49,16 @@ fn main() -> Result<(), Box<dyn Error>> {
 
     println!("\nnanoseconds per weight\n{:<8}{:>10}{:>10}{:>10}", "type", "quick", "normal", "feedback");
     let importance = cpu.diagonal(&hessian);
+    dtypes.extend(Some(DType::Trellis4).filter(|&dtype| WeightShape::dense(rows, columns).takes(dtype)));
     for dtype in dtypes {
+        let rotated =
+            dtype.is_trellis().then(|| cpu.factorize(&hessian, &[dtype], Regularization::default())).transpose()?;
+        let factor = rotated.as_ref().unwrap_or(&factor);
         print!("{dtype:<8}");
         for (bytes, seconds) in [
             timed(|| cpu.round(&weights, dtype, Some(&importance), Search::Quick)),
             timed(|| cpu.round(&weights, dtype, Some(&importance), Search::Normal)),
-            timed(|| cpu.round_gptq(&weights, dtype, &factor, Search::Normal)),
+            timed(|| cpu.round_gptq(&weights, dtype, factor, Search::Normal)),
         ] {
             bytes?;
             print!("{:>10.1}", seconds * 1e9 / (rows * columns) as f64);

@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::codebook::{self, Field, IQ1, IQ2_S, IQ2_XS, IQ2_XXS, IQ3_S, IQ3_XXS, Signs::*};
 use crate::grid::{Grid, Layout, Levels::*, Plane, Scales::*};
+use crate::trellis::{self, Code, TRELLIS_1, TRELLIS_2, TRELLIS_3, TRELLIS_4, TRELLIS_5, TRELLIS_6};
 use {InputTransform::*, Quantizer::*};
 
 struct Row {
@@ -39,6 +40,7 @@ pub enum Encoding {
     F16,
     Grid(Layout),
     Codebook(codebook::Layout),
+    Trellis(Code),
 }
 
 /// What is done to a linear layer's input before the product. Weights with the same transform share its result.
@@ -47,6 +49,8 @@ pub enum InputTransform {
     Identity,
     /// Rounding to 8 bits, with a scale for each run of 32.
     Int8,
+    /// [`trellis::rotate`], and then rounding to at most 8 bits in runs of 32.
+    RotatedInt8,
 }
 
 /// How exactly a linear layer reads its input. Sums are `f32` either way.
@@ -76,6 +80,8 @@ pub(crate) enum Quantizer {
     /// apart, and of `shifts` offsets to each side. The windows are tuned on SmolLM2-1.7B, where wider or denser ones
     /// gain about 1% at most. They reach far down so that an outlier in an unimportant column can be clipped.
     GridSearch { below: i8, above: i8, stride: f32, shifts: i8 },
+    /// A [`TrellisSearch`](crate::solver::TrellisSearch).
+    Viterbi,
 }
 
 /// The `usual_error` of a type that qconv only reads.
@@ -91,7 +97,7 @@ const fn plane(at: usize, bits: usize, width: usize, shift: usize) -> Plane {
 
 macro_rules! types {
     ($($variant:ident $name:literal { encoding: $encoding:ident $(($details:expr))?, $($fields:tt)* })*) => {
-        /// How a tensor's values are stored. Block types are bit-exact with GGUF's of the same name.
+        /// How a tensor's values are stored. Block types are bit-exact with GGUF's of the same name, if it has one.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
         pub enum DType {
             $(#[serde(rename = $name)] $variant),*
@@ -107,15 +113,16 @@ macro_rules! types {
         /// Evaluates the arm for a block type's family with `index` as its constant index in [`DType::ALL`], so that a
         /// kernel is compiled for each layout.
         macro_rules! with_block_type {
-            (@Grid $grid:expr, $codebook:expr) => { $grid };
-            (@Codebook $grid:expr, $codebook:expr) => { $codebook };
-            (@$other:ident $grid:expr, $codebook:expr) => { unreachable!("not a block type") };
-            ($dtype:expr, $index:ident, Grid => $grid:expr, Codebook => $codebook:expr) => {
+            (@Grid $grid:expr, $codebook:expr, $trellis:expr) => { $grid };
+            (@Codebook $grid:expr, $codebook:expr, $trellis:expr) => { $codebook };
+            (@Trellis $grid:expr, $codebook:expr, $trellis:expr) => { $trellis };
+            (@$other:ident $grid:expr, $codebook:expr, $trellis:expr) => { unreachable!("not a block type") };
+            ($dtype:expr, $index:ident, Grid => $grid:expr, Codebook => $codebook:expr, Trellis => $trellis:expr) => {
                 match $dtype {$(
                     DType::$variant => {
                         #[allow(unused, reason = "not every arm is taken")]
                         const $index: usize = DType::$variant as usize;
-                        with_block_type!(@$encoding $grid, $codebook)
+                        with_block_type!(@$encoding $grid, $codebook, $trellis)
                     }
                 )*}
             };
@@ -156,6 +163,11 @@ types! {
         block_len: 256, block_bytes: 210, input: Int8, gguf: Some(GgufIds { tensor: 14, file: 18 }), feature: None,
         quantizer: Some(search(16, 24, 0.011, 0)), is_candidate: true, usual_error: 0.0003,
     }
+    Trellis6 "trellis6" {
+        encoding: Trellis(TRELLIS_6),
+        block_len: 256, block_bytes: 193, input: RotatedInt8, gguf: None, feature: Some("trellis"),
+        quantizer: Some(Viterbi), is_candidate: true, usual_error: 0.00033,
+    }
     Q5_1 "q5_1" {
         encoding: Grid(Layout {
             group_len: 32, levels: Offset(0), d: 0, scales: Minimum,
@@ -179,6 +191,11 @@ types! {
         }),
         block_len: 32, block_bytes: 22, input: Int8, gguf: Some(GgufIds { tensor: 6, file: 8 }), feature: None,
         quantizer: Some(search(16, 10, 0.021, 0)), is_candidate: true, usual_error: 0.0018,
+    }
+    Trellis5 "trellis5" {
+        encoding: Trellis(TRELLIS_5),
+        block_len: 256, block_bytes: 161, input: RotatedInt8, gguf: None, feature: Some("trellis"),
+        quantizer: Some(Viterbi), is_candidate: true, usual_error: 0.0013,
     }
     Q4_1 "q4_1" {
         encoding: Grid(Layout {
@@ -219,6 +236,11 @@ types! {
         block_len: 32, block_bytes: 17, input: Int8, gguf: Some(GgufIds { tensor: 39, file: 38 }),
         feature: Some("mxfp4"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
     }
+    Trellis4 "trellis4" {
+        encoding: Trellis(TRELLIS_4),
+        block_len: 256, block_bytes: 129, input: RotatedInt8, gguf: None, feature: Some("trellis"),
+        quantizer: Some(Viterbi), is_candidate: true, usual_error: 0.005,
+    }
     Q3K "q3_k" {
         encoding: Grid(Layout {
             group_len: 16, levels: Offset(4), d: 108, scales: Signed(&[plane(96, 4, 8, 0), plane(104, 2, 4, 4)]),
@@ -244,6 +266,11 @@ types! {
         }),
         block_len: 256, block_bytes: 98, input: Int8, gguf: Some(GgufIds { tensor: 18, file: 23 }),
         feature: Some("iq3_xxs"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
+    }
+    Trellis3 "trellis3" {
+        encoding: Trellis(TRELLIS_3),
+        block_len: 256, block_bytes: 97, input: RotatedInt8, gguf: None, feature: Some("trellis"),
+        quantizer: Some(Viterbi), is_candidate: true, usual_error: 0.019,
     }
     Q2K "q2_k" {
         encoding: Grid(Layout {
@@ -280,6 +307,11 @@ types! {
         block_len: 256, block_bytes: 66, input: Int8, gguf: Some(GgufIds { tensor: 16, file: 19 }),
         feature: Some("iq2_xxs"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
     }
+    Trellis2 "trellis2" {
+        encoding: Trellis(TRELLIS_2),
+        block_len: 256, block_bytes: 65, input: RotatedInt8, gguf: None, feature: Some("trellis"),
+        quantizer: Some(Viterbi), is_candidate: true, usual_error: 0.074,
+    }
     Iq1M "iq1_m" {
         encoding: Codebook(codebook::Layout {
             codebook: &IQ1, group_len: 16, d: Field::every(8 * 48 + 12, 4, 16), scales: Field::runs(8 * 48, 3, 4, 16),
@@ -297,6 +329,11 @@ types! {
         }),
         block_len: 256, block_bytes: 50, input: Int8, gguf: Some(GgufIds { tensor: 19, file: 24 }),
         feature: Some("iq1_s"), quantizer: None, is_candidate: false, usual_error: UNRANKED,
+    }
+    Trellis1 "trellis1" {
+        encoding: Trellis(TRELLIS_1),
+        block_len: 256, block_bytes: 33, input: RotatedInt8, gguf: None, feature: Some("trellis"),
+        quantizer: Some(Viterbi), is_candidate: true, usual_error: 0.28,
     }
 }
 
@@ -318,19 +355,29 @@ impl DType {
         if let Encoding::Grid(layout) = self.encoding() { Some(layout.grid(self.block_len())) } else { None }
     }
 
+    /// `None` unless it is an [`Encoding::Trellis`].
+    pub const fn trellis(self) -> Option<Code> {
+        if let Encoding::Trellis(code) = self.encoding() { Some(code) } else { None }
+    }
+
+    pub const fn is_trellis(self) -> bool {
+        self.trellis().is_some()
+    }
+
     /// Consecutive values that share a scale; 1 for the float types.
     pub const fn group_len(self) -> usize {
         match self.encoding() {
             Encoding::F32 | Encoding::Bf16 | Encoding::F16 => 1,
             Encoding::Grid(layout) => layout.group_len,
             Encoding::Codebook(layout) => layout.group_len,
+            Encoding::Trellis(_) => trellis::BLOCK_LEN,
         }
     }
 
     /// The levels of a type whose codes are indices into a table of sixteen.
     pub const fn level_table(self) -> Option<[i8; 16]> {
         match self.encoding() {
-            Encoding::F32 | Encoding::Bf16 | Encoding::F16 => None,
+            Encoding::F32 | Encoding::Bf16 | Encoding::F16 | Encoding::Trellis(_) => None,
             Encoding::Grid(layout) => layout.levels.table(),
             Encoding::Codebook(layout) => Some(layout.codebook.levels),
         }
@@ -343,6 +390,11 @@ impl DType {
 
     pub const fn block_bytes(self) -> usize {
         self.row().block_bytes
+    }
+
+    /// On a GPU, where a trellis type's scale takes two bytes so that its codes stay aligned.
+    pub const fn padded_block_bytes(self) -> usize {
+        self.block_bytes() + self.is_trellis() as usize
     }
 
     /// `None` for a type that GGUF does not have.
@@ -389,14 +441,27 @@ impl DType {
         self.block_len() > 1
     }
 
-    /// Whether a row of `columns` values is a whole number of blocks.
+    /// Whether a row of `columns` values is a whole number of blocks. A trellis type's last may be short.
     pub const fn fits(self, columns: usize) -> bool {
-        columns.is_multiple_of(self.block_len())
+        columns.is_multiple_of(self.column_multiple())
+    }
+
+    /// What a row's length must be a multiple of.
+    pub const fn column_multiple(self) -> usize {
+        if self.is_trellis() { trellis::SHORT_RUN } else { self.block_len() }
+    }
+
+    /// How many rows are coded together, so that none of them can be decoded or rounded without the others.
+    pub const fn tile_rows(self) -> usize {
+        if self.is_trellis() { trellis::TILE_ROWS } else { 1 }
     }
 
     /// Bytes of a row that the type [`fits`](Self::fits).
     pub const fn row_bytes(self, columns: usize) -> usize {
-        columns / self.block_len() * self.block_bytes()
+        match self.trellis() {
+            Some(code) => code.row_bytes(columns),
+            None => columns / self.block_len() * self.block_bytes(),
+        }
     }
 
     pub fn bits_per_weight(self) -> f64 {
@@ -443,6 +508,11 @@ mod tests {
                 Some(GridSearch { .. }) => {
                     let grid = dtype.grid().unwrap();
                     assert!(grid.levels != Fp4 && (grid.groups() > 1 || !grid.has_mins()), "{dtype}");
+                }
+                Some(Viterbi) => {
+                    let code = dtype.trellis().unwrap();
+                    assert_eq!(code.row_bytes(dtype.block_len()), dtype.block_bytes(), "{dtype}");
+                    assert!(code.magnitudes.len() == 2 << code.bits && code.magnitudes.is_sorted(), "{dtype}");
                 }
                 None => {}
             }

@@ -85,15 +85,21 @@ impl WeightShape {
         Self { experts: 1, rows, columns }
     }
 
+    /// Whether weights of this shape can be stored in a type.
+    pub fn takes(&self, dtype: DType) -> bool {
+        dtype.fits(self.columns) && self.rows.is_multiple_of(dtype.tile_rows())
+    }
+
     /// Panics unless `bytes` are weights of this shape, as they are stored.
     pub fn assert_holds(&self, dtype: DType, bytes: &[u8]) {
         let expected = self.experts * self.rows * dtype.row_bytes(self.columns);
-        assert!(dtype.fits(self.columns) && bytes.len() == expected, "{dtype} bytes for {self:?}");
+        assert!(self.takes(dtype) && bytes.len() == expected, "{dtype} bytes for {self:?}");
     }
 
-    /// Bytes on a device that pads each expert to whole groups of rows, and each row to whole runs of 32.
+    /// Bytes on a device that pads each expert to whole groups of rows, and each row to whole blocks and runs of 32.
     pub fn padded_bytes(&self, dtype: DType) -> usize {
-        self.experts * self.rows.next_multiple_of(ROW_GROUP) * dtype.row_bytes(self.columns.next_multiple_of(32))
+        let blocks = self.columns.next_multiple_of(32).div_ceil(dtype.block_len());
+        self.experts * self.rows.next_multiple_of(ROW_GROUP) * blocks * dtype.padded_block_bytes()
     }
 }
 

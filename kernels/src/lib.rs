@@ -11,6 +11,7 @@ mod inference;
 mod reference;
 pub mod sampling;
 pub mod solver;
+pub mod trellis;
 pub mod vision;
 
 pub use cpu::Cpu;

@@ -79,10 +79,14 @@ impl Selection {
         if shape == spec.weight_shape() {
             return source.read(spec);
         }
+        let is_whole_tiles =
+            |run: &Range<usize>| [run.start, run.end].iter().all(|row| row.is_multiple_of(dtype.tile_rows()));
+        ensure!(self.rows.iter().all(is_whole_tiles), "the split would cut through its {dtype} tiles");
         if let ([rows], true) = (&self.rows[..], shape.columns == spec.columns()) {
             return source.read_rows(spec, rows.clone());
         }
-        let is_aligned = |run: &Range<usize>| dtype.fits(run.start) && dtype.fits(run.end);
+        let is_edge = |column: usize| column.is_multiple_of(dtype.block_len()) || column == spec.columns();
+        let is_aligned = |run: &Range<usize>| is_edge(run.start) && is_edge(run.end);
         ensure!(self.columns.iter().all(is_aligned), "the split would cut through its {dtype} blocks");
         let mut bytes = Vec::with_capacity(shape.experts * shape.rows * dtype.row_bytes(shape.columns));
         for rows in &self.rows {

@@ -122,7 +122,7 @@ pub(crate) fn final_norm(device: &dyn Inference, source: &dyn TensorSource, resi
 pub fn logits(device: &dyn Inference, source: &dyn TensorSource, states: &Matrix) -> Result<Vec<f32>> {
     let spec = source.architecture().head();
     let vocabulary = spec.rows();
-    let slab_rows = SLAB_WEIGHTS.div_ceil(spec.columns());
+    let slab_rows = SLAB_WEIGHTS.div_ceil(spec.columns()).next_multiple_of(source.dtype(&spec).tile_rows());
     let mut logits = vec![0.0; states.rows() * vocabulary];
     for first in (0..vocabulary).step_by(slab_rows) {
         let rows = first..vocabulary.min(first + slab_rows);

@@ -14,6 +14,7 @@
 //! Every step holds one layer's weights at a time. All but the evaluation save their place after every layer.
 
 mod allocation;
+mod codec;
 mod device_pool;
 mod estimate;
 mod eval;
@@ -35,6 +36,7 @@ mod types;
 mod work;
 
 pub use allocation::{default_bits, possible_bits};
+pub use codec::{Codec, trellis_advice};
 pub use estimate::{GpuBytes, ResourceEstimate, require_room_to_evaluate};
 pub use eval::{EvaluationText, evaluate};
 pub use job::{Job, Report};

@@ -10,12 +10,14 @@ use qconv_kernels::{DType, Search};
 use regex::Regex;
 use serde_json::{Value, json};
 
-use crate::parse_type;
+use crate::{Codec, parse_type};
 
 /// The options that decide an artifact's bytes.
 #[derive(Clone, Debug, Default)]
 pub struct Recipe {
     pub target: Target,
+    /// For a target that is a size.
+    pub codec: Codec,
     /// Types for single tensors. The last rule that matches a name wins.
     pub set: Vec<SetRule>,
     /// Plain text or JSON Lines. With none, the built-in text is used.
@@ -52,8 +54,10 @@ impl Recipe {
         };
         let set = ("set", self.set.iter().map(ToString::to_string).collect());
         let effort = ("effort", json!(self.effort.to_string()));
+        let codec = ("codec", json!((self.codec != Codec::default()).then(|| self.codec.to_string())));
         let options =
-            [&[target, set, effort], calibrated, &[("evaluation_chunks", json!(self.evaluation_chunks))]].concat();
+            [&[target, codec, set, effort], calibrated, &[("evaluation_chunks", json!(self.evaluation_chunks))]]
+                .concat();
         let mut provenance = source.clone();
         provenance
             .recipe

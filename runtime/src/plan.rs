@@ -8,7 +8,7 @@ use qconv_convert::{GgufModel, Outline};
 use qconv_error::{Result, bail, ensure, invalid};
 use qconv_format::{Architecture, Artifact, Section, TensorSource, size};
 use qconv_model::plan::{self, Gpu, MemoryPlan, ServingNeeds, Sizes, Split};
-use qconv_quantize::{SetRule, default_bits, possible_bits};
+use qconv_quantize::{Codec, Recipe, default_bits, possible_bits, trellis_advice};
 use serde::Serialize;
 
 use crate::backend::OpenDevice;
@@ -25,6 +25,8 @@ pub struct PlannedModel {
     /// The bits per weight that were assumed, or `None` for the model's own types.
     pub bits: Option<f64>,
     pub plan: MemoryPlan,
+    /// On the codec, for a model that is yet to be quantized.
+    pub advice: Option<&'static str>,
 }
 
 pub struct ModelOutline {
@@ -61,39 +63,49 @@ pub fn plan(
 ) -> Result<PlannedModel> {
     let ModelOutline { tensors, has_final_types, .. } = outline(location, &options.companions, observer)?;
     let architecture = options.architecture(tensors.architecture());
-    let least = *possible_bits(&*tensors, &[])?.start();
+    let least = *possible_bits(&*tensors, Codec::Trellis, &[])?.start();
+    let least_in_gguf = *possible_bits(&*tensors, Codec::Gguf, &[])?.start();
     if let Some(bits) = bits.filter(|&bits| bits < least) {
         bail!(invalid!(
             "--bits {bits} is below the smallest size that this model can have",
             hint = "ask for at least --bits {least}"
         ));
     }
-    let bits = bits.or((!has_final_types).then(|| default_bits(&architecture).max(least)));
+    let bits = bits.or((!has_final_types).then(|| default_bits(&architecture).max(least_in_gguf)));
+    let advice = bits.and_then(|bits| match bits < least_in_gguf {
+        true => Some("only `quantize --codec trellis` makes this model so small"),
+        false => trellis_advice(&architecture, bits),
+    });
     options.engine_config(tensors.architecture())?;
     let sizes = bits.map_or(Sizes::Stored(&*tensors), Sizes::Bits);
     let plan = plan::plan(&architecture, sizes, &gpus_to_plan_for(options, observer)?, &options.needs(&architecture))?;
-    Ok(PlannedModel { architecture, bits, plan })
+    Ok(PlannedModel { architecture, bits, plan, advice })
 }
 
 /// The most bits per weight with which `source` would be served wholly from the GPUs.
 pub fn fitting_bits(
     source: &dyn TensorSource,
-    set: &[SetRule],
+    Recipe { codec, set, .. }: &Recipe,
     options: &ModelOptions,
     observer: &dyn Observer,
 ) -> Result<f64> {
     let architecture = &options.architecture(source.architecture());
     let gpus = gpus_to_plan_for(options, observer)?;
-    let (least, most) = possible_bits(source, set)?.into_inner();
+    let (least, most) = possible_bits(source, *codec, set)?.into_inner();
     options.engine_config(source.architecture())?;
-    match plan::largest_fit(architecture, &gpus, &options.needs(architecture))? {
+    match plan::largest_fit(architecture, &gpus, &options.needs(architecture))?
+        .map(|bits| codec.stored_bits(architecture, bits))
+    {
         Some(bits) if bits >= least => Ok(bits.min(most)),
         fitting => bail!(
             "no size of this model fits in {}: the smallest{} has {least} bits per weight, and there is room for {}",
             size(gpus.iter().map(|gpu| gpu.memory as u64).sum()),
             if set.is_empty() { "" } else { " with these --set rules" },
             fitting.map_or("less than 1".into(), |bits| bits.to_string()),
-            hint = "lower --context or --parallel, or leave out --fit and let the CPU take a part"
+            hint = format!(
+                "{}lower --context or --parallel, or leave out --fit and let the CPU take a part",
+                if *codec == Codec::Gguf { "try --codec trellis, " } else { "" }
+            )
         ),
     }
 }

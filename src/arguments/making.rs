@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::Args;
 use qconv_kernels::DType;
-use qconv_quantize::{Effort, SetRule, parse_type};
+use qconv_quantize::{Codec, Effort, SetRule, parse_type};
 
 use super::companions::CompanionFlags;
 use super::count;
@@ -76,6 +76,9 @@ pub struct Quantize {
     /// with a context of 16384 tokens unless --context gives another
     #[arg(long, group = "target")]
     pub fit: bool,
+    /// gguf, whose types can be exported, or trellis, which is better at equal size but runs only in qconv [default: gguf]
+    #[arg(long)]
+    pub codec: Option<Codec>,
     /// The type of the matrices whose GGUF name matches; may be repeated, and the last match wins
     #[arg(long, value_name = "REGEX=TYPE")]
     pub set: Vec<SetRule>,
@@ -147,6 +150,9 @@ pub struct Export {
     /// What to write
     #[arg(long, default_value = "gguf", ignore_case = true)]
     pub format: ExportFormat,
+    /// Write the quantized matrices as the bf16 values that they decode to
+    #[arg(long)]
+    pub dequantize: bool,
     /// Leave out the MTP head, which older readers reject
     #[arg(long)]
     pub no_mtp: bool,

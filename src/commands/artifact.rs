@@ -1,6 +1,6 @@
 //! `qconv inspect`, `verify` and `export`.
 
-use qconv_convert::{ExportOptions, ExportedFile, export_compressed_tensors, export_gguf, mmproj_path};
+use qconv_convert::{Dequantized, ExportOptions, ExportedFile, export_compressed_tensors, export_gguf, mmproj_path};
 use qconv_error::{Result, ensure, invalid};
 use qconv_format::{
     Architecture, MTP_FROM, Manifest, Outcome, Provenance, PublicKey, SIGNATURE_FILE, StagedFile, TensorEntry, size,
@@ -116,7 +116,8 @@ pub(super) fn export(common: &Common, arguments: Export) -> Result<()> {
     store::record_output(&arguments.output);
     let model =
         OpenedModel::open(settings::model(arguments.model.as_deref())?, None, &arguments.companions.read(), common)?;
-    let tensors = &*model.tensors;
+    let dequantized = Dequantized(&*model.tensors);
+    let tensors = if arguments.dequantize { &dequantized } else { &*model.tensors };
     own_program::isolate_templates();
     let options = ExportOptions {
         mtp: !arguments.no_mtp,

@@ -7,7 +7,9 @@ use qconv_convert::synthetic::Synthetic;
 use qconv_error::{Result, bail, invalid};
 use qconv_format::{Free, Provenance, TensorSource, size};
 use qconv_model::{ChatTemplate, Tokenizer};
-use qconv_quantize::{Effort, GpuBytes, Job, Quantization, Recipe, Report, ResourceEstimate, Target};
+use qconv_quantize::{
+    Codec, Effort, GpuBytes, Job, Quantization, Recipe, Report, ResourceEstimate, Target, trellis_advice,
+};
 use qconv_runtime::{Location, OpenedModel, destination, fitting_bits, free_host_memory, store};
 use serde_json::json;
 
@@ -66,16 +68,20 @@ pub(super) fn quantize(common: &Common, mut arguments: Quantize) -> Result<()> {
         (.., Some(dtype)) => (Target::Type(dtype), dtype.to_string()),
         _ => (Target::Default, if fit { "fit" } else { "default" }.into()),
     };
+    let codec = arguments.codec.unwrap_or_default();
+    if codec != Codec::default() && arguments.dtype.is_none() {
+        label += &format!("-{codec}");
+    }
     let effort = arguments.effort.unwrap_or_default();
     if effort != Effort::default() {
         label += &format!("-{effort}");
     }
-    let recipe = Recipe { target, set, imatrix, effort, evaluation_chunks: eval_chunks, ..recipe_for(text) };
+    let recipe = Recipe { target, codec, set, imatrix, effort, evaluation_chunks: eval_chunks, ..recipe_for(text) };
     let (source, mut job) = open_job(common, artifact, dry_run, &label, recipe)?;
     job.free.memory.take_if(|_| arguments.overcommit);
     if fit {
         let options = server.options(&common.hardware);
-        job.recipe.target = Target::Bits(fitting_bits(&*job.source, &job.recipe.set, &options, common)?);
+        job.recipe.target = Target::Bits(fitting_bits(&*job.source, &job.recipe, &options, common)?);
     }
     let devices = common.hardware.for_job(GpuBytes::to_quantize(&*job.source, &job.recipe)?, dry_run, common)?;
     let names = devices.iter().map(|device| device.name()).collect::<Vec<_>>().join(" + ");
@@ -189,6 +195,9 @@ fn print_estimate(
     download_bytes: u64,
 ) -> Result<()> {
     estimate.warnings.iter().for_each(warn);
+    if job.recipe.codec == Codec::Gguf && !matches!(job.recipe.target, Target::Type(dtype) if dtype.is_trellis()) {
+        trellis_advice(job.source.architecture(), estimate.bits_per_weight).into_iter().for_each(note);
+    }
     let mut fields = serde_json::to_value(estimate)?;
     fields["download_bytes"] = download_bytes.into();
     let mut table = Table::default();

@@ -7,6 +7,7 @@ use qconv_model::plan::{Footprint, MemoryPlan};
 use qconv_runtime::{ModelOptions, PlannedModel};
 
 use super::Common;
+use crate::output::note;
 use crate::{arguments, settings};
 
 pub(super) fn plan(
@@ -15,7 +16,8 @@ pub(super) fn plan(
 ) -> Result<()> {
     let location = settings::model(source.as_deref())?;
     let options = ModelOptions { companions: companions.read(), ..server.options(&common.hardware) };
-    let PlannedModel { architecture, bits, plan } = qconv_runtime::plan(&location, bits, &options, common)?;
+    let PlannedModel { architecture, bits, plan, advice } = qconv_runtime::plan(&location, bits, &options, common)?;
+    advice.into_iter().for_each(note);
     let assumption = bits.map(|bits| format!("at {bits} bits per weight, ")).unwrap_or_default();
     common.print(&plan, assumption + &table(&architecture, &plan))
 }

@@ -1,6 +1,7 @@
 //! The binary on emulated CUDA GPUs, and without any.
 
 use std::fs;
+use std::path::Path;
 
 use qconv_test_gpus::{emulated, is_exhaustive};
 use qconv_test_hub::TestHub;
@@ -115,7 +116,27 @@ fn after_a_sticky_error_health_fails_and_the_server_exits() {
     assert_eq!(server.process.wait().unwrap().code(), Some(1));
 }
 
-/// The prompts are the recorded ids, so that the template, which is tested elsewhere, plays no part.
+/// Two short ones, or all without images.
+pub(crate) fn recorded_chats(path: &Path) -> Vec<Value> {
+    let mut chats: Vec<Value> = serde_json::from_slice(&fs::read(path).unwrap()).unwrap();
+    chats.retain(|chat| match chat["name"].as_str().unwrap() {
+        "thinking_off" | "multi_turn_first" => true,
+        name => is_exhaustive() && !name.starts_with("image"),
+    });
+    chats
+}
+
+/// Gives the drafts that were accepted. The prompts are the recorded ids, so that the template plays no part.
+#[track_caller]
+pub(crate) fn check_chats(server: &Server, chats: &[Value]) -> u64 {
+    let prompts: Vec<&Value> = chats.iter().map(|chat| &chat["prompt_ids"]).collect();
+    let reply = server.post("completions", &json!({"prompt": prompts, "temperature": 0, "max_tokens": 200}));
+    for (chat, choice) in chats.iter().zip(reply["choices"].as_array().unwrap()) {
+        assert_eq!(choice["text"], chat["completion"].as_str().unwrap().trim_end_matches("<|im_end|>"));
+    }
+    reply["usage"]["completion_tokens_details"]["accepted_prediction_tokens"].as_u64().unwrap()
+}
+
 #[test]
 #[ignore = "needs NVRTC and QCONV_SHARED"]
 fn the_tiny_models_chats_are_reproduced_with_and_without_drafts_alone_and_batched() {
@@ -123,30 +144,13 @@ fn the_tiny_models_chats_are_reproduced_with_and_without_drafts_alone_and_batche
         let user = User::new();
         let folder = setting("QCONV_SHARED").join("models").join(name);
         user.run(&format!("quantize {} -o small --type q8_0 {QUICKLY}", folder.display()));
-        let chats: Vec<Value> = serde_json::from_slice(&fs::read(folder.join("expected/chats.json")).unwrap()).unwrap();
-        let is_wanted = |chat: &&Value| match chat["name"].as_str().unwrap() {
-            "thinking_off" | "multi_turn_first" => true,
-            name => is_exhaustive() && !name.starts_with("image"),
-        };
-        let chats: Vec<&Value> = chats.iter().filter(is_wanted).collect();
-        let check = |server: &Server, chats: &[&Value]| {
-            let prompts: Vec<&Value> = chats.iter().map(|chat| &chat["prompt_ids"]).collect();
-            let reply = server.post("completions", &json!({"prompt": prompts, "temperature": 0, "max_tokens": 200}));
-            for (chat, choice) in chats.iter().zip(reply["choices"].as_array().unwrap()) {
-                assert_eq!(
-                    choice["text"],
-                    chat["completion"].as_str().unwrap().trim_end_matches("<|im_end|>"),
-                    "{name}"
-                );
-            }
-            reply["usage"]["completion_tokens_details"]["accepted_prediction_tokens"].as_u64().unwrap()
-        };
+        let chats = recorded_chats(&folder.join("expected/chats.json"));
         let user = user.on(emulated("86:512"));
         let options = "small --device cuda:0 --context 1024";
         let server = Server::start(&user, &format!("{options} --draft 3 --parallel 8"));
-        assert!(chats.len() >= 2 && check(&server, &chats) > 0);
-        check(&server, &chats[..1]);
+        assert!(chats.len() >= 2 && check_chats(&server, &chats) > 0);
+        check_chats(&server, &chats[..1]);
         let server = Server::start(&user, &format!("{options} --draft 0 --skip-check"));
-        assert_eq!(check(&server, &chats[..1]) + check(&server, &chats[..2]), 0);
+        assert_eq!(check_chats(&server, &chats[..1]) + check_chats(&server, &chats[..2]), 0);
     }
 }

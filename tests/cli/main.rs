@@ -34,6 +34,7 @@ mod server;
 mod serving;
 mod signatures;
 mod templates;
+mod trellis;
 
 use std::ffi::OsStr;
 use std::fs;

@@ -15,7 +15,7 @@ use serde_json::{Map, json};
 
 use crate::ExportOptions;
 use crate::checkpoint::Original;
-use crate::export::refuse_head_with_own_experts;
+use crate::export::{refuse_head_with_own_experts, refuse_trellis};
 use encode::OutputTensor;
 
 /// Well below the size at which a hub's plain downloads stop working.
@@ -27,6 +27,7 @@ pub fn export_compressed_tensors(source: &dyn TensorSource, folder: &Path, optio
     architecture.mtp = architecture.mtp.filter(|_| options.mtp);
     architecture.vision = architecture.vision.filter(|_| options.vision);
     refuse_head_with_own_experts(&architecture, "compressed-tensors")?;
+    refuse_trellis(source, &architecture, "compressed-tensors")?;
     schemes::check(source, &architecture)?;
     let originals = Original::all(&architecture);
     let config = config::rewrite(source, &architecture, schemes::quantization_config(source, &originals))?;

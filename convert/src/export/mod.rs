@@ -78,6 +78,7 @@ fn plan(source: &dyn TensorSource, path: &Path, options: &ExportOptions) -> Resu
     let mut architecture = source.architecture().clone();
     architecture.mtp = architecture.mtp.filter(|_| options.mtp);
     refuse_head_with_own_experts(&architecture, "GGUF")?;
+    refuse_trellis(source, &architecture, "GGUF")?;
     let (vision_specs, specs): (Vec<_>, Vec<_>) =
         architecture.tensors().into_iter().partition(|spec| spec.section == Section::Vision);
     let general = |specs: &[TensorSpec]| keys::general(options.name.as_deref(), source.main_type(specs));
@@ -114,6 +115,18 @@ pub(crate) fn refuse_head_with_own_experts(architecture: &Architecture, format: 
         "this model cannot be exported to {format}: its MTP head has {count} experts and its layers another number, \
          which only qconv can run",
         hint = "`qconv export --no-mtp` leaves the head out"
+    )
+}
+
+pub(crate) fn refuse_trellis(source: &dyn TensorSource, architecture: &Architecture, format: &str) -> Result<()> {
+    let Some(spec) = architecture.tensors().into_iter().find(|spec| source.dtype(spec).is_trellis()) else {
+        return Ok(());
+    };
+    bail!(
+        "this model cannot be exported to {format}, which has no trellis-coded types: `{}` is {}",
+        spec.name,
+        source.dtype(&spec),
+        hint = "`qconv export --dequantize` writes it in bf16; for a small file, quantize its source with --codec gguf"
     )
 }
 

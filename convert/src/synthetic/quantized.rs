@@ -12,6 +12,7 @@ use super::{Synthetic, bell, distribution, mix};
 
 /// Rounded values for each distribution: few enough to stay in a processor's cache.
 const POOL_VALUES: usize = 1 << 18;
+const RUN_LEN: usize = 256;
 
 /// A [`Synthetic`] model whose large matrices are blocks picked at random from a pool of rounded ones.
 pub struct QuantizedSynthetic {
@@ -31,7 +32,7 @@ impl QuantizedSynthetic {
             let (_, deviation) = distribution(spec);
             if let Entry::Vacant(pool) = pools.entry(deviation.to_bits()) {
                 let values = (0..POOL_VALUES as u64).map(|index| deviation * bell(mix(mix(model.seed) ^ index)));
-                let weights = cpu.upload(POOL_VALUES / 256, 256, values.collect());
+                let weights = cpu.upload(POOL_VALUES / RUN_LEN, RUN_LEN, values.collect());
                 pool.insert(cpu.round(&weights, dtype, None, Search::Quick)?);
             }
         }
@@ -40,7 +41,7 @@ impl QuantizedSynthetic {
 }
 
 fn is_rounded(spec: &TensorSpec, dtype: DType) -> bool {
-    spec.role.is_quantizable() && dtype.fits(spec.columns())
+    spec.role.is_quantizable() && spec.fits(dtype)
 }
 
 impl TensorSource for QuantizedSynthetic {
@@ -58,15 +59,15 @@ impl TensorSource for QuantizedSynthetic {
         }
         ensure!(rows.start <= rows.end && rows.end <= spec.rows(), "`{}` has no rows {rows:?}", spec.name);
         let pool = &self.pools[&distribution(spec).1.to_bits()];
-        // Short blocks go in runs, as copying them one by one is slow.
-        let run_len = [256, 32, 1].into_iter().find(|&len| spec.columns().is_multiple_of(len)).unwrap_or(1);
-        let run_bytes = self.dtype.row_bytes(run_len);
-        let runs = spec.columns() / run_len;
+        // Short blocks go in runs, as copying them one by one is slow. A row's last run may be cut short.
+        let run_bytes = self.dtype.row_bytes(RUN_LEN);
+        let runs = spec.columns().div_ceil(RUN_LEN);
         let seed = self.model.tensor_seed(spec);
         let mut output = Vec::with_capacity(rows.len() * runs * run_bytes);
         for run in rows.start * runs..rows.end * runs {
-            let chosen = mix(seed ^ run as u64) as usize & (POOL_VALUES / run_len - 1);
-            output.extend_from_slice(&pool[chosen * run_bytes..][..run_bytes]);
+            let chosen = mix(seed ^ run as u64) as usize & (POOL_VALUES / RUN_LEN - 1);
+            let len = RUN_LEN.min(spec.columns() - run % runs * RUN_LEN);
+            output.extend_from_slice(&pool[chosen * run_bytes..][..self.dtype.row_bytes(len)]);
         }
         Ok(output.into())
     }

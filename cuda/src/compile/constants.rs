@@ -4,6 +4,8 @@ use std::fmt::Display;
 
 use qconv_kernels::codebook::{self, Field, Signs};
 use qconv_kernels::grid::{self, Levels, Plane, Scales};
+use qconv_kernels::solver::{METRIC_SHIFT, MOST_METRIC, ROW_WEIGHTS, TARGETS};
+use qconv_kernels::trellis::{Code, SIGNS, TAPS};
 use qconv_kernels::{DType, Encoding};
 
 type Constants<'a> = &'a [(&'a str, &'a dyn Display)];
@@ -28,16 +30,18 @@ pub(super) fn of_type(dtype: DType) -> String {
         }
         Encoding::Grid(layout) => of_blocks(dtype) + &of_grid(layout, dtype.block_len()),
         Encoding::Codebook(layout) => of_blocks(dtype) + &of_codebook(layout),
+        Encoding::Trellis(code) => of_blocks(dtype) + &of_rate(code) + &of_trellis(),
     }
 }
 
-/// With either of the next two, what `gguf.cuh` asks for.
+/// With one of the next three, what `gguf.cuh` asks for.
 fn of_blocks(dtype: DType) -> String {
     let table = dtype.level_table().unwrap_or_default().map(i8::cast_unsigned);
     define(&[
         ("BLOCK_LEN", &dtype.block_len()),
-        ("BLOCK_BYTES", &dtype.block_bytes()),
-        ("GROUP_LEN", &dtype.group_len()),
+        ("BLOCK_BYTES", &dtype.padded_block_bytes()),
+        ("GROUP_LEN", &dtype.group_len().min(32)),
+        ("IS_TRELLIS", &u8::from(dtype.is_trellis())),
         ("HAS_TABLE", &u8::from(dtype.level_table().is_some())),
     ]) + &spell(&[("LEVEL_TABLE", &list(table.as_chunks().0.iter().copied().map(u32::from_le_bytes)))])
 }
@@ -90,4 +94,25 @@ fn of_codebook(layout: codebook::Layout) -> String {
         ("SIGNS", &field(signs)),
         ("SCALES", &field(layout.scales)),
     ])
+}
+
+fn of_rate(code: Code) -> String {
+    let table = if code.bits == 1 { code.levels() } else { code.magnitudes.to_vec() };
+    let words = table.as_chunks().0.iter().map(|bytes| u32::from_le_bytes(bytes.map(i8::cast_unsigned)));
+    define(&[("CODE_BITS", &code.bits)])
+        + &define(
+            &["IS_CODEBOOK", "LEVEL_OFFSET", "SCALE_BITS", "LOWEST_SCALE", "HAS_MINS", "HAS_EXPONENT"]
+                .map(|name| (name, &0 as _)),
+        )
+        + &spell(&[("TABLE", &list(words))])
+}
+
+/// What all rates share.
+pub(super) fn of_trellis() -> String {
+    define(&[("TARGETS", &TARGETS), ("METRIC_SHIFT", &METRIC_SHIFT), ("MOST_METRIC", &MOST_METRIC)])
+        + &spell(&[
+            ("ROTATION_SIGNS", &list(SIGNS.map(u32::from))),
+            ("TAPS", &list(TAPS.map(u32::from))),
+            ("ROW_WEIGHTS", &ROW_WEIGHTS.map(|weight| format!("{weight:?}f")).join(",")),
+        ])
 }

@@ -3,7 +3,7 @@
 use qconv_kernels::solver::SHIFT_STRIDE;
 use qconv_kernels::{AttentionShape, DType, KvType, MAX_TENTATIVE};
 
-use super::constants::{define, of_type};
+use super::constants::{define, of_trellis, of_type};
 
 /// Rows that a factorization takes without a matrix product.
 pub(crate) const LEAF: usize = 32;
@@ -44,6 +44,7 @@ pub(super) const SOURCES: &[(&str, &str)] = sources![
     "float_linear.cu",
     "gemm.cu",
     "gguf.cuh",
+    "gguf_rows.cuh",
     "gguf_writer.cuh",
     "group_search.cuh",
     "kv_pages.cuh",
@@ -53,12 +54,18 @@ pub(super) const SOURCES: &[(&str, &str)] = sources![
     "pipeline.cuh",
     "plain_attention.cuh",
     "rms_norm.cuh",
+    "rotation.cuh",
     "rounding.cu",
     "rows.cu",
     "sampling.cu",
     "softmax.cuh",
     "statistics.cu",
     "tile.cuh",
+    "trellis.cu",
+    "trellis_code.cuh",
+    "trellis_rows.cuh",
+    "trellis_search.cuh",
+    "trellis_unit.cuh",
     "vision_attention.cu",
     "vision_rows.cu",
 ];
@@ -92,9 +99,11 @@ pub enum Program {
     Statistics,
     Gemm,
     Factor,
-    /// To a block type.
+    /// To a grid type.
     #[strum(to_string = "rounding {0}")]
     Rounding(DType),
+    /// What the trellis types need beside their linear layers.
+    Trellis,
 }
 
 /// How many heads share a reading of their keys.
@@ -118,7 +127,8 @@ impl Program {
             programs.extend(shapes.map(|(head_size, queries)| Self::Attention { head_size, queries, kv_type }));
         }
         programs.extend([Self::Statistics, Self::Gemm, Self::Factor]);
-        programs.extend(DType::made().filter(|dtype| dtype.is_quantized()).map(Self::Rounding));
+        programs.extend(DType::made().filter(|dtype| dtype.grid().is_some()).map(Self::Rounding));
+        programs.push(Self::Trellis);
         programs
     }
 
@@ -148,6 +158,7 @@ impl Program {
                 ("delta_net.cu", define(&[("HEAD_SIZE", &head_size), ("MAX_TENTATIVE", &MAX_TENTATIVE)]))
             }
             Self::Statistics => ("statistics.cu", String::new()),
+            Self::Trellis => ("trellis.cu", of_trellis()),
             Self::Gemm => ("gemm.cu", String::new()),
             Self::Factor => ("factor.cu", define(&[("LEAF", &LEAF), ("PANEL", &PANEL_COLUMNS)])),
             Self::Rounding(dtype) => {

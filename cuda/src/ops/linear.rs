@@ -1,5 +1,6 @@
 //! Linear layers: which matrices share a launch, and its arguments.
 
+use std::cell::OnceCell;
 use std::collections::BTreeMap;
 
 use qconv_kernels::{Inference, Matrix, ROW_GROUP, Weights};
@@ -57,9 +58,12 @@ impl Cuda {
         }
         let padding = input.columns().next_multiple_of(UNIT) - input.columns();
         let padded = (padding > 0).then(|| self.widen(input, None, padding));
+        let input = padded.as_ref().unwrap_or(input);
+        let rotated = OnceCell::new();
         for (kind, targets) in by_kind.iter().filter(|_| input.rows() > 0) {
+            let prepared = self.prepare_input(input, kind.input, &rotated);
             for targets in targets.chunks(MOST_TARGETS) {
-                self.launch_products(padded.as_ref().unwrap_or(input), *kind, targets, options);
+                self.launch_products(input, prepared, *kind, targets, options);
             }
         }
     }
@@ -84,9 +88,16 @@ impl Cuda {
         (normed, outputs.into())
     }
 
-    fn launch_products(&self, input: &Matrix, kind: KernelFamily, targets: &[Target], options: Options) {
+    fn launch_products(
+        &self,
+        input: &Matrix,
+        prepared: Arguments,
+        kind: KernelFamily,
+        targets: &[Target],
+        options: Options,
+    ) {
         let rows = targets[0].output.rows();
-        let units = input.columns() / UNIT;
+        let units = input.columns().next_multiple_of(kind.dtype.block_len()) / UNIT;
         let outputs = targets.iter().map(|target| target.output.columns()).sum();
         let product = Product { kind, rows, units, outputs, visits: options.visits };
         let tiling = self.tiling(&product);
@@ -104,7 +115,6 @@ impl Cuda {
         let most_work = if self.has_tensor_cores(kind) { 8 * MOST_WORK } else { MOST_WORK };
         let at_once = (most_work / (tiling.tokens * weight_count).max(1)).max(1);
 
-        let inputs = self.prepare_input(input, kind.input);
         let tables = arguments![
             tiles.as_ref().map(|tiles| &tiles.tiles),
             tiles.as_ref().and_then(|tiles| tiles.order.as_ref()),
@@ -117,7 +127,7 @@ impl Cuda {
             let (splits, partials) = self.split(&product, &tiling, count * panel_blocks);
             let sizes =
                 arguments![rows, first, count, rows / input.rows(), units, slice_units, shared_expert, options.adds];
-            let arguments = arguments![all_targets, inputs, tables, partials, sizes];
+            let arguments = arguments![all_targets, prepared, tables, partials, sizes];
             let (kernel, arguments) = match options.norm {
                 Some(norm) => {
                     (if rows == 1 { "normed_narrow_1" } else { "normed_narrow_4" }, arguments![arguments, norm])

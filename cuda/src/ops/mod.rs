@@ -4,6 +4,7 @@ mod attention;
 mod delta_net;
 mod experts;
 mod linear;
+mod rotation;
 mod routing;
 mod rows;
 mod sampling;

@@ -105,7 +105,7 @@ impl Cuda {
 
     /// Large tiles read less for each product, but a few long ones leave much of the GPU idle at the end.
     fn large_tiling(&self, product: &Product) -> Option<Tiling> {
-        let is_compiled = self.has_tensor_cores(product.kind) && product.kind.dtype.group_len() == 32;
+        let is_compiled = self.has_tensor_cores(product.kind) && product.kind.dtype.group_len() >= 32;
         let tokens = self.tuning.get(LARGE_TOKENS).unwrap_or(128);
         let rows = 128;
         let tiles = product.rows.div_ceil(tokens) * product.outputs.div_ceil(rows);

@@ -1,9 +1,12 @@
 //! What a [`Matrix`] holds on a GPU.
 
+use std::cell::OnceCell;
 use std::sync::OnceLock;
 
+use qconv_kernels::trellis::BLOCK_LEN;
 use qconv_kernels::{InputTransform, Matrix, Opaque};
 
+use super::rotation::threads_to_rotate;
 use crate::runtime::{Argument, Arguments, Buffer, Key, arguments};
 use crate::{Cuda, Program};
 
@@ -19,7 +22,7 @@ pub(super) struct Values {
 }
 
 /// As in `activations.cuh`.
-struct Rounded {
+pub(super) struct Rounded {
     records: Buffer,
     rows: usize,
     units: usize,
@@ -78,7 +81,7 @@ impl Cuda {
         }
         let matrix = self.matrix(rows, columns);
         let fields =
-            arguments![matrix, matrix.data.get::<Values>().rounded.get_or_init(|| self.room_to_round(&matrix))];
+            arguments![matrix, matrix.data.get::<Values>().rounded.get_or_init(|| self.room_to_round(rows, columns))];
         (matrix, fields)
     }
 
@@ -89,26 +92,42 @@ impl Cuda {
         (matrix, fields)
     }
 
-    /// The `Rounded` and the floats of `linear.cuh`, of which a kernel reads one. The matrix keeps what is made for it,
-    /// so each transform runs at most once, and not at all if the kernel that filled the matrix did it on the way.
-    pub(super) fn prepare_input(&self, input: &Matrix, transform: InputTransform) -> Arguments {
+    /// The `Rounded` and the floats of `linear.cuh`, of which a kernel reads one. The matrix keeps its plain rounding,
+    /// which the kernel that filled it may have done on the way. The rotated one lasts only as long as `rotated`.
+    pub(super) fn prepare_input(
+        &self,
+        input: &Matrix,
+        transform: InputTransform,
+        rotated: &OnceCell<Rounded>,
+    ) -> Arguments {
         match transform {
             InputTransform::Identity => arguments![0u64, 0u64, input],
             InputTransform::Int8 => {
                 let rounded = input.data.get::<Values>().rounded.get_or_init(|| {
-                    let rounded = self.room_to_round(input);
+                    let rounded = self.room_to_round(input.rows(), input.columns());
                     let arguments = arguments![input, rounded, count(input) as u64];
                     self.gpu.launch_for_each((Program::Rows, "round_inputs"), count(input), arguments);
                     rounded
                 });
                 arguments![rounded, 0u64]
             }
+            InputTransform::RotatedInt8 => arguments![rotated.get_or_init(|| self.round_rotated(input)), 0u64],
         }
     }
 
-    fn room_to_round(&self, matrix: &Matrix) -> Rounded {
-        let rows = matrix.rows();
-        let units = matrix.columns() / UNIT;
+    fn round_rotated(&self, input: &Matrix) -> Rounded {
+        let rounded = self.room_to_round(input.rows(), input.columns().next_multiple_of(BLOCK_LEN));
+        let threads = threads_to_rotate(input.rows(), input.columns());
+        self.gpu.launch_for_each(
+            (Program::Trellis, "rotate_inputs"),
+            threads,
+            arguments![input, rounded, input.columns()],
+        );
+        rounded
+    }
+
+    fn room_to_round(&self, rows: usize, columns: usize) -> Rounded {
+        let units = columns / UNIT;
         let records = self.gpu.allocate(rows * units.div_ceil(RECORD_UNITS) * RECORD_BYTES, "activations");
         Rounded { records, rows, units }
     }

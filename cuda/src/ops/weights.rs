@@ -23,7 +23,7 @@ impl Cuda {
         shape.assert_holds(stored, bytes);
         let (dtype, input) = stored.loaded(precision);
         let padded_rows = rows.next_multiple_of(ROW_GROUP);
-        let units = columns.div_ceil(UNIT);
+        let units = columns.next_multiple_of(dtype.block_len()).div_ceil(UNIT);
         let buffer = self.gpu.allocate(shape.padded_bytes(dtype), "weights");
 
         let slab_rows = (SLAB_BYTES / dtype.row_bytes(columns).max(1)).max(1).next_multiple_of(ROW_GROUP);
@@ -41,12 +41,19 @@ impl Cuda {
         Panels { buffer, dtype, input }
     }
 
-    /// The values of whole rows of a block type, as GGUF stores them.
+    /// The values of whole rows of a block type, as they are stored.
     pub(super) fn decode(&self, dtype: DType, blocks: &Buffer, columns: usize) -> Matrix {
         let rows = blocks.bytes / dtype.row_bytes(columns);
         let output = self.matrix(rows, columns);
         let count = rows * columns;
-        self.gpu.launch_for_each((Program::Linear(dtype), "decode"), count, arguments![blocks, output, count as u64]);
+        match dtype.trellis() {
+            Some(code) => self.decode_trellis(code, blocks, &output),
+            None => self.gpu.launch_for_each(
+                (Program::Linear(dtype), "decode"),
+                count,
+                arguments![blocks, output, count as u64],
+            ),
+        }
         output
     }
 }

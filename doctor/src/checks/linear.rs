@@ -12,7 +12,14 @@ fn limit(dtype: DType) -> f64 {
         InputTransform::Identity => EXACT,
         // Rounding uniform inputs to 8 bits costs 1 / 254^2 = 1.6e-5.
         InputTransform::Int8 => 4e-5,
+        // Rotated ones are normal, and a processor rounds them to about 36 steps of their deviation: 6.4e-5.
+        InputTransform::RotatedInt8 => 1.2e-4,
     }
+}
+
+/// With as many more rows as the type needs.
+fn dense(rows: usize, columns: usize, dtype: DType) -> WeightShape {
+    WeightShape::dense(rows.next_multiple_of(dtype.tile_rows()), columns)
 }
 
 pub(super) fn checks() -> Vec<Check> {
@@ -23,7 +30,7 @@ pub(super) fn checks() -> Vec<Check> {
         [
             check("ragged sizes", limit(dtype), |device, dtype| ragged(device, dtype, Precision::Reduced)),
             check("full precision", EXACT, |device, dtype| ragged(device, dtype, Precision::Full)),
-            check("extreme inputs, past 65,504", EXACT, extremes),
+            check("extreme inputs, past 65,504", if dtype.is_trellis() { limit(dtype) } else { EXACT }, extremes),
             check("embedding", 0.0, embedding),
             check("sums and groups of outputs", limit(dtype), sums_and_groups),
             check("the same bits in any batch", limit(dtype), |device, dtype| any_batch(device, dtype, 17_408)),
@@ -38,10 +45,12 @@ pub(super) fn checks() -> Vec<Check> {
 fn ragged(device: &dyn Device, dtype: DType, precision: Precision) -> Result<Vec<f32>> {
     let random = &mut Rng::with_seed(2);
     let mut results = Vec::new();
-    let wide = 581usize.next_multiple_of(dtype.block_len());
-    for (rows, columns, batches) in [([3, 133], 3 * dtype.block_len(), &[2, 67][..]), ([17, 2], wide, &[1, 7, 15])] {
+    let wide = 581usize.next_multiple_of(dtype.column_multiple());
+    for (rows, columns, batches) in
+        [([3, 133], 3 * dtype.column_multiple(), &[2, 67][..]), ([17, 2], wide, &[1, 7, 15])]
+    {
         let [first, second] =
-            rows.map(|rows| random_weights(device, random, WeightShape::dense(rows, columns), dtype, precision));
+            rows.map(|rows| random_weights(device, random, dense(rows, columns, dtype), dtype, precision));
         let weights = [&first?, &second?];
         // Every type at full precision runs the kernels of `f32`, so one batch shows that it got there.
         for &tokens in &batches[..if precision == Precision::Full { 1 } else { batches.len() }] {
@@ -52,7 +61,7 @@ fn ragged(device: &dyn Device, dtype: DType, precision: Precision) -> Result<Vec
     Ok(results)
 }
 
-/// These round exactly, and give the largest integer sums.
+/// Unless they are rotated, these round exactly and give the largest integer sums.
 fn extremes(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
     let random = &mut Rng::with_seed(3);
     let weights = random_weights(device, random, WeightShape::dense(64, 256), dtype, Precision::Reduced)?;
@@ -63,14 +72,15 @@ fn extremes(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
 }
 
 fn embedding(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
-    let table = random_weights(device, &mut Rng::with_seed(4), WeightShape::dense(37, 512), dtype, Precision::Reduced)?;
+    let shape = dense(37, 300usize.next_multiple_of(dtype.column_multiple().max(32)), dtype);
+    let table = random_weights(device, &mut Rng::with_seed(4), shape, dtype, Precision::Reduced)?;
     Ok(device.download(&device.embed(&table, &[36, 0, 17, 17, 9]))?)
 }
 
 fn sums_and_groups(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
     let random = &mut Rng::with_seed(5);
     let mut results = Vec::new();
-    let weights = random_weights(device, random, WeightShape::dense(53, 256), dtype, Precision::Reduced)?;
+    let weights = random_weights(device, random, dense(53, 256, dtype), dtype, Precision::Reduced)?;
     for tokens in [2, 10] {
         let [raw, norm] = [tokens, 1].map(|rows| random_matrix(device, random, rows, 256));
         // A device may round an input as it makes it, and must do so again once that has changed.
@@ -86,7 +96,7 @@ fn sums_and_groups(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
 fn any_batch(device: &dyn Device, dtype: DType, columns: usize) -> Result<Vec<f32>> {
     const TOKENS: usize = 66;
     let random = &mut Rng::with_seed(6);
-    let shape = WeightShape::dense(5, columns);
+    let shape = dense(5, columns, dtype);
     let weights = random_weights(device, random, shape, dtype, Precision::Reduced)?;
     let mut values = random_values(random, TOKENS * shape.columns);
     values[(TOKENS - 1) * shape.columns + 40] = f32::NAN;

@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use fastrand::Rng;
 use qconv_error::{Result, ensure};
-use qconv_kernels::blocks::decode;
+use qconv_kernels::blocks::decode_matrix;
 use qconv_kernels::{DType, Device, Inference, Matrix, Reference, Regularization, Search, Solver};
 
 use super::Check;
@@ -16,22 +16,28 @@ const BY_IMPORTANCE: f64 = 1e-6;
 /// 1.5% of the error. With GPTQ, one other choice changes all that follow in its row, for better or worse.
 const WITH_FEEDBACK: f64 = 2.25e-4;
 
+/// 4% of the error. One other choice changes all that follow in sixteen rows, which are half of those here. TF32 causes
+/// such choices, and without it devices agree exactly.
+const IN_TILES: f64 = 1.6e-3;
+
 const SEARCHES: [Search; 3] = [Search::Quick, Search::Normal, Search::Thorough];
 /// Two panels each, the second one short where the type allows.
-const WIDTHS: [usize; 2] = [288, 512];
-static HESSIANS: LazyLock<[Vec<f32>; 2]> = LazyLock::new(|| WIDTHS.map(correlated_hessian));
+const WIDTHS: [usize; 3] = [288, 320, 512];
+static HESSIANS: LazyLock<[Vec<f32>; 3]> = LazyLock::new(|| WIDTHS.map(correlated_hessian));
 
 pub(super) fn checks() -> Vec<Check> {
     let of_type = |dtype: DType| {
         let name = format!("solver rounding to {dtype}");
-        let plain = Check::new(&name, BY_IMPORTANCE, move |device| by_importance(device, dtype));
-        [plain, Check::new(name + " with feedback", WITH_FEEDBACK, move |device| with_feedback(device, dtype))]
+        // A trellis type's rounding always has feedback, within blocks.
+        let limits = if dtype.is_trellis() { [WITH_FEEDBACK, IN_TILES] } else { [BY_IMPORTANCE, WITH_FEEDBACK] };
+        let plain = Check::new(&name, limits[0], move |device| by_importance(device, dtype));
+        [plain, Check::new(name + " with feedback", limits[1], move |device| with_feedback(device, dtype))]
     };
     rounded_types().flat_map(of_type).collect()
 }
 
 fn width_and_hessian(dtype: DType) -> (usize, &'static [f32]) {
-    let index = usize::from(!dtype.fits(WIDTHS[0]));
+    let index = WIDTHS.iter().position(|&width| dtype.fits(width)).unwrap_or(0);
     (WIDTHS[index], &HESSIANS[index])
 }
 
@@ -41,7 +47,7 @@ fn weights(rows: usize, columns: usize) -> Vec<f32> {
 }
 
 fn by_importance(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
-    let rows = 7;
+    let rows = if dtype.is_trellis() { 32 } else { 7 };
     let (columns, hessian) = width_and_hessian(dtype);
     let diagonal: Vec<f32> = hessian.iter().step_by(columns + 1).copied().collect();
     let weights = device.upload(rows, columns, weights(rows, columns));
@@ -50,7 +56,10 @@ fn by_importance(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
     for (search, importance) in SEARCHES.into_iter().zip([None, Some(&importance), Some(&importance)]) {
         let round = |weights: &Matrix| device.round(weights, dtype, importance, search);
         let bytes = round(&weights)?;
-        ensure!(bytes.ends_with(&round(&rows_of(device, &weights, [rows - 1]))?), "a row depends on its slab");
+        ensure!(
+            bytes.ends_with(&round(&rows_of(device, &weights, rows - dtype.tile_rows()..rows))?),
+            "a row depends on its slab"
+        );
         let error = device.rounding_error(&weights, dtype, &bytes);
         errors.push((device.sum_of_squares(&error, importance)? / device.sum_of_squares(&weights, importance)?) as f32);
     }
@@ -59,9 +68,10 @@ fn by_importance(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
 }
 
 fn with_feedback(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
-    let rows = 21;
+    let rows = 21usize.next_multiple_of(dtype.tile_rows());
     let (columns, hessian) = width_and_hessian(dtype);
-    let regularization = Regularization { shrink: 0.1, damping: 0.01 };
+    // With little shrinkage, a trellis type's error is mostly that of its last few tiles, and so is left to chance.
+    let regularization = Regularization { shrink: if dtype.is_trellis() { 0.5 } else { 0.1 }, damping: 0.01 };
     let factor = device.factorize(&device.upload(columns, columns, hessian.to_vec()), &[dtype], regularization)?;
     let [weights, on_host] = [device, &Reference].map(|device| device.upload(rows, columns, weights(rows, columns)));
     let hessian = Reference.upload(columns, columns, hessian.to_vec());
@@ -70,7 +80,10 @@ fn with_feedback(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
     for search in SEARCHES {
         let round = |weights: &Matrix| device.round_gptq(weights, dtype, &factor, search);
         let bytes = round(&weights)?;
-        ensure!(bytes.ends_with(&round(&rows_of(device, &weights, [rows - 1]))?), "a row depends on its slab");
+        ensure!(
+            bytes.ends_with(&round(&rows_of(device, &weights, rows - dtype.tile_rows()..rows))?),
+            "a row depends on its slab"
+        );
         // `tr(E Hd Eᵀ)`, which is what feedback minimizes.
         let error = Reference.rounding_error(&on_host, dtype, &bytes);
         let parts = [
@@ -92,14 +105,16 @@ fn survives(
     round: impl Fn(&Matrix) -> Result<Vec<u8>>,
 ) -> Result<()> {
     let sizes = [0.0, 1e-12, 1e-42, 1e-7, 1e6, 1e30, 1.0];
-    let mut values = weights(sizes.len(), columns);
-    values.iter_mut().enumerate().for_each(|(index, value)| *value *= sizes[index / columns]);
+    let rows = sizes.len().next_multiple_of(dtype.tile_rows());
+    let mut values = weights(rows, columns);
+    values.iter_mut().enumerate().for_each(|(index, value)| *value *= sizes[index / columns % sizes.len()]);
     let outliers = [6 * columns + 3, 7 * columns - 9];
     values[outliers[0]] = f32::MAX;
     values[outliers[1]] = -1e12;
-    let found = decode(dtype, &round(&device.upload(sizes.len(), columns, values))?);
+    let found = decode_matrix(dtype, columns, &round(&device.upload(rows, columns, values))?);
     ensure!(found.iter().all(|value| value.is_finite()), "extreme weights give a block that is not finite");
     ensure!(found[..3 * columns].iter().all(|&value| value == 0.0), "negligible weights do not become zero");
-    ensure!(found[outliers[0]] >= 65_504.0 && found[outliers[1]] <= -65_504.0, "an outlier is lost, not clipped");
+    let reach = if dtype.is_trellis() { 1000.0 } else { 65_504.0 };
+    ensure!(found[outliers[0]] >= reach && found[outliers[1]] <= -reach, "an outlier is lost, not clipped");
     Ok(())
 }

@@ -35,7 +35,7 @@ pub(super) fn checks() -> Vec<Check> {
             products(device, rows, outputs, depth)
         }));
     }
-    for (size, dtypes) in [(1, &[][..]), (43, &[]), (288, &[DType::Q4_0])] {
+    for (size, dtypes) in [(1, &[][..]), (43, &[]), (288, &[DType::Q4_0]), (320, &[DType::Trellis4])] {
         all.push(Check::new(format!("solver factorization of {size}"), SOLVED, move |device| {
             let random = &mut Rng::with_seed(3);
             let hessian = correlated_hessian(size);
@@ -81,7 +81,7 @@ fn sums(device: &dyn Device, rows: usize, columns: usize) -> Result<Vec<f32>> {
     ];
     let mut results = device.download_all(&[&squares, &scaled, &importance, &device.row_rms(&input)])?;
     for dtype in [DType::F32, DType::Bf16] {
-        let bytes = random_bytes(random, dtype, rows * columns);
+        let bytes = random_bytes(random, dtype, rows, columns);
         results.push(device.download(&device.rounding_error(&input, dtype, &bytes))?);
     }
     results.extend(totals.map(|total| vec![total as f32]));

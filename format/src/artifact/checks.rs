@@ -74,6 +74,7 @@ fn features_of(tensor: &TensorEntry) -> impl Iterator<Item = &'static str> + use
 pub fn check_type(spec: &TensorSpec, dtype: DType) -> Result<()> {
     let TensorSpec { name, role, .. } = spec;
     ensure!(dtype.fits(spec.columns()), "`{name}` has rows of {} values, which {dtype} cannot hold", spec.columns());
+    ensure!(spec.fits(dtype), "`{name}` has {} rows, which {dtype} cannot hold", spec.weight_shape().rows);
     let allowed = if role.is_always_f32() { "f32" } else { "bf16, f16 or f32" };
     ensure!(role.takes(dtype), "`{name}` is {dtype}, but must be {allowed}");
     Ok(())

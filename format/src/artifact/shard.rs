@@ -57,7 +57,7 @@ fn stored_as(shape: &[usize], dtype: DType) -> (Dtype, Vec<usize>) {
         Encoding::F32 => (Dtype::F32, shape),
         Encoding::Bf16 => (Dtype::BF16, shape),
         Encoding::F16 => (Dtype::F16, shape),
-        Encoding::Grid(_) | Encoding::Codebook(_) => {
+        Encoding::Grid(_) | Encoding::Codebook(_) | Encoding::Trellis(_) => {
             shape.last_mut().into_iter().for_each(|columns| *columns = dtype.row_bytes(*columns));
             (Dtype::U8, shape)
         }

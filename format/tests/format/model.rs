@@ -53,7 +53,7 @@ impl RandomModel {
         let architecture = architecture();
         let mut tensors = BTreeMap::new();
         for spec in architecture.tensors() {
-            let fitting: Vec<_> = DType::ALL.into_iter().filter(|dtype| dtype.fits(spec.columns())).collect();
+            let fitting: Vec<_> = DType::ALL.into_iter().filter(|&dtype| spec.fits(dtype)).collect();
             let dtype = match spec.role {
                 role if role.is_quantizable() => random.choice(fitting).unwrap(),
                 role if role.is_always_f32() => DType::F32,

@@ -46,6 +46,7 @@ pub(super) fn reproduce(provenance: &Provenance, built_in_calibration: &str) -> 
         ("bits", "bits"),
         ("size", "size"),
         ("type", "type"),
+        ("codec", "codec"),
         ("effort", "effort"),
         ("calibration_tokens", "calibration-tokens"),
         ("sequence_length", "calibration-length"),

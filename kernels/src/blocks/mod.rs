@@ -3,11 +3,13 @@
 #[cfg(test)]
 mod tests;
 
+use std::ops::Range;
+
 use half::{bf16, f16};
 
 use crate::dtype::with_block_type;
 use crate::grid::{Grid, Layout, Plane, Scales};
-use crate::{DType, Encoding};
+use crate::{DType, Encoding, trellis};
 
 /// The most values, and the most groups, in any block.
 pub const MAX_BLOCK_LEN: usize = 256;
@@ -38,7 +40,8 @@ impl Default for Block {
 impl Block {
     /// Fills the fields that the grid type `dtype` uses from one stored block.
     pub fn read(&mut self, dtype: DType, bytes: &[u8]) {
-        with_block_type!(dtype, TYPE, Grid => self.read_as::<TYPE>(bytes), Codebook => panic!("{dtype} has no grid"));
+        let no_grid = || panic!("{dtype} has no grid");
+        with_block_type!(dtype, TYPE, Grid => self.read_as::<TYPE>(bytes), Codebook => no_grid(), Trellis => no_grid());
     }
 
     /// With the layout as constants, the loops vectorize.
@@ -153,7 +156,7 @@ fn write_fields(planes: &[Plane], fields: &[u8], bytes: &mut [u8]) {
     }
 }
 
-/// Decodes whole blocks of any type into `values`.
+/// [`decode`] into `values`.
 pub(crate) fn decode_into(dtype: DType, bytes: &[u8], values: &mut [f32]) {
     assert_eq!(bytes.len(), dtype.row_bytes(values.len()), "{dtype} bytes for {} values", values.len());
     match dtype.encoding() {
@@ -184,14 +187,35 @@ pub(crate) fn decode_into(dtype: DType, bytes: &[u8], values: &mut [f32]) {
                 block.decode(&grid, values);
             }
         }
+        Encoding::Trellis(_) => panic!("{dtype} is decoded by rows"),
     }
 }
 
-/// Decodes whole blocks of any type.
+/// Decodes whole blocks of a type whose blocks stand alone, which is any but the trellis types.
 pub fn decode(dtype: DType, bytes: &[u8]) -> Vec<f32> {
     let mut values = vec![0.0; bytes.len() / dtype.block_bytes() * dtype.block_len()];
     decode_into(dtype, bytes, &mut values);
     values
+}
+
+/// Decodes a matrix of any type.
+pub fn decode_matrix(dtype: DType, columns: usize, bytes: &[u8]) -> Vec<f32> {
+    decode_rows(dtype, columns, bytes, 0..bytes.len() / dtype.row_bytes(columns).max(1))
+}
+
+/// Decodes some rows of a matrix of any type.
+pub fn decode_rows(dtype: DType, columns: usize, bytes: &[u8], rows: Range<usize>) -> Vec<f32> {
+    let mut values = vec![0.0; rows.len() * columns];
+    decode_rows_into(dtype, columns, bytes, rows, &mut values);
+    values
+}
+
+pub(crate) fn decode_rows_into(dtype: DType, columns: usize, bytes: &[u8], rows: Range<usize>, values: &mut [f32]) {
+    let row_bytes = dtype.row_bytes(columns);
+    match dtype.trellis() {
+        Some(code) => code.decode(bytes, columns, rows, values),
+        None => decode_into(dtype, &bytes[rows.start * row_bytes..rows.end * row_bytes], values),
+    }
 }
 
 /// The stored form of `values` as `f32`.
@@ -210,7 +234,7 @@ pub fn encode(dtype: DType, values: &[f32]) -> Vec<u8> {
         Encoding::F32 => encode_f32(values),
         Encoding::Bf16 => encode_bf16(values),
         Encoding::F16 => values.iter().flat_map(|&value| f16::from_f32(value).to_le_bytes()).collect(),
-        Encoding::Grid(_) | Encoding::Codebook(_) => panic!("{dtype} is not a float type"),
+        Encoding::Grid(_) | Encoding::Codebook(_) | Encoding::Trellis(_) => panic!("{dtype} is not a float type"),
     }
 }
 
@@ -232,8 +256,10 @@ pub fn round_q8_0(values: &[f32]) -> Vec<u8> {
 
 /// Gives one block about these float scales, which makes weights of a known size out of any bytes.
 pub fn set_scales(dtype: DType, bytes: &mut [u8], d: f32, dmin: f32) {
-    if let Encoding::Codebook(layout) = dtype.encoding() {
-        return layout.set_d(bytes, f16::from_f32(d));
+    match dtype.encoding() {
+        Encoding::Codebook(layout) => return layout.set_d(bytes, f16::from_f32(d)),
+        Encoding::Trellis(_) => return bytes[0] = trellis::scale_byte(d),
+        _ => {}
     }
     let mut block = Block::default();
     block.read(dtype, bytes);

@@ -13,6 +13,7 @@ use super::grid_panel::GridPanel;
 use super::simd::Simd;
 use super::task::Output;
 use super::tile::{Line, STEP_BYTES};
+use super::trellis_panel::TrellisPanel;
 use crate::DType;
 use crate::dtype::with_block_type;
 
@@ -38,7 +39,8 @@ thread_local! {
 pub(super) fn run<S: Simd>(simd: S, rounded: &[Rounded], output: &Output) {
     with_block_type!(output.task.weights.dtype, TYPE,
         Grid => Product { simd, rounded, output, layout: PhantomData::<GridPanel<TYPE>> }.run(),
-        Codebook => Product { simd, rounded, output, layout: PhantomData::<CodebookPanel<TYPE>> }.run()
+        Codebook => Product { simd, rounded, output, layout: PhantomData::<CodebookPanel<TYPE>> }.run(),
+        Trellis => Product { simd, rounded, output, layout: PhantomData::<TrellisPanel<TYPE>> }.run()
     );
 }
 
@@ -58,27 +60,38 @@ impl<S: Simd, P: Panel> Product<'_, S, P> {
     const MOST_DIRECT_ROWS: usize = if P::DECODES_SLOWLY { 4 } else { DIRECT_ROWS };
     const SEVERAL_STREAMS: bool = S::SEVERAL_STREAMS && !P::DECODES_SLOWLY;
 
+    /// Each choice by a constant is an `if const`, as then the other branch is never compiled.
     fn run(&self) {
         let rows = self.output.task.rows.len();
-        let panels = self.output.task.panels.len();
-        if rows > Self::MOST_DIRECT_ROWS || !S::VECTORIZED {
-            let chunks = (0..rows).step_by(STAGED_ROWS).map(|first| first..rows.min(first + STAGED_ROWS));
-            return chunks
-                .for_each(|rows| if S::ROOMY { self.staged::<ROOMY_PANELS>(rows) } else { self.staged::<1>(rows) });
+        if const { S::VECTORIZED } && rows <= Self::MOST_DIRECT_ROWS {
+            return self.run_directly(rows);
         }
+        for rows in (0..rows).step_by(STAGED_ROWS).map(|first| first..rows.min(first + STAGED_ROWS)) {
+            if const { S::ROOMY } { self.staged::<ROOMY_PANELS>(rows) } else { self.staged::<1>(rows) }
+        }
+    }
+
+    fn run_directly(&self, rows: usize) {
+        let panels = self.output.task.panels.len();
         // A second tile of rows finds a single panel still in the cache.
         let together = if rows > 4 { 1 } else { panels };
         for panels in (0..panels).step_by(together).map(|first| first..first + together) {
             for row in (0..rows).step_by(4) {
                 match rows - row {
-                    1 if Self::SEVERAL_STREAMS => self.direct::<1, 4>(row, panels.clone()),
-                    2 if Self::SEVERAL_STREAMS => self.direct::<2, 4>(row, panels.clone()),
-                    1 => self.direct::<1, 1>(row, panels.clone()),
-                    2 => self.direct::<2, 1>(row, panels.clone()),
+                    1 => self.streamed::<1>(row, panels.clone()),
+                    2 => self.streamed::<2>(row, panels.clone()),
                     3 => self.direct::<3, 1>(row, panels.clone()),
                     _ => self.direct::<4, 1>(row, panels.clone()),
                 }
             }
+        }
+    }
+
+    fn streamed<const ROWS: usize>(&self, row: usize, panels: Range<usize>) {
+        if const { Self::SEVERAL_STREAMS } {
+            self.direct::<ROWS, 4>(row, panels)
+        } else {
+            self.direct::<ROWS, 1>(row, panels)
         }
     }
 
@@ -111,7 +124,7 @@ impl<S: Simd, P: Panel> Product<'_, S, P> {
         let all = task.weights.panels(task.expert, task.panels.clone());
         let panel_bytes = task.weights.panel_bytes;
         let run = panels.len().div_ceil(STREAMS);
-        let blocks = rows[0].len() / Self::IN_BLOCK;
+        let units = rows[0].len();
         simd.enter(
             #[inline(always)]
             || {
@@ -119,7 +132,7 @@ impl<S: Simd, P: Panel> Product<'_, S, P> {
                 for first in panels.start..panels.start + run {
                     let mut sums = [[[Line::default()]; ROWS]; STREAMS];
                     let sums = &mut sums[..if STREAMS == 1 { 1 } else { (panels.end - first).div_ceil(run) }];
-                    for block in 0..blocks {
+                    for block in 0..units.div_ceil(Self::IN_BLOCK) {
                         // Such a type has a single stream.
                         if P::DECODES_SLOWLY {
                             P::decode(
@@ -128,8 +141,11 @@ impl<S: Simd, P: Panel> Product<'_, S, P> {
                                 &mut decoded,
                             );
                         }
-                        for index in 0..Self::IN_BLOCK {
-                            // SAFETY: the rows are equally long, and the first has this many whole blocks.
+                        let left = units - block * Self::IN_BLOCK;
+                        for index in
+                            0..if const { P::DTYPE.is_trellis() } { left.min(Self::IN_BLOCK) } else { Self::IN_BLOCK }
+                        {
+                            // SAFETY: the rows are equally long, and only a trellis type's last block can be short.
                             let inputs = unsafe { units_at(&rows, block * Self::IN_BLOCK + index) };
                             for (stream, sums) in sums.iter_mut().enumerate() {
                                 let start = (first + stream * run) * panel_bytes + block * Self::BLOCK_BYTES;
@@ -165,7 +181,7 @@ impl<S: Simd, P: Panel> Product<'_, S, P> {
         let staged = all_staged.as_chunks_mut::<PANELS>().0;
         let panels = task.weights.panels(task.expert, task.panels.clone());
         let panel_bytes = task.weights.panel_bytes;
-        let bytes_before = |unit: usize| unit / Self::IN_BLOCK * Self::BLOCK_BYTES;
+        let bytes_before = |unit: usize| unit.div_ceil(Self::IN_BLOCK) * Self::BLOCK_BYTES;
         for first in (0..self.units()).step_by(STAGED_UNITS) {
             let units = first..self.units().min(first + STAGED_UNITS);
             let staged = &mut staged[..units.len()];
@@ -188,8 +204,8 @@ impl<S: Simd, P: Panel> Product<'_, S, P> {
                     let row = rows.start + done;
                     let sums = &mut sums[done..];
                     done += match sums.len() {
-                        4.. if S::VECTORIZED => self.tile::<4, PANELS>(staged, row, first, sums, ahead),
-                        2.. if S::VECTORIZED => self.tile::<2, PANELS>(staged, row, first, sums, ahead),
+                        4.. if const { S::VECTORIZED } => self.tile::<4, PANELS>(staged, row, first, sums, ahead),
+                        2.. if const { S::VECTORIZED } => self.tile::<2, PANELS>(staged, row, first, sums, ahead),
                         _ => self.tile::<1, PANELS>(staged, row, first, sums, ahead),
                     };
                 }
@@ -215,9 +231,7 @@ impl<S: Simd, P: Panel> Product<'_, S, P> {
             #[inline(always)]
             || {
                 let mut decoded = P::Decoded::zeroed();
-                for (block, staged) in
-                    blocks.chunks_exact(Self::BLOCK_BYTES).zip(staged.chunks_exact_mut(Self::IN_BLOCK))
-                {
+                for (block, staged) in blocks.chunks_exact(Self::BLOCK_BYTES).zip(staged.chunks_mut(Self::IN_BLOCK)) {
                     P::decode(self.simd, block, &mut decoded);
                     for (index, staged) in staged.iter_mut().enumerate() {
                         staged[place].fill(self.simd, Self::FORM, &P::unit(self.simd, block, &decoded, index));

@@ -2,10 +2,10 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::simd::{ROUNDER, Simd, Width, unrolled};
+use super::simd::{LANES, ROUNDER, Simd, Width, unrolled};
 use super::tile::Line;
-use crate::DType;
 use crate::grid::{Grid, Levels};
+use crate::{DType, trellis};
 
 /// Columns that share one scale of the rounded input.
 pub(super) const UNIT: usize = crate::codebook::UNIT;
@@ -23,10 +23,43 @@ pub(super) struct Rounded {
 }
 
 #[inline(always)]
-pub(super) fn round_inputs<S: Simd>(_simd: S, values: &[f32], rounded: &mut [Rounded]) {
+pub(super) fn round_inputs<S: Simd>(simd: S, values: &[f32], rounded: &mut [Rounded]) {
     for (values, rounded) in values.as_chunks::<UNIT>().0.iter().zip(rounded) {
-        // As integers, magnitudes order with NaN on top, so a NaN reaches the scale and is not lost.
-        let largest = f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())));
+        *rounded = Rounded::new(simd, values, largest_magnitude(values));
+    }
+}
+
+/// Rotates and rounds one row, in the order of a [`TrellisPanel`](super::trellis_panel::TrellisPanel).
+#[inline(always)]
+pub(super) fn round_rotated<S: Simd>(simd: S, row: &[f32], is_narrow: bool, rounded: &mut [Rounded]) {
+    /// Sixteen codes that add up to this, and are each rounded up, times levels of up to 64 still fit `i16`.
+    const MOST_SUM: f32 = (i16::MAX / 64 - 8) as f32;
+    let mut buffer = [0.0; trellis::BLOCK_LEN];
+    for (block, rounded) in row.chunks(trellis::BLOCK_LEN).zip(rounded.chunks_mut(trellis::BLOCK_LEN / UNIT)) {
+        let rotated = &mut buffer[..block.len()];
+        rotated.copy_from_slice(block);
+        trellis::rotate(rotated);
+        for (values, rounded) in rotated.as_chunks::<UNIT>().0.iter().zip(rounded) {
+            let mut largest = largest_magnitude(values);
+            for half in values.as_chunks::<LANES>().0.iter().filter(|_| is_narrow) {
+                let needed = simd.sum(simd.load(&half.map(f32::abs))) * (127.0 / MOST_SUM);
+                largest = if needed > largest { needed } else { largest };
+            }
+            *rounded = Rounded::new(simd, &std::array::from_fn(|at| values[at % 4 * QUADS + at / 4]), largest);
+        }
+    }
+}
+
+/// As integers, magnitudes order with NaN on top, so a NaN reaches the scale and is not lost.
+#[inline(always)]
+fn largest_magnitude(values: &[f32; UNIT]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())))
+}
+
+impl Rounded {
+    /// With a code of 127 for `largest`.
+    #[inline(always)]
+    fn new<S: Simd>(_simd: S, values: &[f32; UNIT], largest: f32) -> Self {
         let scale = largest / 127.0;
         let inverse = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
         let mut codes = [0_i8; UNIT];
@@ -43,7 +76,7 @@ pub(super) fn round_inputs<S: Simd>(_simd: S, values: &[f32], rounded: &mut [Rou
         let parts = [first, second, (first.0 + second.0, first.1 + second.1)];
         let [first, second, whole] = parts.map(|(even, odd)| scale * (even + odd) as f32);
         let sums = parts.map(|(even, odd)| S::pack_sums(even, odd));
-        *rounded = Rounded { quads: bytemuck::cast(codes), scale, sums, scaled_sums: [first, second, whole, 0.0] };
+        Self { quads: bytemuck::cast(codes), scale, sums, scaled_sums: [first, second, whole, 0.0] }
     }
 }
 
@@ -64,6 +97,8 @@ impl Form {
     pub(super) const fn of<S: Simd>(dtype: DType) -> Self {
         let levels = if let Some(levels) = dtype.level_table() { levels } else { [i8::MIN; 16] };
         let (width, offset) = match (dtype.grid(), largest(levels)) {
+            // Their inputs are rounded to suit.
+            _ if has_narrow_inputs(dtype) => (Width::Narrow, 64),
             (Some(Grid { levels: Levels::Offset(0), code_bits: 5, .. }), _) => (Width::Narrow, 16),
             (Some(Grid { levels: Levels::Offset(offset @ ..128), .. }), _) => (Width::Narrow, offset),
             (_, ..16) => (Width::Narrow, 16),
@@ -77,8 +112,12 @@ impl Form {
             code += 1;
         }
         let has_mins = matches!(dtype.grid(), Some(grid) if grid.has_mins());
-        Self { groups: UNIT / dtype.group_len(), has_mins, width, offset, table }
+        Self { groups: UNIT.div_ceil(dtype.group_len()), has_mins, width, offset, table }
     }
+}
+
+pub(super) const fn has_narrow_inputs(dtype: DType) -> bool {
+    matches!(dtype.trellis(), Some(code) if code.is_narrow())
 }
 
 const fn largest(levels: [i8; 16]) -> u8 {

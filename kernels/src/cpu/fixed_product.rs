@@ -65,7 +65,9 @@ impl Operand<'_> {
                     Encoding::F32 => tile::widen::<S, F32>(simd, &steps[first * STEP_BYTES..], lines),
                     Encoding::Bf16 => tile::widen::<S, BF16>(simd, &steps[first / 2 * STEP_BYTES..], lines),
                     Encoding::F16 => tile::widen::<S, F16>(simd, &steps[first / 2 * STEP_BYTES..], lines),
-                    Encoding::Grid(_) | Encoding::Codebook(_) => unreachable!("fixed point takes only float weights"),
+                    Encoding::Grid(_) | Encoding::Codebook(_) | Encoding::Trellis(_) => {
+                        unreachable!("fixed point takes only float weights")
+                    }
                 }
             }
         }

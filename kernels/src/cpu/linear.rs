@@ -19,12 +19,19 @@ use crate::{Encoding, InputTransform, Matrix, Routes, Weights};
 const TASK_BYTES: usize = 256 << 10;
 /// Below this many bytes of weights times rows, waking another thread costs more than it saves.
 const SMALLEST_TASK: usize = 32 << 10;
+/// Of rounding an input.
+const UNITS_PER_TASK: usize = 512;
 
 /// An input after an [`InputTransform`]. It has the form that the kernels of that transform's weights read.
 #[derive(Default)]
 struct Prepared<'a> {
     floats: &'a [f32],
     int8: Vec<Rounded>,
+}
+
+/// Weights of one kind share their [`Prepared`] input.
+fn input_kind(weights: &Panels) -> (InputTransform, bool) {
+    (weights.input, block_unit::has_narrow_inputs(weights.dtype))
 }
 
 impl Cpu {
@@ -116,33 +123,46 @@ impl Cpu {
         let mut inputs = BTreeMap::new();
         for Task { weights, .. } in tasks {
             assert_eq!(weights.shape.columns, input.columns(), "width of a linear layer's input");
-            inputs.entry(weights.input).or_insert_with(|| self.prepare_input(input, weights.input));
+            inputs.entry(input_kind(weights)).or_insert_with(|| self.prepare_input(input, input_kind(weights)));
         }
         let outputs: Vec<_> =
             outputs.iter_mut().map(|output| (output.columns(), Disjoint::new(output.host_mut()))).collect();
         self.pool.run(tasks.len(), |index| {
             let task = &tasks[index];
-            let input = &inputs[&task.weights.input];
+            let input = &inputs[&input_kind(task.weights)];
             let (width, values) = &outputs[task.output];
             let output = Output { values, width: *width, task };
             dispatch!(self.isa, |simd| match task.weights.dtype.encoding() {
                 Encoding::F32 => float_product::run::<_, F32>(simd, input.floats, &output),
                 Encoding::Bf16 => float_product::run::<_, BF16>(simd, input.floats, &output),
                 Encoding::F16 => float_product::run::<_, F16>(simd, input.floats, &output),
-                Encoding::Grid(_) | Encoding::Codebook(_) => block_product::run(simd, &input.int8, &output),
+                Encoding::Grid(_) | Encoding::Codebook(_) | Encoding::Trellis(_) =>
+                    block_product::run(simd, &input.int8, &output),
             });
         });
     }
 
-    fn prepare_input<'a>(&self, input: &'a Matrix, transform: InputTransform) -> Prepared<'a> {
+    fn prepare_input<'a>(&self, input: &'a Matrix, (transform, is_narrow): (InputTransform, bool)) -> Prepared<'a> {
         match transform {
             InputTransform::Identity => Prepared { floats: input.host(), ..Prepared::default() },
             InputTransform::Int8 => Prepared { int8: self.round_inputs(input.host()), ..Prepared::default() },
+            InputTransform::RotatedInt8 => {
+                Prepared { int8: self.round_rotated(input, is_narrow), ..Prepared::default() }
+            }
         }
     }
 
+    fn round_rotated(&self, input: &Matrix, is_narrow: bool) -> Vec<Rounded> {
+        let units = input.columns() / UNIT;
+        let rows = UNITS_PER_TASK.div_ceil(units);
+        self.pool.build(input.rows() * units, rows * units, |task, rounded| {
+            for (row, rounded) in (task * rows..).zip(rounded.chunks_exact_mut(units)) {
+                dispatch!(self.isa, |simd| block_unit::round_rotated(simd, input.host_row(row), is_narrow, rounded));
+            }
+        })
+    }
+
     fn round_inputs(&self, values: &[f32]) -> Vec<Rounded> {
-        const UNITS_PER_TASK: usize = 512;
         self.pool.build(values.len() / UNIT, UNITS_PER_TASK, |task, rounded| {
             let values = &values[task * UNITS_PER_TASK * UNIT..];
             dispatch!(self.isa, |simd| block_unit::round_inputs(simd, values, rounded));

@@ -22,6 +22,7 @@ mod task;
 #[cfg(test)]
 mod tests;
 mod tile;
+mod trellis_panel;
 mod vision;
 
 use std::sync::Arc;

@@ -3,8 +3,8 @@
 //! A lane sums its own row from left to right, so no kernel adds across lanes and a result cannot depend on how many
 //! tokens are multiplied at once.
 //!
-//! A float panel is a run of steps, as `tile.rs` describes. [`GridPanel`] and [`CodebookPanel`] lay out the
-//! block types.
+//! A float panel is a run of steps, as `tile.rs` describes. [`GridPanel`], [`CodebookPanel`] and
+//! [`TrellisPanel`] lay out the block types.
 
 use std::ops::Range;
 
@@ -16,6 +16,7 @@ use super::grid_panel::GridPanel;
 use super::memory::{Buffer, HUGE_PAGE};
 use super::pool::Pool;
 use super::simd::LANES;
+use super::trellis_panel::TrellisPanel;
 use crate::dtype::with_block_type;
 use crate::{DType, Encoding, InputTransform, Precision, WeightShape, blocks};
 
@@ -42,12 +43,13 @@ impl Panels {
         let (dtype, input) = if shape.columns % 2 == 1 { DType::F32 } else { stored }.loaded(precision);
         let block_bytes = match dtype.encoding() {
             Encoding::F32 | Encoding::Bf16 | Encoding::F16 => LANES * dtype.block_bytes(),
-            Encoding::Grid(_) | Encoding::Codebook(_) => with_block_type!(dtype, TYPE,
+            Encoding::Grid(_) | Encoding::Codebook(_) | Encoding::Trellis(_) => with_block_type!(dtype, TYPE,
                 Grid => GridPanel::<TYPE>::BLOCK_BYTES,
-                Codebook => CodebookPanel::<TYPE>::BLOCK_BYTES
+                Codebook => CodebookPanel::<TYPE>::BLOCK_BYTES,
+                Trellis => TrellisPanel::<TYPE>::BLOCK_BYTES
             ),
         };
-        let panel_bytes = shape.columns / dtype.block_len() * block_bytes;
+        let panel_bytes = shape.columns.div_ceil(dtype.block_len()) * block_bytes;
         let per_expert = shape.rows.div_ceil(LANES);
         let mut memory = Buffer::new(shape.experts * per_expert * panel_bytes, "weights")?;
         // Tasks of a huge page each keep two threads from faulting on the same one.
@@ -60,13 +62,15 @@ impl Panels {
                     &bytes[(expert * shape.rows + first) * row_bytes..][..LANES.min(shape.rows - first) * row_bytes];
                 match dtype.encoding() {
                     Encoding::F32 if dtype != stored => {
-                        interleave::<4>(&blocks::encode_f32(&blocks::decode(stored, rows)), 4 * shape.columns, panel)
+                        let values = blocks::decode_matrix(stored, shape.columns, rows);
+                        interleave::<4>(&blocks::encode_f32(&values), 4 * shape.columns, panel)
                     }
                     Encoding::F32 | Encoding::Bf16 => interleave::<4>(rows, row_bytes, panel),
                     Encoding::F16 => interleave::<2>(rows, row_bytes, panel),
-                    Encoding::Grid(_) | Encoding::Codebook(_) => with_block_type!(dtype, TYPE,
+                    Encoding::Grid(_) | Encoding::Codebook(_) | Encoding::Trellis(_) => with_block_type!(dtype, TYPE,
                         Grid => GridPanel::<TYPE>::pack(rows, row_bytes, panel),
-                        Codebook => CodebookPanel::<TYPE>::pack(rows, row_bytes, panel)
+                        Codebook => CodebookPanel::<TYPE>::pack(rows, row_bytes, panel),
+                        Trellis => TrellisPanel::<TYPE>::pack(rows, row_bytes, panel)
                     ),
                 }
             }
@@ -96,9 +100,10 @@ impl Panels {
         match self.dtype.encoding() {
             Encoding::F32 | Encoding::Bf16 => read_floats(4),
             Encoding::F16 => read_floats(2),
-            Encoding::Grid(_) | Encoding::Codebook(_) => with_block_type!(self.dtype, TYPE,
+            Encoding::Grid(_) | Encoding::Codebook(_) | Encoding::Trellis(_) => with_block_type!(self.dtype, TYPE,
                 Grid => GridPanel::<TYPE>::read_row(panel, lane, values),
-                Codebook => CodebookPanel::<TYPE>::read_row(panel, lane, values)
+                Codebook => CodebookPanel::<TYPE>::read_row(panel, lane, values),
+                Trellis => TrellisPanel::<TYPE>::read_row(panel, lane, values)
             ),
         }
     }

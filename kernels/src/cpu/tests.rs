@@ -3,11 +3,11 @@
 
 use fastrand::Rng;
 
-use crate::blocks;
 use crate::{
     AttentionInputs, AttentionShape, Cpu, DType, DeltaInputs, DeltaShape, Inference, KvType, Matrix, Precision, Span,
     WeightShape,
 };
+use crate::{blocks, trellis};
 
 fn assert_same_bits(name: &str, compute: impl Fn(&Cpu, &mut Rng) -> Vec<Matrix>) {
     let bits = |cpu: &Cpu| -> Vec<u32> {
@@ -34,7 +34,8 @@ fn random_weights(random: &mut Rng, dtype: DType, rows: usize, columns: usize) -
     }
     let mut bytes = vec![0; rows * dtype.row_bytes(columns)];
     for bytes in bytes.chunks_exact_mut(dtype.block_bytes()) {
-        match random.choice([0, 0xff, 0x7f, 0x80]).filter(|_| random.bool()) {
+        // A trellis type's lowest level takes zeros in the row above too.
+        match random.choice([0, 0, 0xff, 0x7f, 0x80]).filter(|_| random.bool()) {
             Some(byte) => bytes.fill(byte),
             None => random.fill(bytes),
         }
@@ -45,8 +46,8 @@ fn random_weights(random: &mut Rng, dtype: DType, rows: usize, columns: usize) -
 
 #[test]
 fn linear_layers_agree_even_where_integer_sums_are_largest() {
-    let shape = WeightShape::dense(70, 768);
     for dtype in DType::ALL {
+        let shape = WeightShape::dense(70usize.next_multiple_of(dtype.tile_rows()), 768);
         assert_same_bits(&dtype.to_string(), |cpu, random| {
             let bytes = random_weights(random, dtype, shape.rows, shape.columns);
             let weights = cpu.load(shape, dtype, Precision::Reduced, &bytes).unwrap();
@@ -54,6 +55,9 @@ fn linear_layers_agree_even_where_integer_sums_are_largest() {
                 let mut input = random_matrix(random, rows, shape.columns);
                 input.host_mut()[..256].fill(1.0);
                 input.host_mut()[256..512].fill(-1.0);
+                if dtype.is_trellis() {
+                    trellis::unrotate(&mut input.host_mut()[..512]);
+                }
                 cpu.linear(&input, &[&weights])
             };
             [1, 2, 7, 15, 33].into_iter().flat_map(product).collect()

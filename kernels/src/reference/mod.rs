@@ -65,7 +65,7 @@ impl Inference for Reference {
     }
 
     fn load(&self, shape: WeightShape, dtype: DType, _: Precision, bytes: &[u8]) -> Result<Weights, Error> {
-        Ok(Weights { shape, dtype, data: Opaque::new(blocks::decode(dtype, bytes)) })
+        Ok(Weights { shape, dtype, data: Opaque::new(blocks::decode_matrix(dtype, shape.columns, bytes)) })
     }
 
     fn embed(&self, table: &Weights, tokens: &[u32]) -> Matrix {

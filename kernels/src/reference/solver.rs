@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use qconv_error::Error;
 
-use crate::blocks::decode;
+use crate::blocks::decode_matrix;
 use crate::cpu::simd::Portable;
 use crate::cpu::solver::{Cholesky, Rounding};
 use crate::solver::{Objective, Result};
@@ -109,7 +109,9 @@ impl Solver for Reference {
         let share = |row: usize, column: usize| f64::from(cholesky.feedback[row * size + column]);
         let mut solved = Matrix::host_zeros(rows.rows(), size);
         for (row, solved) in solved.host_mut().chunks_exact_mut(size).enumerate() {
-            let mut x: Vec<f64> = cholesky.order.columns.iter().map(|&column| at(rows, row, column)).collect();
+            solved.copy_from_slice(rows.host_row(row));
+            cholesky.order.rotate(solved);
+            let mut x: Vec<f64> = cholesky.order.columns.iter().map(|&column| f64::from(solved[column])).collect();
             for j in (0..size).rev() {
                 x[j] -= sum(j + 1..size, |k| share(k, j) * x[k]);
             }
@@ -117,6 +119,7 @@ impl Solver for Reference {
                 x[j] = x[j] / f64::from(cholesky.pivots[j]) - sum(0..j, |k| share(j, k) * x[k]);
                 solved[cholesky.order.columns[j]] = (x[j] * cholesky.order.inverse_scale()) as f32;
             }
+            cholesky.order.unrotate(solved);
         }
         solved
     }
@@ -130,7 +133,8 @@ impl Solver for Reference {
     }
 
     fn rounding_error(&self, weights: &Matrix, dtype: DType, bytes: &[u8]) -> Matrix {
-        let mut errors = Matrix::on_host(weights.rows(), weights.columns(), decode(dtype, bytes));
+        let mut errors =
+            Matrix::on_host(weights.rows(), weights.columns(), decode_matrix(dtype, weights.columns(), bytes));
         self.add_scaled(&mut errors, -1.0, weights);
         errors
     }

@@ -6,10 +6,12 @@
 //! GPTQ feeds errors forward through that factor at three levels. On the CPU, `gptq.rs` does it from one panel of 256
 //! columns to the next with a matrix product, `receive` in `block.rs` from group to group, and `Group::round` in
 //! `group.rs` from column to column. On a GPU the first is in `gptq.rs`, and the others in `cuda/kernels/rounding.cu`.
+//! The trellis types go from tile to tile, in each device's `trellis.rs`.
 
 mod act_order;
 mod safeguards;
 mod scale_search;
+mod trellis_search;
 
 use std::sync::Arc;
 
@@ -18,6 +20,7 @@ use qconv_error::{Error, error};
 pub use act_order::ActOrder;
 pub use safeguards::*;
 pub use scale_search::*;
+pub use trellis_search::*;
 
 use crate::handles::Opaque;
 use crate::{DType, Device, Matrix};
@@ -82,8 +85,8 @@ impl Factor {
 ///
 /// Weights have a row per output, inputs a row per token, and a vector is a matrix of one row. A *Hessian* is
 /// `XᵀX`, of which only the lower triangle and the diagonal mean anything. No result depends on the number of threads.
-/// Rows of weights are independent, so a large tensor can be passed in slabs of rows and gives the same bytes. Shapes
-/// that disagree, or a type that does not fit the row or cannot be made, are a caller's bug and panic.
+/// A large tensor can be passed in slabs of whole [tiles](DType::tile_rows) and gives the same bytes. Shapes that
+/// disagree, or a type that does not fit the shape or cannot be made, are a caller's bug and panic.
 pub trait Solver: Send + Sync {
     /// A faster twin for gathering statistics, if there is one. Its float products may keep only about twelve bits, and
     /// a row's result may depend on how many rows there are.
@@ -119,7 +122,8 @@ pub trait Solver: Send + Sync {
     fn diagonal(&self, matrix: &Matrix) -> Matrix;
 
     /// Regularizes a Hessian and takes its Cholesky factor, for rounding to any of `dtypes`: the types of all the
-    /// tensors that read this input. Each further block or group length constrains the act-order a little.
+    /// tensors that read this input. Each further block or group length constrains the act-order a little. The
+    /// trellis types need a factor of their own.
     ///
     /// A singular matrix is fine, as damping grows tenfold until the factorization succeeds. A matrix of zeros gives
     /// a factor that rounds without feedback and solves to zero.

@@ -31,10 +31,10 @@ pub struct ScaleSearch {
 pub const SHIFT_STRIDE: f32 = 0.12;
 
 impl ScaleSearch {
-    /// `None` for a type that is only cast.
+    /// `None` for a type without a grid.
     pub fn new(dtype: DType, search: Search) -> Option<Self> {
         let (below, above, step_stride, reach) = match dtype.quantizer().expect("the type can be made") {
-            Quantizer::Cast => return None,
+            Quantizer::Cast | Quantizer::Viterbi => return None,
             Quantizer::GridSearch { below, above, stride, shifts } => (below, above, stride, shifts),
         };
         let grid = dtype.grid().expect("a searched type has a grid");

@@ -8,9 +8,14 @@ use qconv_kernels::DType;
 
 use super::knapsack::{Offer, allocate};
 use crate::types::{Choice, Types};
-use crate::{Recipe, SetRule, Target};
+use crate::{Codec, Recipe, SetRule, Target};
+
+/// The least that `--codec trellis` takes. It is reached with a few matrices of one bit, and more of them would leave
+/// nothing of a model.
+const LEAST_TRELLIS_BITS: u64 = 2;
 
 pub(crate) struct Budget {
+    pub codec: Codec,
     pub settled: Types,
     /// The matrices that share `open_bytes`.
     pub open: Vec<TensorSpec>,
@@ -21,6 +26,8 @@ pub(crate) struct Budget {
     pub warnings: Vec<String>,
     /// How many matrices have rows that the one type which was asked for does not fit.
     misfits: usize,
+    /// Whether the budget is too small for two bits in every matrix.
+    needs_one_bit: bool,
 }
 
 /// The bits per weight of [`Target::Default`].
@@ -30,8 +37,8 @@ pub fn default_bits(architecture: &Architecture) -> f64 {
 }
 
 /// The fewest and the most bits per weight that a budget can be met with, to a hundredth.
-pub fn possible_bits(source: &dyn TensorSource, set: &[SetRule]) -> Result<RangeInclusive<f64>, Error> {
-    let budget = Budget::before_target(source, &Recipe { set: set.to_vec(), ..Recipe::default() })?;
+pub fn possible_bits(source: &dyn TensorSource, codec: Codec, set: &[SetRule]) -> Result<RangeInclusive<f64>, Error> {
+    let budget = Budget::before_target(source, &Recipe { codec, set: set.to_vec(), ..Recipe::default() })?;
     let [least, most] = budget.possible_bytes().map(|bytes| budget.bits_rounded_up(bytes));
     Ok(least..=most)
 }
@@ -59,6 +66,7 @@ impl Budget {
 
         let bytes = kept.iter().map(|spec| spec.bytes(source.dtype(spec)) as u64).sum();
         let mut budget = Self {
+            codec: recipe.codec,
             settled: Types::new(),
             open: Vec::new(),
             open_bytes: 0,
@@ -66,12 +74,13 @@ impl Budget {
             weights,
             warnings: Vec::new(),
             misfits: 0,
+            needs_one_bit: false,
         };
         for spec in matrices {
             match (by_rule(&spec, &recipe.set)?, recipe.target) {
                 (Some(choice), _) => budget.settle(&spec, choice),
                 (None, Target::Type(dtype)) => {
-                    budget.misfits += usize::from(!dtype.fits(spec.columns()));
+                    budget.misfits += usize::from(!spec.fits(dtype));
                     budget.settle(&spec, nearest(&spec, dtype));
                 }
                 (None, _) => budget.open.push(spec),
@@ -83,6 +92,15 @@ impl Budget {
     fn settle(&mut self, spec: &TensorSpec, choice: Choice) {
         self.bytes += spec.bytes(choice.dtype) as u64;
         self.settled.insert(spec.name.clone(), choice);
+    }
+
+    /// The most Cholesky factors that matrices which share an input need: the trellis types have their own.
+    pub fn factors_for(&self, specs: &[TensorSpec]) -> usize {
+        let may_be_trellis = |spec: &TensorSpec| match self.settled.get(&spec.name) {
+            Some(choice) => choice.dtype.is_trellis(),
+            None => self.codec == Codec::Trellis,
+        };
+        if specs.iter().any(may_be_trellis) { specs.len().min(2) } else { 1 }
     }
 
     pub fn bits(&self, bytes: u64) -> f64 {
@@ -103,11 +121,24 @@ impl Budget {
         (100.0 * self.bits(bytes)).ceil() / 100.0
     }
 
-    /// With every open matrix in its smallest type, and in its largest.
+    /// The types that allocation may give a tensor.
+    pub fn candidates(&self, spec: &TensorSpec) -> impl Iterator<Item = DType> {
+        self.codec.candidates(spec).filter(|&dtype| dtype != DType::Trellis1 || self.needs_one_bit)
+    }
+
+    /// With every open matrix in its smallest type of at least so many bits.
+    fn least_bytes(&self, bits: f64) -> u64 {
+        let least = |spec: &TensorSpec| {
+            let types = self.codec.candidates(spec).filter(|dtype| dtype.bits_per_weight() >= bits);
+            types.map(|dtype| spec.bytes(dtype) as u64).min().unwrap_or(0)
+        };
+        self.bytes + self.open.iter().map(least).sum::<u64>()
+    }
+
+    /// The smallest budget, and the largest that can be used.
     fn possible_bytes(&self) -> [u64; 2] {
-        let total = |pick: fn(&TensorSpec) -> usize| self.open.iter().map(|spec| pick(spec) as u64).sum::<u64>();
-        let smallest = total(|spec| candidates(spec).map(|dtype| spec.bytes(dtype)).min().unwrap_or(0));
-        [smallest, total(|spec| spec.bytes(DType::Bf16))].map(|open| self.bytes + open)
+        let smallest = (LEAST_TRELLIS_BITS * self.weights / 8).clamp(self.least_bytes(1.0), self.least_bytes(2.0));
+        [smallest, self.least_bytes(16.0)]
     }
 
     fn fit(&mut self, target: Target) -> Result<(), Error> {
@@ -121,9 +152,11 @@ impl Budget {
         if budget < smallest {
             let bits = self.bits_rounded_up(smallest);
             let rules = if self.settled.is_empty() { "" } else { " with these --set rules" };
+            let has_choice = self.codec == Codec::Gguf && self.open.iter().any(|spec| spec.fits(DType::Trellis2));
+            let other = if has_choice { ", or add --codec trellis, which goes lower" } else { "" };
             return Err(invalid!(
                 "{target} is below the smallest possible file{rules}: {smallest} bytes, or {bits:.2} bits per weight",
-                hint = "ask for at least --size {smallest} or --bits {bits:.2}"
+                hint = "ask for at least --size {smallest} or --bits {bits:.2}{other}"
             ));
         }
         if budget as f64 > 1.01 * largest as f64 {
@@ -134,6 +167,7 @@ impl Budget {
                 self.settle(&spec, Choice { dtype: DType::Bf16, reason: "the budget allows it".into() });
             }
         } else {
+            self.needs_one_bit = budget < self.least_bytes(2.0);
             self.open_bytes = budget - self.bytes;
             self.bytes = budget;
         }
@@ -148,7 +182,7 @@ impl Budget {
     ) -> Types {
         let offers = |spec: &TensorSpec| {
             let offer = |dtype| Offer { dtype, bytes: spec.bytes(dtype) as u64, cost: cost(spec, dtype) };
-            candidates(spec).map(offer).collect()
+            self.candidates(spec).map(offer).collect()
         };
         let chosen = allocate(&self.open.iter().map(offers).collect::<Vec<_>>(), self.open_bytes);
         let choice =
@@ -163,11 +197,6 @@ impl Budget {
             |_, _| "by the baseline, which measured better than the allocation by sensitivity".into(),
         )
     }
-}
-
-/// The types that allocation may give a tensor.
-pub(crate) fn candidates(spec: &TensorSpec) -> impl Iterator<Item = DType> {
-    DType::ALL.into_iter().filter(|dtype| dtype.is_candidate() && dtype.fits(spec.columns()))
 }
 
 fn check_rule(rule: &SetRule, matrices: &[TensorSpec], architecture: &Architecture) -> Result<(), Error> {
@@ -186,17 +215,15 @@ fn check_rule(rule: &SetRule, matrices: &[TensorSpec], architecture: &Architectu
 fn by_rule(spec: &TensorSpec, rules: &[SetRule]) -> Result<Option<Choice>, Error> {
     let Some(rule) = rules.iter().rfind(|rule| rule.pattern.is_match(&spec.name)) else { return Ok(None) };
     let dtype = rule.dtype;
-    let columns = spec.columns();
-    if !dtype.fits(columns) {
-        let fitting: Vec<_> = DType::ALL
-            .into_iter()
-            .filter(|dtype| dtype.can_be_made() && dtype.fits(columns))
-            .map(DType::name)
-            .collect();
+    if !spec.fits(dtype) {
+        let fitting: Vec<_> = DType::made().filter(|&dtype| spec.fits(dtype)).map(DType::name).collect();
+        let (found, multiple) = match dtype.fits(spec.columns()) {
+            true => (format!("{} rows", spec.weight_shape().rows), dtype.tile_rows()),
+            false => (format!("rows of {} values", spec.columns()), dtype.column_multiple()),
+        };
         return Err(invalid!(
-            "--set `{rule}`: `{}` has rows of {columns} values, and {dtype} needs a multiple of {}",
+            "--set `{rule}`: `{}` has {found}, and {dtype} needs a multiple of {multiple}",
             spec.name,
-            dtype.block_len(),
             hint = format!("use one of {}", fitting.join(", "))
         ));
     }
@@ -204,12 +231,17 @@ fn by_rule(spec: &TensorSpec, rules: &[SetRule]) -> Result<Option<Choice>, Error
 }
 
 fn nearest(spec: &TensorSpec, asked: DType) -> Choice {
-    if asked.fits(spec.columns()) {
+    if spec.fits(asked) {
         return Choice { dtype: asked, reason: format!("--type {asked}") };
     }
     let distance = |dtype: &DType| (dtype.bits_per_weight() - asked.bits_per_weight()).abs();
-    let dtype = candidates(spec).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(DType::Bf16);
-    Choice { dtype, reason: format!("the nearest type to {asked} that fits rows of {}", spec.columns()) }
+    let dtype =
+        Codec::of(asked).candidates(spec).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(DType::Bf16);
+    let misfit = match asked.fits(spec.columns()) {
+        true => format!("{} rows", spec.weight_shape().rows),
+        false => format!("rows of {}", spec.columns()),
+    };
+    Choice { dtype, reason: format!("the nearest type to {asked} that fits {misfit}") }
 }
 
 /// The harm of an error in one weight, relative to a feed-forward network's.

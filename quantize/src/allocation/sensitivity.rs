@@ -5,6 +5,9 @@
 //! second stream runs through the whole baseline. Its KL divergence turns layer errors into nats, the unit in which
 //! the output head is measured, and is the figure that the allocation has to beat. Further streams, each rounded in one
 //! group of layers only, tell how that rate changes with depth.
+//!
+//! A trellis type is too slow to round the whole model to for that, so [`STAND_IN`] takes its place. A sample of rows
+//! then tells what each trellis type's error is beside that one's.
 
 use std::collections::BTreeMap;
 
@@ -23,7 +26,7 @@ use crate::run::Run;
 use crate::tensors::{matrices, mean};
 use crate::transform::Prepared;
 use crate::types::Types;
-use crate::{Effort, Stage};
+use crate::{Codec, Effort, Stage};
 
 /// The MTP head's errors cost speed but never change a reply, so they count for less.
 const MTP_WEIGHT: f64 = 0.25;
@@ -31,6 +34,7 @@ const MTP_WEIGHT: f64 = 0.25;
 const CLEAR_WIN: f64 = 1.05;
 /// From this many bits on, 8-bit activations would add noticeably to a tensor's own error.
 const FINE_BITS: f64 = 5.0;
+const STAND_IN: DType = DType::Iq4Nl;
 
 /// The tokens on which each tensor is probed. The end-to-end figures use all of the survey's.
 pub(crate) fn probe_tokens(effort: Effort) -> usize {
@@ -67,13 +71,13 @@ fn scored(length: usize) -> impl Iterator<Item = usize> {
 
 pub(crate) fn choose_types(run: &Run, budget: &Budget, sequences: &[Vec<u32>]) -> Result<Types> {
     let baseline = budget.baseline(run.architecture());
-    let mut probed = baseline.clone();
+    let mut probed = with_stand_ins(&baseline);
     for spec in budget.open.iter().filter(|spec| DType::Q8_0.fits(spec.columns())) {
         probed.entry(spec.name.clone()).and_modify(|choice| choice.dtype = choice.dtype.max(DType::Q8_0));
     }
     let batches = Batches::new(run.device, sequences, run.work.folder()).of_size(probe_tokens(run.effort));
     let Findings { layer_errors, type_errors, ending } =
-        Survey { run, batches: &batches, types: &probed }.findings()?;
+        Survey { run, budget, batches: &batches, types: &probed }.findings()?;
     let ending = ending.context("the output head was not measured")?;
 
     let head = run.architecture().head();
@@ -104,17 +108,27 @@ pub(crate) fn choose_types(run: &Run, budget: &Budget, sequences: &[Vec<u32>]) -
     let measured = budget.allocated(cost, reason);
 
     let same = |one: &Types, other: &Types| one.values().zip(other.values()).all(|(a, b)| a.dtype == b.dtype);
-    if same(&measured, &baseline) {
+    // With stand-ins, the two choices would look alike.
+    if budget.codec == Codec::Trellis || same(&measured, &baseline) {
         return Ok(measured);
     }
-    let kld = |name, types| Survey { run, batches: &batches, types }.kld(name, &ending.states);
+    let kld = |name, types| {
+        Survey { run, budget, batches: &batches, types: &with_stand_ins(types) }.kld(name, &ending.states)
+    };
     let baseline_kld = if same(&probed, &baseline) { ending.recipe_kld } else { kld("fixed", &baseline)? };
     Ok(if kld("measured", &measured)? > CLEAR_WIN * baseline_kld { baseline } else { measured })
+}
+
+fn with_stand_ins(types: &Types) -> Types {
+    let mut types = types.clone();
+    types.values_mut().filter(|choice| choice.dtype.is_trellis()).for_each(|choice| choice.dtype = STAND_IN);
+    types
 }
 
 /// A look at one choice of types, with few tokens and careless rounding.
 struct Survey<'a> {
     run: &'a Run<'a>,
+    budget: &'a Budget,
     batches: &'a Batches<'a>,
     types: &'a Types,
 }
@@ -147,7 +161,7 @@ impl Survey<'_> {
         let trial = self.trial(section)?;
         let mut findings = Findings::default();
         for spec in matrices(self.run.architecture(), section) {
-            findings.type_errors.insert(spec.name.clone(), trial.type_errors(&spec)?);
+            findings.type_errors.insert(spec.name.clone(), trial.type_errors(&spec, self.budget)?);
         }
         let groups = depth::layer_groups(self.run.architecture().layers.len());
         if self.run.effort != Effort::Fast && groups.iter().any(|group| section == Section::Layer(group.start)) {

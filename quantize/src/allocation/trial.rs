@@ -1,14 +1,14 @@
 //! A `TensorSource` that rounds one section quickly as it is read, to measure sensitivity.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use qconv_error::Result;
 use qconv_format::{Architecture, TensorSource, TensorSpec};
 use qconv_kernels::{DType, Search};
 
-use super::budget::candidates;
+use super::budget::Budget;
 use crate::run::Run;
 use crate::tensors::{Sample, expert_rows, slabs, spread, upload_rows, vector};
 use crate::transform::Prepared;
@@ -21,16 +21,17 @@ pub(crate) struct Trial<'a> {
 }
 
 impl Trial<'_> {
-    /// The weighted squared error of some rows in each type that the tensor may get.
-    pub fn type_errors(&self, spec: &TensorSpec) -> Result<BTreeMap<DType, f64>> {
+    /// The weighted squared error of some rows in each type that the tensor may get, and in the one that it has here.
+    pub fn type_errors(&self, spec: &TensorSpec, budget: &Budget) -> Result<BTreeMap<DType, f64>> {
         let device = &**self.run.device;
         let importance = self.prepared.importance_of(spec);
+        let dtypes = BTreeSet::from_iter(budget.candidates(spec).chain([self.dtype(spec)]));
         let mut errors = BTreeMap::new();
         for expert in spread(4, importance.len()) {
             let weights = Sample::new(device, &self.prepared.weights, spec, expert)?.weights;
             let importance = importance[expert].clone().map(|columns| vector(device, columns));
             let importance = importance.as_ref();
-            for dtype in candidates(spec).filter(|dtype| dtype.is_quantized()) {
+            for &dtype in dtypes.iter().filter(|dtype| dtype.is_quantized()) {
                 let error =
                     device.rounding_error(&weights, dtype, &device.round(&weights, dtype, importance, Search::Quick)?);
                 *errors.entry(dtype).or_default() += device.sum_of_squares(&error, importance)?.min(1e300);

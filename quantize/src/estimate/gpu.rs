@@ -194,7 +194,7 @@ impl<'a> Estimator<'a> {
             let Some(first) = specs.first() else { continue };
             let columns = first.columns();
             let hidden = self.architecture.hidden_size;
-            let solving = 4 * columns * (columns + FACTOR_EXTRAS) + Self::slab(&specs);
+            let solving = budget.factors_for(&specs) * 4 * columns * (columns + FACTOR_EXTRAS) + Self::slab(&specs);
             let mut held = self.statistics(input, columns);
             if input == Input::Routed {
                 held += self.statistics(Input::Ffn, columns);

@@ -5,6 +5,7 @@
 //! `X̃Wᵀ` comes closest to what the original model computed, as in GPTAQ (Li et al. 2025, arXiv:2504.02692) and Qronos
 //! (Zhang et al. 2025, arXiv:2505.11695).
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 
 use qconv_error::Result;
@@ -158,25 +159,33 @@ impl<'a> Statistics<'a> {
         let scarcity = hessian.columns() as f32 / (hessian.columns() + tokens) as f32;
         let shrink = (0.3 + 0.6 * scarcity).min(0.75);
         let damping = 0.1 + 0.3 * scarcity;
-        let factor = device.factorize(&hessian, dtypes, Regularization { shrink, damping })?;
+        let mut factors = BTreeMap::new();
+        for is_trellis in [false, true] {
+            let dtypes = Vec::from_iter(dtypes.iter().copied().filter(|dtype| dtype.is_trellis() == is_trellis));
+            if !dtypes.is_empty() {
+                factors.insert(is_trellis, device.factorize(&hessian, &dtypes, Regularization { shrink, damping })?);
+            }
+        }
+        let factor = any(&factors);
         let mean = (diagonal.iter().map(|&value| f64::from(value)).sum::<f64>() / diagonal.len() as f64) as f32;
         let added = diagonal.iter().map(|value| shrink * value + factor.damping() * mean).collect();
         let cross_term = match cross_term {
             CrossTerm::Tokens(blocks) if blocks.iter().map(|(_, inputs)| inputs.rows()).sum::<usize>() < outputs => {
                 CrossTerm::SolvedTokens(
-                    blocks.into_iter().map(|(drift, inputs)| (drift, device.solve(&inputs, &factor))).collect(),
+                    blocks.into_iter().map(|(drift, inputs)| (drift, device.solve(&inputs, factor))).collect(),
                 )
             }
             cross_term => cross_term,
         };
-        Ok(Some(FactoredHessian { device, factor, importance, trust: 1.0 - shrink, added, cross_term, held_out }))
+        Ok(Some(FactoredHessian { device, factors, importance, trust: 1.0 - shrink, added, cross_term, held_out }))
     }
 }
 
 pub(crate) struct FactoredHessian<'a> {
     pub device: &'a dyn Device,
-    /// The Cholesky factor. GPTQ takes its error feedback from it, and asymmetric calibration solves with it.
-    pub factor: Factor,
+    /// The Cholesky factors, by whether they are for the trellis types. GPTQ takes its error feedback from its type's,
+    /// and asymmetric calibration solves with either.
+    factors: BTreeMap<bool, Factor>,
     /// The Hessian's diagonal, which is this input's imatrix.
     pub importance: Matrix,
     /// The factor is that of `Hd = trust H + diag(added)`.
@@ -186,7 +195,15 @@ pub(crate) struct FactoredHessian<'a> {
     held_out: Vec<(Matrix, FitTarget)>,
 }
 
+fn any(factors: &BTreeMap<bool, Factor>) -> &Factor {
+    factors.values().next().expect("a Hessian is factorized for some type")
+}
+
 impl FactoredHessian<'_> {
+    pub fn factor_for(&self, dtype: DType) -> &Factor {
+        &self.factors[&dtype.is_trellis()]
+    }
+
     /// `W + trust (Y - X̃Wᵀ)ᵀ X̃ Hd⁻¹` for some `rows` of a matrix: the weights that make up for earlier errors.
     pub fn compensated(&self, weights: &Matrix, rows: &[usize]) -> Matrix {
         let device = self.device;
@@ -205,13 +222,13 @@ impl FactoredHessian<'_> {
             CrossTerm::Outputs(sum) => {
                 device.scale_columns(&mut result, &self.added);
                 device.add_scaled(&mut result, self.trust, &pick_rows(device, sum, rows.iter().copied()));
-                return device.solve(&result, &self.factor);
+                return device.solve(&result, any(&self.factors));
             }
         };
         let step = if matches!(self.cross_term, CrossTerm::SolvedTokens(_)) {
             cross_term
         } else {
-            device.solve(&cross_term, &self.factor)
+            device.solve(&cross_term, any(&self.factors))
         };
         device.add_scaled(&mut result, self.trust, &step);
         result

@@ -88,7 +88,7 @@ impl Rounding<'_> {
                 let indices: Vec<usize> = rows.clone().map(|row| row % self.spec.weight_shape().rows).collect();
                 let target =
                     factored.compensated(&upload_rows(device, self.weights, &self.spec, rows.clone())?, &indices);
-                let bytes = device.round_gptq(&target, self.dtype, &factored.factor, self.search);
+                let bytes = device.round_gptq(&target, self.dtype, factored.factor_for(self.dtype), self.search);
                 Ok(Slab { rows, method, bytes: bytes.with_context(|| self.failed())?, squares: (0.0, 0.0) })
             }
             (Method::Fallback, Some(factored)) => {
@@ -104,14 +104,15 @@ impl Rounding<'_> {
         let importance = Some(&factored.importance);
         let Sample { rows, weights } = Sample::new(device, self.weights, &self.spec, expert)?;
         let target = factored.compensated(&weights, &rows);
-        let bytes = device.round_gptq(&target, dtype, &factored.factor, self.search)?;
+        let bytes = device.round_gptq(&target, dtype, factored.factor_for(dtype), self.search)?;
         let error = device.rounding_error(&target, dtype, &bytes);
         if !factored.has_held_out() {
             let squares = |matrix| device.sum_of_squares(matrix, importance);
             return Ok(Method::Gptq { error: squares(&error)?, signal: squares(&target)? });
         }
         let miss = |bytes: &[u8]| {
-            factored.miss(&device.upload(rows.len(), weights.columns(), blocks::decode(dtype, bytes)), &weights, &rows)
+            let values = blocks::decode_matrix(dtype, weights.columns(), bytes);
+            factored.miss(&device.upload(rows.len(), weights.columns(), values), &weights, &rows)
         };
         Ok(match miss(&bytes)? <= miss(&device.round(&weights, dtype, importance, self.search)?)? {
             true => Method::Gptq { error: factored.energy(&error)?, signal: factored.energy(&target)? },

@@ -105,6 +105,24 @@ fn a_mixture_reaches_the_processors_kld_on_two_gpus_with_the_bytes_of_one() {
     });
 }
 
+#[test]
+#[ignore = "needs NVRTC"]
+fn the_trellis_search_reaches_the_processors_kld_on_a_gpu() {
+    emulated("86:128").or_real(|gpus| {
+        let source = random(Architecture {
+            hidden_size: 64,
+            vocab_size: 272,
+            layers: vec![LayerKind::DeltaNet],
+            delta_net: Some(DeltaNet { key_heads: 1, value_heads: 1, head_size: 128, conv_kernel: 4 }),
+            feed_forward: FeedForward::Dense { width: 320 },
+            tied_embeddings: true,
+            mtp: None,
+            ..tiny_moe()
+        });
+        reaches_the_processors_kld(&source, Target::Type(DType::Trellis4), &devices(gpus));
+    });
+}
+
 /// One layer stands for all, and a small vocabulary still fills the head's slabs. The dense model's peak comes from its
 /// Hessians, and the mixture's from measuring sensitivity.
 #[test]

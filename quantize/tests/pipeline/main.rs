@@ -11,6 +11,7 @@ mod pruned;
 mod quality;
 mod resume;
 mod room;
+mod trellis;
 
 use std::borrow::Cow;
 use std::ops::Range;
@@ -22,7 +23,7 @@ use qconv_convert::Checkpoint;
 use qconv_convert::synthetic::{Synthetic, tiny_moe};
 use qconv_format::{Architecture, LayerKind, Manifest, Provenance, TensorSource, TensorSpec};
 use qconv_kernels::{Cpu, DType, blocks};
-use qconv_quantize::{Effort, Event, Job, Recipe, Target, quantize};
+use qconv_quantize::{Codec, Effort, Event, Job, Recipe, Target, quantize};
 use tempfile::TempDir;
 
 type Source = Arc<dyn TensorSource>;

@@ -14,7 +14,7 @@ fn trial() -> Trial {
 }
 
 /// Stops the job dead at the `nth` event that `counts` picks. Gives whether it got that far.
-fn interrupt(trial: &Trial, nth: usize, counts: fn(&Event) -> bool) -> bool {
+pub fn interrupt(trial: &Trial, nth: usize, counts: fn(&Event) -> bool) -> bool {
     let seen = AtomicUsize::new(0);
     let progress = Arc::new(move |event| {
         if counts(&event) && seen.fetch_add(1, Ordering::Relaxed) + 1 == nth {

@@ -134,6 +134,36 @@ fn every_placement_gives_one_devices_logits_and_steady_replies() {
     check_every_placement(&cpus(), &[false, true].map(many_heads));
 }
 
+/// For two devices and then a CPU. A split leaves the second device the short block of the feed-forward network.
+pub fn check_trellis_placements(devices: &[Arc<dyn Inference>], has_experts: bool) {
+    let base = tiny(Family::Qwen35);
+    let experts = FeedForward::Experts { count: 3, active: 2, width: 64, shared_width: 64 };
+    let architecture = &Architecture {
+        hidden_size: 64,
+        vocab_size: 32,
+        layers: vec![LayerKind::DeltaNet, LayerKind::Attention],
+        attention: Attention { heads: 8, kv_heads: 2, head_size: 64, ..base.attention },
+        delta_net: Some(DeltaNet { key_heads: 8, value_heads: 8, head_size: 64, conv_kernel: 4 }),
+        feed_forward: if has_experts { experts } else { FeedForward::Dense { width: 384 } },
+        ..base
+    };
+    let source = Cached::new(Trellised(Synthetic::new(architecture.clone(), 3)));
+    let expected = logits(&load_on(devices[0].clone(), &source));
+    let offloaded = Placement::by_layer(architecture, |layer| 1 + layer);
+    for (name, placement) in [("by tensor", by_tensor(architecture, &[(4, 2), (8, 3)])), ("offloaded", offloaded)] {
+        let model = load_placed(devices, &placement, &source);
+        let error = relative_error(&logits(&model), &expected);
+        println!("{name}: {error:e}");
+        assert!(error <= TOLERANCE, "{name}: {error}");
+        check_replies(&model, name);
+    }
+}
+
+#[test]
+fn trellis_types_give_steady_replies_when_split_or_offloaded() {
+    [false, true].into_iter().for_each(|has_experts| check_trellis_placements(&cpus(), has_experts));
+}
+
 #[test]
 fn biases_are_split_with_their_heads() {
     let base = tiny(Family::Qwen2);

@@ -67,17 +67,51 @@ impl<S: TensorSource> TensorSource for Quantized<S> {
     }
 
     fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
-        if !self.dtype(spec).is_quantized() {
-            return self.0.read_rows(spec, rows);
-        }
-        let cpu = Cpu::new(1);
-        let weights = cpu.upload(rows.len(), spec.columns(), self.0.read_rows_f32(spec, rows)?);
-        Ok(cpu.round(&weights, self.dtype(spec), None, Search::Quick)?.into())
+        round_rows(&self.0, spec, rows, self.dtype(spec))
     }
 
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
         self.0.file(name)
     }
+}
+
+/// A source with its large matrices in a mix of trellis types.
+pub struct Trellised<S>(pub S);
+
+impl<S: TensorSource> TensorSource for Trellised<S> {
+    fn architecture(&self) -> &Architecture {
+        self.0.architecture()
+    }
+
+    fn dtype(&self, spec: &TensorSpec) -> DType {
+        match spec.role {
+            Role::Key | Role::Up | Role::ExpertUp => DType::Trellis5,
+            role if role.is_quantizable() => DType::Trellis4,
+            _ => self.0.dtype(spec),
+        }
+    }
+
+    fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
+        round_rows(&self.0, spec, rows, self.dtype(spec))
+    }
+
+    fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        self.0.file(name)
+    }
+}
+
+fn round_rows<'a>(
+    source: &'a dyn TensorSource,
+    spec: &TensorSpec,
+    rows: Range<usize>,
+    dtype: DType,
+) -> Result<Cow<'a, [u8]>> {
+    if !dtype.is_quantized() {
+        return source.read_rows(spec, rows);
+    }
+    let cpu = Cpu::new(1);
+    let weights = cpu.upload(rows.len(), spec.columns(), source.read_rows_f32(spec, rows)?);
+    Ok(cpu.round(&weights, dtype, None, Search::Quick)?.into())
 }
 
 /// A source that has been read once, for loading many times.

@@ -8,6 +8,8 @@ use qconv_kernels::{DType, Factor, Inference, Matrix, Opaque, Regularization, So
 use super::gemm::Operand::{AlongRows, DownColumns};
 use super::gemm::{Gemm, Update, View};
 use crate::compile::{LEAF, PANEL_COLUMNS};
+use crate::ops::rotation::Lines;
+use crate::ops::values::floats;
 use crate::runtime::{Buffer, arguments};
 use crate::{Cuda, Program};
 
@@ -16,7 +18,7 @@ pub(super) struct Cholesky {
     pub order: ActOrder,
     /// The order's columns.
     pub originals: Buffer,
-    /// `F`, which is unit lower triangular. Above the diagonal it is never written.
+    /// `F`, which is unit lower triangular. What is above the diagonal means nothing.
     pub feedback: Matrix,
     /// The transpose of each panel's own part of `F`, without the diagonal.
     pub corners: Matrix,
@@ -55,6 +57,9 @@ impl Cuda {
             let trust = 1.0 - regularization.shrink;
             let arguments = arguments![hessian, originals, feedback, scale, size, trust, damping];
             self.launch_per_row((Program::Factor, "regularize"), size, arguments);
+            if order.is_rotated {
+                self.rotate_lower_triangle(&feedback);
+            }
             self.eliminate(&feedback, 0..size, floor, &has_failed);
             Ok(self.download(&has_failed)? == [0.0])
         })?;
@@ -97,11 +102,18 @@ impl Cuda {
             let arguments = arguments![plain, turned, cholesky.originals, scale, rows, size, is_back];
             self.launch_per_row((Program::Factor, "turn"), size, arguments);
         };
-        turn(input, false);
+        if cholesky.order.is_rotated {
+            self.gpu.copy(floats(&output).address(), floats(input).address(), floats(input).bytes);
+            self.rotate(&output, Lines::Rows);
+        }
+        turn(if cholesky.order.is_rotated { &output } else { input }, false);
         self.substitute(&cholesky.feedback, &turned, 0..size, true);
         self.scale(&turned, &cholesky.inverse_pivots, true);
         self.substitute(&cholesky.feedback, &turned, 0..size, false);
         turn(&output, true);
+        if cholesky.order.is_rotated {
+            self.rotate(&output, Lines::RowsBack);
+        }
         output
     }
 

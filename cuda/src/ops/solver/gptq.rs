@@ -3,14 +3,11 @@
 
 use std::ops::Range;
 
-use qconv_kernels::blocks::encode;
-use qconv_kernels::solver::{FARTHEST, NEGLIGIBLE, Objective, Result, ScaleSearch, all_finite, costs, not_finite};
-use qconv_kernels::{DType, Inference, Matrix, Search};
+use qconv_kernels::solver::{Objective, Result, ScaleSearch, costs};
+use qconv_kernels::{Inference, Matrix};
 
 use super::MOST_WORK;
 use super::cholesky::Cholesky;
-use super::gemm::Operand::AlongRows;
-use super::gemm::{Accuracy, Gemm, Update, View};
 use crate::compile::{MOST_CANDIDATES, PANEL_COLUMNS};
 use crate::ops::values::floats;
 use crate::runtime::{Arguments, Buffer, arguments};
@@ -29,46 +26,25 @@ struct Rounding<'a> {
     table: Buffer,
     /// In the order of rounding.
     weights: Matrix,
-    blocks: Buffer,
+    blocks: &'a Buffer,
 }
 
 impl Cuda {
-    pub(super) fn round_to(
+    /// `weights` are in the order of rounding.
+    pub(super) fn round_to_grid(
         &self,
-        weights: &Matrix,
-        dtype: DType,
+        weights: Matrix,
+        scale_search: ScaleSearch,
         objective: Objective,
-        search: Search,
-    ) -> Result<Vec<u8>> {
-        let rows = weights.rows();
-        let columns = weights.columns();
-        assert!(dtype.fits(columns), "{dtype} does not fit {columns} columns");
-        let Some(scale_search) = ScaleSearch::new(dtype, search) else {
-            let values = self.download(weights)?;
-            return all_finite(&values).then(|| encode(dtype, &values)).ok_or_else(|| not_finite("weights"));
-        };
-        let mut originals = None;
-        if let Objective::Gptq(factor) = objective {
-            let cholesky: &Cholesky = factor.data.get();
-            cholesky.order.assert_suits(weights, &scale_search.grid);
-            originals = Some(&cholesky.originals);
-        }
-        let prepared = self.matrix(rows, columns);
-        let is_not_finite = self.zeros(1, 1);
-        let arguments = arguments![weights, originals, prepared, is_not_finite, columns, NEGLIGIBLE, FARTHEST];
-        self.launch_per_row((Program::Statistics, "prepare_weights"), rows, arguments);
-
+        blocks: &Buffer,
+    ) -> Result<()> {
         let table = self.gpu.filled(&[&scale_search.steps, &scale_search.shifts, scale_search.super_scales].concat());
-        let blocks = self.gpu.allocate(rows * dtype.row_bytes(columns), "rounded weights");
-        let rounding = Rounding { cuda: self, scale_search, table, weights: prepared, blocks };
+        let rounding = Rounding { cuda: self, scale_search, table, weights, blocks };
         match objective {
             Objective::Importance(importance) => rounding.by_importance(importance)?,
             Objective::Gptq(factor) => rounding.with_feedback(factor.data.get()),
         }
-        let mut bytes = vec![0; rounding.blocks.bytes];
-        let mut flag = [0; 4];
-        self.read(&mut [(rounding.blocks.address(), &mut bytes), (floats(&is_not_finite).address(), &mut flag)])?;
-        if flag == [0; 4] { Ok(bytes) } else { Err(not_finite("weights")) }
+        Ok(())
     }
 }
 
@@ -93,10 +69,7 @@ impl Rounding<'_> {
         let feedback = arguments![cholesky.originals, cholesky.corners, cholesky.shares, errors];
         for (panel, start) in (0..columns).step_by(PANEL_COLUMNS).enumerate() {
             self.launch(&targets, &cholesky.pivots, feedback, panel..panel + 1);
-            let end = columns.min(start + PANEL_COLUMNS);
-            let [left, right] = [View::of(&errors), View::at(&cholesky.feedback, end, start)].map(AlongRows);
-            let product = Gemm::new(View::at(&targets, 0, end), left, right, [rows, columns - end, PANEL_COLUMNS]);
-            cuda.gemm(Gemm { update: Update::Add, accuracy: Accuracy::Tf32, ..product });
+            cuda.feed_forward(&targets, &errors, cholesky, start);
         }
     }
 

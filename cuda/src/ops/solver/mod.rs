@@ -3,6 +3,8 @@
 mod cholesky;
 mod gemm;
 mod gptq;
+mod rounding;
+mod trellis;
 
 use gemm::Operand::{AlongRows, DownColumns};
 use gemm::{Accuracy, Gemm, Update, View};
@@ -132,8 +134,11 @@ impl Solver for Cuda {
         let columns = weights.columns();
         let count = count(weights);
         assert_eq!(bytes.len(), rows * dtype.row_bytes(columns), "{dtype} bytes of the weights");
-        if !dtype.is_quantized() {
-            let mut errors = self.upload(rows, columns, blocks::decode(dtype, bytes));
+        if dtype.grid().is_none() {
+            let mut errors = match dtype.is_quantized() {
+                true => self.decode(dtype, &self.gpu.filled(bytes), columns),
+                false => self.upload(rows, columns, blocks::decode(dtype, bytes)),
+            };
             self.add_scaled(&mut errors, -1.0, weights);
             return errors;
         }

@@ -83,6 +83,19 @@ impl Simd for Avx2 {
             let table = _mm256_broadcastsi128_si256(_mm_loadu_si128(table.as_ptr().cast()));
             both!(_mm256_shuffle_epi8([table; 2], indices))
         }
+        fn select_bytes(tops: Ints, clear: Ints, set: Ints) -> Ints { both!(_mm256_blendv_epi8(clear, set, tops)) }
+        fn previous_lanes(a: Ints) -> Ints {
+            let [low, high] = both!(_mm256_permutevar8x32_epi32(a, [_mm256_setr_epi32(7, 0, 1, 2, 3, 4, 5, 6); 2]));
+            [_mm256_blend_epi32::<1>(low, high), _mm256_blend_epi32::<1>(high, low)]
+        }
+        fn repeat_i16(values: &[i16; LANES]) -> Ints {
+            let halves = both!(_mm_loadu_si128([values.as_ptr().cast(), values[8..].as_ptr().cast()]));
+            let twice = _mm256_mullo_epi32(_mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), _mm256_set1_epi32(0x0202_0202));
+            let bytes = _mm256_add_epi32(twice, _mm256_set1_epi32(0x0100_0100));
+            both!(_mm256_shuffle_epi8(both!(_mm256_broadcastsi128_si256(halves)), [bytes; 2]))
+        }
+        fn add_i16(a: Ints, b: Ints) -> Ints { both!(_mm256_add_epi16(a, b)) }
+        fn min_i16(a: Ints, b: Ints) -> Ints { both!(_mm256_min_epi16(a, b)) }
 
         // For narrow codes each lane is two 16-bit sums, which may wrap on the way. The others take one 32-bit sum.
         fn dot_start(sums: i32, doublings: u32, width: Width) -> Ints {

@@ -48,6 +48,16 @@ impl Simd for Avx512 {
         fn lookup(table: &[u8; 16], indices: __m512i) -> __m512i {
             _mm512_shuffle_epi8(_mm512_broadcast_i32x4(_mm_loadu_si128(table.as_ptr().cast())), indices)
         }
+        fn select_bytes(tops: __m512i, clear: __m512i, set: __m512i) -> __m512i {
+            _mm512_mask_blend_epi8(_mm512_movepi8_mask(tops), clear, set)
+        }
+        fn previous_lanes(a: __m512i) -> __m512i { _mm512_alignr_epi32::<15>(a, a) }
+        fn repeat_i16(values: &[i16; LANES]) -> __m512i {
+            let low = _mm512_cvtepu16_epi32(_mm256_loadu_si256(values.as_ptr().cast()));
+            _mm512_or_si512(low, _mm512_slli_epi32::<16>(low))
+        }
+        fn add_i16(a: __m512i, b: __m512i) -> __m512i { _mm512_add_epi16(a, b) }
+        fn min_i16(a: __m512i, b: __m512i) -> __m512i { _mm512_min_epi16(a, b) }
 
         fn dot_step(partial: __m512i, codes: __m512i, quad: i32, _width: Width) -> __m512i {
             _mm512_dpbusd_epi32(partial, codes, _mm512_set1_epi32(quad))

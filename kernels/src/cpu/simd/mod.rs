@@ -25,7 +25,7 @@ pub(crate) const ROUNDER: f32 = 12_582_912.0;
 /// How large the codes of a dot product are. AVX2 sums small ones in 16 bits, which is faster.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Width {
-    /// Unsigned and below 64. The finished sum over the first two bytes of every quad must fit 16 bits, and so must
+    /// Unsigned and below 128. The finished sum over the first two bytes of every quad must fit 16 bits, and so must
     /// that over the last two.
     Narrow,
     /// Unsigned and below 128.
@@ -190,6 +190,14 @@ pub(crate) trait Simd: Copy + Send + Sync {
     fn with_bits(self, a: Self::I) -> Self::F;
     /// Replaces each byte, which is below 16, by that entry of `table`.
     fn lookup(self, table: &[u8; 16], indices: Self::I) -> Self::I;
+    /// Byte by byte, `set` where the top bit of `tops` is set, else `clear`.
+    fn select_bytes(self, tops: Self::I, clear: Self::I, set: Self::I) -> Self::I;
+    /// Gives each lane the one before it, and the first the last.
+    fn previous_lanes(self, a: Self::I) -> Self::I;
+    /// Puts a value in both 16-bit halves of each lane.
+    fn repeat_i16(self, values: &[i16; LANES]) -> Self::I;
+    fn add_i16(self, a: Self::I, b: Self::I) -> Self::I;
+    fn min_i16(self, a: Self::I, b: Self::I) -> Self::I;
 
     /// Adds to each lane of a dot product its four codes times the four signed bytes of `quad`, which are above -128.
     fn dot_step(self, partial: Self::I, codes: Self::I, quad: i32, width: Width) -> Self::I;

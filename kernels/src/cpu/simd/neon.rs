@@ -92,6 +92,27 @@ impl Simd for Neon {
             let indices = each!(vreinterpretq_u8_s32(indices));
             transmute::<[uint8x16_t; 4], Ints>(each!(vqtbl1q_u8([vld1q_u8(table.as_ptr()); 4], indices)))
         }
+        fn select_bytes(tops: Ints, clear: Ints, set: Ints) -> Ints {
+            let is_set = each!(vreinterpretq_u32_u8(each!(vcltzq_s8(each!(vreinterpretq_s8_s32(tops))))));
+            each!(vbslq_s32(is_set, set, clear))
+        }
+        fn previous_lanes(a: Ints) -> Ints {
+            let [a, b, c, d] = a;
+            [vextq_s32::<3>(d, a), vextq_s32::<3>(a, b), vextq_s32::<3>(b, c), vextq_s32::<3>(c, d)]
+        }
+        fn repeat_i16(values: &[i16; LANES]) -> Ints {
+            let [low, high] = transmute::<[i16; LANES], [int16x8_t; 2]>(*values);
+            let quarters = [vzip1q_s16(low, low), vzip2q_s16(low, low), vzip1q_s16(high, high), vzip2q_s16(high, high)];
+            each!(vreinterpretq_s32_s16(quarters))
+        }
+        fn add_i16(a: Ints, b: Ints) -> Ints {
+            let [a, b] = transmute::<[Ints; 2], [[int16x8_t; 4]; 2]>([a, b]);
+            transmute::<[int16x8_t; 4], Ints>(each!(vaddq_s16(a, b)))
+        }
+        fn min_i16(a: Ints, b: Ints) -> Ints {
+            let [a, b] = transmute::<[Ints; 2], [[int16x8_t; 4]; 2]>([a, b]);
+            transmute::<[int16x8_t; 4], Ints>(each!(vminq_s16(a, b)))
+        }
 
         fn dot_step(partial: Ints, codes: Ints, quad: i32, _width: Width) -> Ints {
             each!(dot(partial, codes, [vdupq_n_s32(quad); 4]))

@@ -22,6 +22,12 @@ macro_rules! lanewise {
     )*};
 }
 
+#[inline(always)]
+fn by_halves(a: Ints, b: Ints, apply: impl Fn(i16, i16) -> i16) -> Ints {
+    let [a, b]: [[i16; 2 * LANES]; 2] = bytemuck::cast([a, b]);
+    bytemuck::cast::<[i16; 2 * LANES], _>(from_fn(|half| apply(a[half], b[half])))
+}
+
 impl Simd for Portable {
     type F = Floats;
     type I = Ints;
@@ -75,6 +81,23 @@ impl Simd for Portable {
         fn to_float(a: Ints) -> Floats { a[lane] as f32 }
         fn to_bits(a: Floats) -> Ints { a[lane].to_bits() as i32 }
         fn with_bits(a: Ints) -> Floats { f32::from_bits(a[lane] as u32) }
+
+        fn select_bytes(tops: Ints, clear: Ints, set: Ints) -> Ints {
+            let mask = (tops[lane] >> 7 & 0x0101_0101).wrapping_mul(255);
+            clear[lane] & !mask | set[lane] & mask
+        }
+        fn previous_lanes(a: Ints) -> Ints { a[(lane + LANES - 1) % LANES] }
+        fn repeat_i16(values: &[i16; LANES]) -> Ints { bytemuck::cast([values[lane]; 2]) }
+    }
+
+    #[inline]
+    fn add_i16(self, a: Ints, b: Ints) -> Ints {
+        by_halves(a, b, i16::wrapping_add)
+    }
+
+    #[inline]
+    fn min_i16(self, a: Ints, b: Ints) -> Ints {
+        by_halves(a, b, i16::min)
     }
 
     #[inline(never)]

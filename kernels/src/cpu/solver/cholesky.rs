@@ -6,6 +6,7 @@ use std::ops::Range;
 use crate::cpu::gemm::{Update, View, ViewMut};
 use crate::handles::Opaque;
 use crate::solver::{ActOrder, Result, all_finite, least_damping, not_finite};
+use crate::trellis::rotate_lower_triangle;
 use crate::{Cpu, DType, Factor, Matrix, Regularization};
 
 /// What a [`Factor`] holds on the host.
@@ -41,6 +42,9 @@ impl Cholesky {
             Self { order: ActOrder::new(&diagonal, dtypes), feedback: vec![0.0; size * size], pivots: Vec::new() };
         let damping = least_damping(regularization, |damping, floor| {
             cholesky.fill(hessian, regularization.shrink, damping);
+            if cholesky.order.is_rotated {
+                rotate_lower_triangle(&mut cholesky.feedback, size);
+            }
             Ok(eliminate(&mut cholesky.feedback, size, floor))
         })?;
         cholesky.extract_pivots();
@@ -121,6 +125,7 @@ impl Cpu {
     pub(super) fn solve_slab(&self, cholesky: &Cholesky, rows: &mut [f32]) {
         let size = cholesky.order.columns.len();
         let width = rows.len() / size;
+        rows.chunks_exact_mut(size).for_each(|row| cholesky.order.rotate(row));
         let mut turned = Vec::with_capacity(rows.len());
         for &column in &cholesky.order.columns {
             turned.extend(rows[column..].iter().step_by(size));
@@ -134,6 +139,7 @@ impl Cpu {
         for (values, &column) in turned.chunks_exact(width).zip(&cholesky.order.columns) {
             rows[column..].iter_mut().step_by(size).zip(values).for_each(|(stored, value)| *stored = *value);
         }
+        rows.chunks_exact_mut(size).for_each(|row| cholesky.order.unrotate(row));
     }
 
     /// Multiplies `values`, which has a row for each of `rows`, by the inverse of that corner of `F`, or of `Fᵀ`.

@@ -7,17 +7,15 @@ use std::ops::Range;
 use super::block::{ColumnPanel, PANEL_COLUMNS, PANEL_STRIDE, Tile};
 use super::cholesky::Cholesky;
 use super::lanes::Lanes;
-use crate::blocks::encode;
+use crate::Matrix;
 use crate::cpu::simd::{LANES, Simd};
-use crate::solver::{FARTHEST, NEGLIGIBLE, Objective, Result, ScaleSearch, all_finite, costs, not_finite};
-use crate::{DType, Matrix, Search};
+use crate::solver::{FARTHEST, NEGLIGIBLE, Objective, Result, ScaleSearch, costs};
 
 /// `carry(sums, feedback, columns, errors)` sets `sums` to those rows of the feedback triangle times the errors of all
 /// earlier columns. Both `sums` and `errors` have a row per column.
-type Carry<'a> = dyn Fn(&mut [f32], &[f32], Range<usize>, &[f32]) + 'a;
+pub(super) type Carry<'a> = dyn Fn(&mut [f32], &[f32], Range<usize>, &[f32]) + 'a;
 
-/// A tensor to round, and all that its slabs share.
-pub(crate) struct Rounding<'a> {
+pub(crate) struct GridRounding<'a> {
     scale_search: ScaleSearch,
     weights: &'a Matrix,
     order: Vec<usize>,
@@ -25,46 +23,24 @@ pub(crate) struct Rounding<'a> {
     feedback: Option<&'a [f32]>,
 }
 
-impl<'a> Rounding<'a> {
-    /// Checks the inputs and converts float types. For a block type, `round_slabs` has to fill the bytes.
-    pub(crate) fn run(
-        weights: &'a Matrix,
-        dtype: DType,
-        objective: Objective<'a>,
-        search: Search,
-        round_slabs: impl FnOnce(&Self, &mut [u8]),
-    ) -> Result<Vec<u8>> {
+impl<'a> GridRounding<'a> {
+    pub(super) fn new(weights: &'a Matrix, scale_search: ScaleSearch, objective: Objective<'a>) -> Result<Self> {
         let columns = weights.columns();
-        assert!(dtype.fits(columns), "{dtype} does not fit {columns} columns");
-        if !all_finite(weights.host()) {
-            return Err(not_finite("weights"));
-        }
-        let Some(scale_search) = ScaleSearch::new(dtype, search) else { return Ok(encode(dtype, weights.host())) };
         let (order, costs, feedback) = match objective {
             Objective::Importance(importance) => {
                 ((0..columns).collect(), costs(importance.map(Matrix::host), columns)?, None)
             }
             Objective::Gptq(factor) => {
                 let cholesky: &Cholesky = factor.data.get();
-                cholesky.order.assert_suits(weights, &scale_search.grid);
                 (cholesky.order.columns.clone(), cholesky.pivots.clone(), Some(&cholesky.feedback[..]))
             }
         };
-        let mut bytes = vec![0; weights.rows() * dtype.row_bytes(columns)];
-        if !bytes.is_empty() {
-            round_slabs(&Self { scale_search, weights, order, costs, feedback }, &mut bytes);
-        }
-        Ok(bytes)
+        Ok(Self { scale_search, weights, order, costs, feedback })
     }
 
-    pub(crate) fn row_bytes(&self) -> usize {
-        self.scale_search.dtype.row_bytes(self.order.len())
-    }
-
-    /// Rounds the rows from `first_row` on that fill `bytes`.
-    pub(crate) fn round_slab<S: Simd>(&self, simd: S, first_row: usize, bytes: &mut [u8], carry: &Carry) {
+    pub(super) fn round_slab<S: Simd>(&self, simd: S, first_row: usize, bytes: &mut [u8], carry: &Carry) {
         let columns = self.order.len();
-        let row_bytes = self.row_bytes();
+        let row_bytes = self.scale_search.dtype.row_bytes(columns);
         let tiles = (bytes.len() / row_bytes).div_ceil(LANES);
         let buffer = |rows| vec![[0.0; LANES]; if self.feedback.is_some() { rows * tiles } else { 0 }];
         let mut errors = buffer(columns);

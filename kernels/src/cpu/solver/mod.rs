@@ -5,18 +5,21 @@ mod cholesky;
 mod gptq;
 mod group;
 mod lanes;
+mod rounding;
 #[cfg(test)]
 mod tests;
+mod trellis;
+mod viterbi;
 
 pub(crate) use cholesky::Cholesky;
-pub(crate) use gptq::Rounding;
+pub(crate) use rounding::Rounding;
 
 use qconv_error::Error;
 
 use super::Cpu;
 use super::gemm::{Update, View, ViewMut, view, view_mut};
 use super::simd::{LANES, dispatch};
-use crate::blocks::decode_into;
+use crate::blocks::decode_rows_into;
 use crate::solver::{Objective, Result};
 use crate::{DType, Factor, Matrix, Regularization, Search, Solver};
 
@@ -58,8 +61,10 @@ impl Cpu {
         rows.div_ceil(tasks).max(1).next_multiple_of(LANES)
     }
 
-    fn round_slabs(&self, rounding: &Rounding, bytes: &mut [u8], columns: usize, most_rows: usize) {
-        let rows = self.slab_rows(bytes.len() / rounding.row_bytes(), most_rows);
+    fn round_slabs(&self, rounding: &Rounding, bytes: &mut [u8], weights: &Matrix, most_rows: usize) {
+        let columns = weights.columns();
+        let row_bytes = bytes.len() / weights.rows();
+        let rows = self.slab_rows(weights.rows(), most_rows);
         let carry = |sums: &mut [f32], feedback: &[f32], span: std::ops::Range<usize>, errors: &[f32]| {
             let width = sums.len() / span.len();
             let shares = View::new(feedback, columns, columns).block(span.clone(), 0..span.start);
@@ -67,7 +72,7 @@ impl Cpu {
             sums.fill(0.0);
             self.add_product(ViewMut::new(sums, span.len(), width), shares, errors, false);
         };
-        self.pool.chunks_mut(bytes, rows * rounding.row_bytes(), |task, bytes| {
+        self.pool.chunks_mut(bytes, rows * row_bytes, |task, bytes| {
             dispatch!(self.isa, |simd| rounding.round_slab(simd, task * rows, bytes, &carry));
         });
     }
@@ -150,13 +155,13 @@ impl Solver for Cpu {
 
     fn round(&self, weights: &Matrix, dtype: DType, importance: Option<&Matrix>, search: Search) -> Result<Vec<u8>> {
         Rounding::run(weights, dtype, Objective::Importance(importance), search, |rounding, bytes| {
-            self.round_slabs(rounding, bytes, weights.columns(), 2 * LANES);
+            self.round_slabs(rounding, bytes, weights, 2 * LANES);
         })
     }
 
     fn round_gptq(&self, weights: &Matrix, dtype: DType, factor: &Factor, search: Search) -> Result<Vec<u8>> {
         Rounding::run(weights, dtype, Objective::Gptq(factor), search, |rounding, bytes| {
-            self.round_slabs(rounding, bytes, weights.columns(), MAX_SLAB_ROWS);
+            self.round_slabs(rounding, bytes, weights, MAX_SLAB_ROWS);
         })
     }
 
@@ -165,7 +170,7 @@ impl Solver for Cpu {
         assert_eq!(bytes.len(), weights.rows() * row_bytes, "{dtype} bytes of the weights");
         let mut errors = Matrix::host_zeros(weights.rows(), weights.columns());
         self.each_row(&mut errors, |row, errors| {
-            decode_into(dtype, &bytes[row * row_bytes..][..row_bytes], errors);
+            decode_rows_into(dtype, weights.columns(), bytes, row..row + 1, errors);
             errors.iter_mut().zip(weights.host_row(row)).for_each(|(error, weight)| *error -= weight);
         });
         errors

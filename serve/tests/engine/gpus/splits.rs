@@ -50,6 +50,12 @@ fn unlike_gpus_agree_under_every_placement() {
 }
 
 #[test]
+#[ignore = "needs NVRTC"]
+fn unlike_gpus_agree_on_trellis_types_when_split_or_offloaded() {
+    emulated("86:96,70:64").or_real(|gpus| check_trellis_placements(&connected(gpus), true));
+}
+
+#[test]
 #[ignore = "needs NVRTC and QCONV_SHARED"]
 fn the_tiny_models_agree_on_unlike_gpus_and_the_cpu() {
     emulated("75:96,60:64").or_real(|gpus| {

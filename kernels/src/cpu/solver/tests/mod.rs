@@ -1,10 +1,12 @@
+mod trellis;
+
 use fastrand::Rng;
 
 use crate::blocks::{Block, decode};
 use crate::{Cpu, DType, Matrix, Reference, Regularization, Search, Solver};
 
-fn block_types() -> impl Iterator<Item = DType> {
-    DType::made().filter(|dtype| dtype.is_quantized())
+fn grid_types() -> impl Iterator<Item = DType> {
+    DType::made().filter(|dtype| dtype.grid().is_some())
 }
 
 /// Roughly normal, with unit variance.
@@ -91,7 +93,8 @@ fn solving_undoes_the_regularized_hessian() {
     let random = &mut Rng::with_seed(2);
     let cpus = Cpu::every_variant(2);
     let regularization = Regularization { shrink: 0.3, damping: 0.05 };
-    for (size, dtypes) in [(1, &[][..]), (43, &[]), (96, &[DType::Q4_0]), (512, &[DType::Q3K, DType::Iq4Nl])] {
+    let plain = [(1, &[][..]), (43, &[]), (96, &[DType::Q4_0]), (512, &[DType::Q3K, DType::Iq4Nl])];
+    for (size, dtypes) in plain.into_iter().chain([(640, &[DType::Trellis3][..])]) {
         let [hessian, _] = correlated_hessians(&cpus[0], random, size);
         let mean = Reference.diagonal(&hessian).host().iter().sum::<f32>() / size as f32;
         let entry = |i: usize, j: usize| {
@@ -113,7 +116,7 @@ fn solving_undoes_the_regularized_hessian() {
 fn rounding_is_as_good_as_the_bits_allow_and_improves_with_effort() {
     let weights = noise(&mut Rng::with_seed(3), 19, 512);
     for cpu in Cpu::every_variant(1) {
-        for dtype in block_types() {
+        for dtype in grid_types() {
             let [quick, normal, thorough] = [Search::Quick, Search::Normal, Search::Thorough].map(|search| {
                 relative_error(&weights, dtype, &cpu.round(&weights, dtype, None, search).unwrap(), None)
             });
@@ -130,7 +133,7 @@ fn importance_moves_the_error_to_unimportant_columns() {
     let random = &mut Rng::with_seed(4);
     let weights = noise(random, 16, 512);
     let importance = Matrix::on_host(1, 512, (0..512).map(|_| (8.0 * random.f32()).exp()).collect());
-    for dtype in block_types() {
+    for dtype in grid_types() {
         let [blind, informed] = [None, Some(&importance)].map(|given| {
             relative_error(
                 &weights,
@@ -150,7 +153,7 @@ fn feedback_beats_plain_rounding_on_inputs_it_has_not_seen() {
     for columns in [352, 512] {
         let [hessian, unseen] = correlated_hessians(&cpus[0], random, columns);
         let weights = noise(random, 21, columns);
-        let dtypes: Vec<DType> = block_types().filter(|dtype| dtype.fits(columns)).collect();
+        let dtypes: Vec<DType> = grid_types().filter(|dtype| dtype.fits(columns)).collect();
         let output_error = |dtype, bytes: Vec<u8>| {
             cpus[0].quadratic_form(&cpus[0].rounding_error(&weights, dtype, &bytes), &unseen).unwrap()
         };
@@ -174,8 +177,8 @@ fn threads_and_slabs_do_not_change_the_bytes() {
     let run = |threads, slab_rows: usize, in_fixed_point| {
         let cpu = Cpu { in_fixed_point, ..Cpu::new(threads) };
         let mut results = Vec::new();
-        let factor = cpu.factorize(&hessian, &DType::ALL, Regularization::default()).unwrap();
-        for dtype in DType::made() {
+        let factor = cpu.factorize(&hessian, &Vec::from_iter(grid_types()), Regularization::default()).unwrap();
+        for dtype in DType::made().filter(|dtype| !dtype.is_trellis()) {
             let [mut plain, mut fed] = [Vec::new(), Vec::new()];
             for slab in weights.host().chunks(slab_rows * 768) {
                 let mut slab = Matrix::on_host(slab.len() / 768, 768, slab.to_vec());
@@ -223,8 +226,8 @@ fn awkward_weights_and_inputs_give_finite_blocks() {
         scaled(random, 40, |column| if column < 300 { 0.0 } else { 1.0 }),
     ];
     for (hessian, shrink, damping) in hessians.iter().flat_map(|hessian| [(hessian, 0.25, 0.01), (hessian, 0.0, 0.0)]) {
-        let factor = cpu.factorize(hessian, &DType::ALL, Regularization { shrink, damping }).unwrap();
-        for dtype in block_types() {
+        let factor = cpu.factorize(hessian, &Vec::from_iter(grid_types()), Regularization { shrink, damping }).unwrap();
+        for dtype in grid_types() {
             let plain = cpu.round(&weights, dtype, Some(&cpu.diagonal(hessian)), Search::Normal).unwrap();
             for bytes in [plain, cpu.round_gptq(&weights, dtype, &factor, Search::Normal).unwrap()] {
                 let values = decode(dtype, &bytes);
@@ -238,7 +241,7 @@ fn awkward_weights_and_inputs_give_finite_blocks() {
 #[test]
 fn extreme_rows_come_as_close_as_the_type_reaches() {
     let weights = awkward_weights(&mut Rng::with_seed(8));
-    for (cpu, dtype) in Cpu::every_variant(1).iter().flat_map(|cpu| block_types().map(move |dtype| (cpu, dtype))) {
+    for (cpu, dtype) in Cpu::every_variant(1).iter().flat_map(|cpu| grid_types().map(move |dtype| (cpu, dtype))) {
         let values = decode(dtype, &cpu.round(&weights, dtype, None, Search::Thorough).unwrap());
         for (row, limit) in [(2, 0.1), (5, 0.1), (9, 1e-3), (10, 1e-5), (11, 1e-5)] {
             let found = &values[row * 512..][..512];

@@ -1,0 +1,94 @@
+//! `quantize --codec trellis`, and what the other commands make of its artifacts.
+
+use qconv_test_gpus::{emulated, is_exhaustive};
+
+use crate::gpus::{check_chats, recorded_chats};
+use crate::peers::{check_against_llama_perplexity, copy_text, python, record_base, with_shared};
+use crate::server::Server;
+use crate::*;
+
+fn with_frozen() -> User {
+    let user = User::new();
+    user.copy(&in_tests("fixtures/format-1-trellis"), "old");
+    user
+}
+
+#[test]
+fn the_frozen_artifact_opens_and_leaves_qconv_only_dequantized() {
+    let user = with_frozen();
+    user.run("verify old");
+    assert_eq!(user.json("inspect")["requires"], serde_json::json!(["trellis"]));
+    // Loading checks the fingerprint.
+    assert_eq!(user.json("run --prompt Hi --max-tokens 2 --temperature 0")["usage"]["completion_tokens"], 2);
+    for command in ["export -o a.gguf", "export --format compressed-tensors -o a", "publish --gguf --to ./a"] {
+        user.refused(command, 1, "no trellis-coded types");
+    }
+    assert!(!user.path("a.gguf").exists() && !user.path("a").exists());
+    user.run("export --dequantize --format compressed-tensors -o checkpoint");
+    user.run("export --dequantize -o a.gguf");
+    for base in ["a.gguf", "checkpoint"] {
+        let kld = user.json(&format!("eval old --base {base} --chunks 1"))["kld"].as_f64().unwrap();
+        assert!(kld < 0.001, "{base}: {kld}");
+    }
+}
+
+#[test]
+fn the_codec_comes_from_a_flag_or_a_recipe_and_is_advised_where_it_wins() {
+    let user = User::with_checkpoint();
+    let advises = |command: &str| user.run(command)[1].contains("--codec trellis");
+    for command in ["quantize tiny --dry-run", "plan tiny --gpu-memory 1GiB"] {
+        assert!(advises(&format!("{command} --bits 4")) && !advises(&format!("{command} --bits 8")), "{command}");
+    }
+    assert!(
+        advises("plan tiny --gpu-memory 1GiB --bits 2") && !advises("quantize tiny --dry-run --bits 4 --codec trellis")
+    );
+    user.refused("quantize tiny --bits 2", 2, "add --codec trellis");
+    user.refused("quantize tiny --bits 1.9 --codec trellis", 2, "--bits 2.00");
+    user.refused("quantize tiny --codec exl3", 2, "use gguf or trellis");
+    user.refused("quantize tiny --codec trellis --type q4_k", 2, "not a type of --codec trellis");
+
+    fs::write(user.path("qconv.toml"), "codec = 'Trellis'\nbits = 2").unwrap();
+    user.run("quantize tiny --type q4_k --dry-run");
+    let made = user.json(&format!("quantize tiny {QUICKLY}"));
+    assert!((1.98..=2.0).contains(&made["bits_per_weight"].as_f64().unwrap()), "{made}");
+    assert!(made["path"].as_str().unwrap().ends_with("tiny-2bit-trellis-fast"), "{made}");
+    user.run("publish --to ./release");
+    assert!(fs::read_to_string(user.path("release/README.md")).unwrap().contains("--codec trellis"));
+}
+
+#[test]
+#[ignore = "needs QCONV_PYTHON"]
+fn a_reader_written_from_the_manual_decodes_the_same_weights() {
+    let user = with_frozen();
+    user.run("export old --dequantize -o old.gguf");
+    print!("{}", finish(python(&user, "peers/numpy_trellis.py").args(["old", "old.gguf"]), 0)[0]);
+    finish(python(&user, "peers/numpy_reader.py").arg("old"), 0);
+}
+
+#[test]
+#[ignore = "needs NVRTC, QCONV_SHARED, QCONV_PYTHON and QCONV_LLAMA_CPP"]
+fn at_3_5_bits_both_models_give_their_chats_on_the_cpu_and_on_two_gpus() {
+    for name in ["tiny-dense", "tiny-moe"] {
+        let (user, chats) = with_shared(name);
+        let made =
+            user.json("quantize tiny -o small --codec trellis --bits 3.5 --calibration-tokens 4096 --eval-chunks 4");
+        let [ours, source] =
+            ["mtp_acceptance", "base_mtp_acceptance"].map(|field| made["quality"][field].as_f64().unwrap());
+        println!("{name}: {}", made["quality"]);
+        assert!(ours > source - 0.05, "{name}: {ours} against {source}");
+        let server = Server::start(&user, "small --draft 2");
+        print!("{}", finish(python(&user, "clients/openai_chats.py").args([&server.url, "--chats"]).arg(&chats), 0)[0]);
+        if name == "tiny-dense" {
+            copy_text(&user);
+            user.run("export tiny -o base.gguf --no-mtp");
+            user.run("export small --dequantize -o small.gguf");
+            record_base(&user, 2);
+            let ours = user.json("eval small --base tiny --text text/evaluation.txt --chunks 2");
+            check_against_llama_perplexity(&user, "small.gguf", &ours);
+        }
+        let user = user.on(emulated("86:256,70:256"));
+        let server = Server::start(&user, "small --device cuda:0,1 --context 1024 --draft 2 --image-tokens 0");
+        let chats = recorded_chats(&chats);
+        assert!(check_chats(&server, &chats[..if is_exhaustive() { chats.len() } else { 1 }]) > 0, "{name}");
+    }
+}
