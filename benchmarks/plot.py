@@ -14,7 +14,7 @@ from matplotlib.ticker import NullFormatter
 
 Row = dict[str, Any]
 
-COLOURS = {"llama.cpp": "#b5531c", "qconv": "#1c62b5"}
+COLOURS = {"llama.cpp": "#b5531c", "qconv gguf": "#1c62b5", "qconv trellis": "#1d8a4e"}
 TEXTS = {"prose": ("-", "o"), "code": ("--", "s")}
 
 
@@ -22,7 +22,7 @@ def print_table(rows: list[Row]) -> None:
     columns = ["Model", "Size of", "Calibration", "Effort", "Bytes", *(f"KLD, {text}" for text in TEXTS), "CPU seconds"]
     print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
     for row in rows:
-        theirs, ours = row["llama.cpp"], row["qconv"]
+        theirs, ours = row["llama.cpp"], row["qconv gguf"]
         cells = [row["model"], row["preset"], row["calibration"], row["effort"]]
         cells.append(f"{ours['bytes']:,} / {theirs['bytes']:,}")
         for text in TEXTS:
@@ -33,20 +33,31 @@ def print_table(rows: list[Row]) -> None:
         print("| " + " | ".join(cells) + " |")
 
 
+def print_codecs(rows: list[Row]) -> None:
+    columns = ["Model", "Size of", "Text", "Trellis", "GGUF types", "llama.cpp", "Over GGUF types", "Over llama.cpp"]
+    print("| " + " | ".join(columns) + " |\n" + "|---" * len(columns) + "|")
+    for row in rows:
+        for text in TEXTS:
+            klds = [row[tool]["kld"][text] for tool in reversed(COLOURS)]
+            cells = [row["model"], row["preset"], text, *(f"{kld:.4f}" for kld in klds)]
+            print("| " + " | ".join(cells + [f"**{klds[0] / other:.2f}**" for other in klds[1:]]) + " |")
+
+
 def draw(axes: Axes, model: str, rows: list[Row]) -> None:
-    rows = sorted(rows, key=lambda row: row["llama.cpp"]["bytes"])
+    rows = sorted(rows, key=lambda row: row["llama.cpp"]["tensor_bytes"])
     for tool, colour in COLOURS.items():
-        sizes = [row[tool]["bytes"] / 1e6 for row in rows]
+        if tool not in rows[0]:
+            continue
+        sizes = [row[tool]["tensor_bytes"] / 1e6 for row in rows]
         for text, (line, marker) in TEXTS.items():
             klds = [row[tool]["kld"][text] for row in rows]
             axes.plot(sizes, klds, linestyle=line, marker=marker, color=colour, label=f"{tool}, {text}")
     for row in rows:
         peer = row["llama.cpp"]
-        place = (peer["bytes"] / 1e6, max(peer["kld"].values()))
+        place = (peer["tensor_bytes"] / 1e6, max(peer["kld"].values()))
         axes.annotate(row["preset"], place, xytext=(0, 7), textcoords="offset points", ha="center", fontsize=8)
-    axes.set(title=model, xlabel="GGUF size (MB)", yscale="log")
-    axes.margins(y=0.12)
-    axes.set_xlim(0.97 * rows[0]["qconv"]["bytes"] / 1e6, 1.03 * rows[-1]["llama.cpp"]["bytes"] / 1e6)
+    axes.set(title=model, xlabel="Size of the tensors (MB)", yscale="log")
+    axes.margins(x=0.15, y=0.12)
     low, high = axes.get_ylim()
     ticks = [tick for power in range(-4, 1) for digit in (1, 2, 3, 5) if low <= (tick := digit * 10.0**power) <= high]
     axes.set_yticks(ticks, [f"{tick:g}" for tick in ticks])
@@ -56,7 +67,7 @@ def draw(axes: Axes, model: str, rows: list[Row]) -> None:
 
 def main() -> None:
     rows = [json.loads(line) for line in sys.stdin if line.startswith("{")]
-    print_table(rows)
+    (print_codecs if "qconv trellis" in rows[0] else print_table)(rows)
     comparable = [row for row in rows if row["effort"] == "normal"]
     models = list(dict.fromkeys(row["model"] for row in comparable))
     figure = Figure(figsize=(4.6 * len(models), 3.8), layout="constrained")

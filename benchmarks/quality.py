@@ -1,5 +1,7 @@
 """Quantizes one model with llama.cpp and with qconv at the same size, and lets llama-perplexity judge both.
 
+With --trellis, qconv also quantizes with that codec. llama.cpp cannot run that, so `qconv eval` then judges all three.
+
 Every finished step is kept under --work, so a second run only does what is missing. docs/benchmarks.md has the calls.
 """
 
@@ -52,9 +54,9 @@ def step(record: Path, *command: object) -> dict[str, Any]:
 
 
 def figure(output: str, label: str) -> float:
-    found = re.search(label + r":\s*(-?[0-9.]+)", output)
+    found = re.search(label + r":\s*(-?[0-9.]+(?:e-[0-9]+)?)", output)
     if found is None:
-        sys.exit(f"llama-perplexity printed no {label!r}:\n{output[-2000:]}")
+        sys.exit(f"the judge printed no {label!r}:\n{output[-2000:]}")
     return float(found.group(1))
 
 
@@ -74,36 +76,26 @@ class Comparison:
         return step(record, self.arguments.llama_cpp / f"llama-{tool}", *options)
 
     def judge(self, model: Path, steps: list[dict[str, Any]]) -> dict[str, Any]:
-        row: dict[str, Any] = {"bytes": model.stat().st_size, "tensor_bytes": tensor_bytes(model), "kld": {}}
-        row["cpu_seconds"] = round(sum(taken["cpu_seconds"] for taken in steps))
-        for text in self.arguments.text:
-            base = self.shared / f"{text.name}.kld"
-            options = [
-                "-c",
-                CHUNK_TOKENS,
-                "-b",
-                CHUNK_TOKENS,
-                "-t",
-                self.arguments.threads,
-                "--kl-divergence-base",
-                base,
-            ]
-            self.llama(
-                base.with_suffix(".json"),
-                "perplexity",
-                "-m",
-                self.bf16,
-                "-f",
-                text.path,
-                "--chunks",
-                text.chunks,
-                *options,
-            )
-            judged = self.llama(
-                model.with_suffix(f".{text.name}.json"), "perplexity", "-m", model, "--kl-divergence", *options
-            )
-            row["kld"][text.name] = figure(judged["output"], r"Mean\s+KLD")
-        return row
+        sizes = {"bytes": model.stat().st_size, "tensor_bytes": tensor_bytes(model)} if model.is_file() else {}
+        kld = self.qconv_kld if self.arguments.trellis else self.llama_kld
+        seconds = round(sum(taken["cpu_seconds"] for taken in steps))
+        return {**sizes, "kld": {text.name: kld(model, text) for text in self.arguments.text}, "cpu_seconds": seconds}
+
+    def qconv_kld(self, model: Path, text: Text) -> float:
+        arguments = self.arguments
+        options = ["--base", arguments.model, "--text", text.path, "--chunks", text.chunks]
+        options += ["--threads", arguments.threads, "--json"]
+        judged = step(model.with_suffix(f".{text.name}.eval.json"), arguments.qconv, "eval", model, *options)
+        return figure(judged["output"], '"kld"')
+
+    def llama_kld(self, model: Path, text: Text) -> float:
+        base = self.shared / f"{text.name}.kld"
+        options = ["-c", CHUNK_TOKENS, "-b", CHUNK_TOKENS, "-t", self.arguments.threads, "--kl-divergence-base", base]
+        recording = ["-m", self.bf16, "-f", text.path, "--chunks", text.chunks]
+        self.llama(base.with_suffix(".json"), "perplexity", *recording, *options)
+        record = model.with_suffix(f".{text.name}.json")
+        judged = self.llama(record, "perplexity", "-m", model, "--kl-divergence", *options)
+        return figure(judged["output"], r"Mean\s+KLD")
 
     def with_llama_cpp(self, preset: str) -> dict[str, Any]:
         arguments, imatrix, model = self.arguments, self.folder / "imatrix.gguf", self.folder / f"llama-{preset}.gguf"
@@ -119,19 +111,22 @@ class Comparison:
         ]
         return self.judge(model, steps)
 
-    def with_qconv(self, preset: str, peer: dict[str, Any]) -> dict[str, Any]:
+    def with_qconv(self, preset: str, peer: dict[str, Any], codec: str) -> dict[str, Any]:
         arguments = self.arguments
-        artifact = self.folder / f"qconv-{arguments.effort}-{preset}"
+        artifact = self.folder / f"qconv-{codec}-{arguments.effort}-{preset}"
         model = artifact.with_suffix(".gguf")
-        if preset.startswith(PURE):
+        if preset.startswith(PURE) and not arguments.trellis:
             target = ["--type", preset.removeprefix(PURE).lower(), "--set", "token_embd=q8_0"]
         else:
-            target = ["--size", peer["tensor_bytes"]]
+            target = ["--size", peer["tensor_bytes"], "--codec", codec]
         options = ["--calibration", arguments.calibration, "--calibration-tokens", arguments.chunks * CHUNK_TOKENS]
         options += ["--calibration-length", CHUNK_TOKENS, "--effort", arguments.effort, "--threads", arguments.threads]
-        options += ["--eval-chunks", arguments.eval_chunks]
+        options += ["--eval-chunks", arguments.eval_chunks, "--json"]
         quantize = [arguments.qconv, "quantize", arguments.model, "-o", artifact, "--force", *target, *options]
         quantized = step(artifact.with_suffix(".json"), *quantize)
+        if arguments.trellis:
+            size = int(figure(quantized["output"], '"language_bytes"'))
+            return {"tensor_bytes": size, **self.judge(artifact, [quantized])}
         step(artifact.with_suffix(".export.json"), arguments.qconv, "export", artifact, "-o", model, "--force")
         return self.judge(model, [quantized])
 
@@ -144,6 +139,7 @@ def main() -> None:
     parser.add_argument("--llama-cpp", type=Path, required=True, help="the folder of llama.cpp's binaries")
     parser.add_argument("--converter", type=Path, required=True, help="llama.cpp's convert_hf_to_gguf.py")
     parser.add_argument("--qconv", type=Path, help="without it, only llama.cpp runs")
+    parser.add_argument("--trellis", action="store_true", help="compare both codecs; needs --qconv")
     parser.add_argument("--effort", default="normal")
     parser.add_argument("--eval-chunks", type=int, default=8, help="of qconv's own closing evaluation")
     parser.add_argument("--calibration", type=Path, required=True)
@@ -156,8 +152,9 @@ def main() -> None:
     for preset in arguments.presets:
         row = {"model": arguments.name, "calibration": arguments.calibration.stem, "preset": preset}
         peer = comparison.with_llama_cpp(preset)
-        ours = {"effort": arguments.effort, "qconv": comparison.with_qconv(preset, peer)} if arguments.qconv else {}
-        print(json.dumps({**row, "llama.cpp": peer, **ours}), flush=True)
+        codecs = ["gguf", "trellis"] if arguments.trellis else ["gguf"] if arguments.qconv else []
+        ours = {f"qconv {codec}": comparison.with_qconv(preset, peer, codec) for codec in codecs}
+        print(json.dumps({**row, "effort": arguments.effort, "llama.cpp": peer, **ours}), flush=True)
 
 
 if __name__ == "__main__":

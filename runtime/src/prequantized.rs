@@ -40,10 +40,12 @@ fn with_command(error: anyhow::Error, folder: &Path, missing_bytes: u64) -> anyh
     let on_card = fs::read_to_string(folder.join(CARD_FILE)).ok().and_then(|card| base_model_of(&card));
     let base = on_card.or_else(|| config.get("_name_or_path")?.as_str()?.parse().ok());
     let weights = safetensors_bytes(folder).unwrap_or(0).saturating_add(missing_bytes);
-    let target = match weights.saturating_sub(tower_bytes(config)) {
+    let is_exl3 = config.get("quantization_config").is_some_and(|fields| fields["quant_method"] == "exl3");
+    let mut target = match weights.saturating_sub(tower_bytes(config)) {
         0 => String::new(),
         bytes => format!(" --size {}", size(bytes).replace(' ', "")),
     };
+    target += if is_exl3 { " --codec trellis" } else { "" };
     let hint = match base {
         Some(base) => format!("it was made from {base}; for a model of its size, run `qconv quantize {base}{target}`"),
         None => format!("for a model of its size, run `qconv quantize BASE{target}`, where BASE is its bf16 original"),
