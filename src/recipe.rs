@@ -161,13 +161,14 @@ impl RecipeFile {
     /// Fills in what the command line left out. Its `--set` rules come after the file's, and so win.
     pub fn complete(self, arguments: &mut Quantize) -> Result<()> {
         let mut taken = self.complete_text(&mut arguments.text);
+        // A --type on the command line overrules the file's codec too.
+        if arguments.dtype.is_none() {
+            taken.push(fill("codec", &mut arguments.codec, self.codec.as_ref().map(|&Parsed(codec)| codec)));
+        }
         if arguments.bits.is_none() && arguments.size.is_none() && arguments.dtype.is_none() && !arguments.fit {
             taken.push(fill("bits", &mut arguments.bits, self.bits));
             taken.push(fill("size", &mut arguments.size, self.size_in_bytes()?));
             taken.push(fill("type", &mut arguments.dtype, self.dtype.map(|Parsed(TypeName(dtype))| dtype)));
-        }
-        if arguments.dtype.is_none() {
-            taken.push(fill("codec", &mut arguments.codec, self.codec.map(|Parsed(codec)| codec)));
         }
         if let Some(rules) = self.set {
             arguments.set.splice(..0, rules.into_iter().map(|rule| rule.0));

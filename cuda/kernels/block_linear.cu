@@ -103,7 +103,7 @@ struct BlockSlice {
 };
 
 #ifndef MATVEC_BLOCKS
-#define MATVEC_BLOCKS (IS_LEAN && HIGH_BITS == 0 ? 3 : 2)
+#define MATVEC_BLOCKS (IS_LEAN && HIGH_BITS == 0 && !(IS_TRELLIS && __CUDA_ARCH__ == 1000) ? 3 : 2)
 #endif
 #ifndef SKINNY_FROM
 #define SKINNY_FROM 2

@@ -12,7 +12,7 @@ DEVICE u32 subset_of(u32 latest) {
     return __popc(latest & taps(0)) & 1 | (__popc(latest & taps(1)) & 1) << 1 | (__popc(latest & taps(2)) & 1) << 2;
 }
 
-DEVICE float scale_of(u32 byte) { return __uint_as_float(byte << 20) * 6.338253001141147e29f; }
+DEVICE float scale_of(u32 byte) { return __uint_as_float(byte << 20) * 0x1p99f; }
 
 DEVICE u32 scale_byte(float scale) {
     int byte = (int)((__float_as_uint(scale) + (1 << 19)) >> 20) - (99 << 3);

@@ -94,7 +94,8 @@ KERNEL(32) round_tiles(RoundTiles a) {
     u32 lane = lane_index(), start = (a.first_block + blockIdx.y) * ROTATED_LEN, len = min(ROTATED_LEN, a.columns - start);
     u32 first = a.originals ? a.originals[start] : start, row_bytes = stored_bytes(a.columns, a.bits);
     u64 top = a.first_row + blockIdx.x * TILE_ROWS, stride = a.originals ? a.columns : ROTATED_LEN;
-    const float *weights = a.weights + top * a.columns + start, *shares = a.shares + start * (stride + (a.originals != nullptr));
+    // A whole triangle has this block's shares on its diagonal.
+    const float *weights = a.weights + top * a.columns + start, *shares = a.shares + start * stride + (a.originals ? start : 0);
     u8* bytes = a.bytes + top * row_bytes;
 #pragma unroll 1
     for (u32 at = lane; at < TILE_ROWS * len; at += 32) {

@@ -42,7 +42,7 @@ struct TrellisUnit {
         begin(*(const u32*)(block + low_offset(unit, row_above(row), 0)));
     }
 
-    // From what a thread has fetched. Half a warp has the panel's rows.
+    // From what a thread has fetched. The block is a panel's rows wide, so half a warp has them.
     DEVICE TrellisUnit(const u32* low, const u32* high) {
 #pragma unroll
         for (int at = 0; at < CODE_BITS; at++) words[at] = at < LOW_BITS ? low[at] : high[at - LOW_BITS];

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use qconv_kernels::{DType, WeightShape};
+use qconv_kernels::{DType, WeightShape, trellis};
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
@@ -109,10 +109,10 @@ impl TensorSpec {
         self.rows() * dtype.row_bytes(self.columns())
     }
 
-    /// The rows in ranges of about four million values, for going through a tensor in bounded memory.
+    /// The rows in ranges of about four million values and of whole tiles, for going through a tensor in bounded memory.
     pub fn slabs(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let rows = self.rows();
-        let step = (1usize << 22).div_ceil(self.columns());
+        let step = (1usize << 22).div_ceil(self.columns()).next_multiple_of(trellis::TILE_ROWS);
         (0..rows).step_by(step).map(move |start| start..rows.min(start + step))
     }
 

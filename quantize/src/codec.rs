@@ -1,10 +1,11 @@
 //! The families of types that allocation chooses from.
 
 use qconv_error::{Error, invalid};
-use qconv_format::{Architecture, Section, TensorSpec};
+use qconv_format::{Architecture, TensorSpec};
 use qconv_kernels::DType;
+use qconv_model::plan::Sizes;
 
-/// Up to this many bits per weight, the trellis types were measured to do clearly better.
+/// In bits per weight. Above it, the widest trellis type is soon too narrow for the sensitive matrices.
 const TRELLIS_WINS_UP_TO: f64 = 5.5;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, strum::Display, strum::EnumString)]
@@ -33,30 +34,18 @@ impl Codec {
         DType::ALL.into_iter().filter(move |&dtype| dtype.is_candidate() && belongs(dtype) && spec.fits(dtype))
     }
 
-    /// The bits per weight of a file that takes at most so many on a GPU, which pads a trellis type's blocks.
-    pub fn stored_bits(self, architecture: &Architecture, bits_on_gpu: f64) -> f64 {
-        if self == Self::Gguf {
-            return bits_on_gpu;
-        }
-        let smallest = DType::Trellis2;
-        let block_len = smallest.block_len();
-        let filled = |spec: TensorSpec| spec.columns() as f64 / spec.columns().next_multiple_of(block_len) as f64;
-        let least_filled = matrices(architecture).filter(|spec| spec.fits(smallest)).map(filled).fold(1.0, f64::min);
-        let scales = 8.0 * (smallest.padded_block_bytes() - smallest.block_bytes()) as f64 / block_len as f64;
-        (100.0 * (bits_on_gpu * least_filled - scales)).floor() / 100.0
+    /// What the planner takes for a model of so many bits per weight.
+    pub fn sizes(self) -> fn(f64) -> Sizes<'static> {
+        if self == Self::Trellis { Sizes::TrellisBits } else { Sizes::Bits }
     }
 }
 
-fn matrices(architecture: &Architecture) -> impl Iterator<Item = TensorSpec> {
-    architecture.tensors().into_iter().filter(|spec| spec.section != Section::Vision && spec.role.is_quantizable())
-}
-
 /// What to tell someone who is about to make this model at this size in GGUF's types.
-pub fn trellis_advice(architecture: &Architecture, bits: f64) -> Option<&'static str> {
-    let fitting: usize =
-        matrices(architecture).filter(|spec| spec.fits(DType::Trellis4)).map(|spec| spec.elements()).sum();
-    let all: usize = matrices(architecture).map(|spec| spec.elements()).sum();
-    (bits <= TRELLIS_WINS_UP_TO && 2 * fitting > all).then_some(
-        "at this size, `quantize --codec trellis` gives a clearly better model, but one that only qconv can run",
-    )
+pub fn trellis_advice(architecture: &Architecture, bits: f64) -> Option<String> {
+    let matrices = architecture.tensors().into_iter().filter(|spec| spec.role.is_quantizable());
+    let fitting: usize = matrices.clone().filter(|spec| spec.fits(DType::Trellis4)).map(|spec| spec.elements()).sum();
+    let all: usize = matrices.map(|spec| spec.elements()).sum();
+    (bits <= TRELLIS_WINS_UP_TO && 2 * fitting > all).then(|| {
+        format!("at {bits:.2} bits per weight, `quantize --codec trellis` makes a clearly better model, which only qconv runs")
+    })
 }

@@ -44,6 +44,12 @@ impl Recipe {
             && !(has_text || imatrix.is_some() || *effort == Effort::Max)
     }
 
+    /// Whether any matrix may get a trellis type.
+    pub fn has_trellis(&self) -> bool {
+        let is_the_type = matches!(self.target, Target::Type(dtype) if dtype.is_trellis());
+        self.codec == Codec::Trellis || is_the_type || self.set.iter().any(|rule| rule.dtype.is_trellis())
+    }
+
     /// Adds the options to a source's provenance, with those that say what the job is `calibrated` on.
     pub(crate) fn record(&self, source: &Provenance, calibrated: &[(&'static str, Value)]) -> Provenance {
         let target = match self.target {
@@ -54,7 +60,8 @@ impl Recipe {
         };
         let set = ("set", self.set.iter().map(ToString::to_string).collect());
         let effort = ("effort", json!(self.effort.to_string()));
-        let codec = ("codec", json!((self.codec != Codec::default()).then(|| self.codec.to_string())));
+        let has_codec = self.codec != Codec::default() && !matches!(self.target, Target::Type(_));
+        let codec = ("codec", json!(has_codec.then(|| self.codec.to_string())));
         let options =
             [&[target, codec, set, effort], calibrated, &[("evaluation_chunks", json!(self.evaluation_chunks))]]
                 .concat();

@@ -117,6 +117,12 @@ impl Recipe {
 pub(crate) fn check_source(source: &dyn TensorSource, must_be_exact: impl Fn(Section) -> bool) -> Result<()> {
     let specs = source.architecture().tensors();
     match specs.iter().find(|spec| must_be_exact(spec.section) && source.dtype(spec).is_quantized()) {
+        Some(spec) if spec.section == Section::Mtp => bail!(
+            "the MTP head is already quantized: `{}` is {}",
+            spec.name,
+            source.dtype(spec),
+            hint = "give --mtp-from the checkpoint that the head was made from"
+        ),
         Some(spec) => bail!(
             "the source is already quantized: `{}` is {}",
             spec.name,

@@ -46,6 +46,10 @@ pub fn parse_type(text: &str) -> Result<DType, Error> {
         Err(_) => invalid!("`{text}` is no type of qconv's"),
     };
     Err(cause.with_hint(match preset.or_else(mix) {
+        _ if name.starts_with("trellis") => {
+            "the trellis types are trellis1 to trellis6, and `--codec trellis --bits 3.5` chooses a mix of them".into()
+        }
+        _ if name.starts_with("iq2_x") => "`--codec trellis --bits 2.4` gives about that size".into(),
         Some((dtype, Some(bits))) => {
             format!("--bits {bits} chooses a mix of about that size, and the nearest single type is {dtype}")
         }

@@ -26,7 +26,7 @@ pub struct PlannedModel {
     pub bits: Option<f64>,
     pub plan: MemoryPlan,
     /// On the codec, for a model that is yet to be quantized.
-    pub advice: Option<&'static str>,
+    pub advice: Option<String>,
 }
 
 pub struct ModelOutline {
@@ -58,26 +58,26 @@ pub fn outline(location: &Location, companions: &Companions, observer: &dyn Obse
 pub fn plan(
     location: &Location,
     bits: Option<f64>,
+    codec: Option<Codec>,
     options: &ModelOptions,
     observer: &dyn Observer,
 ) -> Result<PlannedModel> {
     let ModelOutline { tensors, has_final_types, .. } = outline(location, &options.companions, observer)?;
     let architecture = options.architecture(tensors.architecture());
-    let least = *possible_bits(&*tensors, Codec::Trellis, &[])?.start();
-    let least_in_gguf = *possible_bits(&*tensors, Codec::Gguf, &[])?.start();
+    let least_with = |codec| possible_bits(&*tensors, codec, &[]).map(|bits| *bits.start());
+    let least = least_with(codec.unwrap_or_default())?;
     if let Some(bits) = bits.filter(|&bits| bits < least) {
+        let other = if bits >= least_with(Codec::Trellis)? { ", or add --codec trellis" } else { "" };
         bail!(invalid!(
             "--bits {bits} is below the smallest size that this model can have",
-            hint = "ask for at least --bits {least}"
+            hint = "ask for at least --bits {least}{other}"
         ));
     }
-    let bits = bits.or((!has_final_types).then(|| default_bits(&architecture).max(least_in_gguf)));
-    let advice = bits.and_then(|bits| match bits < least_in_gguf {
-        true => Some("only `quantize --codec trellis` makes this model so small"),
-        false => trellis_advice(&architecture, bits),
-    });
+    let bits = bits.or((!has_final_types || codec.is_some()).then(|| default_bits(&architecture).max(least)));
+    let codec = codec.unwrap_or_default();
+    let advice = bits.filter(|_| codec == Codec::Gguf).and_then(|bits| trellis_advice(&architecture, bits));
     options.engine_config(tensors.architecture())?;
-    let sizes = bits.map_or(Sizes::Stored(&*tensors), Sizes::Bits);
+    let sizes = bits.map_or(Sizes::Stored(&*tensors), |bits| codec.sizes()(bits));
     let plan = plan::plan(&architecture, sizes, &gpus_to_plan_for(options, observer)?, &options.needs(&architecture))?;
     Ok(PlannedModel { architecture, bits, plan, advice })
 }
@@ -92,10 +92,9 @@ pub fn fitting_bits(
     let architecture = &options.architecture(source.architecture());
     let gpus = gpus_to_plan_for(options, observer)?;
     let (least, most) = possible_bits(source, *codec, set)?.into_inner();
+    let least_in_trellis = *possible_bits(source, Codec::Trellis, set)?.start();
     options.engine_config(source.architecture())?;
-    match plan::largest_fit(architecture, &gpus, &options.needs(architecture))?
-        .map(|bits| codec.stored_bits(architecture, bits))
-    {
+    match plan::largest_fit(architecture, codec.sizes(), &gpus, &options.needs(architecture))? {
         Some(bits) if bits >= least => Ok(bits.min(most)),
         fitting => bail!(
             "no size of this model fits in {}: the smallest{} has {least} bits per weight, and there is room for {}",
@@ -104,7 +103,7 @@ pub fn fitting_bits(
             fitting.map_or("less than 1".into(), |bits| bits.to_string()),
             hint = format!(
                 "{}lower --context or --parallel, or leave out --fit and let the CPU take a part",
-                if *codec == Codec::Gguf { "try --codec trellis, " } else { "" }
+                if *codec == Codec::Gguf && fitting >= Some(least_in_trellis) { "try --codec trellis, " } else { "" }
             )
         ),
     }

@@ -45,6 +45,11 @@ pub fn assemble(
 
     let mut companions = Vec::new();
     if options.gguf {
+        ensure!(
+            manifest.tensors.iter().all(|tensor| !tensor.dtype.is_trellis()),
+            "this model cannot be published as GGUF, which has no trellis-coded types",
+            hint = "leave out --gguf"
+        );
         let name = repo.or(base_model.as_ref()).map_or("model", RepoId::name);
         let path = scratch.join(format!("{}.gguf", if name.starts_with('_') { "model" } else { name }));
         let name = provenance.repository.clone();

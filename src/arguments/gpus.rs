@@ -6,6 +6,7 @@ use clap::Args;
 use clap::builder::{RangedU64ValueParser, TypedValueParser};
 use qconv_kernels::KvType;
 use qconv_model::plan::Split;
+use qconv_quantize::Codec;
 use qconv_runtime::{Hardware, ModelOptions, Shape};
 use qconv_serve::engine::Draft;
 
@@ -106,6 +107,9 @@ pub struct Plan {
     /// Bits per weight [default: an artifact's or a GGUF file's own types, or else what `quantize` would take]
     #[arg(long, value_parser = between(0.0, 32.0))]
     pub bits: Option<f64>,
+    /// Plan for the model that `quantize` would make with this codec: gguf or trellis
+    #[arg(long)]
+    pub codec: Option<Codec>,
 }
 
 #[derive(Args)]

@@ -195,7 +195,7 @@ fn print_estimate(
     download_bytes: u64,
 ) -> Result<()> {
     estimate.warnings.iter().for_each(warn);
-    if job.recipe.codec == Codec::Gguf && !matches!(job.recipe.target, Target::Type(dtype) if dtype.is_trellis()) {
+    if !job.recipe.has_trellis() {
         trellis_advice(job.source.architecture(), estimate.bits_per_weight).into_iter().for_each(note);
     }
     let mut fields = serde_json::to_value(estimate)?;

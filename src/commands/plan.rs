@@ -12,11 +12,12 @@ use crate::{arguments, settings};
 
 pub(super) fn plan(
     common: &Common,
-    arguments::Plan { source, companions, bits, server }: arguments::Plan,
+    arguments::Plan { source, companions, bits, codec, server }: arguments::Plan,
 ) -> Result<()> {
     let location = settings::model(source.as_deref())?;
     let options = ModelOptions { companions: companions.read(), ..server.options(&common.hardware) };
-    let PlannedModel { architecture, bits, plan, advice } = qconv_runtime::plan(&location, bits, &options, common)?;
+    let PlannedModel { architecture, bits, plan, advice } =
+        qconv_runtime::plan(&location, bits, codec, &options, common)?;
     advice.into_iter().for_each(note);
     let assumption = bits.map(|bits| format!("at {bits} bits per weight, ")).unwrap_or_default();
     common.print(&plan, assumption + &table(&architecture, &plan))

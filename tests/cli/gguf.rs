@@ -178,7 +178,8 @@ fn another_quantizers_folder_gets_the_command_for_its_size() {
         user.edit("tiny/config.json", |bytes| drop(bytes.splice(..0, "\u{feff}".bytes())));
         let [_, logged] = finish(&mut user.qconv(&format!("{command} tiny")), 1);
         let size = logged.split_once("`qconv quantize test/base --size ").unwrap_or_else(|| panic!("{logged}")).1;
-        let mebibytes: f64 = size.split_once("MiB`").unwrap().0.parse().unwrap();
+        let mebibytes: f64 = size.split_once("MiB").unwrap().0.parse().unwrap();
+        assert_eq!(size.contains("--codec trellis"), method == "exl3", "{logged}");
         assert!(logged.contains(method) && (mebibytes * 1048576.0 / language_bytes - 1.0).abs() < 0.02, "{logged}");
     }
 }

@@ -39,10 +39,10 @@ fn the_codec_comes_from_a_flag_or_a_recipe_and_is_advised_where_it_wins() {
     for command in ["quantize tiny --dry-run", "plan tiny --gpu-memory 1GiB"] {
         assert!(advises(&format!("{command} --bits 4")) && !advises(&format!("{command} --bits 8")), "{command}");
     }
-    assert!(
-        advises("plan tiny --gpu-memory 1GiB --bits 2") && !advises("quantize tiny --dry-run --bits 4 --codec trellis")
-    );
-    user.refused("quantize tiny --bits 2", 2, "add --codec trellis");
+    for command in ["quantize tiny --dry-run", "plan tiny --gpu-memory 1GiB"] {
+        assert!(!advises(&format!("{command} --bits 2 --codec trellis")), "{command}");
+        user.refused(&format!("{command} --bits 2"), 2, "add --codec trellis");
+    }
     user.refused("quantize tiny --bits 1.9 --codec trellis", 2, "--bits 2.00");
     user.refused("quantize tiny --codec exl3", 2, "use gguf or trellis");
     user.refused("quantize tiny --codec trellis --type q4_k", 2, "not a type of --codec trellis");
@@ -53,7 +53,18 @@ fn the_codec_comes_from_a_flag_or_a_recipe_and_is_advised_where_it_wins() {
     assert!((1.98..=2.0).contains(&made["bits_per_weight"].as_f64().unwrap()), "{made}");
     assert!(made["path"].as_str().unwrap().ends_with("tiny-2bit-trellis-fast"), "{made}");
     user.run("publish --to ./release");
-    assert!(fs::read_to_string(user.path("release/README.md")).unwrap().contains("--codec trellis"));
+    let card = fs::read_to_string(user.path("release/README.md")).unwrap();
+    assert!(card.contains("--codec trellis") && card.contains("only qconv runs"), "{card}");
+}
+
+#[test]
+fn a_plan_allows_for_the_padding_of_short_blocks() {
+    let user = with_frozen();
+    let weights = |options: &str| {
+        user.json(&format!("plan old --gpu-memory 1GiB {options}"))["devices"][0]["weights"].as_f64().unwrap()
+    };
+    // Its rows of 320, 128 and 64 weights take 512, 256 and 256.
+    assert!((1.6..2.0).contains(&(weights("--bits 4 --codec trellis") / weights("--bits 4 --codec gguf"))));
 }
 
 #[test]

@@ -122,11 +122,17 @@ pub(crate) fn refuse_trellis(source: &dyn TensorSource, architecture: &Architect
     let Some(spec) = architecture.tensors().into_iter().find(|spec| source.dtype(spec).is_trellis()) else {
         return Ok(());
     };
+    let hint = match spec.section {
+        Section::Mtp => "`qconv export --no-mtp` leaves its MTP head out, and --dequantize writes the model in bf16",
+        _ => {
+            "`qconv export` with --dequantize writes it in bf16; a small export needs a model made without trellis types"
+        }
+    };
     bail!(
         "this model cannot be exported to {format}, which has no trellis-coded types: `{}` is {}",
         spec.name,
         source.dtype(&spec),
-        hint = "`qconv export --dequantize` writes it in bf16; for a small file, quantize its source with --codec gguf"
+        hint = hint
     )
 }
 

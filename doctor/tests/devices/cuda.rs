@@ -1,11 +1,13 @@
 use std::collections::BTreeSet;
 
 use qconv_cuda::{Cuda, Program};
-use qconv_doctor::{COPY, checks};
+use qconv_doctor::{COPY, Check, checks};
 use qconv_kernels::{DType, Inference};
 use qconv_test_gpus::{compiler, emulated, is_exhaustive};
 
 use crate::speeds;
+
+const CHECKED: [u32; 5] = [60, 70, 75, 86, 120];
 
 /// `QCONV_CHECKS` narrows a test to the checks or programs whose names hold that text.
 fn wanted() -> String {
@@ -13,11 +15,18 @@ fn wanted() -> String {
 }
 
 /// Types share their kernels and differ in their decoders. Compiling each for every generation would take many minutes.
-/// So beside sm_120, the rarer ones run as two of these generations, and those that qconv only reads as one.
+/// So the rarer ones run as one of these generations, or as two if qconv rounds to their grid.
 pub fn is_tried(dtype: DType, capability: u32) -> bool {
-    let period = if dtype.can_be_made() { 2 } else { 4 };
-    let turn = [60, 70, 75, 86].iter().position(|&other| other == capability);
-    is_common(dtype) || is_exhaustive() || turn.is_none_or(|turn| turn % period == dtype as usize % period)
+    let turns = if dtype.can_be_made() && !dtype.is_trellis() { 2 } else { 1 };
+    let place = CHECKED.iter().position(|&other| other == capability);
+    // Consecutive rates of the trellis take consecutive generations, and a type's two are far apart.
+    let first = dtype.trellis().map_or(dtype as usize, |code| code.bits + 4);
+    let is_its_turn = |place| (0..turns).any(|turn| (first + 2 * turn) % CHECKED.len() == place);
+    is_common(dtype) || is_exhaustive() || place.is_none_or(is_its_turn)
+}
+
+fn type_of(check: &Check) -> Option<DType> {
+    check.name.trim_start_matches("solver rounding to ").split([':', ' ']).next()?.parse().ok()
 }
 
 fn is_common(dtype: DType) -> bool {
@@ -26,7 +35,7 @@ fn is_common(dtype: DType) -> bool {
 
 fn pass_every_check(gpus: Vec<Cuda>) {
     for check in checks(&gpus[0]).iter().filter(|check| check.name.contains(&wanted())) {
-        let dtype = check.name.trim_start_matches("solver rounding to ").split([':', ' ']).next().unwrap().parse().ok();
+        let dtype = type_of(check);
         for gpu in gpus.iter().filter(|gpu| dtype.is_none_or(|dtype| is_tried(dtype, gpu.info().capability))) {
             let verdict = check.run(gpu);
             println!("{} on {}: {:?}", check.name, gpu.name(), verdict.error);
@@ -56,12 +65,17 @@ fn the_checks_run_every_kernel_and_pass_inside_graphs() {
         let gpu = &gpus[0];
         gpu.reserve(192 << 20).unwrap();
         gpu.always_use_graphs();
-        for check in checks(gpu).iter().filter(|check| check.name.contains(&wanted())) {
+        let is_due = |check: &&Check| type_of(check).is_none_or(|dtype| is_tried(dtype, 120));
+        for check in checks(gpu).iter().filter(|check| check.name.contains(&wanted())).filter(is_due) {
             assert_eq!(check.run(gpu).failure, None, "{}", check.name);
         }
         let used: BTreeSet<_> =
             gpu.used_kernels().iter().map(|kernel| format!("{}: {}", kernel.program, kernel.name)).collect();
-        let unused = Program::usual().into_iter().flat_map(|program| {
+        let is_due = |program: &Program| match *program {
+            Program::Linear(dtype) | Program::Rounding(dtype) => is_tried(dtype, 120),
+            _ => true,
+        };
+        let unused = Program::usual().into_iter().filter(is_due).flat_map(|program| {
             let compiled = compiler().get(program, gpu.info().capability).unwrap();
             Vec::from_iter(compiled.kernels().map(|name| format!("{program}: {name}")))
         });
@@ -77,7 +91,7 @@ fn the_checks_run_every_kernel_and_pass_inside_graphs() {
 fn every_kernel_assembles_for_every_generation_without_spills() {
     let compiler = compiler();
     let mut spills = Vec::new();
-    let checked = [60, 70, 75, 86, 120];
+    let checked = CHECKED;
     let relatives = [61, 80, 89, 90, 100];
     for (index, program) in
         Program::usual().into_iter().enumerate().filter(|(_, it)| it.to_string().contains(&wanted()))

@@ -106,6 +106,10 @@ impl ModelCard<'_> {
         let key = if self.signer.is_some() { " --key public.pem" } else { "" };
         let mut text = format!("## Use\n\n{}", block(&format!("qconv serve {model}{key}")));
         text += "\nqconv checks every file before it loads the model. `sha256sum -c SHA256SUMS` checks a full copy.\n";
+        if self.manifest.tensors.iter().any(|tensor| tensor.dtype.is_trellis()) {
+            text += "\nIts weights are trellis-coded, which only qconv runs: llama.cpp and vLLM cannot load them. \
+                     `qconv export --dequantize` writes them in `bf16`.\n";
+        }
         if let Some(signer) = &self.signer {
             text += &format!(
                 "\n`model.sig` is an OpenSSF Model Signing signature, which `model_signing verify key` checks too. Get \

@@ -19,6 +19,9 @@ const DRAFT_BACKLOG: usize = 65;
 /// Of every allocation on a GPU.
 const ALIGNMENT: usize = 256;
 
+/// The trellis types differ only in the bytes of a block.
+const ANY_TRELLIS: DType = DType::Trellis4;
+
 /// How large the matrices are.
 #[derive(Clone, Copy)]
 pub enum Sizes<'a> {
@@ -26,6 +29,8 @@ pub enum Sizes<'a> {
     Stored(&'a dyn TensorSource),
     /// All at this many bits per weight.
     Bits(f64),
+    /// The same in the trellis types, whose blocks a GPU pads.
+    TrellisBits(f64),
 }
 
 /// What one device holds, in bytes.
@@ -92,10 +97,15 @@ impl<'a> Estimator<'a> {
         let bytes = match self.sizes {
             _ if spec.role.is_always_f32() || spec.role == Role::DeltaConv => 4 * shape.rows * shape.columns,
             Sizes::Stored(source) => shape.padded_bytes(source.dtype(spec)),
-            Sizes::Bits(bits) if spec.role.is_quantizable() => {
+            Sizes::TrellisBits(bits) if spec.role.is_quantizable() && spec.fits(ANY_TRELLIS) => {
+                let [padded, stored] = [ANY_TRELLIS.padded_block_bytes(), ANY_TRELLIS.block_bytes()];
+                let block_bytes = bits * ANY_TRELLIS.block_len() as f64 / 8.0 + (padded - stored) as f64;
+                ((shape.padded_bytes(ANY_TRELLIS) / padded) as f64 * block_bytes) as usize
+            }
+            Sizes::Bits(bits) | Sizes::TrellisBits(bits) if spec.role.is_quantizable() => {
                 (shape.padded_bytes(DType::Bf16) as f64 * bits / 16.0) as usize
             }
-            Sizes::Bits(_) => shape.padded_bytes(DType::Bf16),
+            Sizes::Bits(_) | Sizes::TrellisBits(_) => shape.padded_bytes(DType::Bf16),
         };
         bytes.next_multiple_of(ALIGNMENT)
     }
@@ -108,7 +118,10 @@ impl<'a> Estimator<'a> {
     pub(super) fn block_len(&self, layer: usize, role: Role) -> usize {
         let of = |spec: &TensorSpec| match self.sizes {
             Sizes::Stored(source) => source.dtype(spec).block_len(),
-            Sizes::Bits(_) => [256, 32].into_iter().find(|len| spec.columns().is_multiple_of(*len)).unwrap_or(1),
+            Sizes::TrellisBits(_) if spec.fits(ANY_TRELLIS) => ANY_TRELLIS.block_len(),
+            Sizes::Bits(_) | Sizes::TrellisBits(_) => {
+                [256, 32].into_iter().find(|len| spec.columns().is_multiple_of(*len)).unwrap_or(1)
+            }
         };
         self.layers[layer].iter().find(|spec| spec.role == role).map_or(1, of)
     }

@@ -122,11 +122,17 @@ pub fn plan(architecture: &Architecture, sizes: Sizes, gpus: &[Gpu], needs: &Ser
 }
 
 /// The most bits per weight with which a model stays wholly on the GPUs, or `None` if not even 1 does.
-pub fn largest_fit(architecture: &Architecture, gpus: &[Gpu], needs: &ServingNeeds) -> Result<Option<f64>> {
+/// `sizes` is a variant that takes bits.
+pub fn largest_fit(
+    architecture: &Architecture,
+    sizes: fn(f64) -> Sizes<'static>,
+    gpus: &[Gpu],
+    needs: &ServingNeeds,
+) -> Result<Option<f64>> {
     let context = needs.context.unwrap_or(USEFUL_CONTEXT.min(architecture.context_length));
-    Planner::new(architecture, Sizes::Bits(16.0), gpus, needs)?;
+    Planner::new(architecture, sizes(16.0), gpus, needs)?;
     let fits = |hundredths: usize| {
-        let sizes = Sizes::Bits(hundredths as f64 / 100.0 * (1.0 + FIT_SLACK));
+        let sizes = sizes(hundredths as f64 / 100.0 * (1.0 + FIT_SLACK));
         Planner::new(architecture, sizes, gpus, needs).is_ok_and(|planner| planner.fits(0, planner.pools(context)))
     };
     Ok(fits(100).then(|| last_that(100, 1600, fits) as f64 / 100.0))

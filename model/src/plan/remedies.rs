@@ -3,11 +3,14 @@
 use qconv_error::{Error, error};
 use qconv_kernels::KvType;
 
-use super::{Planner, ServingNeeds, Split, largest_fit, last_that};
+use super::{Planner, ServingNeeds, Sizes, Split, largest_fit, last_that};
 
 const CONTEXT_STEP: usize = 256;
-/// About the smallest size that a model can be given.
-const LEAST_BITS: f64 = 2.75;
+
+/// A way to make a model that fits: its flags, its sizes, and about the fewest bits that it can give.
+type Fitting = (&'static str, fn(f64) -> Sizes<'static>, f64);
+
+const FITTINGS: [Fitting; 2] = [("--fit", Sizes::Bits, 2.75), ("--fit --codec trellis", Sizes::TrellisBits, 2.0)];
 
 type Change = (&'static str, fn(&mut ServingNeeds));
 
@@ -67,10 +70,12 @@ impl Planner<'_> {
             (has_flag("--context") && context > CONTEXT_STEP && fits(1))
                 .then(|| CONTEXT_STEP * last_that(1, context / CONTEXT_STEP, fits))
         };
-        let bits_that_fit = |changes: &[Change], context: Option<usize>| {
-            let bits =
-                largest_fit(estimator.architecture, estimator.gpus, &ServingNeeds { context, ..changed(changes) });
-            bits.ok().flatten().filter(|&bits| bits >= LEAST_BITS)
+        let bits_that_fit = |(_, sizes, least): Fitting, changes: &[Change], context: Option<usize>| {
+            let needs = ServingNeeds { context, ..changed(changes) };
+            largest_fit(estimator.architecture, sizes, estimator.gpus, &needs)
+                .ok()
+                .flatten()
+                .filter(|&bits| bits >= least)
         };
 
         let mut options = Vec::from_iter(shorter(&[]).map(|context| format!("--context {context}")));
@@ -81,11 +86,18 @@ impl Planner<'_> {
         } else if let Some(context) = shorter(&all).filter(|_| options.is_empty()) {
             options.push(flags(&fewest(&all, |some| reaches(some, context)), Some(context)));
         }
-        if let Some(bits) = bits_that_fit(&[], self.needs.context) {
-            options.push(format!("a model made with `qconv quantize --fit` ({bits} bits)"));
-        } else if options.is_empty() && bits_that_fit(&all, Some(context)).is_some() {
-            let needed = fewest(&all, |some| bits_that_fit(some, Some(context)).is_some());
-            options.push(format!("a model made with `qconv quantize --fit {}`", flags(&needed, Some(context))));
+        let as_asked = |fitting: Fitting| {
+            let bits = bits_that_fit(fitting, &[], self.needs.context)?;
+            Some(format!("a model made with `qconv quantize {}` ({bits} bits)", fitting.0))
+        };
+        let with_changes = |fitting: Fitting| {
+            bits_that_fit(fitting, &all, Some(context))?;
+            let needed = fewest(&all, |some| bits_that_fit(fitting, some, Some(context)).is_some());
+            Some(format!("a model made with `qconv quantize {} {}`", fitting.0, flags(&needed, Some(context))))
+        };
+        options.extend(FITTINGS.into_iter().find_map(as_asked));
+        if options.is_empty() {
+            options.extend(FITTINGS.into_iter().find_map(with_changes));
         }
         options
     }

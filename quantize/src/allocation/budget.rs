@@ -1,5 +1,6 @@
 //! Which tensors' types a recipe settles by itself, and how many bytes are left for the others.
 
+use std::collections::BTreeSet;
 use std::ops::RangeInclusive;
 
 use qconv_error::{Error, Result, invalid};
@@ -10,8 +11,8 @@ use super::knapsack::{Offer, allocate};
 use crate::types::{Choice, Types};
 use crate::{Codec, Recipe, SetRule, Target};
 
-/// The least that `--codec trellis` takes. It is reached with a few matrices of one bit, and more of them would leave
-/// nothing of a model.
+/// The least that `--codec trellis` takes. Some matrices then have one bit, and little would be left of a model in
+/// which most did.
 const LEAST_TRELLIS_BITS: u64 = 2;
 
 pub(crate) struct Budget {
@@ -26,8 +27,6 @@ pub(crate) struct Budget {
     pub warnings: Vec<String>,
     /// How many matrices have rows that the one type which was asked for does not fit.
     misfits: usize,
-    /// Whether the budget is too small for two bits in every matrix.
-    needs_one_bit: bool,
 }
 
 /// The bits per weight of [`Target::Default`].
@@ -74,7 +73,6 @@ impl Budget {
             weights,
             warnings: Vec::new(),
             misfits: 0,
-            needs_one_bit: false,
         };
         for spec in matrices {
             match (by_rule(&spec, &recipe.set)?, recipe.target) {
@@ -96,11 +94,11 @@ impl Budget {
 
     /// The most Cholesky factors that matrices which share an input need: the trellis types have their own.
     pub fn factors_for(&self, specs: &[TensorSpec]) -> usize {
-        let may_be_trellis = |spec: &TensorSpec| match self.settled.get(&spec.name) {
-            Some(choice) => choice.dtype.is_trellis(),
-            None => self.codec == Codec::Trellis,
+        let kinds = |spec: &TensorSpec| match self.settled.get(&spec.name) {
+            Some(choice) => vec![choice.dtype.is_trellis()],
+            None => self.codec.candidates(spec).map(DType::is_trellis).collect(),
         };
-        if specs.iter().any(may_be_trellis) { specs.len().min(2) } else { 1 }
+        BTreeSet::from_iter(specs.iter().flat_map(kinds)).len().min(specs.len())
     }
 
     pub fn bits(&self, bytes: u64) -> f64 {
@@ -119,11 +117,6 @@ impl Budget {
 
     fn bits_rounded_up(&self, bytes: u64) -> f64 {
         (100.0 * self.bits(bytes)).ceil() / 100.0
-    }
-
-    /// The types that allocation may give a tensor.
-    pub fn candidates(&self, spec: &TensorSpec) -> impl Iterator<Item = DType> {
-        self.codec.candidates(spec).filter(|&dtype| dtype != DType::Trellis1 || self.needs_one_bit)
     }
 
     /// With every open matrix in its smallest type of at least so many bits.
@@ -152,8 +145,10 @@ impl Budget {
         if budget < smallest {
             let bits = self.bits_rounded_up(smallest);
             let rules = if self.settled.is_empty() { "" } else { " with these --set rules" };
-            let has_choice = self.codec == Codec::Gguf && self.open.iter().any(|spec| spec.fits(DType::Trellis2));
-            let other = if has_choice { ", or add --codec trellis, which goes lower" } else { "" };
+            let takes_trellis = self.open.iter().any(|spec| spec.fits(DType::Trellis2));
+            let has_choice =
+                self.codec == Codec::Gguf && takes_trellis && budget >= LEAST_TRELLIS_BITS * self.weights / 8;
+            let other = if has_choice { ", or add --codec trellis, which goes down to 2 bits" } else { "" };
             return Err(invalid!(
                 "{target} is below the smallest possible file{rules}: {smallest} bytes, or {bits:.2} bits per weight",
                 hint = "ask for at least --size {smallest} or --bits {bits:.2}{other}"
@@ -167,7 +162,6 @@ impl Budget {
                 self.settle(&spec, Choice { dtype: DType::Bf16, reason: "the budget allows it".into() });
             }
         } else {
-            self.needs_one_bit = budget < self.least_bytes(2.0);
             self.open_bytes = budget - self.bytes;
             self.bytes = budget;
         }
@@ -182,7 +176,7 @@ impl Budget {
     ) -> Types {
         let offers = |spec: &TensorSpec| {
             let offer = |dtype| Offer { dtype, bytes: spec.bytes(dtype) as u64, cost: cost(spec, dtype) };
-            self.candidates(spec).map(offer).collect()
+            self.codec.candidates(spec).map(offer).collect()
         };
         let chosen = allocate(&self.open.iter().map(offers).collect::<Vec<_>>(), self.open_bytes);
         let choice =
@@ -217,10 +211,7 @@ fn by_rule(spec: &TensorSpec, rules: &[SetRule]) -> Result<Option<Choice>, Error
     let dtype = rule.dtype;
     if !spec.fits(dtype) {
         let fitting: Vec<_> = DType::made().filter(|&dtype| spec.fits(dtype)).map(DType::name).collect();
-        let (found, multiple) = match dtype.fits(spec.columns()) {
-            true => (format!("{} rows", spec.weight_shape().rows), dtype.tile_rows()),
-            false => (format!("rows of {} values", spec.columns()), dtype.column_multiple()),
-        };
+        let (found, multiple) = misfit(spec, dtype);
         return Err(invalid!(
             "--set `{rule}`: `{}` has {found}, and {dtype} needs a multiple of {multiple}",
             spec.name,
@@ -237,11 +228,15 @@ fn nearest(spec: &TensorSpec, asked: DType) -> Choice {
     let distance = |dtype: &DType| (dtype.bits_per_weight() - asked.bits_per_weight()).abs();
     let dtype =
         Codec::of(asked).candidates(spec).min_by(|a, b| distance(a).total_cmp(&distance(b))).unwrap_or(DType::Bf16);
-    let misfit = match asked.fits(spec.columns()) {
-        true => format!("{} rows", spec.weight_shape().rows),
-        false => format!("rows of {}", spec.columns()),
-    };
-    Choice { dtype, reason: format!("the nearest type to {asked} that fits {misfit}") }
+    Choice { dtype, reason: format!("the nearest type to {asked} that fits {}", misfit(spec, asked).0) }
+}
+
+/// Which size of a matrix keeps a type from fitting it, and what that must be a multiple of.
+fn misfit(spec: &TensorSpec, dtype: DType) -> (String, usize) {
+    match dtype.fits(spec.columns()) {
+        true => (format!("{} rows", spec.weight_shape().rows), dtype.tile_rows()),
+        false => (format!("rows of {} values", spec.columns()), dtype.column_multiple()),
+    }
 }
 
 /// The harm of an error in one weight, relative to a feed-forward network's.

@@ -77,7 +77,7 @@ pub(crate) fn choose_types(run: &Run, budget: &Budget, sequences: &[Vec<u32>]) -
     }
     let batches = Batches::new(run.device, sequences, run.work.folder()).of_size(probe_tokens(run.effort));
     let Findings { layer_errors, type_errors, ending } =
-        Survey { run, budget, batches: &batches, types: &probed }.findings()?;
+        Survey { run, codec: budget.codec, batches: &batches, types: &probed }.findings()?;
     let ending = ending.context("the output head was not measured")?;
 
     let head = run.architecture().head();
@@ -113,9 +113,10 @@ pub(crate) fn choose_types(run: &Run, budget: &Budget, sequences: &[Vec<u32>]) -
         return Ok(measured);
     }
     let kld = |name, types| {
-        Survey { run, budget, batches: &batches, types: &with_stand_ins(types) }.kld(name, &ending.states)
+        Survey { run, codec: budget.codec, batches: &batches, types: &with_stand_ins(types) }.kld(name, &ending.states)
     };
-    let baseline_kld = if same(&probed, &baseline) { ending.recipe_kld } else { kld("fixed", &baseline)? };
+    let baseline_kld =
+        if same(&probed, &with_stand_ins(&baseline)) { ending.recipe_kld } else { kld("fixed", &baseline)? };
     Ok(if kld("measured", &measured)? > CLEAR_WIN * baseline_kld { baseline } else { measured })
 }
 
@@ -128,7 +129,7 @@ fn with_stand_ins(types: &Types) -> Types {
 /// A look at one choice of types, with few tokens and careless rounding.
 struct Survey<'a> {
     run: &'a Run<'a>,
-    budget: &'a Budget,
+    codec: Codec,
     batches: &'a Batches<'a>,
     types: &'a Types,
 }
@@ -161,7 +162,7 @@ impl Survey<'_> {
         let trial = self.trial(section)?;
         let mut findings = Findings::default();
         for spec in matrices(self.run.architecture(), section) {
-            findings.type_errors.insert(spec.name.clone(), trial.type_errors(&spec, self.budget)?);
+            findings.type_errors.insert(spec.name.clone(), trial.type_errors(&spec, self.codec)?);
         }
         let groups = depth::layer_groups(self.run.architecture().layers.len());
         if self.run.effort != Effort::Fast && groups.iter().any(|group| section == Section::Layer(group.start)) {

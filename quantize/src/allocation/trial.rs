@@ -8,7 +8,7 @@ use qconv_error::Result;
 use qconv_format::{Architecture, TensorSource, TensorSpec};
 use qconv_kernels::{DType, Search};
 
-use super::budget::Budget;
+use crate::Codec;
 use crate::run::Run;
 use crate::tensors::{Sample, expert_rows, slabs, spread, upload_rows, vector};
 use crate::transform::Prepared;
@@ -22,10 +22,10 @@ pub(crate) struct Trial<'a> {
 
 impl Trial<'_> {
     /// The weighted squared error of some rows in each type that the tensor may get, and in the one that it has here.
-    pub fn type_errors(&self, spec: &TensorSpec, budget: &Budget) -> Result<BTreeMap<DType, f64>> {
+    pub fn type_errors(&self, spec: &TensorSpec, codec: Codec) -> Result<BTreeMap<DType, f64>> {
         let device = &**self.run.device;
         let importance = self.prepared.importance_of(spec);
-        let dtypes = BTreeSet::from_iter(budget.candidates(spec).chain([self.dtype(spec)]));
+        let dtypes = BTreeSet::from_iter(codec.candidates(spec).chain([self.dtype(spec)]));
         let mut errors = BTreeMap::new();
         for expert in spread(4, importance.len()) {
             let weights = Sample::new(device, &self.prepared.weights, spec, expert)?.weights;

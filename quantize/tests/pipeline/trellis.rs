@@ -46,7 +46,6 @@ fn it_covers_every_large_matrix_and_neither_threads_nor_kills_change_a_byte() {
     for tensor in &manifest.tensors {
         assert_eq!(tensor.dtype.is_trellis(), tensor.role.is_quantizable(), "{}", tensor.name);
         assert!(tensor.role.is_quantizable() || tensor.dtype == source.dtype(&tensor.spec()), "{}", tensor.name);
-        assert_ne!(tensor.dtype, DType::Trellis1, "{}", tensor.name);
     }
     stopped.job.device = Arc::new(Cpu::new(2));
     // Four sections in each of three stages.

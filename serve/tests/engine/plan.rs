@@ -87,7 +87,7 @@ fn real_models_get_sensible_plans() {
                     || on_host(&plan(architecture, Sizes::Bits(4.5), &gpus, &longer).unwrap()) > on_host(&made)
             );
 
-            let bits = largest_fit(architecture, &gpus, &needs).unwrap().unwrap();
+            let bits = largest_fit(architecture, Sizes::Bits, &gpus, &needs).unwrap().unwrap();
             let needs = ServingNeeds { context: Some(16_384), ..needs };
             let on_host_at = |bits| on_host(&plan(architecture, Sizes::Bits(bits), &gpus, &needs).unwrap());
             assert!(on_host_at(bits) == 0 && on_host_at(1.1 * bits) > 0, "{bits}");
