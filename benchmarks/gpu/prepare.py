@@ -20,6 +20,9 @@ import tuning
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 SCRIPTS = ["run.py", "archive.py", "steps.py", "correctness.py", "timings.py", "torch_rates.py", "tuning.py"]
+# Texts in the names of the programs that `run.py --small` launches.
+SMALL_PROGRAMS = ["rows", "experts", "sampling", "attention", "DeltaNet", "vision", "statistics", "gemm", "factor"]
+SMALL_PROGRAMS += ["linear f32", "linear bf16", "q8_0", "q4_k"]
 MOST_BYTES = 40 << 20
 # The kernels of one type are much like those of the next, which only a large dictionary reaches.
 PROGRAM_FILTERS = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 2, "dict_size": 64 << 20}]
@@ -42,7 +45,8 @@ def release_build() -> Path:
 
 
 def compile_kernels(qconv: Path, target: str, models: list[Path], folder: Path, is_small: bool) -> None:
-    run(qconv, "compile", target, *models, "-o", folder, variables={"QCONV_TUNING": ""})
+    only = [word for text in SMALL_PROGRAMS if is_small for word in ("--only", text)]
+    run(qconv, "compile", target, *models, *only, "-o", folder, variables={"QCONV_TUNING": ""})
     for family in tuning.families(is_small):
         programs = [word for text in family.programs for word in ("--only", text)]
         for setting in family.settings:

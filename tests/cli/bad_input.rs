@@ -86,9 +86,11 @@ fn a_model_that_gives_other_answers_than_recorded_or_needs_a_newer_reader_is_ref
     user.run("convert tiny -o exact");
     rewrite_manifest(&user, |manifest| manifest["fingerprint"]["layers"].as_array_mut().unwrap().swap(1, 3));
     user.refused("serve --port 0", 1, "layer 1");
+    rewrite_manifest(&user, |manifest| manifest["fingerprint"]["mtp_layer"] = Value::Null);
+    user.refused("serve --port 0", 1, "no record of its MTP head");
     user.run("run --skip-check --prompt Hi --max-tokens 1");
-    rewrite_manifest(&user, |manifest| manifest["requires"] = ["trellis"].into());
-    user.refused("serve --port 0", 1, "trellis");
+    rewrite_manifest(&user, |manifest| manifest["requires"] = ["lattice"].into());
+    user.refused("serve --port 0", 1, "lattice");
     rewrite_manifest(&user, |manifest| manifest["format_version"] = 2.into());
     user.refused("inspect", 1, "version 2");
 }

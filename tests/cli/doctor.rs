@@ -25,7 +25,7 @@ fn the_doctor_lists_the_gpus_and_names_the_one_that_is_wrong() {
     assert!(!first.contains("FAILED") && second.contains("FAILED row operations"), "{report}");
 
     let timed = User::new().on(emulated("86:4096").with("EMULATED_EXECUTE", "0"));
-    let [report, _] = finish(&mut timed.qconv("doctor --only embedding"), 1);
+    let [report, _] = finish(timed.qconv("doctor --time q4_k --only").arg("q4_k: embedding"), 1);
     assert!(report.contains("% of a copy") && report.contains("TFLOP/s"), "{report}");
 }
 

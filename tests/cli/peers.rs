@@ -57,7 +57,7 @@ fn a_real_model_goes_from_the_hub_to_the_official_client() {
 #[ignore = "needs QCONV_SHARED and QCONV_PYTHON"]
 fn at_q4_k_the_server_gives_both_models_chats_with_drafts() {
     for (user, chats) in ["tiny-dense", "tiny-moe"].map(with_shared) {
-        user.run("quantize tiny --type q4_k --eval-chunks 1");
+        user.run("quantize tiny --type q4_k --calibration-tokens 2048 --eval-chunks 1");
         let server = Server::start(&user, "--draft 2");
         print!("{}", finish(python(&user, "clients/openai_chats.py").args([&server.url, "--chats"]).arg(chats), 0)[0]);
     }
@@ -67,7 +67,7 @@ fn at_q4_k_the_server_gives_both_models_chats_with_drafts() {
 #[ignore = "needs QCONV_SHARED, QCONV_PYTHON and QCONV_LLAMA_CPP"]
 fn at_3_5_bits_llama_cpp_gives_both_models_chats_with_drafts() {
     for (user, chats) in ["tiny-dense", "tiny-moe"].map(with_shared) {
-        user.run("quantize tiny --bits 3.5 --eval-chunks 1");
+        user.run("quantize tiny --bits 3.5 --calibration-tokens 4096 --eval-chunks 1");
         user.run("export -o small.gguf");
         let mut check = python(&user, "peers/llama_chats.py");
         check.args([setting("QCONV_LLAMA_CPP"), user.path("small.gguf"), chats]).args(["--mtp", "--raw"]);

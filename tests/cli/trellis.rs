@@ -64,7 +64,7 @@ fn a_plan_allows_for_the_padding_of_short_blocks() {
         user.json(&format!("plan old --gpu-memory 1GiB {options}"))["devices"][0]["weights"].as_f64().unwrap()
     };
     // Its rows of 320, 128 and 64 weights take 512, 256 and 256.
-    assert!((1.6..2.0).contains(&(weights("--bits 4 --codec trellis") / weights("--bits 4 --codec gguf"))));
+    assert!((1.6..2.0).contains(&(weights("--bits 5 --codec trellis") / weights("--bits 5 --codec gguf"))));
 }
 
 #[test]

@@ -25,7 +25,8 @@ fn weight_bytes<T>(gpu: &Cuda, run: impl FnOnce() -> T) -> f64 {
 }
 
 fn zeros(gpu: &Cuda, shape: WeightShape, dtype: DType) -> Weights {
-    gpu.load(shape, dtype, Precision::Reduced, &vec![0; shape.padded_bytes(dtype)]).unwrap()
+    gpu.load(shape, dtype, Precision::Reduced, &vec![0; shape.experts * shape.rows * dtype.row_bytes(shape.columns)])
+        .unwrap()
 }
 
 #[test]

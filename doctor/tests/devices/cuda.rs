@@ -15,14 +15,12 @@ fn wanted() -> String {
 }
 
 /// Types share their kernels and differ in their decoders. Compiling each for every generation would take many minutes.
-/// So the rarer ones run as one of these generations, or as two if qconv rounds to their grid.
+/// So each of the rarer ones runs as one of these generations.
 pub fn is_tried(dtype: DType, capability: u32) -> bool {
-    let turns = if dtype.can_be_made() && !dtype.is_trellis() { 2 } else { 1 };
-    let place = CHECKED.iter().position(|&other| other == capability);
-    // Consecutive rates of the trellis take consecutive generations, and a type's two are far apart.
-    let first = dtype.trellis().map_or(dtype as usize, |code| code.bits + 4);
-    let is_its_turn = |place| (0..turns).any(|turn| (first + 2 * turn) % CHECKED.len() == place);
-    is_common(dtype) || is_exhaustive() || place.is_none_or(is_its_turn)
+    let turn = CHECKED.iter().position(|&other| other == capability);
+    // The rates of the trellis take every generation, and sm_120 one whose search is checked.
+    let own_turn = dtype.trellis().map_or(dtype as usize, |code| code.bits + 4) % CHECKED.len();
+    is_common(dtype) || is_exhaustive() || turn.is_none_or(|turn| turn == own_turn)
 }
 
 fn type_of(check: &Check) -> Option<DType> {
@@ -134,13 +132,14 @@ fn a_gpu_that_the_compiler_does_not_know_gets_kernels_that_fit_its_shared_memory
     assert!(ptx.contains(".target sm_90") && largest <= 99 << 10, "{largest}");
 }
 
-/// The command line's test of the doctor does the same on a GPU with tensor cores.
 #[test]
 #[ignore = "needs NVRTC"]
 fn the_timed_launches_are_within_the_limits_at_full_size() {
-    emulated("60:8192").with("EMULATED_EXECUTE", "0").run(|gpus| {
-        let is_wanted =
-            |name: &str| name.trim_start_matches("linear ").parse().ok().is_none_or(|dtype| is_tried(dtype, 60));
-        assert_eq!(speeds(&gpus[0], 256 << 20, is_wanted)[0].name, COPY);
+    emulated("60:8192,86:8192").with("EMULATED_EXECUTE", "0").run(|gpus| {
+        for gpu in &gpus {
+            let dtype = |name: &str| name.trim_start_matches("linear ").parse().ok();
+            let is_wanted = |name: &str| dtype(name).is_none_or(|dtype| is_tried(dtype, gpu.info().capability));
+            assert_eq!(speeds(gpu, 256 << 20, is_wanted)[0].name, COPY);
+        }
     });
 }

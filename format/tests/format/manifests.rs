@@ -35,8 +35,8 @@ fn versions_and_features_are_refused_before_anything_else_is_read() {
     refused(Artifact::open(folder), &["qconv.json"]);
     let newer = json!({ "format_version": 2, "requires": { "new": "shape" }, "tensors": 7 });
     refused(open_with(folder, &newer), &["format version 2", "newer qconv"]);
-    let featured = json!({ "format_version": 1, "requires": ["trellis"], "tensors": 7 });
-    refused(open_with(folder, &featured), &["trellis", "newer qconv"]);
+    let featured = json!({ "format_version": 1, "requires": ["lattice"], "tensors": 7 });
+    refused(open_with(folder, &featured), &["lattice", "newer qconv"]);
     assert!(Artifact::is_artifact(folder));
 }
 

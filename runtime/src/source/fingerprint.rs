@@ -3,7 +3,7 @@
 use std::fs;
 
 use qconv_convert::GgufModel;
-use qconv_error::{Error, Result};
+use qconv_error::{Error, Result, ensure};
 use qconv_format::{Fingerprint, hash_bytes, hash_inputs};
 use qconv_hub::Snapshot;
 use qconv_model::fingerprint::record;
@@ -27,6 +27,12 @@ impl OpenedModel {
             Contents::Gguf(model) if is_on_gpus => Some(self.remembered_fingerprint(model, hardware, observer)?),
             _ => self.manifest().map(|manifest| manifest.fingerprint.clone()),
         };
+        let has_own_head = self.mtp_donor.is_none() && self.tensors.architecture().mtp.is_some();
+        ensure!(
+            !has_own_head || own.as_ref().is_none_or(|own| own.mtp_layer.is_some()),
+            "the model's fingerprint has no record of its MTP head",
+            hint = "make the artifact again, or add --skip-check to run it unchecked"
+        );
         // A borrowed head goes unchecked. It cannot change a reply.
         let without_head = |own| Fingerprint { mtp_layer: None, mtp_logits: Vec::new(), ..own };
         Ok(if self.mtp_donor.is_some() { own.map(without_head) } else { own })

@@ -111,20 +111,28 @@ fn an_imatrix_goes_from_llama_cpp_and_back_with_the_same_effect() {
     assert!(Imatrix::read(path("new.gguf")).unwrap().entries.keys().eq(imatrix.entries.keys()));
 }
 
+fn llama_cpp_gives_the_chats_of(name: &str) {
+    let source = setting("QCONV_SHARED").join("models").join(name);
+    let folder = tempfile::tempdir().unwrap();
+    let checkpoint = Checkpoint::open(&source).unwrap();
+    let chats = source.join("expected/chats.json");
+    let files = export(&checkpoint, folder.path(), true);
+    print!("{}", run(llama_script("llama_chats.py", &files[0], &chats).arg("--mtp")));
+    let files = export(&checkpoint, folder.path(), false);
+    let printed = run(llama_script("llama_chats.py", &files[0], &chats).arg("--mmproj").arg(&files[1]));
+    assert_eq!(printed, "17 of 17 chats match\n");
+}
+
 #[test]
 #[ignore = "needs QCONV_SHARED, QCONV_PYTHON and QCONV_LLAMA_CPP"]
-fn llama_cpp_gives_the_tiny_models_chats() {
-    for name in ["tiny-dense", "tiny-moe"] {
-        let source = setting("QCONV_SHARED").join("models").join(name);
-        let folder = tempfile::tempdir().unwrap();
-        let checkpoint = Checkpoint::open(&source).unwrap();
-        let chats = source.join("expected/chats.json");
-        let files = export(&checkpoint, folder.path(), true);
-        print!("{}", run(llama_script("llama_chats.py", &files[0], &chats).arg("--mtp")));
-        let files = export(&checkpoint, folder.path(), false);
-        let printed = run(llama_script("llama_chats.py", &files[0], &chats).arg("--mmproj").arg(&files[1]));
-        assert_eq!(printed, "17 of 17 chats match\n");
-    }
+fn llama_cpp_gives_the_tiny_dense_models_chats() {
+    llama_cpp_gives_the_chats_of("tiny-dense");
+}
+
+#[test]
+#[ignore = "needs QCONV_SHARED, QCONV_PYTHON and QCONV_LLAMA_CPP"]
+fn llama_cpp_gives_the_tiny_mixtures_chats() {
+    llama_cpp_gives_the_chats_of("tiny-moe");
 }
 
 #[test]
