@@ -22,7 +22,7 @@ ROOT = HERE.parents[1]
 SCRIPTS = ["run.py", "archive.py", "steps.py", "correctness.py", "timings.py", "torch_rates.py", "tuning.py"]
 # Texts in the names of the programs that `run.py --small` launches.
 SMALL_PROGRAMS = ["rows", "experts", "sampling", "attention", "DeltaNet", "vision", "statistics", "gemm", "factor"]
-SMALL_PROGRAMS += ["linear f32", "linear bf16", "q8_0", "q4_k"]
+SMALL_PROGRAMS += ["linear f32", "linear bf16", "q8_0", "q4_k", "q4_0"]
 MOST_BYTES = 40 << 20
 # The kernels of one type are much like those of the next, which only a large dictionary reaches.
 PROGRAM_FILTERS = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 2, "dict_size": 64 << 20}]
