@@ -109,7 +109,7 @@ impl TensorSpec {
         self.rows() * dtype.row_bytes(self.columns())
     }
 
-    /// The rows in ranges of about four million values and of whole tiles, for going through a tensor in bounded memory.
+    /// The rows in ranges of whole tiles and about four million values, for going through a tensor in little memory.
     pub fn slabs(&self) -> impl Iterator<Item = Range<usize>> + use<> {
         let rows = self.rows();
         let step = (1usize << 22).div_ceil(self.columns()).next_multiple_of(trellis::TILE_ROWS);

@@ -46,6 +46,6 @@ pub fn trellis_advice(architecture: &Architecture, bits: f64) -> Option<String> 
     let fitting: usize = matrices.clone().filter(|spec| spec.fits(DType::Trellis4)).map(|spec| spec.elements()).sum();
     let all: usize = matrices.map(|spec| spec.elements()).sum();
     (bits <= TRELLIS_WINS_UP_TO && 2 * fitting > all).then(|| {
-        format!("at {bits:.2} bits per weight, `quantize --codec trellis` makes a clearly better model, which only qconv runs")
+        format!("at {bits:.2} bits per weight, `quantize --codec trellis` is clearly better, but only qconv runs it")
     })
 }

@@ -76,7 +76,7 @@ pub struct Quantize {
     /// with a context of 16384 tokens unless --context gives another
     #[arg(long, group = "target")]
     pub fit: bool,
-    /// gguf, whose types can be exported, or trellis, which is better at equal size but runs only in qconv [default: gguf]
+    /// gguf, whose types can be exported, or trellis, which is better but runs only in qconv [default: gguf]
     #[arg(long)]
     pub codec: Option<Codec>,
     /// The type of the matrices whose GGUF name matches; may be repeated, and the last match wins

@@ -124,9 +124,7 @@ pub(crate) fn refuse_trellis(source: &dyn TensorSource, architecture: &Architect
     };
     let hint = match spec.section {
         Section::Mtp => "`qconv export --no-mtp` leaves its MTP head out, and --dequantize writes the model in bf16",
-        _ => {
-            "`qconv export` with --dequantize writes it in bf16; a small export needs a model made without trellis types"
-        }
+        _ => "`qconv export --dequantize` writes it in bf16; a small export needs a model without trellis types",
     };
     bail!(
         "this model cannot be exported to {format}, which has no trellis-coded types: `{}` is {}",
