@@ -92,21 +92,20 @@ pub fn fitting_bits(
     let architecture = &options.architecture(source.architecture());
     let gpus = gpus_to_plan_for(options, observer)?;
     let (least, most) = possible_bits(source, *codec, set)?.into_inner();
-    let least_in_trellis = *possible_bits(source, Codec::Trellis, set)?.start();
     options.engine_config(source.architecture())?;
-    match plan::largest_fit(architecture, codec.sizes(), &gpus, &options.needs(architecture))? {
-        Some(bits) if bits >= least => Ok(bits.min(most)),
-        fitting => bail!(
-            "no size of this model fits in {}: the smallest{} has {least} bits per weight, and there is room for {}",
-            size(gpus.iter().map(|gpu| gpu.memory as u64).sum()),
-            if set.is_empty() { "" } else { " with these --set rules" },
-            fitting.map_or("less than 1".into(), |bits| bits.to_string()),
-            hint = format!(
-                "{}lower --context or --parallel, or leave out --fit and let the CPU take a part",
-                if *codec == Codec::Gguf && fitting >= Some(least_in_trellis) { "try --codec trellis, " } else { "" }
-            )
-        ),
+    let fitting = plan::largest_fit(architecture, codec.sizes(), &gpus, &options.needs(architecture))?;
+    if let Some(bits) = fitting.filter(|&bits| bits >= least) {
+        return Ok(bits.min(most));
     }
+    let trellis_fits = *codec == Codec::Gguf && fitting >= Some(*possible_bits(source, Codec::Trellis, set)?.start());
+    let other = if trellis_fits { "try --codec trellis, " } else { "" };
+    bail!(
+        "no size of this model fits in {}: the smallest{} has {least} bits per weight, and there is room for {}",
+        size(gpus.iter().map(|gpu| gpu.memory as u64).sum()),
+        if set.is_empty() { "" } else { " with these --set rules" },
+        fitting.map_or("less than 1".into(), |bits| bits.to_string()),
+        hint = "{other}lower --context or --parallel, or leave out --fit and let the CPU take a part"
+    )
 }
 
 /// Where a model would be served from.
