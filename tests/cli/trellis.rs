@@ -38,8 +38,6 @@ fn the_codec_comes_from_a_flag_or_a_recipe_and_is_advised_where_it_wins() {
     let advises = |command: &str| user.run(command)[1].contains("--codec trellis");
     for command in ["quantize tiny --dry-run", "plan tiny --gpu-memory 1GiB"] {
         assert!(advises(&format!("{command} --bits 4")) && !advises(&format!("{command} --bits 8")), "{command}");
-    }
-    for command in ["quantize tiny --dry-run", "plan tiny --gpu-memory 1GiB"] {
         assert!(!advises(&format!("{command} --bits 2 --codec trellis")), "{command}");
         user.refused(&format!("{command} --bits 2"), 2, "add --codec trellis");
     }

@@ -89,18 +89,17 @@ fn the_checks_run_every_kernel_and_pass_inside_graphs() {
 fn every_kernel_assembles_for_every_generation_without_spills() {
     let compiler = compiler();
     let mut spills = Vec::new();
-    let checked = CHECKED;
     let relatives = [61, 80, 89, 90, 100];
     for (index, program) in
         Program::usual().into_iter().enumerate().filter(|(_, it)| it.to_string().contains(&wanted()))
     {
         let capabilities = match program {
-            _ if is_exhaustive() => [checked, relatives].concat(),
+            _ if is_exhaustive() => [CHECKED, relatives].concat(),
             Program::Linear(dtype) | Program::Rounding(dtype) if !is_common(dtype) => {
-                checked.into_iter().filter(|&it| is_tried(dtype, it)).collect()
+                CHECKED.into_iter().filter(|&it| is_tried(dtype, it)).collect()
             }
-            Program::Attention { .. } => vec![checked[index % 5], relatives[index % 5]],
-            _ => [&checked[..], &[relatives[index % 5]]].concat(),
+            Program::Attention { .. } => vec![CHECKED[index % 5], relatives[index % 5]],
+            _ => [&CHECKED[..], &[relatives[index % 5]]].concat(),
         };
         for capability in capabilities {
             let compiled = compiler.get(program, capability).unwrap();

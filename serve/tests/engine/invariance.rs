@@ -74,7 +74,7 @@ fn check(model: &Arc<Model>, prompts: &[Vec<u32>], kv_type: KvType, seed: u64, l
 fn check_trained(folder: &Path, kv_type: KvType, seed: u64) {
     let cases: Vec<Case> = expected(folder, "free_text.json");
     let prompts: Vec<_> = cases.into_iter().map(|case| case.prompt_ids).collect();
-    check(&load(&Quantized(Checkpoint::open(folder).unwrap())), &prompts, kv_type, seed, Some(2));
+    check(&load(&Quantized::gguf(Checkpoint::open(folder).unwrap())), &prompts, kv_type, seed, Some(2));
 }
 
 /// They share an opening, for the prompt cache.
@@ -86,7 +86,7 @@ fn random_prompts() -> Vec<Vec<u32>> {
 
 /// A random model, with so few tokens that even its drafts are sometimes right.
 fn check_random(source: Synthetic, kv_type: KvType) {
-    check(&load(&Quantized(source)), &random_prompts(), kv_type, 3, Some(2));
+    check(&load(&Quantized::gguf(source)), &random_prompts(), kv_type, 3, Some(2));
 }
 
 /// So that a device that can choose tokens does, beside the requests with rare samplers.

@@ -34,7 +34,7 @@ pub fn many_heads(has_experts: bool) -> Quantized<Synthetic> {
         feed_forward: if has_experts { experts } else { FeedForward::Dense { width: 768 } },
         ..base
     };
-    Quantized(Synthetic::new(architecture, 3))
+    Quantized::gguf(Synthetic::new(architecture, 3))
 }
 
 /// Each device takes the next heads, and the next experts or thirds of the width, up to its entry of `ends`.
@@ -147,7 +147,7 @@ pub fn check_trellis_placements(devices: &[Arc<dyn Inference>], has_experts: boo
         feed_forward: if has_experts { experts } else { FeedForward::Dense { width: 384 } },
         ..base
     };
-    let source = Cached::new(Trellised(Synthetic::new(architecture.clone(), 3)));
+    let source = Cached::new(Quantized::trellis(Synthetic::new(architecture.clone(), 3)));
     let expected = logits(&load_on(devices[0].clone(), &source));
     let offloaded = Placement::by_layer(architecture, |layer| 1 + layer);
     for (name, placement) in [("by tensor", by_tensor(architecture, &[(4, 2), (8, 3)])), ("offloaded", offloaded)] {

@@ -48,70 +48,55 @@ pub fn expected<T: serde::de::DeserializeOwned>(folder: &Path, name: &str) -> T 
 }
 
 /// A source with its large matrices rounded to a mix of block types.
-pub struct Quantized<S>(pub S);
+pub struct Quantized<S> {
+    source: S,
+    type_for: fn(Role) -> DType,
+}
 
-impl<S: TensorSource> TensorSource for Quantized<S> {
-    fn architecture(&self) -> &Architecture {
-        self.0.architecture()
-    }
-
-    fn dtype(&self, spec: &TensorSpec) -> DType {
-        let dtype = match spec.role {
+impl<S> Quantized<S> {
+    pub fn gguf(source: S) -> Self {
+        let type_for = |role| match role {
             Role::Embedding | Role::OutputHead => DType::Q6K,
             Role::DeltaOutput | Role::AttentionOutput => DType::Q8_0,
             Role::Down | Role::ExpertDown => DType::Iq4Xs,
             _ => DType::Q4K,
         };
-        let fitting = [dtype, DType::Q4_0].into_iter().find(|dtype| dtype.fits(spec.columns()));
-        fitting.filter(|_| spec.role.is_quantizable()).unwrap_or_else(|| self.0.dtype(spec))
+        Self { source, type_for }
     }
 
-    fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
-        round_rows(&self.0, spec, rows, self.dtype(spec))
-    }
-
-    fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        self.0.file(name)
+    pub fn trellis(source: S) -> Self {
+        let type_for = |role| match role {
+            Role::Key | Role::Up | Role::ExpertUp => DType::Trellis5,
+            _ => DType::Trellis4,
+        };
+        Self { source, type_for }
     }
 }
 
-/// A source with its large matrices in a mix of trellis types.
-pub struct Trellised<S>(pub S);
-
-impl<S: TensorSource> TensorSource for Trellised<S> {
+impl<S: TensorSource> TensorSource for Quantized<S> {
     fn architecture(&self) -> &Architecture {
-        self.0.architecture()
+        self.source.architecture()
     }
 
     fn dtype(&self, spec: &TensorSpec) -> DType {
-        match spec.role {
-            Role::Key | Role::Up | Role::ExpertUp => DType::Trellis5,
-            role if role.is_quantizable() => DType::Trellis4,
-            _ => self.0.dtype(spec),
-        }
+        let dtype = (self.type_for)(spec.role);
+        // A trellis type gets no substitute, which would leave it untested.
+        let fitting = [dtype, DType::Q4_0].into_iter().find(|&dtype| dtype.is_trellis() || spec.fits(dtype));
+        fitting.filter(|_| spec.role.is_quantizable()).unwrap_or_else(|| self.source.dtype(spec))
     }
 
     fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
-        round_rows(&self.0, spec, rows, self.dtype(spec))
+        if !self.dtype(spec).is_quantized() {
+            return self.source.read_rows(spec, rows);
+        }
+        let cpu = Cpu::new(1);
+        let weights = cpu.upload(rows.len(), spec.columns(), self.source.read_rows_f32(spec, rows)?);
+        Ok(cpu.round(&weights, self.dtype(spec), None, Search::Quick)?.into())
     }
 
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        self.0.file(name)
+        self.source.file(name)
     }
-}
-
-fn round_rows<'a>(
-    source: &'a dyn TensorSource,
-    spec: &TensorSpec,
-    rows: Range<usize>,
-    dtype: DType,
-) -> Result<Cow<'a, [u8]>> {
-    if !dtype.is_quantized() {
-        return source.read_rows(spec, rows);
-    }
-    let cpu = Cpu::new(1);
-    let weights = cpu.upload(rows.len(), spec.columns(), source.read_rows_f32(spec, rows)?);
-    Ok(cpu.round(&weights, dtype, None, Search::Quick)?.into())
 }
 
 /// A source that has been read once, for loading many times.

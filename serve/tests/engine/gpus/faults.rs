@@ -40,7 +40,7 @@ fn deep_mixture() -> Cached {
         hidden_size: 32,
         ..miniature(Family::Qwen35, 64).architecture().clone()
     };
-    Cached::new(Quantized(Synthetic::new(architecture, 5)))
+    Cached::new(Quantized::gguf(Synthetic::new(architecture, 5)))
 }
 
 #[test]

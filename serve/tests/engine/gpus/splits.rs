@@ -17,7 +17,7 @@ fn a_layer_split_at_any_boundary_gives_one_gpus_logits_bit_for_bit() {
         emulated("86:96,86:64,86:48").with("EMULATED_PEERS", &peers.to_string()).or_real(|gpus| {
             let devices = connected(gpus);
             for (turn, name) in [(peers, "tiny-dense"), (1 - peers, "tiny-moe")] {
-                let source = Cached::new(Quantized(Checkpoint::open(shared(name)).unwrap()));
+                let source = Cached::new(Quantized::gguf(Checkpoint::open(shared(name)).unwrap()));
                 let expected = logits(&load_on(devices[0].clone(), &source));
                 let layers = source.architecture().layers.len();
                 let on_two = (0..layers).map(|first| (first, layers));
@@ -61,7 +61,7 @@ fn the_tiny_models_agree_on_unlike_gpus_and_the_cpu() {
     emulated("75:96,60:64").or_real(|gpus| {
         let devices = connected(gpus);
         for name in ["tiny-dense", "tiny-moe"] {
-            let source = Cached::new(Quantized(Checkpoint::open(shared(name)).unwrap()));
+            let source = Cached::new(Quantized::gguf(Checkpoint::open(shared(name)).unwrap()));
             let placement = Placement::by_layer(source.architecture(), |layer| layer % 3);
             let error = relative_error(&logits(&load_placed(&devices, &placement, &source)), &logits(&load(&source)));
             assert!(error <= TOLERANCE, "{name}: {error}");

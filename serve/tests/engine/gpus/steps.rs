@@ -24,7 +24,7 @@ fn sampled_replies_are_the_same_with_drafts_and_in_batches() {
         gpus[0].reserve(192 << 20).unwrap();
         check_without_logprobs(&load_on(
             Arc::new(gpus.remove(0)),
-            &Quantized(miniature(qconv_format::Family::Qwen35, 32)),
+            &Quantized::gguf(miniature(qconv_format::Family::Qwen35, 32)),
         ));
     });
 }
