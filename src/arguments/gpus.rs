@@ -107,7 +107,7 @@ pub struct Plan {
     /// Bits per weight [default: an artifact's or a GGUF file's own types, or else what `quantize` would take]
     #[arg(long, value_parser = between(0.0, 32.0))]
     pub bits: Option<f64>,
-    /// Plan for the model that `quantize` would make with this codec: gguf or trellis
+    /// Plan for the model that `quantize` would make with this codec, not for the stored types: gguf or trellis
     #[arg(long)]
     pub codec: Option<Codec>,
 }

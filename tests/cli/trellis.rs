@@ -44,6 +44,7 @@ fn the_codec_comes_from_a_flag_or_a_recipe_and_is_advised_where_it_wins() {
     user.refused("quantize tiny --bits 1.9 --codec trellis", 2, "--bits 2.00");
     user.refused("quantize tiny --codec exl3", 2, "use gguf or trellis");
     user.refused("quantize tiny --codec trellis --type q4_k", 2, "not a type of --codec trellis");
+    user.refused("quantize tiny --codec gguf --type trellis4", 2, "not a type of --codec gguf");
 
     fs::write(user.path("qconv.toml"), "codec = 'Trellis'\nbits = 2").unwrap();
     user.run("quantize tiny --type q4_k --dry-run");
@@ -53,6 +54,29 @@ fn the_codec_comes_from_a_flag_or_a_recipe_and_is_advised_where_it_wins() {
     user.run("publish --to ./release");
     let card = fs::read_to_string(user.path("release/README.md")).unwrap();
     assert!(card.contains("--codec trellis") && card.contains("only qconv runs"), "{card}");
+}
+
+#[test]
+fn rules_that_take_the_budget_do_not_push_the_other_matrices_down_to_one_bit() {
+    let user = User::with_checkpoint();
+    let command = "quantize tiny --set ffn=q8_0";
+    let refusal = |options: &str| finish(&mut user.qconv(&format!("{command} {options}")), 2)[1].clone();
+    let error = refusal("--bits 2.4 --codec trellis");
+    let least = error.rsplit("--bits ").next().unwrap().trim();
+    assert!(refusal(&format!("--bits {least}")).contains("add --codec trellis"));
+    assert!(!refusal("--bits 2.4").contains("--codec"));
+
+    user.run(&format!("{command} --bits {least} --codec trellis -o small {QUICKLY}"));
+    let manifest = user.json("inspect small");
+    let (mut bits, mut weights) = (0, 0);
+    for tensor in manifest["tensors"].as_array().unwrap() {
+        if let Some(width) = tensor["type"].as_str().unwrap().strip_prefix("trellis") {
+            let count: u64 = tensor["shape"].as_array().unwrap().iter().map(|size| size.as_u64().unwrap()).product();
+            bits += width.parse::<u64>().unwrap() * count;
+            weights += count;
+        }
+    }
+    assert!(2 * bits > 3 * weights, "{bits} bits for {weights} weights");
 }
 
 #[test]
@@ -95,9 +119,13 @@ fn at_3_5_bits_both_models_give_their_chats_on_the_cpu_and_on_two_gpus() {
             let ours = user.json("eval small --base tiny --text text/evaluation.txt --chunks 2");
             check_against_llama_perplexity(&user, "small.gguf", &ours);
         }
+        let chats = recorded_chats(&chats);
+        let chats = &chats[..if is_exhaustive() { chats.len() } else { 1 }];
+        let on_cpu = check_chats(&server, chats);
         let user = user.on(emulated("86:256,70:256"));
         let server = Server::start(&user, "small --device cuda:0,1 --context 1024 --draft 2 --image-tokens 0");
-        let chats = recorded_chats(&chats);
-        assert!(check_chats(&server, &chats[..if is_exhaustive() { chats.len() } else { 1 }]) > 0, "{name}");
+        let on_gpus = check_chats(&server, chats);
+        println!("{name}: {on_gpus} drafts accepted on the GPUs, and {on_cpu} on the CPU");
+        assert!(on_cpu > 0 && 100 * on_gpus >= 97 * on_cpu, "{name}");
     }
 }

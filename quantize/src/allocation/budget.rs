@@ -11,8 +11,8 @@ use super::knapsack::{Offer, allocate};
 use crate::types::{Choice, Types};
 use crate::{Codec, Recipe, SetRule, Target};
 
-/// The least that `--codec trellis` takes. Some matrices then have one bit, and little would be left of a model in
-/// which most did.
+/// The least that `--codec trellis` takes for the weights that no rule settles. Some matrices then have one bit, and
+/// little would be left of a model in which most did.
 const LEAST_TRELLIS_BITS: u64 = 2;
 
 pub(crate) struct Budget {
@@ -27,6 +27,8 @@ pub(crate) struct Budget {
     pub warnings: Vec<String>,
     /// How many matrices have rows that the one type which was asked for does not fit.
     misfits: usize,
+    /// The settled matrices in their types, and all other weights at [`LEAST_TRELLIS_BITS`].
+    floor_bytes: u64,
 }
 
 /// The bits per weight of [`Target::Default`].
@@ -38,7 +40,7 @@ pub fn default_bits(architecture: &Architecture) -> f64 {
 /// The fewest and the most bits per weight that a budget can be met with, to a hundredth.
 pub fn possible_bits(source: &dyn TensorSource, codec: Codec, set: &[SetRule]) -> Result<RangeInclusive<f64>, Error> {
     let budget = Budget::before_target(source, &Recipe { codec, set: set.to_vec(), ..Recipe::default() })?;
-    let [least, most] = budget.possible_bytes().map(|bytes| budget.bits_rounded_up(bytes));
+    let [least, most] = budget.possible_bytes(codec).map(|bytes| budget.bits_rounded_up(bytes));
     Ok(least..=most)
 }
 
@@ -73,6 +75,7 @@ impl Budget {
             weights,
             warnings: Vec::new(),
             misfits: 0,
+            floor_bytes: LEAST_TRELLIS_BITS * weights / 8,
         };
         for spec in matrices {
             match (by_rule(&spec, &recipe.set)?, recipe.target) {
@@ -88,7 +91,9 @@ impl Budget {
     }
 
     fn settle(&mut self, spec: &TensorSpec, choice: Choice) {
-        self.bytes += spec.bytes(choice.dtype) as u64;
+        let bytes = spec.bytes(choice.dtype) as u64;
+        self.bytes += bytes;
+        self.floor_bytes = self.floor_bytes + bytes - LEAST_TRELLIS_BITS * spec.elements() as u64 / 8;
         self.settled.insert(spec.name.clone(), choice);
     }
 
@@ -120,22 +125,22 @@ impl Budget {
     }
 
     /// With every open matrix in its smallest type of at least so many bits.
-    fn least_bytes(&self, bits: f64) -> u64 {
+    fn least_bytes(&self, codec: Codec, bits: f64) -> u64 {
         let least = |spec: &TensorSpec| {
-            let types = self.codec.candidates(spec).filter(|dtype| dtype.bits_per_weight() >= bits);
+            let types = codec.candidates(spec).filter(|dtype| dtype.bits_per_weight() >= bits);
             types.map(|dtype| spec.bytes(dtype) as u64).min().unwrap_or(0)
         };
         self.bytes + self.open.iter().map(least).sum::<u64>()
     }
 
     /// The smallest budget, and the largest that can be used.
-    fn possible_bytes(&self) -> [u64; 2] {
-        let smallest = (LEAST_TRELLIS_BITS * self.weights / 8).clamp(self.least_bytes(1.0), self.least_bytes(2.0));
-        [smallest, self.least_bytes(16.0)]
+    fn possible_bytes(&self, codec: Codec) -> [u64; 2] {
+        let least = |bits| self.least_bytes(codec, bits);
+        [self.floor_bytes.clamp(least(1.0), least(2.0)), least(16.0)]
     }
 
     fn fit(&mut self, target: Target) -> Result<(), Error> {
-        let [smallest, largest] = self.possible_bytes();
+        let [smallest, largest] = self.possible_bytes(self.codec);
         let of_bits = |bits: f64| (bits * self.weights as f64 / 8.0) as u64;
         let budget = match target {
             Target::Bits(bits) => of_bits(bits),
@@ -145,10 +150,8 @@ impl Budget {
         if budget < smallest {
             let bits = self.bits_rounded_up(smallest);
             let rules = if self.settled.is_empty() { "" } else { " with these --set rules" };
-            let takes_trellis = self.open.iter().any(|spec| spec.fits(DType::Trellis2));
-            let has_choice =
-                self.codec == Codec::Gguf && takes_trellis && budget >= LEAST_TRELLIS_BITS * self.weights / 8;
-            let other = if has_choice { ", or add --codec trellis, which goes down to 2 bits" } else { "" };
+            let [with_trellis, _] = self.possible_bytes(Codec::Trellis);
+            let other = if budget >= with_trellis { ", or add --codec trellis" } else { "" };
             return Err(invalid!(
                 "{target} is below the smallest possible file{rules}: {smallest} bytes, or {bits:.2} bits per weight",
                 hint = "ask for at least --size {smallest} or --bits {bits:.2}{other}"
