@@ -10,6 +10,7 @@ use qconv_quantize::{EvaluationText, GpuBytes, Quantization, evaluate};
 use qconv_test_gpus::emulated;
 
 use crate::idle::{Flat, Idle};
+use crate::resume::interrupt;
 use crate::*;
 
 type Devices = Vec<Arc<dyn Device>>;
@@ -120,6 +121,39 @@ fn the_trellis_search_reaches_the_processors_kld_on_a_gpu() {
             ..tiny_moe()
         });
         reaches_the_processors_kld(&source, Target::Type(DType::Trellis4), &devices(gpus));
+    });
+}
+
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_mixture_in_both_kinds_of_types_has_the_same_bytes_on_two_gpus_and_after_kills() {
+    emulated("70:128,70:128").or_real(|gpus| {
+        let source = random(Architecture {
+            hidden_size: 64,
+            vocab_size: 272,
+            layers: vec![LayerKind::Attention],
+            attention: Attention { heads: 1, kv_heads: 1, head_size: 64, ..tiny_moe().attention },
+            feed_forward: FeedForward::Experts { count: 2, active: 1, width: 64, shared_width: 64 },
+            tied_embeddings: true,
+            mtp: None,
+            ..tiny_moe()
+        });
+        let gpus = devices(gpus);
+        let [mut whole, mut stopped] = [(); 2].map(|()| {
+            let mut trial = Trial::new(source.clone(), Target::Bits(4.0), Effort::Normal);
+            trial.job.recipe.codec = Codec::Trellis;
+            trial.job.recipe.set = vec!["ffn_up_exps|token_embd=q4_0".parse().unwrap()];
+            trial
+        });
+        let checksums = whole.run_on(&gpus);
+        let manifest = Manifest::read(&whole.job.destination).unwrap();
+        assert!(type_of(&manifest, "blk.0.ffn_gate_exps.weight").is_trellis());
+        stopped.job.device = gpus[0].clone();
+        for _ in 0..2 {
+            assert!(interrupt(&stopped, 4, |event| matches!(event, Event::Advanced { .. })));
+        }
+        stopped.run();
+        assert_eq!(stopped.checksums(), checksums);
     });
 }
 
