@@ -113,9 +113,10 @@ class Comparison:
 
     def with_qconv(self, preset: str, peer: dict[str, Any], codec: str) -> dict[str, Any]:
         arguments = self.arguments
-        artifact = self.folder / f"qconv-{codec}-{arguments.effort}-{preset}"
+        has_one_type = preset.startswith(PURE) and not arguments.trellis
+        artifact = self.folder / f"qconv-{'one-type' if has_one_type else codec}-{arguments.effort}-{preset}"
         model = artifact.with_suffix(".gguf")
-        if preset.startswith(PURE) and not arguments.trellis:
+        if has_one_type:
             target = ["--type", preset.removeprefix(PURE).lower(), "--set", "token_embd=q8_0"]
         else:
             target = ["--size", peer["tensor_bytes"], "--codec", codec]
