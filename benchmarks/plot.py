@@ -5,6 +5,7 @@ Usage: plot.py docs/quality.svg < rows.jsonl
 
 import json
 import sys
+from collections import Counter
 from typing import Any
 
 import matplotlib
@@ -55,7 +56,7 @@ def draw(axes: Axes, model: str, rows: list[Row]) -> None:
     for row in rows:
         peer = row["llama.cpp"]
         place = (peer["tensor_bytes"] / 1e6, max(peer["kld"].values()))
-        axes.annotate(row["preset"], place, xytext=(0, 7), textcoords="offset points", ha="center", fontsize=8)
+        axes.annotate(row["preset"], place, xytext=(5, 5), textcoords="offset points", fontsize=8)
     axes.set(title=model, xlabel="Size of the tensors (MB)", yscale="log")
     axes.margins(x=0.15, y=0.12)
     low, high = axes.get_ylim()
@@ -69,8 +70,10 @@ def main() -> None:
     rows = [json.loads(line) for line in sys.stdin if line.startswith("{")]
     (print_codecs if "qconv trellis" in rows[0] else print_table)(rows)
     comparable = [row for row in rows if row["effort"] == "normal"]
-    models = list(dict.fromkeys(row["model"] for row in comparable))
-    figure = Figure(figsize=(4.6 * len(models), 3.8), layout="constrained")
+    models = [model for model, sizes in Counter(row["model"] for row in comparable).items() if sizes > 1]
+    if not models:
+        sys.exit("nothing to plot: a curve needs two sizes of one model at normal effort")
+    figure = Figure(figsize=(6.4 * len(models), 4.0), layout="constrained")
     panels = [figure.add_subplot(1, len(models), index + 1) for index in range(len(models))]
     for axes, model in zip(panels, models, strict=True):
         draw(axes, model, [row for row in comparable if row["model"] == model])
