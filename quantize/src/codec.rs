@@ -27,6 +27,18 @@ impl Codec {
         if dtype.is_trellis() { Self::Trellis } else { Self::Gguf }
     }
 
+    /// Refuses a type of the other codec.
+    pub fn check_type(self, dtype: DType) -> Result<(), Error> {
+        if Self::of(dtype) == self {
+            return Ok(());
+        }
+        let types = if self == Self::Trellis { "from trellis2 to trellis6" } else { "such as q4_k" };
+        Err(invalid!(
+            "{dtype} is not a type of --codec {self}",
+            hint = "give a size such as --bits 4, or a type {types}, or leave out --codec"
+        ))
+    }
+
     /// The types that allocation may give a tensor. One that no trellis type fits gets GGUF's.
     pub(crate) fn candidates(self, spec: &TensorSpec) -> impl Iterator<Item = DType> {
         let takes_trellis = self == Self::Trellis && spec.fits(DType::Trellis4);

@@ -13,7 +13,7 @@ use crate::allocation::{Budget, probe_tokens};
 use crate::eval::check_chunks;
 use crate::imatrix::{check_imatrix, stray_entries};
 use crate::text::Corpus;
-use crate::{Codec, Effort, Job, Recipe, Target};
+use crate::{Effort, Job, Recipe, Target};
 
 /// With fewer tokens, even the importance of columns is unsteady.
 const FEW_TOKENS: usize = 2048;
@@ -144,10 +144,6 @@ fn check_numbers(recipe: &Recipe) -> Result<(), Error> {
         (.., Some(length)) if !(2..=MAX_SEQUENCE_LENGTH).contains(&length) => Err(invalid!(
             "calibration sequences cannot be {length} tokens long",
             hint = "use from 2 to {MAX_SEQUENCE_LENGTH}"
-        )),
-        (Target::Type(dtype), ..) if recipe.codec == Codec::Trellis && !dtype.is_trellis() => Err(invalid!(
-            "{dtype} is not a type of --codec trellis",
-            hint = "give a size such as --bits 4, or a type from trellis2 to trellis6, or leave out --codec"
         )),
         _ => check_chunks(recipe.evaluation_chunks),
     }

@@ -68,11 +68,8 @@ pub(super) fn quantize(common: &Common, mut arguments: Quantize) -> Result<()> {
         (.., Some(dtype)) => (Target::Type(dtype), dtype.to_string()),
         _ => (Target::Default, if fit { "fit" } else { "default" }.into()),
     };
-    if let (Some(Codec::Gguf), Some(dtype)) = (arguments.codec, arguments.dtype.filter(|dtype| dtype.is_trellis())) {
-        bail!(invalid!(
-            "{dtype} is not a type of --codec gguf",
-            hint = "give a size such as --bits 4, or a type such as q4_k, or leave out --codec"
-        ));
+    if let (Some(codec), Some(dtype)) = (arguments.codec, arguments.dtype) {
+        codec.check_type(dtype)?;
     }
     let codec = arguments.codec.unwrap_or_default();
     if codec != Codec::default() && arguments.dtype.is_none() {

@@ -140,8 +140,7 @@ fn a_mixture_in_both_kinds_of_types_has_the_same_bytes_on_two_gpus_and_after_kil
         });
         let gpus = devices(gpus);
         let [mut whole, mut stopped] = [(); 2].map(|()| {
-            let mut trial = Trial::new(source.clone(), Target::Bits(4.0), Effort::Normal);
-            trial.job.recipe.codec = Codec::Trellis;
+            let mut trial = trellis::trial(source.clone(), Target::Bits(4.0));
             trial.job.recipe.set = vec!["ffn_up_exps|token_embd=q4_0".parse().unwrap()];
             trial
         });

@@ -19,7 +19,7 @@ fn odd_widths(vocab_size: usize) -> Source {
     })
 }
 
-fn trial(source: Source, target: Target) -> Trial {
+pub fn trial(source: Source, target: Target) -> Trial {
     let mut trial = Trial::new(source, target, Effort::Normal);
     trial.job.recipe.codec = Codec::Trellis;
     trial
