@@ -1,7 +1,7 @@
 // Linear layers of f32, bf16 or f16, as VALUE_BYTES and IS_F16 say. A panel is a run of chunks: 16 bytes of each of
 // its rows. Rows and inputs are padded with zeros to whole units.
 //
-// Tensor cores would round the inputs, and could not keep the order of the matvec's sums, so they are not used.
+// Tensor cores would round the inputs, and could not keep the order of the matvec's sums, so only calibration uses them.
 #include "linear.cuh"
 #include "rms_norm.cuh"
 
@@ -72,6 +72,7 @@ KERNEL(256, 2) matvec_4(Linear a) { multiply_vectors<4, FloatSlice>(a); }
 KERNEL(256, 1) matvec_8(Linear a) { multiply_vectors<8, FloatSlice>(a); }
 
 #include "narrow_linear.cuh"
+#include "tf32_linear.cuh"
 
 // A block stages a unit of 128 rows and 64 tokens, and a thread sums 8 rows for 4 tokens.
 KERNEL(256) matmul_64(Linear a) {

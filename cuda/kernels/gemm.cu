@@ -1,7 +1,7 @@
 // Products of f32 matrices: `output[i][j] = kept * output[i][j] + sign * sum of left(i, k) * right(j, k)`.
 //
 // Every entry is summed in the order of k, so it does not depend on the tile's size or on the other rows.
-#include "common.cuh"
+#include "tf32.cuh"
 
 constexpr int THREADS = 256, DEPTH = 16;
 
@@ -21,13 +21,6 @@ struct Gemm {
     u32 keeps;
     float sign;
 };
-
-// To nearest. A tensor core would cut the bits off, which shrinks every sum.
-DEVICE float to_tf32(float value) {
-    u32 bits;
-    asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
-    return __uint_as_float(bits);
-}
 
 // DEPTH values of k for each of a tile's rows. The padding spreads a tensor core's fragment over all the banks.
 template <int TILE> struct __align__(16) Slice { float values[DEPTH][TILE + 8]; };
@@ -125,10 +118,8 @@ template <int TILE> struct TensorSums {
             for (int i = 0; i < ROWS; i += 2) {
 #pragma unroll
                 for (int j = 0; j < COLUMNS; j += 2) {
-                    asm("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 "
-                        "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
-                        : "+f"(sums[i][j]), "+f"(sums[i][j + 1]), "+f"(sums[i + 1][j]), "+f"(sums[i + 1][j + 1])
-                        : "r"(a[i][0]), "r"(a[i + 1][0]), "r"(a[i][1]), "r"(a[i + 1][1]), "r"(b[j]), "r"(b[j + 1]));
+                    multiply_tf32(&sums[i][j], &sums[i + 1][j], {a[i][0], a[i + 1][0], a[i][1], a[i + 1][1]},
+                                  {b[j], b[j + 1]});
                 }
             }
         }

@@ -103,3 +103,38 @@ KERNEL(256) prepare_weights(Prepare a) {
         a.output[first + column] = fabsf(weight) < a.negligible ? 0.0f : fminf(fmaxf(weight, -a.farthest), a.farthest);
     }
 }
+
+// As on the host.
+struct LogitSums {
+    double sum, lead;
+    float largest;
+    u32 best;
+    float label_logit;
+    u32 padding;
+};
+
+struct Logits {
+    const float *own, *others;
+    const u32* labels;
+    LogitSums* sums;
+    u32 columns;
+};
+
+// A block takes a row. A NaN or an infinity shows in the sums.
+KERNEL(256) logit_sums(Logits a) {
+    const float *own = a.own + (u64)blockIdx.x * a.columns, *others = a.others + (u64)blockIdx.x * a.columns;
+    float largest = LOWEST;
+    for (u32 column = threadIdx.x; column < a.columns; column += 256) largest = fmaxf(largest, own[column]);
+    largest = block_max<256>(largest);
+    double sum = 0.0, lead = 0.0;
+    u32 best = NONE;
+    for (u32 column = threadIdx.x; column < a.columns; column += 256) {
+        float logit = own[column], weight = is_finite(logit) ? expf(logit - largest) : not_a_number();
+        sum += weight;
+        lead = fma((double)weight, (double)(logit - others[column]), lead);
+        if (logit == largest) best = min(best, column);
+    }
+    sum = block_sum<256>(sum), lead = block_sum<256>(lead), best = ~block_max<256>(~best);
+    u32 label = a.labels[blockIdx.x];
+    if (threadIdx.x == 0) a.sums[blockIdx.x] = {sum, lead, largest, best, label < a.columns ? own[label] : 0.0f, 0};
+}

@@ -22,6 +22,8 @@ pub struct Cuda {
     gpu: Arc<Gpu>,
     tables: Tables,
     tuning: Tuning,
+    /// Whether linear layers of float types round their factors to TF32, for tensor cores. Only calibration does.
+    in_tf32: bool,
 }
 
 impl Cuda {
@@ -34,7 +36,8 @@ impl Cuda {
         };
         ensure!(info.capability >= 60, "{info} is older than Pascal (sm_60)", hint = "use --device cpu");
         let tuning = compiler.tuning.clone();
-        Ok(Self { gpu: Arc::new(Gpu::open(info.clone(), compiler)?), tables: Tables::default(), tuning })
+        let gpu = Arc::new(Gpu::open(info.clone(), compiler)?);
+        Ok(Self { gpu, tables: Tables::default(), tuning, in_tf32: false })
     }
 
     pub fn info(&self) -> &GpuInfo {

@@ -60,6 +60,8 @@ pub(super) const SOURCES: &[(&str, &str)] = sources![
     "sampling.cu",
     "softmax.cuh",
     "statistics.cu",
+    "tf32.cuh",
+    "tf32_linear.cuh",
     "tile.cuh",
     "trellis.cu",
     "trellis_code.cuh",

@@ -1,9 +1,8 @@
 //! Choosing tokens on the GPU.
 
 use qconv_kernels::sampling::{Draws, Sampling};
-use qconv_kernels::{Matrix, ROW_GROUP, WeightShape, Weights};
+use qconv_kernels::{Matrix, ROW_GROUP, Weights};
 
-use super::rotation::threads_to_rotate;
 use super::values::count;
 use super::weights::Panels;
 use crate::runtime::arguments;
@@ -58,12 +57,6 @@ impl Sampling for Cuda {
 
     fn embed_chosen(&self, table: &Weights, tokens: &Matrix) -> Matrix {
         let Panels { buffer, dtype, .. } = table.data.get();
-        let WeightShape { rows, columns, .. } = table.shape();
-        let output = self.matrix(tokens.rows(), columns);
-        let count =
-            if dtype.is_trellis() { threads_to_rotate(tokens.rows(), columns) } else { tokens.rows() * columns };
-        let arguments = arguments![buffer, tokens, output, count as u64, rows, columns];
-        self.gpu.launch_for_each((Program::Linear(*dtype), "embed"), count, arguments);
-        output
+        self.unpack_rows(buffer.address(), *dtype, table.shape(), tokens)
     }
 }

@@ -1,4 +1,5 @@
-//! Which kernel takes a matrix product, and how its work is cut up. The choice changes no result.
+//! Which kernel takes a matrix product, and how its work is cut up. The choice changes no result, except that
+//! calibration takes float types in TF32.
 
 use qconv_kernels::{DType, InputTransform, ROW_GROUP, WORKSPACE, WeightShape, Weights};
 
@@ -97,6 +98,7 @@ impl Cuda {
             ..=16 if has_tensor_cores => skinny("skinny_16", 16),
             ..=4 => matvec("matvec_4", 4),
             5..=8 => matvec("matvec_8", 8),
+            _ if !kind.dtype.is_quantized() && self.in_tf32 => whole("matmul_tf32", 128, 128, [256, 1, 1]),
             _ if !kind.dtype.is_quantized() => whole("matmul_64", 64, 128, [256, 1, 1]),
             9..=32 => matmul("matmul_32", 32),
             _ => self.large_tiling(product).unwrap_or_else(|| matmul("matmul_64", 64)),

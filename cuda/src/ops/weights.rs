@@ -1,7 +1,10 @@
 //! Weights in the panels that `linear.cuh` describes. The GPU rearranges them itself.
 
+use std::ops::Range;
+
 use qconv_kernels::{DType, InputTransform, Matrix, Precision, ROW_GROUP, WeightShape};
 
+use super::rotation::threads_to_rotate;
 use super::values::{UNIT, floats};
 use crate::runtime::{Buffer, arguments};
 use crate::{Cuda, Program};
@@ -16,29 +19,52 @@ pub(super) struct Panels {
     pub input: InputTransform,
 }
 
+/// The stored row that a padded one is, or would be.
+fn stored_row(shape: WeightShape, padded: usize) -> usize {
+    let padded_rows = shape.rows.next_multiple_of(ROW_GROUP);
+    padded / padded_rows * shape.rows + padded % padded_rows
+}
+
 impl Cuda {
     pub(super) fn pack(&self, shape: WeightShape, stored: DType, precision: Precision, bytes: &[u8]) -> Panels {
-        let WeightShape { experts, rows, columns } = shape;
-        let row_bytes = stored.row_bytes(columns);
         shape.assert_holds(stored, bytes);
-        let (dtype, input) = stored.loaded(precision);
-        let padded_rows = rows.next_multiple_of(ROW_GROUP);
-        let units = columns.next_multiple_of(dtype.block_len()).div_ceil(UNIT);
-        let buffer = self.gpu.allocate(shape.padded_bytes(dtype), "weights");
-
-        let slab_rows = (SLAB_BYTES / dtype.row_bytes(columns).max(1)).max(1).next_multiple_of(ROW_GROUP);
-        let stored_row = |padded: usize| padded / padded_rows * rows + padded % padded_rows;
-        for first in (0..experts * padded_rows).step_by(slab_rows) {
-            let end = (first + slab_rows).min(experts * padded_rows);
-            let slab = self.gpu.filled(&bytes[stored_row(first) * row_bytes..stored_row(end) * row_bytes]);
-            let decoded = (dtype != stored).then(|| self.decode(stored, &slab, columns));
-            let slab = decoded.as_ref().map_or(&slab, floats);
-            let count = (end - first) * units;
-            let firsts = arguments![stored_row(first) as u64, first as u64];
-            let arguments = arguments![slab, buffer, firsts, count as u64, rows, padded_rows, columns];
-            self.gpu.launch_for_each((Program::Linear(dtype), "pack"), count, arguments);
+        let panels = self.room_for_panels(shape, stored, precision);
+        let row_bytes = stored.row_bytes(shape.columns);
+        let all_rows = shape.experts * shape.rows.next_multiple_of(ROW_GROUP);
+        let slab_rows = (SLAB_BYTES / panels.dtype.row_bytes(shape.columns).max(1)).max(1).next_multiple_of(ROW_GROUP);
+        for first in (0..all_rows).step_by(slab_rows) {
+            let end = all_rows.min(first + slab_rows);
+            let slab = self.gpu.filled(&bytes[stored_row(shape, first) * row_bytes..stored_row(shape, end) * row_bytes]);
+            let decoded = (panels.dtype != stored).then(|| self.decode(stored, &slab, shape.columns));
+            self.pack_slab(&panels, shape, decoded.as_ref().map_or(&slab, floats), first..end);
         }
-        Panels { buffer, dtype, input }
+        panels
+    }
+
+    pub(super) fn room_for_panels(&self, shape: WeightShape, stored: DType, precision: Precision) -> Panels {
+        let (dtype, input) = stored.loaded(precision);
+        Panels { buffer: self.gpu.allocate(shape.padded_bytes(dtype), "weights"), dtype, input }
+    }
+
+    /// Fills whole panels from a `slab` of stored rows. `padded` counts each expert's padding too.
+    pub(super) fn pack_slab(&self, panels: &Panels, shape: WeightShape, slab: &Buffer, padded: Range<usize>) {
+        let WeightShape { rows, columns, .. } = shape;
+        let count = padded.len() * columns.next_multiple_of(panels.dtype.block_len()).div_ceil(UNIT);
+        let firsts = arguments![stored_row(shape, padded.start) as u64, padded.start as u64];
+        let padded_rows = rows.next_multiple_of(ROW_GROUP);
+        let arguments = arguments![slab, panels.buffer, firsts, count as u64, rows, padded_rows, columns];
+        self.gpu.launch_for_each((Program::Linear(panels.dtype), "pack"), count, arguments);
+    }
+
+    /// The values of the rows that `indices` name, of the one expert whose panels begin at `address`.
+    pub(super) fn unpack_rows(&self, address: u64, dtype: DType, shape: WeightShape, indices: &Matrix) -> Matrix {
+        let WeightShape { rows, columns, .. } = shape;
+        let output = self.matrix(indices.rows(), columns);
+        let count =
+            if dtype.is_trellis() { threads_to_rotate(indices.rows(), columns) } else { indices.rows() * columns };
+        let arguments = arguments![address, indices, output, count as u64, rows, columns];
+        self.gpu.launch_for_each((Program::Linear(dtype), "embed"), count, arguments);
+        output
     }
 
     /// The values of whole rows of a block type, as they are stored.

@@ -13,11 +13,15 @@ use super::queue::Queue;
 use super::{Argument, Arguments, Gpu, lock};
 
 const ALIGNMENT: usize = 256;
+/// Spare memory leaves an eighth of the GPU, up to this, to the driver, later kernels and the desktop.
+const MOST_UNTOUCHED: usize = 1 << 30;
 
 enum Place {
     Nowhere,
     Reserved { offset: usize },
     Own,
+    /// Its own too, but taken from what the plan left over.
+    Spare,
     Failed(Box<Error>),
 }
 
@@ -67,6 +71,7 @@ impl Drop for Buffer {
                 heap.retired.push(self.address);
                 heap.outside -= self.bytes;
             }
+            Place::Spare => heap.retired.push(self.address),
             Place::Nowhere | Place::Failed(_) => {}
         }
     }
@@ -108,6 +113,17 @@ impl Gpu {
                 buffer(0, Place::Failed(Box::new(error)))
             }
         }
+    }
+
+    /// Up to `count` pieces of uninitialized memory beside the reservation, as many as are free.
+    pub(crate) fn allocate_spare(self: &Arc<Self>, count: usize, piece_bytes: usize) -> Option<Buffer> {
+        lock(&self.heap).base.filter(|_| count * piece_bytes > 0)?;
+        let Memory { total, free, .. } = self.memory();
+        let spare = free.checked_sub((total / 8).min(MOST_UNTOUCHED))?;
+        let bytes = Some(count.min(spare / piece_bytes) * piece_bytes).filter(|&bytes| bytes > 0)?;
+        // Another program may have been quicker, and the caller can do without.
+        let address = self.ask_driver(bytes, "activations").ok()?;
+        Some(Buffer { gpu: self.clone(), address, bytes, place: Place::Spare })
     }
 
     pub(crate) fn zeroed(self: &Arc<Self>, bytes: usize, purpose: &'static str) -> Buffer {

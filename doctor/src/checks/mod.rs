@@ -4,6 +4,7 @@ mod attention;
 mod delta_net;
 mod experts;
 mod linear;
+mod resident;
 mod rounding;
 mod rows;
 mod sampling;
@@ -45,7 +46,11 @@ pub struct Verdict {
 pub fn checks(device: &dyn Device) -> Vec<Check> {
     let language =
         [rows::checks(), linear::checks(), experts::checks(), attention::checks(device), delta_net::checks()];
-    let optional = [device.sampling().map(|_| sampling::checks()), device.vision().map(|_| vision::checks())];
+    let optional = [
+        device.sampling().map(|_| sampling::checks()),
+        device.vision().map(|_| vision::checks()),
+        device.resident().map(|_| resident::checks()),
+    ];
     let families = language.into_iter().chain(optional.into_iter().flatten());
     families.chain([solver::checks(), rounding::checks()]).flatten().collect()
 }

@@ -3,10 +3,10 @@
 use fastrand::Rng;
 use qconv_error::{Result, ensure};
 use qconv_kernels::solver::not_finite;
-use qconv_kernels::{DType, Device, Inference, Matrix, Reference, Regularization, Search, Solver};
+use qconv_kernels::{DType, Device, Inference, Matrix, Precision, Reference, Regularization, Search, Solver, WeightShape};
 
 use super::{Check, EXACT};
-use crate::inputs::{random_bytes, random_matrix, random_values, rows_of};
+use crate::inputs::{random_bytes, random_matrix, random_values, random_weights, rows_of};
 
 /// Tensor cores take factors that are rounded to 11 bits, which leaves each of the two a relative squared error of up
 /// to 8e-8. Cutting the bits off would leave four times that.
@@ -33,6 +33,11 @@ pub(super) fn checks() -> Vec<Check> {
     for [rows, outputs, depth] in [[3, 70, 601], [67, 132, 40], [129, 12_200, 7]] {
         all.push(Check::new(format!("solver products, {rows} x {outputs} x {depth}"), TF32, move |device| {
             products(device, rows, outputs, depth)
+        }));
+    }
+    for dtype in DType::ALL.into_iter().filter(|dtype| !dtype.is_quantized()) {
+        all.push(Check::new(format!("{dtype}: linear layers for calibration"), TF32, move |device| {
+            linear_layers(device.for_calibration().as_deref().unwrap_or(device), dtype)
         }));
     }
     for (size, dtypes) in [(1, &[][..]), (43, &[]), (288, &[DType::Q4_0]), (320, &[DType::Trellis4])] {
@@ -108,6 +113,16 @@ fn products(device: &dyn Device, rows: usize, outputs: usize, depth: usize) -> R
     ensure!(pair[0] == pair[1], "a row's product depends on the other rows");
     device.add_cross(&mut sum, &left, &right);
     Ok(device.download(&sum)?)
+}
+
+fn linear_layers(device: &dyn Device, dtype: DType) -> Result<Vec<f32>> {
+    let random = &mut Rng::with_seed(4);
+    let shapes = [WeightShape::dense(133, 150), WeightShape { experts: 2, rows: 21, columns: 150 }];
+    let [dense, experts] = shapes.map(|shape| random_weights(device, random, shape, dtype, Precision::Reduced));
+    let input = random_matrix(device, random, 131, 150);
+    let routing = device.route(&random_matrix(device, random, 131, 2), 1, None);
+    let outputs = [device.linear(&input, &[&dense?]), device.expert_linear(&input, &routing, &[&experts?])];
+    Ok(device.download_all(&[&outputs[0][0], &outputs[1][0]])?.concat())
 }
 
 fn bad_statistics(device: &dyn Device) -> Result<Vec<f32>> {

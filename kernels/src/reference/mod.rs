@@ -2,6 +2,7 @@
 
 mod attention;
 mod delta_net;
+mod resident;
 mod sampling;
 mod solver;
 mod vision;

@@ -7,7 +7,7 @@ use qconv_error::Error;
 use crate::blocks::decode_matrix;
 use crate::cpu::simd::Portable;
 use crate::cpu::solver::{Cholesky, Rounding};
-use crate::solver::{Objective, Result};
+use crate::solver::{Objective, ResidentOps, Result};
 use crate::{DType, Factor, Matrix, Reference, Regularization, Search, Solver};
 
 fn at(matrix: &Matrix, row: usize, column: usize) -> f64 {
@@ -60,6 +60,10 @@ fn round(weights: &Matrix, dtype: DType, objective: Objective, search: Search) -
 }
 
 impl Solver for Reference {
+    fn resident(&self) -> Option<&dyn ResidentOps> {
+        Some(self)
+    }
+
     fn add_column_squares(&self, sums: &mut Matrix, input: &Matrix) {
         update(sums, |_, column, old| old + sum(0..input.rows(), |row| at(input, row, column).powi(2)));
     }

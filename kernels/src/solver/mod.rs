@@ -9,6 +9,7 @@
 //! The trellis types go from tile to tile, in each device's `trellis.rs`.
 
 mod act_order;
+mod resident;
 mod safeguards;
 mod scale_search;
 mod trellis_search;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 use qconv_error::{Error, error};
 
 pub use act_order::ActOrder;
+pub use resident::{LogitSums, ResidentOps};
 pub use safeguards::*;
 pub use scale_search::*;
 pub use trellis_search::*;
@@ -88,9 +90,14 @@ impl Factor {
 /// A large tensor can be passed in slabs of whole [tiles](DType::tile_rows) and gives the same bytes. Shapes that
 /// disagree, or a type that does not fit the shape or cannot be made, are a caller's bug and panic.
 pub trait Solver: Send + Sync {
-    /// A faster twin for gathering statistics, if there is one. Its float products may keep only about twelve bits, and
+    /// A faster twin for gathering statistics, if there is one. Its float products may keep only eleven bits, and
     /// a row's result may depend on how many rows there are.
     fn for_calibration(&self) -> Option<Arc<dyn Device>> {
+        None
+    }
+
+    /// `None` for a device that uses the host's memory.
+    fn resident(&self) -> Option<&dyn ResidentOps> {
         None
     }
 

@@ -3,17 +3,20 @@
 mod cholesky;
 mod gemm;
 mod gptq;
+mod resident;
 mod rounding;
 mod trellis;
+
+use std::sync::Arc;
 
 use gemm::Operand::{AlongRows, DownColumns};
 use gemm::{Accuracy, Gemm, Update, View};
 use qconv_error::Error;
-use qconv_kernels::solver::{Objective, Result};
-use qconv_kernels::{DType, Factor, Inference, Matrix, Regularization, Search, Solver, blocks};
+use qconv_kernels::solver::{Objective, ResidentOps, Result};
+use qconv_kernels::{DType, Device, Factor, Inference, Matrix, Regularization, Search, Solver, blocks};
 
 use super::values::{changed, count};
-use crate::runtime::{Arguments, Kernel, arguments};
+use crate::runtime::{Arguments, Kernel, Tables, arguments};
 use crate::{Cuda, Program};
 
 /// Multiply-adds or like instructions in one launch: about a tenth of a second on a P100.
@@ -57,6 +60,15 @@ impl Cuda {
 }
 
 impl Solver for Cuda {
+    fn for_calibration(&self) -> Option<Arc<dyn Device>> {
+        let twin = Self { gpu: self.gpu.clone(), tables: Tables::default(), tuning: self.tuning.clone(), in_tf32: true };
+        (self.gpu.info.capability >= 80).then(|| Arc::new(twin) as _)
+    }
+
+    fn resident(&self) -> Option<&dyn ResidentOps> {
+        Some(self)
+    }
+
     fn add_column_squares(&self, sums: &mut Matrix, input: &Matrix) {
         assert_eq!((sums.rows(), sums.columns()), (1, input.columns()), "a sum for each column");
         let arguments = arguments![changed(sums), input, input.rows(), input.columns()];

@@ -11,7 +11,7 @@ use super::gemm::Operand::AlongRows;
 use super::gemm::{Accuracy, Gemm, Update, View};
 use crate::compile::PANEL_COLUMNS;
 use crate::ops::values::floats;
-use crate::runtime::arguments;
+use crate::runtime::{Buffer, arguments};
 use crate::{Cuda, Program};
 
 impl Cuda {
@@ -29,6 +29,23 @@ impl Cuda {
             let values = self.download(weights)?;
             return all_finite(&values).then(|| encode(dtype, &values)).ok_or_else(|| not_finite("weights"));
         }
+        let (blocks, is_not_finite) = self.round_to_blocks(weights, dtype, objective, search)?;
+        let mut bytes = vec![0; blocks.bytes];
+        let mut flag = [0; 4];
+        self.read(&mut [(blocks.address(), &mut bytes), (floats(&is_not_finite).address(), &mut flag)])?;
+        if flag == [0; 4] { Ok(bytes) } else { Err(not_finite("weights")) }
+    }
+
+    /// The blocks as they are stored, and a value that stays zero if all weights are finite.
+    pub(super) fn round_to_blocks(
+        &self,
+        weights: &Matrix,
+        dtype: DType,
+        objective: Objective,
+        search: Search,
+    ) -> Result<(Buffer, Matrix)> {
+        let rows = weights.rows();
+        let columns = weights.columns();
         let mut originals = None;
         if let Objective::Gptq(factor) = objective {
             let cholesky: &Cholesky = factor.data.get();
@@ -46,10 +63,7 @@ impl Cuda {
             (_, Some(search)) => self.round_to_trellis(&prepared, &search, objective, &blocks)?,
             _ => unreachable!("a block type that can be made has a search"),
         }
-        let mut bytes = vec![0; blocks.bytes];
-        let mut flag = [0; 4];
-        self.read(&mut [(blocks.address(), &mut bytes), (floats(&is_not_finite).address(), &mut flag)])?;
-        if flag == [0; 4] { Ok(bytes) } else { Err(not_finite("weights")) }
+        Ok((blocks, is_not_finite))
     }
 
     /// Adds to all later columns of `targets` their shares of the `errors` of the panel at `start`.
