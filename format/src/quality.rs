@@ -13,9 +13,15 @@ const DAMAGED_KLD: f64 = 0.5;
 pub struct Quality {
     /// Mean KL divergence from the source's next-token distribution, in nats.
     pub kld: f64,
+    /// The standard error of `kld`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kld_error: Option<f64>,
     pub kld_p99: f64,
     /// The share of positions, from 0 to 1, where both pick the same best token.
     pub top1: f64,
+    /// The standard error of `top1`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub top1_error: Option<f64>,
     pub perplexity: f64,
     pub base_perplexity: f64,
     /// The share of MTP drafts accepted, from 0 to 1; null without a head.
@@ -23,9 +29,25 @@ pub struct Quality {
     pub base_mtp_acceptance: Option<f64>,
     /// How many positions were scored.
     pub tokens: usize,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub long_context: Option<LongContext>,
     /// Only where `kld` is 0.5 or more.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub damage: Option<Damage>,
+}
+
+/// The same measures far into a long text, where errors have had time to build up in the recurrent state.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+pub struct LongContext {
+    /// The length of each sequence, in tokens.
+    pub context: usize,
+    pub kld: f64,
+    /// The standard error of `kld`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub kld_error: Option<f64>,
+    pub top1: f64,
+    /// How many positions were scored.
+    pub tokens: usize,
 }
 
 /// Where a damaged model departs from its source. Each part was run alone, on the source's input to it.

@@ -20,7 +20,7 @@ mod select;
 mod snapshot;
 mod store;
 
-pub use card::{Licence, ModelCard, base_model_of};
+pub use card::{Licence, Measured, ModelCard, base_model_of, kld_plot};
 pub use config::{HubConfig, Token};
 pub use file::{Hash, HubFile};
 pub use inventory::CachedRepo;

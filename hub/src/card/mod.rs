@@ -1,6 +1,7 @@
 //! The model card: a README with the hub's metadata.
 
 mod command;
+mod comparison;
 mod header;
 mod licence;
 mod text;
@@ -11,6 +12,7 @@ use qconv_format::{Architecture, LayerKind, Manifest, Quality, Section, size, wi
 use qconv_kernels::DType;
 
 use crate::RepoId;
+pub use comparison::{Measured, kld_plot};
 pub use header::base_model_of;
 pub use licence::Licence;
 use text::{block, code, quoted};

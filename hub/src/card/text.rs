@@ -1,4 +1,4 @@
-//! Quoting for Markdown and YAML.
+//! Quoting for Markdown, YAML and SVG.
 
 /// Replaces line ends, and whatever else steers a reader's software instead of being shown.
 fn one_line(text: &str) -> String {
@@ -30,4 +30,10 @@ pub(super) fn quoted(text: &str) -> String {
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._".contains(&byte))
         && !["y", "n", "yes", "no", "on", "off", "true", "false", "null"].contains(&&*text.to_ascii_lowercase());
     if is_word { text.to_owned() } else { serde_json::Value::from(one_line(text)).to_string() }
+}
+
+/// The text of an XML element.
+pub(super) fn xml(text: &str) -> String {
+    let allowed = one_line(text).replace(['\u{fffe}', '\u{ffff}'], "\u{fffd}");
+    allowed.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
 }

@@ -148,6 +148,6 @@ fn summarize(comparisons: &[Comparison]) -> Quality {
         mtp_acceptance: None,
         base_mtp_acceptance: None,
         tokens: comparisons.len(),
-        damage: None,
+        ..Quality::default()
     }
 }
