@@ -43,6 +43,6 @@ pub use job::{Job, Report};
 pub use pipeline::{Quantization, calibrate, convert, quantize};
 pub use progress::{Event, Progress, Stage};
 pub use recipe::{Effort, Recipe, SetRule, Target};
-pub use text::{built_in_calibration_sha256, read_text};
+pub use text::{TextSource, built_in_calibration_sha256, read_text};
 pub use type_names::parse_type;
 pub use work::WORK_SUFFIX;

@@ -15,8 +15,8 @@ const TEMPLATE_TIME: i64 = 1_767_225_600;
 const BYTES_PER_TOKEN: usize = 16;
 
 pub(super) struct Encoder {
-    tokenizer: Tokenizer,
-    template: Option<ChatTemplate>,
+    pub tokenizer: Tokenizer,
+    pub template: Option<ChatTemplate>,
     /// The token that starts every sequence, if the model wants one.
     pub start: Option<u32>,
     vocab_size: usize,
@@ -28,6 +28,11 @@ impl Encoder {
         let start = tokenizer.encode_prompt("", None)?.first().copied();
         let template = ChatTemplate::from_source(source)?.map(|template| template.at_time(TEMPLATE_TIME));
         Ok(Self { tokenizer, template, start, vocab_size: source.architecture().vocab_size })
+    }
+
+    /// Adds the token with which the template ends a reply to the tokenizer's stop tokens.
+    pub fn knowing_the_end_of_a_turn(self) -> Self {
+        Self { tokenizer: self.tokenizer.stopping_at_end_of_turn(self.template.as_ref()), ..self }
     }
 
     fn render(&self, document: &Document) -> Result<String> {

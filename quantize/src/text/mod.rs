@@ -4,10 +4,13 @@ mod encoder;
 mod files;
 mod mix;
 mod records;
+mod replies;
+mod scored;
+mod source;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
-use qconv_error::{Result, ensure, error};
+use qconv_error::{Result, ensure};
 use qconv_format::TensorSource;
 use qconv_model::Tokenizer;
 use sha2::{Digest, Sha256};
@@ -16,6 +19,8 @@ use encoder::Encoder;
 use files::TextFile;
 pub use files::read_text;
 pub(crate) use mix::longest_sequence;
+pub(crate) use scored::ScoredText;
+pub use source::TextSource;
 
 use crate::tensors::spread;
 
@@ -30,12 +35,6 @@ const HELD_OUT: &str = include_str!("../../text/evaluation.jsonl");
 
 /// Unless a length is asked for, only what is left at the end of a text is shorter.
 pub(crate) const SHORTEST_SEQUENCE: usize = 64;
-
-/// The length of `llama-perplexity`'s chunks, of which it scores the second half.
-const CHUNK: usize = 512;
-/// The held-out text is scored after a shorter lead-in, which gives as many scored tokens for about half the work.
-const HELD_OUT_LEAD: usize = 32;
-const HELD_OUT_CHUNKS: usize = 8;
 
 /// The `calibration_sha256` in the recipe of an artifact that was calibrated on the built-in text.
 pub fn built_in_calibration_sha256() -> String {
@@ -105,46 +104,15 @@ impl Corpus {
         let rest = amount - long.iter().map(Vec::len).sum::<usize>();
         self.encoder.finish([mix::pieces(&texts, rest, length.unwrap_or(short).min(self.context)), long].concat())
     }
-}
 
-/// Sequences of one length. Each token after `first_scored` is scored as a prediction.
-pub(crate) struct ScoredText {
-    pub sequences: Vec<Vec<u32>>,
-    pub first_scored: usize,
-}
-
-impl ScoredText {
-    /// Chunks spread over the built-in text that calibration never sees.
-    pub fn held_out(source: &dyn TensorSource, chunks: Option<usize>) -> Result<Self> {
-        let encoder = Encoder::new(source)?;
-        let file = TextFile::parse("evaluation.jsonl".into(), HELD_OUT.into())?;
-        let (tokens, _) = encoder.encode(&file, 0..file.count())?;
-        let length = (HELD_OUT_LEAD + CHUNK / 2).min(source.architecture().context_length.max(4));
-        let count = chunks.unwrap_or(HELD_OUT_CHUNKS).min(tokens.len() / length);
-        let sequences = encoder.finish(mix::pieces(&[tokens], count * length, length));
-        Ok(Self { sequences, first_scored: HELD_OUT_LEAD.min(length / 2) })
-    }
-
-    /// The first chunks of a file, as `llama-perplexity` takes them.
-    pub fn from_file(source: &dyn TensorSource, path: &Path, chunks: Option<usize>) -> Result<Self> {
-        let encoder = Encoder::new(source)?;
-        let file = TextFile::read(path)?;
-        // One chunk more, since the last word of a part may be cut.
-        let amount = chunks.map_or(usize::MAX, |chunks| chunks.saturating_add(1).saturating_mul(CHUNK));
-        let (mut tokens, _) = encoder.encode_enough(&file, amount, |wanted, _| 0..wanted)?;
-        tokens.splice(..0, encoder.start);
-        let length = CHUNK.min(source.architecture().context_length.max(4));
-        if tokens.len() < length {
-            let name = &file.name;
-            let count = tokens.len();
-            return Err(error!(
-                "`{name}` has {count} tokens, and one chunk takes {length}",
-                hint = "give a longer text"
-            )
-            .into());
-        }
-        let sequences = tokens.chunks_exact(length).take(chunks.unwrap_or(usize::MAX)).map(<[u32]>::to_vec).collect();
-        Ok(Self { sequences: encoder.finish(sequences), first_scored: length / 2 })
+    /// One sequence of `length` tokens, or as many as the context and the texts allow. It is the start of the longest
+    /// text, and goes on with the next longest only where that ends.
+    #[cfg_attr(not(test), expect(dead_code, reason = "the probes of sensitivity are yet to call it"))]
+    pub fn long_sequence(&self, length: usize) -> Vec<u32> {
+        let mut texts = Vec::from_iter(&self.texts);
+        texts.sort_by_key(|text| std::cmp::Reverse(text.len()));
+        let tokens = texts.into_iter().flatten().copied().take(length.clamp(2, self.context)).collect();
+        self.encoder.finish(vec![tokens]).concat()
     }
 }
 
@@ -152,7 +120,21 @@ impl ScoredText {
 mod tests {
     use std::collections::HashSet;
 
+    use qconv_convert::Checkpoint;
+
     use super::*;
+
+    pub(super) fn tiny() -> Checkpoint {
+        Checkpoint::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/fixtures/tiny-dense")).unwrap()
+    }
+
+    #[test]
+    fn a_long_sequence_is_unbroken_and_ends_with_the_context() {
+        let texts = vec![(0..50).collect(), (100..200).collect()];
+        let corpus = Corpus { texts, context: 120, ..Corpus::load(&tiny(), &[], 2).unwrap() };
+        assert_eq!(corpus.long_sequence(80), Vec::from_iter(100..180));
+        assert_eq!(corpus.long_sequence(999), Vec::from_iter((100..200).chain(0..20)));
+    }
 
     #[test]
     fn the_held_out_text_shares_no_passage_with_the_calibration_text() {
