@@ -4,7 +4,7 @@
 mod damage;
 pub(crate) mod logits;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use qconv_error::{Error, Result, ensure, invalid};
@@ -15,15 +15,16 @@ use qconv_model::streaming::language_sections;
 use crate::forward::{ActivationStore, Batches, MAX_BYTES_IN_MEMORY};
 use crate::tensors::mean;
 use crate::text::{ScoredText, same_tokens};
-use crate::{Event, Progress, Stage};
+use crate::{Event, Progress, Stage, TextSource};
 use logits::{Comparison, Predictor, compare};
 
 /// The text that [`evaluate`] scores.
 #[derive(Clone, Debug, Default)]
 pub struct EvaluationText {
-    /// Scored as `llama-perplexity` does. With none, the built-in text that calibration never sees is used.
-    pub file: Option<PathBuf>,
-    /// At most this many chunks. The default is all of a file, and 8 of the built-in text.
+    /// Scored as `llama-perplexity` does, or for chats on the assistant's tokens. With none, the built-in text that
+    /// calibration never sees is used.
+    pub file: Option<TextSource>,
+    /// At most this many chunks or chats. The default is all of a file, and 8 of the built-in text.
     pub chunks: Option<usize>,
 }
 
@@ -51,6 +52,7 @@ pub fn evaluate(
         Some(path) => ScoredText::from_file(model, path, text.chunks)?,
         None => ScoredText::held_out(model, text.chunks)?,
     };
+    scored.warnings.iter().for_each(|warning| progress(Event::Warning(warning.clone())));
     measure(device, model, base, &scored, &std::env::temp_dir(), progress)
 }
 
@@ -72,8 +74,9 @@ pub(crate) fn measure(
     let stage = Stage::Evaluation;
     // So many sequences at a time that the streams of both models stay in memory.
     let hidden = model.architecture().hidden_size.max(base.architecture().hidden_size);
-    let length = text.sequences.first().map_or(1, Vec::len);
-    let groups = text.sequences.chunks((MAX_BYTES_IN_MEMORY / (8 * hidden * length)).max(1));
+    let length = text.sequences.iter().map(Vec::len).max().unwrap_or(1);
+    let at_once = (MAX_BYTES_IN_MEMORY / (8 * hidden * length)).max(1);
+    let groups = text.sequences.chunks(at_once).zip(text.scored.chunks(at_once));
     let sections: usize = [model, base].iter().map(|source| language_sections(source.architecture()).len()).sum();
     let mut done = 0;
     let total = groups.len() * (sections + 1);
@@ -84,12 +87,13 @@ pub(crate) fn measure(
     };
     let mut main = Vec::new();
     let mut drafts = Vec::new();
-    for sequences in groups {
+    for (sequences, scored) in groups {
         let batches = Batches::new(device, sequences, folder);
-        let base_states = final_states(&batches, base, text.first_scored, &mut advance)?;
-        let model_states = final_states(&batches, model, text.first_scored, &mut advance)?;
+        let base_states = final_states(&batches, base, scored, &mut advance)?;
+        let model_states = final_states(&batches, model, scored, &mut advance)?;
 
-        let labels: Vec<u32> = sequences.iter().flat_map(|tokens| &tokens[text.first_scored + 1..]).copied().collect();
+        let labels = sequences.iter().zip(scored).flat_map(|(tokens, scored)| scored.iter().map(|at| tokens[at + 1]));
+        let labels: Vec<u32> = labels.collect();
         let of_base = Predictor { source: base, states: &base_states.main };
         main.extend(compare(&**device, of_base, Predictor { source: model, states: &model_states.main }, &labels)?);
         let base_drafts = base_states.drafts.as_ref().map(|states| Predictor { source: base, states });
@@ -115,20 +119,39 @@ pub(crate) fn measure(
 fn final_states(
     batches: &Batches,
     source: &dyn TensorSource,
-    first: usize,
+    scored: &[Vec<usize>],
     advance: &mut impl FnMut(),
 ) -> Result<States> {
-    let scored = |length| first..length - 1;
     let mut stream = batches.store(0, 0)?;
     let mut states = Vec::new();
     for section in language_sections(source.architecture()) {
         batches.advance(&batches.load(source, section)?, &mut stream)?;
         if matches!(section, Section::Output | Section::Mtp) {
-            states.push(batches.select(section, &stream, scored)?);
+            states.push(select(batches, section, &stream, scored)?);
         }
         advance();
     }
     Ok(States { main: states.remove(0), drafts: states.pop() })
+}
+
+/// The rows of a stream at each sequence's scored positions.
+fn select(
+    batches: &Batches,
+    section: Section,
+    stream: &ActivationStore,
+    scored: &[Vec<usize>],
+) -> Result<ActivationStore> {
+    // The MTP head has no row for a sequence's first token.
+    let skipped = usize::from(section == Section::Mtp);
+    let mut selected = batches.store(scored.iter().map(Vec::len).sum(), stream.columns())?;
+    let mut start = 0;
+    let mut filled = 0;
+    for (tokens, positions) in batches.sequences.iter().zip(scored) {
+        selected.write(filled, &stream.gather(positions.iter().map(|position| start + position - skipped))?)?;
+        filled += positions.len();
+        start += tokens.len() - skipped;
+    }
+    Ok(selected)
 }
 
 fn summarize(comparisons: &[Comparison]) -> Quality {
