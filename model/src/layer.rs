@@ -128,8 +128,17 @@ impl Layer {
         })
     }
 
-    pub fn replace(&mut self, role: Role, weights: Weights) {
+    pub fn weights(&self, role: Role) -> &Arc<Weights> {
+        self.tensors.shared_weights(role)
+    }
+
+    pub fn replace(&mut self, role: Role, weights: Arc<Weights>) {
         self.tensors.set_weights(role, weights);
+    }
+
+    /// Takes one whole tensor from another model of the same shape.
+    pub fn reload(&mut self, source: &dyn TensorSource, spec: &TensorSpec) -> Result<()> {
+        self.tensors.load_one(source, spec, &Selection::whole(spec), Precision::Reduced)
     }
 
     pub fn device(&self) -> &dyn Inference {

@@ -20,6 +20,7 @@ pub use cache::{Cache, CacheSize};
 pub use layer::{Activations, Experts, Hidden, Layer, Router, Sublayer};
 pub use model::{Inputs, LoadOptions, Model};
 pub use placement::{Capacity, Placement, Share};
+pub use rope::rope_frequencies;
 pub use text::{
     ChatTemplate, Conversation, Tokenizer, TooManyTokens, end_of_turn, isolate_templates, run_template_worker,
 };

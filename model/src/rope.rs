@@ -20,6 +20,11 @@ pub(crate) struct Rotary {
     amplitude: f32,
 }
 
+/// The angle by which each pair of a head's dimensions turns from one token to the next.
+pub fn rope_frequencies(rope: &Rope) -> Vec<f32> {
+    Rotary::new(rope).frequencies
+}
+
 impl Rotary {
     pub(crate) fn new(rope: &Rope) -> Self {
         let pairs = rope.dims / 2;

@@ -39,7 +39,7 @@ impl Tensors {
         Ok(tensors)
     }
 
-    fn load_one(
+    pub(crate) fn load_one(
         &mut self,
         source: &dyn TensorSource,
         spec: &TensorSpec,
@@ -57,13 +57,13 @@ impl Tensors {
         } else if spec.role.is_always_f32() {
             self.set_parameter(spec.role, self.device.upload(1, shape.columns, blocks::decode(dtype, &bytes)));
         } else {
-            self.set_weights(spec.role, self.device.load(shape, dtype, precision, &bytes)?);
+            self.set_weights(spec.role, self.device.load(shape, dtype, precision, &bytes)?.into());
         }
         Ok(())
     }
 
-    pub(crate) fn set_weights(&mut self, role: Role, weights: Weights) {
-        self.weights.insert(role, Arc::new(weights));
+    pub(crate) fn set_weights(&mut self, role: Role, weights: Arc<Weights>) {
+        self.weights.insert(role, weights);
     }
 
     fn set_parameter(&mut self, role: Role, values: Matrix) {
@@ -71,6 +71,10 @@ impl Tensors {
     }
 
     pub(crate) fn weights(&self, role: Role) -> &Weights {
+        self.shared_weights(role)
+    }
+
+    pub(crate) fn shared_weights(&self, role: Role) -> &Arc<Weights> {
         self.weights.get(&role).unwrap_or_else(|| panic!("the {role:?} weights are not loaded"))
     }
 

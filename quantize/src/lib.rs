@@ -1,4 +1,4 @@
-//! The pipeline that makes an artifact. `pipeline.rs` runs the steps of the method, and each has a folder.
+//! The pipeline that makes an artifact. `quantization.rs` runs the steps of the method, and each has a folder.
 //!
 //! | Folder | Step |
 //! |---|---|
@@ -11,7 +11,8 @@
 //! | `eval/` | Measures the KL divergence from the source |
 //! | `forward/` | Takes tokens through the model, for all of those that need it |
 //!
-//! Every step holds one layer's weights at a time. All but the evaluation save their place after every layer.
+//! Every step holds one layer's weights at a time. They save their place as they go, and the sizes of a ladder go
+//! through each together.
 
 mod allocation;
 mod codec;
@@ -22,9 +23,11 @@ mod forward;
 mod gptq;
 mod imatrix;
 mod job;
+mod ladder;
 mod nearest;
 mod pipeline;
 mod progress;
+mod quantization;
 mod recipe;
 mod run;
 mod setup;
@@ -33,15 +36,17 @@ mod text;
 mod transform;
 mod type_names;
 mod types;
+mod weights;
 mod work;
 
 pub use allocation::{default_bits, possible_bits};
 pub use codec::{Codec, trellis_advice};
 pub use estimate::{GpuBytes, ResourceEstimate, require_room_to_evaluate};
-pub use eval::{EvaluationText, evaluate};
+pub use eval::{EvaluationText, check_comparable, evaluate};
 pub use job::{Job, Report};
-pub use pipeline::{Quantization, calibrate, convert, quantize};
+pub use pipeline::{calibrate, convert};
 pub use progress::{Event, Progress, Stage};
+pub use quantization::{Quantization, quantize};
 pub use recipe::{Effort, Recipe, SetRule, Target};
 pub use text::{TextSource, built_in_calibration_sha256, read_text};
 pub use type_names::parse_type;

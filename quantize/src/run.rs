@@ -1,7 +1,7 @@
 //! What the steps of one job share, and how each goes through the model so that it can be resumed.
 
-use std::io;
 use std::sync::Arc;
+use std::{panic, thread};
 
 use qconv_convert::Imatrix;
 use qconv_error::Result;
@@ -10,7 +10,7 @@ use qconv_kernels::Device;
 use qconv_model::streaming::language_sections;
 
 use crate::device_pool::DevicePool;
-use crate::forward::ActivationStore;
+use crate::forward::{ActivationStore, ReadAhead, Snapshots};
 use crate::work::Work;
 use crate::{Effort, Event, Progress, Stage};
 
@@ -30,48 +30,40 @@ impl<'a> Run<'a> {
         self.source.architecture()
     }
 
-    /// Calls `step` for each section that an interrupted run has left. It saves its results, which `is_finished` looks
-    /// for, and leaves the streams as the next section needs them. `pass` tells the sweeps of one stage apart.
+    /// Calls `step` for each section after the latest snapshot of an interrupted run. It saves its results, which
+    /// `is_finished` looks for, and leaves the streams as the next section needs them. `pass` tells the sweeps of one
+    /// stage apart. On a GPU, the source that it gets has read the section while the one before it ran.
     pub fn sweep(
         &self,
         stage: Stage,
         pass: &str,
         is_finished: impl Fn(Section) -> bool,
-        mut step: impl FnMut(Section, &mut Vec<ActivationStore>) -> Result<()>,
+        mut step: impl FnMut(&dyn TensorSource, Section, &mut Vec<ActivationStore>) -> Result<()>,
     ) -> Result<()> {
         let sections = language_sections(self.architecture());
         let total = sections.len();
-        let name = |done: usize| format!("{stage:?} {pass} streams {done}");
         let finished = sections.iter().take_while(|&&section| is_finished(section)).count();
         if finished == total {
             return Ok(());
         }
-        let snapshot = (1..=finished).rev().find_map(|done| Some((done, self.work.sealed(&name(done))?)));
-        let (start, mut streams) = match snapshot {
-            Some((done, file)) => (done, self.restore(file)?),
-            None => (0, Vec::new()),
-        };
+        let mut snapshots = Snapshots::new(self.work, self.device, format!("{stage:?} {pass}"));
+        let (start, mut streams) = snapshots.restore(finished)?;
         (self.progress)(Event::Started { stage, done: start, total });
+        let is_on_gpu = self.device.memory().is_some();
+        let mut source = ReadAhead::new(self.source, None);
         for (&section, done) in sections.iter().zip(1..).skip(start) {
-            step(section, &mut streams)?;
+            let next = sections.get(done).copied().filter(|_| is_on_gpu);
+            source = thread::scope(|scope| {
+                let reading = scope.spawn(|| ReadAhead::new(self.source, next));
+                let result = step(&source, section, &mut streams);
+                result.map(|()| reading.join().unwrap_or_else(|cause| panic::resume_unwind(cause)))
+            })?;
             if done < total {
-                let mut file = self.work.create(&name(done))?;
-                streams.iter().try_for_each(|stream| stream.save(&mut file))?;
-                file.seal()?;
+                snapshots.save_if_due(done, &streams)?;
             }
-            // The snapshot before the newest stays, as a power cut may yet tear the newest.
-            self.work.discard(&name(done.saturating_sub(2)));
             (self.progress)(Event::Advanced { stage, done, total });
         }
-        self.work.discard(&name(total - 1));
+        snapshots.discard_all_but(0);
         Ok(())
-    }
-
-    fn restore(&self, mut file: io::Take<impl io::Read>) -> Result<Vec<ActivationStore>> {
-        let mut streams = Vec::new();
-        while file.limit() > 0 {
-            streams.push(ActivationStore::restore(&mut file, self.work.folder())?);
-        }
-        Ok(streams)
     }
 }

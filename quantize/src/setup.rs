@@ -9,7 +9,7 @@ use qconv_format::{
 use serde::Serialize;
 use serde_json::json;
 
-use crate::allocation::{Budget, probe_tokens};
+use crate::allocation::{Budget, long_probe_tokens, probe_tokens};
 use crate::eval::check_chunks;
 use crate::imatrix::{check_imatrix, stray_entries};
 use crate::text::Corpus;
@@ -27,6 +27,8 @@ pub(crate) struct Setup {
     pub sequences: Vec<Vec<u32>>,
     /// A small part of the text, for activation-aware scaling and sensitivity.
     pub survey: Vec<Vec<u32>>,
+    /// The one long sequence on which sensitivity is also measured, unless there is little text.
+    pub long_survey: Vec<Vec<u32>>,
     pub calibration: Calibration,
     pub provenance: Provenance,
     pub warnings: Vec<String>,
@@ -63,6 +65,7 @@ impl Setup {
         let tokens_per_column = tokens as f64 / widest(architecture) as f64;
         let probed = probe_tokens(recipe.effort);
         let survey = corpus.sequences(amount.min(2 * probed), Some(probed / 4));
+        let long_survey = long_probe_tokens(recipe.effort, tokens).map(|length| corpus.long_sequence(length));
 
         let calibrated = [
             ("calibration_sha256", json!(corpus.sha256)),
@@ -79,6 +82,7 @@ impl Setup {
             imatrix: imatrix.map(|(imatrix, _)| imatrix),
             sequences,
             survey,
+            long_survey: Vec::from_iter(long_survey),
             calibration,
             provenance,
             warnings,

@@ -10,7 +10,11 @@ const SLAB_VALUES: usize = 1 << 23;
 
 /// Cuts some rows of a tensor into slabs small enough to hold several times over.
 pub(crate) fn slabs(spec: &TensorSpec, rows: Range<usize>) -> impl Iterator<Item = Range<usize>> + use<> {
-    runs(rows, (SLAB_VALUES / spec.columns()).next_multiple_of(64).max(64))
+    runs(rows, slab_rows(spec))
+}
+
+pub(crate) fn slab_rows(spec: &TensorSpec) -> usize {
+    (SLAB_VALUES / spec.columns()).next_multiple_of(64).max(64)
 }
 
 pub(crate) fn expert_rows(spec: &TensorSpec, expert: usize) -> Range<usize> {
@@ -33,21 +37,18 @@ pub(crate) fn finite_rows(source: &dyn TensorSource, spec: &TensorSpec, rows: Ra
     Ok(values)
 }
 
-pub(crate) fn upload_rows(
-    device: &dyn Device,
-    source: &dyn TensorSource,
-    spec: &TensorSpec,
-    rows: Range<usize>,
-) -> Result<Matrix> {
-    Ok(device.upload(rows.len(), spec.columns(), finite_rows(source, spec, rows)?))
-}
-
 pub(crate) fn vector(device: &dyn Device, values: Vec<f32>) -> Matrix {
     device.upload(1, values.len(), values)
 }
 
 pub(crate) fn pick_rows(device: &dyn Device, matrix: &Matrix, rows: impl IntoIterator<Item = usize>) -> Matrix {
     device.gather(&rows.into_iter().map(|row| (matrix, row)).collect::<Vec<_>>())
+}
+
+/// One matrix below the other.
+pub(crate) fn stack<'a>(device: &dyn Device, matrices: impl IntoIterator<Item = &'a Matrix>) -> Matrix {
+    let rows = matrices.into_iter().flat_map(|matrix| (0..matrix.rows()).map(move |row| (matrix, row)));
+    device.gather(&rows.collect::<Vec<_>>())
 }
 
 pub(crate) fn copy(device: &dyn Device, matrix: &Matrix) -> Matrix {

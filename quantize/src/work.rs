@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::fs::{self, File};
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use qconv_error::{Result, bail, error};
 use qconv_format::lock::{open_for_update, try_lock};
@@ -21,7 +22,7 @@ pub(crate) struct Work {
     root: PathBuf,
     /// One job's own folder in the root, so that a run with other options neither uses nor destroys its work.
     folder: PathBuf,
-    _lock: File,
+    _lock: Arc<File>,
 }
 
 pub(crate) fn disk_error(path: &Path, error: io::Error) -> anyhow::Error {
@@ -45,7 +46,18 @@ impl Work {
             );
         };
         fs::create_dir_all(&folder).map_err(failed)?;
-        Ok(Self { root, folder, _lock: lock })
+        Ok(Self { root, folder, _lock: lock.into() })
+    }
+
+    /// A folder within this one, for one size of a ladder.
+    pub fn part(&self, index: usize) -> Result<Self> {
+        let folder = self.folder.join(format!("size {index}"));
+        fs::create_dir_all(&folder).map_err(|error| disk_error(&folder, error))?;
+        Ok(Self { root: self.root.clone(), folder, _lock: self._lock.clone() })
+    }
+
+    pub fn empty(&self) -> Result<()> {
+        fs::remove_dir_all(&self.folder).map_err(|error| disk_error(&self.folder, error))
     }
 
     pub fn name(identity: &impl Serialize) -> Result<String> {
@@ -78,7 +90,7 @@ impl Work {
 
     /// Removes this job's work. Gives the root if it still holds that of other jobs.
     pub fn remove(self) -> Result<Option<PathBuf>> {
-        fs::remove_dir_all(&self.folder).map_err(|error| disk_error(&self.folder, error))?;
+        self.empty()?;
         if fs::read_dir(&self.root).is_ok_and(|entries| entries.count() > 1) {
             return Ok(Some(self.root));
         }

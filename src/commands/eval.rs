@@ -62,11 +62,16 @@ fn eval_gguf(common: &Common, location: Location, arguments: Eval) -> Result<()>
 }
 
 fn compare(common: &Common, model: &dyn TensorSource, base: &OpenedModel, arguments: &Eval) -> Result<Quality> {
-    let device = common.hardware.for_job(GpuBytes::to_evaluate(model, &*base.tensors), false, common)?.remove(0);
+    let text = EvaluationText {
+        file: arguments.text.clone().map(Into::into),
+        chunks: arguments.chunks,
+        long_context: Some(0),
+    };
+    let device =
+        common.hardware.for_job(GpuBytes::to_evaluate(&[model, &*base.tensors], &text), false, common)?.remove(0);
     require_room_to_evaluate(&*device, &*base.tensors, free_host_memory())?;
     note(format_args!("comparing with {} on {}", base.location, device.name()));
-    let text = EvaluationText { file: arguments.text.clone().map(Into::into), chunks: arguments.chunks };
-    let quality = evaluate(&device, model, &*base.tensors, &text, &progress::job())?;
+    let quality = evaluate(&device, &[model], &*base.tensors, &text, &progress::job())?.remove(0);
     if quality.is_damaged() && arguments.base.is_some() {
         note(format_args!("what follows holds only if {} is the model's source", base.location));
     }

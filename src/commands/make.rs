@@ -89,9 +89,9 @@ pub(super) fn quantize(common: &Common, mut arguments: Quantize) -> Result<()> {
     let devices = common.hardware.for_job(GpuBytes::to_quantize(&*job.source, &job.recipe)?, dry_run, common)?;
     let names = devices.iter().map(|device| device.name()).collect::<Vec<_>>().join(" + ");
     job.device = devices[0].clone();
-    let quantization = Quantization::new(&job, &devices[1..])?;
-    let estimate = quantization.estimate()?;
-    let time = units::time(estimate.time(common.hardware.threads()));
+    let quantization = Quantization::new(std::slice::from_ref(&job), &devices[1..])?;
+    let estimate = quantization.estimate()?.remove(0);
+    let time = units::time(estimate.time());
     let room = if estimate.already_there { Ok(()) } else { quantization.require_room() };
     if dry_run {
         room.unwrap_or_else(warn);
@@ -101,7 +101,7 @@ pub(super) fn quantize(common: &Common, mut arguments: Quantize) -> Result<()> {
     if !estimate.already_there {
         note(format_args!("quantizing to {} on {names}, which takes about {time}", size(estimate.language_bytes)));
     }
-    finish(common, &source, &job, quantization.run()?)
+    finish(common, &source, &job, quantization.run()?.remove(0))
 }
 
 fn recipe_for(CalibrationText { calibration, calibration_tokens, calibration_length }: CalibrationText) -> Recipe {

@@ -34,7 +34,8 @@ impl Cuda {
         let slab_rows = (SLAB_BYTES / panels.dtype.row_bytes(shape.columns).max(1)).max(1).next_multiple_of(ROW_GROUP);
         for first in (0..all_rows).step_by(slab_rows) {
             let end = all_rows.min(first + slab_rows);
-            let slab = self.gpu.filled(&bytes[stored_row(shape, first) * row_bytes..stored_row(shape, end) * row_bytes]);
+            let slab =
+                self.gpu.filled(&bytes[stored_row(shape, first) * row_bytes..stored_row(shape, end) * row_bytes]);
             let decoded = (panels.dtype != stored).then(|| self.decode(stored, &slab, shape.columns));
             self.pack_slab(&panels, shape, decoded.as_ref().map_or(&slab, floats), first..end);
         }

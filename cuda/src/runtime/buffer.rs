@@ -18,7 +18,9 @@ const MOST_UNTOUCHED: usize = 1 << 30;
 
 enum Place {
     Nowhere,
-    Reserved { offset: usize },
+    Reserved {
+        offset: usize,
+    },
     Own,
     /// Its own too, but taken from what the plan left over.
     Spare,

@@ -3,7 +3,9 @@
 use fastrand::Rng;
 use qconv_error::{Result, ensure};
 use qconv_kernels::solver::not_finite;
-use qconv_kernels::{DType, Device, Inference, Matrix, Precision, Reference, Regularization, Search, Solver, WeightShape};
+use qconv_kernels::{
+    DType, Device, Inference, Matrix, Precision, Reference, Regularization, Search, Solver, WeightShape,
+};
 
 use super::{Check, EXACT};
 use crate::inputs::{random_bytes, random_matrix, random_values, random_weights, rows_of};

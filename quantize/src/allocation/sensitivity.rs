@@ -1,51 +1,44 @@
-//! Chooses types from the harm that rounding each tensor does, and checks the choice against a baseline, whose
-//! types come from a rule of thumb.
+//! Measures the harm that rounding each tensor does. No budget enters, so the sizes of a ladder share the result.
 //!
-//! Each tensor is rounded alone, to its type in the baseline, and the error is read off its layer's output. A
-//! second stream runs through the whole baseline. Its KL divergence turns layer errors into nats, the unit in which
-//! the output head is measured, and is the figure that the allocation has to beat. Further streams, each rounded in one
-//! group of layers only, tell how that rate changes with depth.
-//!
-//! A trellis type is too slow to round the whole model to for that, so [`STAND_IN`] takes its place. A sample of rows
-//! then tells what each trellis type's error is beside that one's.
+//! Each tensor is rounded alone, to [`STAND_IN`], and the error is read off its layer's output: on short sequences, and
+//! late in a long one. A second stream runs through the model with every layer so rounded. Its KL divergence turns
+//! layer errors into nats, the unit in which the output head is measured. Further streams, each rounded in one group of
+//! layers only, tell how that rate changes with depth. A sample of rows then tells what each type's error is beside
+//! the stand-in's.
 
 use std::collections::BTreeMap;
 
 use qconv_error::{Context, Result};
-use qconv_format::{Section, TensorSource, TensorSpec};
-use qconv_kernels::{DType, Matrix, Precision};
-use qconv_model::streaming::language_sections;
+use qconv_format::{Architecture, Role, Section, TensorSource, TensorSpec};
+use qconv_kernels::{DType, Matrix, Search};
+use qconv_model::Layer;
+use qconv_model::streaming::{LoadedSection, language_sections};
 use serde::{Deserialize, Serialize};
 
 use super::budget::Budget;
 use super::depth;
-use super::trial::Trial;
-use crate::eval::logits::{Predictor, compare};
-use crate::forward::{ActivationStore, Batches, Input, Rerun};
-use crate::run::Run;
-use crate::tensors::{matrices, mean};
-use crate::transform::Prepared;
-use crate::types::Types;
+use super::survey::{Survey, probe_tokens};
+use super::trial::{self, STAND_IN, Trial};
+use crate::eval::logits::Predictor;
+use crate::forward::{ActivationStore, Input, Rerun};
+use crate::tensors::{Sample, matrices, mean, spread, vector};
+use crate::transform::Examined;
+use crate::types::{Choice, Types};
+use crate::weights::SourceWeights;
 use crate::{Codec, Effort, Stage};
 
 /// The MTP head's errors cost speed but never change a reply, so they count for less.
 const MTP_WEIGHT: f64 = 0.25;
-/// The check sees few tokens, so the baseline has to win by this factor.
-const CLEAR_WIN: f64 = 1.05;
-/// From this many bits on, 8-bit activations would add noticeably to a tensor's own error.
-const FINE_BITS: f64 = 5.0;
-const STAND_IN: DType = DType::Iq4Nl;
 
-/// The tokens on which each tensor is probed. The end-to-end figures use all of the survey's.
-pub(crate) fn probe_tokens(effort: Effort) -> usize {
-    if effort == Effort::Max { 2048 } else { 512 }
-}
+/// By tensor.
+type Errors = BTreeMap<String, f64>;
 
 #[derive(Default, Serialize, Deserialize)]
 struct Findings {
-    /// By tensor: the mean squared relative error in its layer's output.
-    layer_errors: BTreeMap<String, f64>,
-    /// By tensor: the weighted squared error of some rows in each type.
+    /// The mean squared relative error in the layer's output, on the short sequences and on the long one.
+    short_errors: Errors,
+    long_errors: Errors,
+    /// By tensor: the error in each type that it may get, over that of the trial.
     type_errors: BTreeMap<String, BTreeMap<DType, f64>>,
     ending: Option<Ending>,
 }
@@ -53,176 +46,225 @@ struct Findings {
 #[derive(Serialize, Deserialize)]
 struct Ending {
     head_kld: f64,
-    recipe_kld: f64,
+    /// With all but the head rounded.
+    layers_kld: f64,
     /// With each of [`depth::layer_groups`] rounded alone. Empty at the lowest effort.
-    #[serde(default, rename = "stretch_klds")]
     group_klds: Vec<f64>,
     /// The source's final states at the scored positions.
     states: Vec<f32>,
+}
+
+pub(super) struct Sensitivities {
+    /// By tensor: the KL divergence that its trial causes.
+    nats: Errors,
+    type_errors: BTreeMap<String, BTreeMap<DType, f64>>,
+    pub states: Vec<f32>,
 }
 
 fn record_name(section: Section) -> String {
     format!("sensitivity of {section}")
 }
 
-fn scored(length: usize) -> impl Iterator<Item = usize> {
-    (1..length).step_by(2)
+/// How much of a matrix's error is left after error feedback, beside a feed-forward network's. The trials have none.
+fn left_by_feedback(architecture: &Architecture, role: Role) -> f64 {
+    let of_heads = match role {
+        Role::Query if architecture.attention.gated => 0.75,
+        Role::Query | Role::Key => f64::from(crate::gptq::knob("QA", 0.5)),
+        _ => 1.0,
+    };
+    of_heads * if matches!(Input::of(role), Some(Input::Mixer | Input::Mixed)) { 0.8 } else { 1.0 }
 }
 
-pub(crate) fn choose_types(run: &Run, budget: &Budget, sequences: &[Vec<u32>]) -> Result<Types> {
-    let baseline = budget.baseline(run.architecture());
-    let mut probed = with_stand_ins(&baseline);
-    for spec in budget.open.iter().filter(|spec| DType::Q8_0.fits(spec.columns())) {
-        probed.entry(spec.name.clone()).and_modify(|choice| choice.dtype = choice.dtype.max(DType::Q8_0));
-    }
-    let batches = Batches::new(run.device, sequences, run.work.folder()).of_size(probe_tokens(run.effort));
-    let Findings { layer_errors, type_errors, ending } =
-        Survey { run, codec: budget.codec, batches: &batches, types: &probed }.findings()?;
-    let ending = ending.context("the output head was not measured")?;
+impl Sensitivities {
+    /// Only what the budget's rules settle counts, not its size.
+    pub fn measure(survey: &Survey, budget: &Budget) -> Result<Self> {
+        let run = survey.run;
+        let architecture = run.architecture();
+        let mut types = budget.settled.clone();
+        for spec in budget.open.iter().filter(|spec| spec.fits(STAND_IN)) {
+            types.insert(spec.name.clone(), Choice { dtype: STAND_IN, reason: String::new() });
+        }
+        let probe = Probe { survey, codec: budget.codec, types: &types };
+        let Findings { short_errors, long_errors, type_errors, ending } = probe.findings()?;
+        let ending = ending.context("the output head was not measured")?;
 
-    let head = run.architecture().head();
-    let tensors = run.architecture().tensors();
-    let in_main_model = tensors.iter().filter(|spec| spec.section != Section::Mtp);
-    let all_errors: f64 = in_main_model.filter_map(|spec| layer_errors.get(&spec.name)).sum();
-    let layers_kld = (ending.recipe_kld - ending.head_kld).max(0.1 * ending.recipe_kld);
-    let nats_per_error = if all_errors > 0.0 && layers_kld > 0.0 { layers_kld / all_errors } else { 1.0 };
-    let error_of_layer = |index| {
-        let specs = matrices(run.architecture(), Section::Layer(index));
-        specs.iter().filter_map(|spec| layer_errors.get(&spec.name)).sum()
-    };
-    let errors: Vec<f64> = (0..run.architecture().layers.len()).map(error_of_layer).collect();
-    let rates = depth::relative_rates(&errors, &ending.group_klds);
-    let cost = |spec: &TensorSpec, dtype: DType| {
-        let error = |dtype| type_errors.get(&spec.name).and_then(|errors| errors.get(&dtype)).copied().unwrap_or(0.0);
-        let weight = match spec.section {
-            Section::Mtp => MTP_WEIGHT,
-            Section::Layer(index) => rates[index],
-            _ => rates[0],
+        let tensors = architecture.tensors();
+        let error_of = |specs: &mut dyn Iterator<Item = &TensorSpec>| -> f64 {
+            specs.filter_map(|spec| short_errors.get(&spec.name)).sum()
         };
-        let in_layer = weight * nats_per_error * layer_errors.get(&spec.name).unwrap_or(&0.0);
-        let probed_kld = in_layer + if *spec == head { ending.head_kld } else { 0.0 };
-        probed_kld * error(dtype) / error(probed[&spec.name].dtype).max(f64::MIN_POSITIVE)
-    };
-    let reason =
-        |spec: &TensorSpec, dtype| format!("by measured sensitivity, for about {:.1e} nats", cost(spec, dtype));
-    let measured = budget.allocated(cost, reason);
-
-    let same = |one: &Types, other: &Types| one.values().zip(other.values()).all(|(a, b)| a.dtype == b.dtype);
-    // With stand-ins, the two choices would look alike.
-    if budget.codec == Codec::Trellis || same(&measured, &baseline) {
-        return Ok(measured);
+        let all_errors = error_of(&mut tensors.iter().filter(|spec| spec.section != Section::Mtp));
+        let nats_per_error = Some(ending.layers_kld / all_errors).filter(|rate| rate.is_normal()).unwrap_or(1.0);
+        let of_layer = |index| error_of(&mut tensors.iter().filter(|spec| spec.section == Section::Layer(index)));
+        let rates =
+            depth::relative_rates(&Vec::from_iter((0..architecture.layers.len()).map(of_layer)), &ending.group_klds);
+        let nats = |spec: &TensorSpec| {
+            let weight = match spec.section {
+                Section::Mtp => MTP_WEIGHT,
+                Section::Layer(index) => rates[index],
+                _ => rates[0],
+            };
+            let errors =
+                Vec::from_iter([&short_errors, &long_errors].into_iter().filter_map(|all| all.get(&spec.name)));
+            let left = if run.effort == Effort::Fast { 1.0 } else { left_by_feedback(architecture, spec.role) };
+            let in_layer = weight * left * nats_per_error * mean(errors.into_iter().copied());
+            (spec.name.clone(), in_layer + if *spec == architecture.head() { ending.head_kld } else { 0.0 })
+        };
+        Ok(Self { nats: budget.open.iter().map(nats).collect(), type_errors, states: ending.states })
     }
-    let kld = |name, types| {
-        Survey { run, codec: budget.codec, batches: &batches, types: &with_stand_ins(types) }.kld(name, &ending.states)
-    };
-    let baseline_kld =
-        if same(&probed, &with_stand_ins(&baseline)) { ending.recipe_kld } else { kld("fixed", &baseline)? };
-    Ok(if kld("measured", &measured)? > CLEAR_WIN * baseline_kld { baseline } else { measured })
+
+    /// The KL divergence that an open tensor causes in this type.
+    pub fn cost(&self, spec: &TensorSpec, dtype: DType) -> f64 {
+        self.nats[&spec.name] * self.type_errors[&spec.name].get(&dtype).unwrap_or(&0.0)
+    }
 }
 
-fn with_stand_ins(types: &Types) -> Types {
-    let mut types = types.clone();
-    types.values_mut().filter(|choice| choice.dtype.is_trellis()).for_each(|choice| choice.dtype = STAND_IN);
-    types
-}
-
-/// A look at one choice of types, with few tokens and careless rounding.
-struct Survey<'a> {
-    run: &'a Run<'a>,
+struct Probe<'a> {
+    survey: &'a Survey<'a>,
     codec: Codec,
-    batches: &'a Batches<'a>,
     types: &'a Types,
 }
 
-impl Survey<'_> {
-    fn trial(&self, section: Section) -> Result<Trial<'_>> {
-        let is_head = section == Section::Embedding && self.run.architecture().tied_embeddings;
-        let prepared = Prepared::new(self.run, if is_head { Section::Output } else { section }, self.types)?;
-        Ok(Trial { run: self.run, prepared, types: self.types })
-    }
-
+impl Probe<'_> {
     fn findings(&self) -> Result<Findings> {
-        let work = self.run.work;
-        let is_finished = |section| work.sealed(&record_name(section)).is_some();
-        self.run.sweep(Stage::Sensitivity, "", is_finished, |section, streams| {
-            work.save(&record_name(section), &self.examine(section, streams)?)
+        let run = self.survey.run;
+        let is_finished = |section| run.work.sealed(&record_name(section)).is_some();
+        run.sweep(Stage::Sensitivity, "", is_finished, |source, section, streams| {
+            run.work.save(&record_name(section), &self.examine(source, section, streams)?)
         })?;
         let mut all = Findings::default();
-        for section in language_sections(self.run.architecture()) {
-            let Findings { layer_errors, type_errors, ending } = work.load(&record_name(section))?;
-            all.layer_errors.extend(layer_errors);
+        for section in language_sections(run.architecture()) {
+            let Findings { short_errors, long_errors, type_errors, ending } = run.work.load(&record_name(section))?;
+            all.short_errors.extend(short_errors);
+            all.long_errors.extend(long_errors);
             all.type_errors.extend(type_errors);
             all.ending = ending.or(all.ending);
         }
         Ok(all)
     }
 
-    /// The streams are the source's stream, the rounded model's, and one for each group that has begun.
-    fn examine(&self, section: Section, streams: &mut Vec<ActivationStore>) -> Result<Findings> {
-        let trial = self.trial(section)?;
-        let mut findings = Findings::default();
-        for spec in matrices(self.run.architecture(), section) {
-            findings.type_errors.insert(spec.name.clone(), trial.type_errors(&spec, self.codec)?);
+    /// The streams are the source's on the long sequence and on the short ones, the rounded model's, and one for each
+    /// group that has begun.
+    fn examine(
+        &self,
+        source: &dyn TensorSource,
+        section: Section,
+        streams: &mut Vec<ActivationStore>,
+    ) -> Result<Findings> {
+        let Survey { run, short, long } = self.survey;
+        let exact = short.load(source, section)?;
+        let importance = &trial::importance(run, section)?;
+        let trial = Trial { run, source, importance, types: self.types };
+        let examined = Examined::new(run, section, SourceWeights { source, layer: exact.layer.as_ref() })?;
+        let mut findings = Findings { type_errors: self.type_errors(&examined, &trial)?, ..Findings::default() };
+        let groups = depth::layer_groups(run.architecture().layers.len());
+        if run.effort != Effort::Fast && groups.iter().any(|group| section == Section::Layer(group.start)) {
+            streams.push(streams[1].duplicate(run.work.folder())?);
         }
-        let groups = depth::layer_groups(self.run.architecture().layers.len());
-        if self.run.effort != Effort::Fast && groups.iter().any(|group| section == Section::Layer(group.start)) {
-            streams.push(streams[0].duplicate(self.run.work.folder())?);
-        }
-        match (section, &mut streams[..]) {
-            (Section::Output, [original, rounded, partly @ ..]) => {
-                findings.ending = Some(self.ending(&trial, original, rounded, partly)?);
+        match (&exact.layer, &mut streams[..]) {
+            (Some(layer), [far, original, rounded, partly @ ..]) => {
+                let mut all_rounded = layer.clone();
+                trial.apply(section, layer, &mut all_rounded)?;
+                findings.short_errors = self.probe_short(&exact, &all_rounded, original, rounded)?;
+                if section != Section::Mtp {
+                    findings.long_errors = self.probe_long(&exact, &all_rounded, far)?;
+                    let all_rounded = exact.with_layer(all_rounded);
+                    short.advance(&all_rounded, rounded)?;
+                    if let Some((current, earlier)) = partly.split_last_mut() {
+                        short.advance(&all_rounded, current)?;
+                        earlier.iter_mut().try_for_each(|stream| short.advance(&exact, stream))?;
+                    }
+                }
             }
-            (_, [original, rounded, partly @ ..]) => {
-                findings.layer_errors = self.probe(section, &trial, original, rounded, partly)?;
-            }
-            _ => *streams = vec![self.batches.embed(self.run.source)?, self.batches.embed(&trial)?],
+            (None, [_, original, others @ ..]) => findings.ending = Some(self.ending(&trial, original, others)?),
+            _ => *streams = vec![long.embed(source)?, short.embed(source)?, short.embed(&trial)?],
         }
         Ok(findings)
     }
 
-    /// Advances every stream, and gives the error of rounding each matrix alone, which the first batch shows.
-    fn probe(
+    /// The weighted squared error of some rows in each type, once their columns are scaled, over that of the trial.
+    fn type_errors(&self, examined: &Examined, trial: &Trial) -> Result<BTreeMap<String, BTreeMap<DType, f64>>> {
+        let device = &**self.survey.run.device;
+        let prepared = examined.prepare(self.types);
+        let error = |weights: &Matrix, dtype, importance: &Option<Vec<f32>>| -> Result<f64> {
+            let importance = importance.clone().map(|columns| vector(device, columns));
+            let bytes = device.round(weights, dtype, importance.as_ref(), Search::Quick)?;
+            Ok(device.sum_of_squares(&device.rounding_error(weights, dtype, &bytes), importance.as_ref())?.min(1e300))
+        };
+        let mut all = BTreeMap::new();
+        for spec in matrices(trial.architecture(), examined.section) {
+            let errors: &mut BTreeMap<DType, f64> = all.entry(spec.name.clone()).or_default();
+            if !trial.dtype(&spec).is_quantized() {
+                continue;
+            }
+            let importance = examined.importance.of_experts(&spec);
+            let scaled_importance = prepared.importance_of(&spec);
+            let mut of_trial = f64::MIN_POSITIVE;
+            for expert in spread(4, importance.len()) {
+                let mut weights = Sample::new(device, trial.source, &spec, expert)?.weights;
+                of_trial += error(&weights, trial.dtype(&spec), &importance[expert])?;
+                let factors = prepared.weights.column_factors(&spec, expert);
+                factors.inspect(|factors| device.scale_columns(&mut weights, factors));
+                for dtype in self.codec.candidates(&spec).filter(|dtype| dtype.is_quantized()) {
+                    *errors.entry(dtype).or_default() += error(&weights, dtype, &scaled_importance[expert])?;
+                }
+            }
+            errors.values_mut().for_each(|error| *error = (*error / of_trial).min(1e100));
+        }
+        Ok(all)
+    }
+
+    /// Advances the source's stream. Its first batch shows the errors, and at the first layer the embedding's too.
+    fn probe_short(
         &self,
-        section: Section,
-        trial: &Trial,
+        exact: &LoadedSection,
+        all_rounded: &Layer,
         original: &mut ActivationStore,
-        rounded: &mut ActivationStore,
-        partly_rounded: &mut [ActivationStore],
-    ) -> Result<BTreeMap<String, f64>> {
-        let Self { run, batches, .. } = *self;
-        let exact = batches.load(&trial.prepared.weights, section)?;
+        rounded: &ActivationStore,
+    ) -> Result<Errors> {
+        let Survey { run, short, .. } = self.survey;
         let layer = exact.layer.as_ref().context("the section has no layer")?;
-        let mut all_rounded = layer.clone();
-        let mut errors = BTreeMap::new();
-        batches.advance_observed(&exact, original, |batch, trace| {
-            if batch.rows.start > 0 {
-                return Ok(());
-            }
-            let rerun = Rerun::new(layer, trace, batch.lengths())?;
-            let error = |output| self.relative_error(output, trace.last_residual());
-            if section == Section::Layer(0) {
-                let table = &run.architecture().section_tensors(Section::Embedding)[0];
-                errors.insert(table.name.clone(), error(rerun.with_residual(layer, 0, &batch.read(rounded)?)?)?);
-            }
-            for spec in matrices(run.architecture(), section).iter().filter(|spec| trial.dtype(spec).is_quantized()) {
-                let dtype = trial.dtype(spec);
-                let bytes = trial.read(spec)?;
-                let load = |precision| run.device.load(spec.weight_shape(), dtype, precision, &bytes);
-                let precision = if dtype.bits_per_weight() < FINE_BITS { Precision::Reduced } else { Precision::Full };
-                let mut one_rounded = layer.clone();
-                one_rounded.replace(spec.role, load(precision)?);
-                all_rounded.replace(spec.role, load(Precision::Reduced)?);
-                let input = Input::of(spec.role).context("a matrix has no input")?;
-                errors.insert(spec.name.clone(), error(rerun.with_reader_of(&one_rounded, input)?)?);
+        let mut errors = Errors::new();
+        short.advance_observed(exact, original, |batch, trace| {
+            if batch.rows.start == 0 {
+                let rerun = Rerun::new(batch.device, layer, trace, batch.lengths(), batch.rows.clone().collect())?;
+                errors = self.errors(exact.section, layer, all_rounded, &rerun)?;
+                if exact.section == Section::Layer(0) {
+                    let table = &run.architecture().section_tensors(Section::Embedding)[0];
+                    let output = rerun.with_input(layer, &batch.read(rounded)?)?;
+                    errors.insert(table.name.clone(), self.relative_error(output, rerun.exact())?);
+                }
             }
             Ok(())
         })?;
-        if section != Section::Mtp {
-            let all_rounded = exact.with_layer(all_rounded);
-            batches.advance(&all_rounded, rounded)?;
-            if let Some((current, earlier)) = partly_rounded.split_last_mut() {
-                batches.advance(&all_rounded, current)?;
-                earlier.iter_mut().try_for_each(|stream| batches.advance(&exact, stream))?;
+        Ok(errors)
+    }
+
+    /// The same for the long sequence, of whose second half some tokens count.
+    fn probe_long(&self, exact: &LoadedSection, all_rounded: &Layer, stream: &mut ActivationStore) -> Result<Errors> {
+        let Survey { run, long, .. } = self.survey;
+        let layer = exact.layer.as_ref().context("the section has no layer")?;
+        let mut errors = Errors::new();
+        long.advance_observed(exact, stream, |batch, trace| {
+            let half = batch.rows.len() / 2;
+            let rows = spread(probe_tokens(run.effort), half).map(|row| half + row).collect();
+            let rerun = Rerun::new(batch.device, layer, trace, batch.lengths(), rows)?;
+            errors = self.errors(exact.section, layer, all_rounded, &rerun)?;
+            Ok(())
+        })?;
+        Ok(errors)
+    }
+
+    /// Of rounding each matrix alone.
+    fn errors(&self, section: Section, exact: &Layer, all_rounded: &Layer, rerun: &Rerun) -> Result<Errors> {
+        let mut errors = Errors::new();
+        for spec in matrices(self.survey.run.architecture(), section) {
+            let weights = all_rounded.weights(spec.role);
+            if weights.dtype().is_quantized() {
+                let mut one_rounded = exact.clone();
+                one_rounded.replace(spec.role, weights.clone());
+                let output =
+                    rerun.with_reader_of(&one_rounded, Input::of(spec.role).context("a matrix has no input")?)?;
+                errors.insert(spec.name, self.relative_error(output, rerun.exact())?);
             }
         }
         Ok(errors)
@@ -230,7 +272,7 @@ impl Survey<'_> {
 
     /// Relative to each token's own size, or the few tokens with huge activations would decide alone.
     fn relative_error(&self, mut output: Matrix, exact: &Matrix) -> Result<f64> {
-        let device = self.run.device;
+        let device = self.survey.run.device;
         device.add_scaled(&mut output, -1.0, exact);
         let errors = device.download(&device.row_rms(&output))?;
         let sizes = device.download(&device.row_rms(exact))?;
@@ -238,57 +280,19 @@ impl Survey<'_> {
         Ok(mean(relative.map(|error| if error.is_finite() { error } else { 0.0 })))
     }
 
-    fn scored_states(&self, stream: &mut ActivationStore) -> Result<ActivationStore> {
-        self.batches.advance(&self.batches.load(self.run.source, Section::Output)?, stream)?;
-        self.batches.select(Section::Output, stream, scored)
-    }
-
-    fn head_kld(&self, original: &ActivationStore, head: &dyn TensorSource, states: &ActivationStore) -> Result<f64> {
-        let base = Predictor { source: self.run.source, states: original };
-        let comparisons = compare(&**self.run.device, base, Predictor { source: head, states }, &[])?;
-        Ok(mean(comparisons.iter().map(|comparison| comparison.kld())))
-    }
-
-    fn ending(
-        &self,
-        trial: &Trial,
-        original: &mut ActivationStore,
-        rounded: &mut ActivationStore,
-        partly: &mut [ActivationStore],
-    ) -> Result<Ending> {
-        let original = self.scored_states(original)?;
-        let rounded = self.scored_states(rounded)?;
-        let group_kld = |stream| self.head_kld(&original, self.run.source, &self.scored_states(stream)?);
+    /// `others` are the rounded model's stream, and then the groups'.
+    fn ending(&self, trial: &Trial, original: &mut ActivationStore, others: &mut [ActivationStore]) -> Result<Ending> {
+        let survey = self.survey;
+        let original = survey.scored_states(original)?;
+        let others = others.iter_mut().map(|stream| survey.scored_states(stream)).collect::<Result<Vec<_>>>()?;
+        let mut models = vec![Predictor { source: trial, states: &original }];
+        models.extend(others.iter().map(|states| Predictor { source: survey.run.source, states }));
+        let klds = survey.klds(&original, &models)?;
         Ok(Ending {
-            group_klds: partly.iter_mut().map(group_kld).collect::<Result<_>>()?,
-            head_kld: self.head_kld(&original, trial, &original)?,
-            recipe_kld: self.head_kld(&original, trial, &rounded)?,
-            states: original.read(0..original.rows())?,
+            head_kld: klds[0],
+            layers_kld: klds[1],
+            group_klds: klds[2..].to_vec(),
+            states: original.values()?,
         })
-    }
-
-    /// The whole rounded model's divergence from the source, whose final `states` are known.
-    fn kld(&self, name: &str, states: &[f32]) -> Result<f64> {
-        let Self { run, batches, .. } = *self;
-        let record = |section: Section| format!("{name} types up to {section}");
-        let step = |section, streams: &mut Vec<ActivationStore>| {
-            let mut kld = 0.0;
-            match section {
-                Section::Embedding => streams.push(batches.embed(&self.trial(section)?)?),
-                Section::Layer(_) => {
-                    batches.advance(&batches.load(&self.trial(section)?, section)?, &mut streams[0])?
-                }
-                Section::Output => {
-                    let rounded = self.scored_states(&mut streams[0])?;
-                    let mut original = batches.store(rounded.rows(), rounded.columns())?;
-                    original.write(0, states)?;
-                    kld = self.head_kld(&original, &self.trial(section)?, &rounded)?;
-                }
-                Section::Mtp | Section::Vision => {}
-            }
-            run.work.save(&record(section), &kld)
-        };
-        run.sweep(Stage::AllocationCheck, name, |section| run.work.sealed(&record(section)).is_some(), step)?;
-        run.work.load(&record(Section::Output))
     }
 }

@@ -1,64 +1,81 @@
-//! A `TensorSource` that rounds one section quickly as it is read, to measure sensitivity.
+//! Rounds one section quickly, without scaling or error feedback, to measure what a choice of types costs.
 
 use std::borrow::Cow;
-use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 
 use qconv_error::Result;
-use qconv_format::{Architecture, TensorSource, TensorSpec};
+use qconv_format::{Architecture, Section, TensorSource, TensorSpec};
 use qconv_kernels::{DType, Search};
+use qconv_model::Layer;
 
-use crate::Codec;
+use crate::imatrix::SectionImatrix;
 use crate::run::Run;
-use crate::tensors::{Sample, expert_rows, slabs, spread, upload_rows, vector};
-use crate::transform::Prepared;
+use crate::tensors::{expert_rows, matrices, slabs, vector};
 use crate::types::Types;
+use crate::weights::SourceWeights;
 
-pub(crate) struct Trial<'a> {
+/// A trellis type is too slow to round the whole model to for a trial, so this takes its place.
+pub(super) const STAND_IN: DType = DType::Iq4Nl;
+
+/// As a source, it rounds the rows that are read.
+pub(super) struct Trial<'a> {
     pub run: &'a Run<'a>,
-    pub prepared: Prepared<'a>,
+    pub source: &'a dyn TensorSource,
+    pub importance: &'a SectionImatrix,
     pub types: &'a Types,
 }
 
+/// The importance that a section's trial needs. A tied embedding has the head's.
+pub(super) fn importance(run: &Run, section: Section) -> Result<SectionImatrix> {
+    let is_head = section == Section::Embedding && run.architecture().tied_embeddings;
+    SectionImatrix::of(run, if is_head { Section::Output } else { section })
+}
+
 impl Trial<'_> {
-    /// The weighted squared error of some rows in each type that the tensor may get, and in the one that it has here.
-    pub fn type_errors(&self, spec: &TensorSpec, codec: Codec) -> Result<BTreeMap<DType, f64>> {
-        let device = &**self.run.device;
-        let importance = self.prepared.importance_of(spec);
-        let dtypes = BTreeSet::from_iter(codec.candidates(spec).chain([self.dtype(spec)]));
-        let mut errors = BTreeMap::new();
-        for expert in spread(4, importance.len()) {
-            let weights = Sample::new(device, &self.prepared.weights, spec, expert)?.weights;
-            let importance = importance[expert].clone().map(|columns| vector(device, columns));
-            let importance = importance.as_ref();
-            for &dtype in dtypes.iter().filter(|dtype| dtype.is_quantized()) {
-                let error =
-                    device.rounding_error(&weights, dtype, &device.round(&weights, dtype, importance, Search::Quick)?);
-                *errors.entry(dtype).or_default() += device.sum_of_squares(&error, importance)?.min(1e300);
+    /// Gives `layer` this trial's matrices, where they differ from those that it has. `exact` is the source's.
+    pub fn apply(&self, section: Section, exact: &Layer, layer: &mut Layer) -> Result<()> {
+        for spec in matrices(self.architecture(), section) {
+            let dtype = self.dtype(&spec);
+            if dtype == layer.weights(spec.role).dtype() {
+                continue;
+            }
+            let weights = exact.weights(spec.role);
+            layer.replace(spec.role, weights.clone());
+            match self.run.device.resident() {
+                _ if !dtype.is_quantized() => {}
+                Some(resident) => {
+                    let rounded = resident.round_weights(weights, dtype, &self.importance.of_experts(&spec))?;
+                    layer.replace(spec.role, rounded.into());
+                }
+                None => layer.reload(self, &spec)?,
             }
         }
-        Ok(errors)
+        Ok(())
     }
 }
 
 impl TensorSource for Trial<'_> {
     fn architecture(&self) -> &Architecture {
-        self.run.architecture()
+        self.source.architecture()
     }
 
     fn dtype(&self, spec: &TensorSpec) -> DType {
-        self.types.get(&spec.name).map_or_else(|| self.prepared.weights.dtype(spec), |choice| choice.dtype)
+        match self.types.get(&spec.name).map(|choice| choice.dtype) {
+            Some(dtype) if dtype.is_trellis() => STAND_IN,
+            Some(dtype) if dtype.is_quantized() => dtype,
+            _ => self.source.dtype(spec),
+        }
     }
 
     fn read_rows(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Cow<'_, [u8]>> {
         let pool = &self.run.pool;
-        let weights = &self.prepared.weights;
         let dtype = self.dtype(spec);
-        if dtype == weights.dtype(spec) {
-            return weights.read_rows(spec, rows);
+        if !dtype.is_quantized() {
+            return self.source.read_rows(spec, rows);
         }
+        let weights = SourceWeights { source: self.source, layer: None };
         let mut bytes = Vec::with_capacity(rows.len() * dtype.row_bytes(spec.columns()));
-        let importance = self.prepared.importance_of(spec);
+        let importance = self.importance.of_experts(spec);
         let mut tasks = Vec::new();
         for (expert, importance) in importance.iter().enumerate() {
             let all = expert_rows(spec, expert);
@@ -69,7 +86,7 @@ impl TensorSource for Trial<'_> {
             &tasks,
             |&device, (rows, importance)| {
                 let importance = importance.as_ref().map(|columns| vector(device, columns.clone()));
-                let slab = upload_rows(device, weights, spec, rows.clone())?;
+                let slab = weights.rows(device, spec, rows.clone())?;
                 Ok(device.round(&slab, dtype, importance.as_ref(), Search::Quick)?)
             },
             |_, slab| {
@@ -81,6 +98,6 @@ impl TensorSource for Trial<'_> {
     }
 
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        self.run.source.file(name)
+        self.source.file(name)
     }
 }

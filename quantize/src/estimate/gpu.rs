@@ -8,14 +8,14 @@ use qconv_kernels::DType;
 use qconv_model::streaming;
 use qconv_model::streaming::language_sections;
 
-use crate::allocation::{Budget, probe_tokens};
+use crate::allocation::{Budget, long_probe_tokens, probe_tokens};
 use crate::eval::logits;
 use crate::forward::{BATCH_TOKENS, Input};
 use crate::gptq::{MAX_HELD_OUT, VISITS_AT_ONCE};
 use crate::setup::{checked_budget, default_tokens};
 use crate::tensors::{expert_rows, matrices, slabs};
 use crate::text::{SHORTEST_SEQUENCE, longest_sequence};
-use crate::{Effort, Recipe};
+use crate::{Effort, EvaluationText, Recipe};
 
 /// Weights on their way into a GPU's layout, both as stored and decoded.
 const LOADING_BYTES: usize = 12 << 20;
@@ -38,9 +38,9 @@ impl GpuBytes {
         let estimator = Estimator::new(source, recipe);
         let budget = checked_budget(source, recipe)?;
         if recipe.rounds_to_nearest() {
-            return Ok(Self::to_evaluate(source, source));
+            return Ok(Self::to_evaluate(&[source], &recipe.evaluation()));
         }
-        let mut lead = estimator.head();
+        let mut lead = Estimator::for_text(source, &recipe.evaluation()).forward_only();
         let mut helper = 0;
         for section in language_sections(source.architecture()) {
             let rounding = estimator.rounding(section, &budget);
@@ -53,13 +53,18 @@ impl GpuBytes {
     }
 
     pub fn to_calibrate(source: &dyn TensorSource, recipe: &Recipe) -> Self {
-        Self { lead: Estimator::new(source, recipe).forward_only(), helper: 0 }
+        Self { lead: with_gaps(Estimator::new(source, recipe).forward_only()), helper: 0 }
     }
 
-    pub fn to_evaluate(model: &dyn TensorSource, base: &dyn TensorSource) -> Self {
-        let recipe = Recipe { calibration_tokens: Some(BATCH_TOKENS), ..Recipe::default() };
-        let [model, base] = [model, base].map(|source| Estimator::new(source, &recipe).forward_only());
-        Self { lead: model.max(base), helper: 0 }
+    /// For the base and the models.
+    pub fn to_evaluate(sources: &[&dyn TensorSource], text: &EvaluationText) -> Self {
+        let each = sources.iter().map(|&source| Estimator::for_text(source, text).forward_only());
+        Self { lead: with_gaps(each.max().unwrap_or(0)), helper: 0 }
+    }
+
+    /// For jobs that take turns on the same GPUs.
+    pub fn max(self, other: Self) -> Self {
+        Self { lead: self.lead.max(other.lead), helper: self.helper.max(other.helper) }
     }
 }
 
@@ -89,34 +94,35 @@ impl<'a> Estimator<'a> {
         Self { source, architecture, effort, tokens, rows: longest.min(tokens).max(BATCH_TOKENS), shortest }
     }
 
-    fn forward_only(&self) -> usize {
-        let sections = language_sections(self.architecture).into_iter();
-        with_gaps(sections.map(|section| self.running(section)).fold(self.head(), usize::max))
+    fn for_text(source: &'a dyn TensorSource, text: &EvaluationText) -> Self {
+        let usual = Self::new(source, &Recipe { calibration_tokens: Some(BATCH_TOKENS), ..Recipe::default() });
+        Self { rows: text.longest().min(usual.architecture.context_length).max(BATCH_TOKENS), ..usual }
     }
 
-    /// Comparing two heads' logits, or recording the fingerprint's.
+    fn forward_only(&self) -> usize {
+        let sections = language_sections(self.architecture).into_iter();
+        sections.map(|section| self.running(section)).fold(self.head(), usize::max)
+    }
+
+    /// Comparing heads' logits, or recording the fingerprint's.
     fn head(&self) -> usize {
         let hidden = self.architecture.hidden_size;
         let vocabulary = self.architecture.vocab_size;
         let rows = logits::SLAB_ROWS.min(vocabulary);
-        let comparing = 4 * (2 * rows * hidden + logits::TOKENS_AT_ONCE * (rows + 2 * hidden));
-        let recording = 4 * streaming::SLAB_WEIGHTS.min(vocabulary * hidden) + self.layer(Section::Mtp, false);
+        let comparing =
+            4 * ((1 + logits::HEADS_AT_ONCE) * rows * hidden + logits::TOKENS_AT_ONCE * 2 * (rows + hidden));
+        let recording = 4 * streaming::SLAB_WEIGHTS.min(vocabulary * hidden) + self.layer(Section::Mtp);
         comparing.max(recording)
     }
 
-    /// A layer's tensors, and room to load one. Scaling widens all large matrices but the experts'.
-    fn layer(&self, section: Section, is_scaled: bool) -> usize {
+    /// A layer's tensors, and room to load one.
+    fn layer(&self, section: Section) -> usize {
         if self.architecture.layer_kind(section).is_none() {
             return 0;
         }
-        let bytes = |spec: &TensorSpec| {
-            let is_widened = is_scaled && spec.role.is_quantizable() && spec.weight_shape().experts == 1;
-            match spec.role.is_always_f32() {
-                true => spec.bytes(DType::F32),
-                false => {
-                    spec.weight_shape().padded_bytes(if is_widened { DType::F32 } else { self.source.dtype(spec) })
-                }
-            }
+        let bytes = |spec: &TensorSpec| match spec.role.is_always_f32() {
+            true => spec.bytes(DType::F32),
+            false => spec.weight_shape().padded_bytes(self.source.dtype(spec)),
         };
         let sizes: Vec<usize> = self.architecture.section_tensors(section).iter().map(bytes).collect();
         sizes.iter().sum::<usize>() + sizes.iter().fold(0, |most, &size| size.max(most)).min(LOADING_BYTES)
@@ -157,7 +163,7 @@ impl<'a> Estimator<'a> {
 
     /// Measuring importance, or evaluating.
     fn running(&self, section: Section) -> usize {
-        self.layer(section, false) + self.batch(section, self.rows) + self.mtp_ends(section, self.rows)
+        self.layer(section) + self.batch(section, self.rows) + self.mtp_ends(section, self.rows)
     }
 
     /// Rounding the largest slab of some matrices.
@@ -170,18 +176,17 @@ impl<'a> Estimator<'a> {
         Self::slab(&matrices(self.architecture, section))
     }
 
-    /// Measuring sensitivity: the layer, a rounded copy, and one matrix decoded, with a trace and a second pass.
+    /// Measuring sensitivity: the layer and a rounded copy, with a trace and a second pass.
     fn probing(&self, section: Section, budget: &Budget) -> usize {
         if self.architecture.layer_kind(section).is_none() {
             return self.head() + self.largest_slab(section);
         }
         let specs = matrices(self.architecture, section);
         let rounded: usize = specs.iter().map(|spec| spec.bytes(widest_type(spec, budget, DType::Q8_0))).sum();
-        let decoded = specs.iter().map(|spec| spec.bytes(DType::F32)).max().unwrap_or(0);
-        let batch = self.batch(section, probe_tokens(self.effort));
-        let trace = batch / 2 + self.mtp_ends(section, probe_tokens(self.effort));
-        let passing = (decoded + batch).max(self.largest_slab(section));
-        self.layer(section, self.effort != Effort::Fast) + rounded + trace + passing
+        let rows = probe_tokens(self.effort).max(long_probe_tokens(self.effort, self.tokens).unwrap_or(0));
+        let batch = self.batch(section, rows);
+        let trace = batch / 2 + self.batch(section, probe_tokens(self.effort)) / 2 + self.mtp_ends(section, rows);
+        self.layer(section) + rounded + (trace + batch).max(self.largest_slab(section))
     }
 
     fn rounding(&self, section: Section, budget: &Budget) -> GpuBytes {
@@ -204,13 +209,25 @@ impl<'a> Estimator<'a> {
                 Input::Routed | Input::ExpertHidden => (0, 4 * VISITS_AT_ONCE.min(self.tokens) * 4 * columns),
                 _ => (self.batch(section, self.rows).max(4 * self.rows * (3 * columns + 3 * hidden)), 0),
             };
-            let replacing = specs.iter().map(|spec| spec.bytes(widest_type(spec, budget, DType::Bf16))).max();
-            let replacing = replacing.filter(|_| input != Input::Final).unwrap_or(0);
+            // The rounded matrices of one sublayer are loaded as the tokens reach them.
+            let loaded = |inputs: &[Input]| -> usize {
+                let specs = inputs.iter().flat_map(|input| input.matrices(self.architecture, section));
+                specs.map(|spec| spec.bytes(widest_type(&spec, budget, DType::Bf16))).sum()
+            };
+            let (before, own) = match input {
+                Input::Mixed => (loaded(&[Input::Mixer]), loaded(&[input])),
+                Input::Ffn => (loaded(&[Input::Routed]), loaded(&[input])),
+                Input::Hidden => (loaded(&[Input::Routed, Input::Ffn]), loaded(&[input])),
+                Input::ExpertHidden => (loaded(&[Input::Routed, Input::Ffn, Input::Hidden]), loaded(&[input])),
+                Input::Routed | Input::Joined => (0, loaded(&[input])),
+                Input::Mixer | Input::Final => (0, 0),
+            };
             let working = held + solving.max(visiting);
-            most.lead = most.lead.max(working).max(held + gathering.max(replacing));
+            let leaving = own + self.batch(section, self.rows);
+            most.lead = most.lead.max(before + working.max(held + gathering).max(leaving));
             most.helper = most.helper.max(working);
         }
-        GpuBytes { lead: self.layer(section, true) + most.lead, ..most }
+        GpuBytes { lead: self.layer(section) + most.lead, ..most }
     }
 
     /// The Hessian of one input, the sums behind asymmetric calibration, and the held-out tokens.

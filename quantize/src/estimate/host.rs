@@ -5,7 +5,8 @@ use qconv_format::{Architecture, FeedForward, Free, Section, TensorSource, Tenso
 use qconv_kernels::{DType, Device};
 
 use crate::forward::{BATCH_TOKENS, MAX_BYTES_IN_MEMORY};
-use crate::setup::{Setup, count, widest};
+use crate::ladder::Ladder;
+use crate::setup::{Setup, count, existing, widest};
 use crate::tensors::matrices;
 use crate::work::Work;
 use crate::{Effort, Job};
@@ -28,28 +29,40 @@ impl HostBytes {
     }
 
     pub fn to_calibrate(job: &Job, setup: &Setup) -> Result<Self> {
-        let activations = Activations::new(job.source.architecture(), setup, Effort::Fast);
-        let memory = forward_memory(&*job.source, job.is_on_gpu()) + activations.held as u64;
-        Ok(Self { memory, disk: still_to_write(job, activations.on_disk as u64, saved_work(job, setup)?) })
+        let activations = Activations::new(job, setup, Effort::Fast, 1);
+        let memory = (weights_held(job) + activations.held) as u64;
+        let saved = Work::bytes(&job.destination, &setup.identity(job))?;
+        Ok(Self { memory, disk: still_to_write(job, activations.on_disk as u64, saved) })
     }
 
-    pub fn to_quantize(job: &Job, setup: &Setup) -> Result<Self> {
+    /// Sizes that are already there count as if they were not, apart from their own bytes.
+    pub fn to_quantize(ladder: &Ladder) -> Result<Self> {
+        let job = &ladder.jobs[0];
+        let setup = &ladder.setups[0];
         let architecture = job.source.architecture();
         let effort = job.recipe.effort;
-        let activations = Activations::new(architecture, setup, effort);
+        let activations = Activations::new(job, setup, effort, ladder.jobs.len());
         let hidden = architecture.hidden_size;
         let widest = widest(architecture);
-        let stays_narrow = |spec: &TensorSpec| effort == Effort::Fast || spec.weight_shape().experts > 1;
-        let dtype = |spec: &TensorSpec| if stays_narrow(spec) { job.source.dtype(spec) } else { DType::F32 };
-        let weights = layer_bytes(architecture, job.is_on_gpu(), dtype);
+        let budgets = ladder.setups.iter().map(|setup| setup.budget.bytes);
+        let largest = budgets.clone().max().unwrap_or(0);
+        // Beside the source's layer there is one size's, or a trial's.
+        let bits = setup.budget.bits(largest).max(8.5);
+        let weights = weights_held(job) as f64 * if job.is_on_gpu() { 1.0 } else { 1.0 + bits / 16.0 };
         let statistics = if effort == Effort::Fast || job.is_on_gpu() { 0 } else { 4 * widest * (2 * widest + hidden) };
         let longest = setup.sequences.iter().map(Vec::len).max().unwrap_or(0);
         let batch = 4 * longest.max(BATCH_TOKENS) * (3 * widest + 6 * hidden);
-        let rounded = setup.budget.bytes;
-        let disk = rounded + (rounded + vision_bytes(&*job.source)).max(activations.on_disk as u64);
+        // A size's part of the work goes once its artifact is written.
+        let towers = ladder.jobs.len() as u64 * vision_bytes(&*job.source);
+        let disk = budgets.sum::<u64>() + (largest + towers).max(activations.on_disk as u64);
+        let mut saved = Work::bytes(&job.destination, &ladder.identity())?;
+        for (job, setup) in ladder.jobs.iter().zip(&ladder.setups) {
+            let found = existing(job, &setup.provenance, Some(&setup.calibration))?;
+            saved += found.map_or(0, |found| found.language_bytes() + found.vision_bytes());
+        }
         Ok(Self {
-            memory: (BASE_MEMORY + weights + statistics + batch + activations.held) as u64,
-            disk: still_to_write(job, disk, saved_work(job, setup)?),
+            memory: (BASE_MEMORY + weights as usize + statistics + batch + activations.held) as u64,
+            disk: still_to_write(job, disk, saved),
         })
     }
 
@@ -85,8 +98,10 @@ fn layer_bytes(architecture: &Architecture, is_on_gpu: bool, dtype: impl Fn(&Ten
     (0..architecture.layers.len()).map(layer).max().unwrap_or(0)
 }
 
-fn saved_work(job: &Job, setup: &Setup) -> Result<u64> {
-    Work::bytes(&job.destination, &setup.identity(job))
+/// The source's weights that a pass over the calibration text holds. For a GPU, the next layer is read ahead.
+fn weights_held(job: &Job) -> usize {
+    let layer = layer_bytes(job.source.architecture(), false, |spec| job.source.dtype(spec));
+    if job.is_on_gpu() { 2 * layer } else { layer }
 }
 
 /// A half-written output is cleared, and saved work is used.
@@ -101,13 +116,17 @@ struct Activations {
 }
 
 impl Activations {
-    fn new(architecture: &Architecture, setup: &Setup, effort: Effort) -> Self {
+    /// As if no GPU had memory to spare for them.
+    fn new(job: &Job, setup: &Setup, effort: Effort, sizes: usize) -> Self {
+        let architecture = job.source.architecture();
         let tokens = count(&setup.sequences);
         let hidden = architecture.hidden_size;
-        let streams = if effort == Effort::Fast { 1 } else { 2 };
+        let streams = if effort == Effort::Fast { 1 } else { 1 + sizes };
         let mut widths = vec![hidden; streams];
         if effort != Effort::Fast {
             widths.extend(match architecture.feed_forward {
+                // The input of the MTP head's projection.
+                FeedForward::Dense { .. } if job.is_on_gpu() => vec![2 * hidden],
                 FeedForward::Dense { .. } => vec![widest(architecture)],
                 FeedForward::Experts { active, width, shared_width, .. } => {
                     [hidden, shared_width, active * width].repeat(2)

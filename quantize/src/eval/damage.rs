@@ -38,14 +38,14 @@ pub(crate) fn locate(batches: &Batches, model: &dyn TensorSource, base: &dyn Ten
 
     let own = step(Section::Output, &mut stream)?;
     let of_base = Predictor { source: base, states: &stream };
-    let heads = compare(&**batches.device, of_base, Predictor { source: model, states: &own }, &[])?;
-    Ok(Some(Damage { output_kld: mean(heads.iter().map(Comparison::kld)), worst }))
+    let heads = compare(&**batches.device, of_base, &[Predictor { source: model, states: &own }], &[])?;
+    Ok(Some(Damage { output_kld: mean(heads[0].iter().map(Comparison::kld)), worst }))
 }
 
 /// Relative for each token, so that attention sinks do not own the figure.
 fn error(stream: &ActivationStore, base: &ActivationStore) -> Result<f64> {
-    let values = stream.read(0..base.rows())?;
-    let base_values = base.read(0..base.rows())?;
+    let values = stream.values()?;
+    let base_values = base.values()?;
     let of_token = |(row, base): (&[f32], &[f32])| {
         let squared_error: f64 = row.iter().zip(base).map(|(&a, &b)| (f64::from(a) - f64::from(b)).powi(2)).sum();
         let squared_size: f64 = base.iter().map(|&value| f64::from(value).powi(2)).sum();

@@ -4,8 +4,11 @@
 //! [`ActivationStore`], called a *stream*.
 
 mod blame;
+mod host_rows;
 mod inputs;
+mod read_ahead;
 mod rerun;
+mod snapshots;
 mod store;
 
 use std::collections::BTreeMap;
@@ -13,17 +16,19 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
-use qconv_error::{Error, Result, bail};
+use qconv_error::{Error, Result, ensure};
 use qconv_format::{Section, TensorSource};
 use qconv_kernels::{Device, Matrix, Precision, Routes};
 use qconv_model::streaming::{LoadedSection, Trace};
 
-use crate::tensors::all_finite;
 use blame::place_in_section;
 pub(crate) use blame::{Place, not_finite, place_in_sublayer};
+pub(crate) use host_rows::MAX_BYTES_IN_MEMORY;
 pub(crate) use inputs::Input;
+pub(crate) use read_ahead::ReadAhead;
 pub(crate) use rerun::Rerun;
-pub(crate) use store::{ActivationStore, MAX_BYTES_IN_MEMORY};
+pub(crate) use snapshots::Snapshots;
+pub(crate) use store::ActivationStore;
 
 /// A longer sequence is a batch by itself.
 pub(crate) const BATCH_TOKENS: usize = 1024;
@@ -38,7 +43,7 @@ pub(crate) struct Batches<'a> {
 
 /// Whole sequences, and their rows in a store.
 pub(crate) struct Batch<'a> {
-    device: &'a dyn Device,
+    pub device: &'a dyn Device,
     pub sequences: &'a [Vec<u32>],
     pub rows: Range<usize>,
 }
@@ -80,7 +85,7 @@ impl<'a> Batches<'a> {
     }
 
     pub fn store(&self, rows: usize, columns: usize) -> Result<ActivationStore> {
-        ActivationStore::new(rows, columns, self.folder)
+        ActivationStore::new(self.device, rows, columns, self.folder)
     }
 
     pub fn load<'s>(&self, source: &'s dyn TensorSource, section: Section) -> Result<LoadedSection<'s>> {
@@ -120,22 +125,22 @@ impl<'a> Batches<'a> {
         Ok(())
     }
 
-    /// The rows for the positions of each sequence that `positions` picks from its length.
-    pub fn select<I: Iterator<Item = usize>>(
+    /// The rows for some positions of each sequence.
+    pub fn select(
         &self,
         section: Section,
         store: &ActivationStore,
-        positions: impl Fn(usize) -> I,
+        positions: &[Vec<usize>],
     ) -> Result<ActivationStore> {
-        let count = self.sequences.iter().map(|sequence| positions(sequence.len()).count()).sum();
-        let mut selected = self.store(count, store.columns())?;
+        let mut rows = Vec::new();
         let mut start = 0;
-        let mut filled = 0;
-        for sequence in self.sequences {
-            let values = store.gather(positions(sequence.len()).map(|index| start + index - first_index(section)))?;
-            selected.write(filled, &values)?;
-            filled += values.len() / store.columns();
+        for (sequence, positions) in self.sequences.iter().zip(positions) {
+            rows.extend(positions.iter().map(|position| start + position - first_index(section)));
             start += sequence.len() - first_index(section);
+        }
+        let mut selected = self.store(rows.len(), store.columns())?;
+        for (index, rows) in rows.chunks(BATCH_TOKENS).enumerate() {
+            selected.write(index * BATCH_TOKENS, &store.gather(&**self.device, rows)?)?;
         }
         Ok(selected)
     }
@@ -147,16 +152,18 @@ impl Batch<'_> {
     }
 
     pub fn read(&self, store: &ActivationStore) -> Result<Matrix> {
-        Ok(self.device.upload(self.rows.len(), store.columns(), store.read(self.rows.clone())?))
+        store.read(self.rows.clone())
+    }
+
+    pub fn check(&self, matrix: &Matrix, blame: impl FnOnce() -> Error) -> Result<()> {
+        ensure!(self.device.sum_of_squares(matrix, None)?.is_finite(), blame());
+        Ok(())
     }
 
     /// Stores a row per token, or several, unless a value is not finite.
     pub fn write(&self, store: &mut ActivationStore, matrix: &Matrix, blame: impl FnOnce() -> Error) -> Result<()> {
-        let values = self.device.download(matrix)?;
-        if !all_finite(&values) {
-            bail!(blame());
-        }
-        store.write(self.rows.start * (matrix.rows() / self.rows.len()), &values)
+        self.check(matrix, blame)?;
+        store.write(self.rows.start * (matrix.rows() / self.rows.len()), matrix)
     }
 }
 

@@ -5,25 +5,59 @@
 
 use std::collections::BTreeMap;
 
-use qconv_error::{Context, Result, bail};
-use qconv_format::{FeedForward, Role, TensorSpec};
+use qconv_error::{Context, Error, Result, bail};
+use qconv_format::{Architecture, FeedForward, Role, TensorSpec};
 use qconv_kernels::{Device, Matrix, Routes};
 use qconv_model::{Experts, Hidden, Layer, Router, Sublayer};
 
 use super::hessian::{FitTarget, Statistics};
-use super::{Rounder, Streams, statistics_for};
-use crate::forward::{ActivationStore, Batch, Input, Place, visits};
+use super::rounder::{Rounder, statistics_for};
+use crate::forward::{ActivationStore, Batch, Batches, Input, Place, visits};
 use crate::imatrix::RARE_TOKENS;
 
 pub(crate) const VISITS_AT_ONCE: usize = 2048;
 
 /// What one stream's tokens gave on their way through the mixture.
-struct MixtureActivations {
+pub(super) struct MixtureActivations {
     input: ActivationStore,
     shared_hidden: ActivationStore,
     /// A row per visit.
     expert_hidden: ActivationStore,
     routes: Routes,
+}
+
+impl MixtureActivations {
+    pub fn new(batches: &Batches, architecture: &Architecture, tokens: usize) -> Result<Self> {
+        let FeedForward::Experts { active, width, shared_width, .. } = architecture.feed_forward else {
+            bail!("the model has no experts");
+        };
+        Ok(Self {
+            input: batches.store(tokens, architecture.hidden_size)?,
+            shared_hidden: batches.store(tokens, shared_width)?,
+            expert_hidden: batches.store(tokens * active, width)?,
+            routes: Routes { active, experts: Vec::new(), shares: Vec::new() },
+        })
+    }
+
+    pub fn keep_input(
+        &mut self,
+        batch: &Batch,
+        input: &Matrix,
+        router: Option<&Router>,
+        blame: &dyn Fn(Place) -> Error,
+    ) -> Result<()> {
+        batch.write(&mut self.input, input, || blame(Place::OutputOf(Role::FfnNorm)))?;
+        let routes = batch.device.routes(&routed(router)?.routing)?;
+        self.routes.experts.extend(routes.experts);
+        self.routes.shares.extend(routes.shares);
+        Ok(())
+    }
+
+    pub fn keep_hidden(&mut self, batch: &Batch, hidden: &Hidden, blame: &dyn Fn(Place) -> Error) -> Result<()> {
+        let experts = routed(hidden.experts.as_ref())?;
+        batch.write(&mut self.shared_hidden, &hidden.dense, || blame(Place::InputOf(Role::Down)))?;
+        batch.write(&mut self.expert_hidden, &experts.hidden, || blame(Place::InputOf(Role::ExpertDown)))
+    }
 }
 
 /// Which rows the statistics of some expert matrices are built from.
@@ -38,18 +72,22 @@ struct Rows<'a> {
 }
 
 impl Rounder<'_> {
-    pub(super) fn mixture(&mut self, layer: &mut Layer, streams: &mut Streams) -> Result<()> {
-        let tokens = streams.rounded.rows();
-        let mut original = self.new_activations(tokens)?;
-        let mut rounded = self.new_activations(tokens)?;
-        let shared = self.specs(Input::Ffn);
+    /// The source's tokens have been through its layer, `exact`.
+    pub(super) fn mixture(
+        &mut self,
+        exact: &Layer,
+        original: &MixtureActivations,
+        token_weights: &[f32],
+        stream: &mut ActivationStore,
+    ) -> Result<()> {
+        let tokens = stream.rows();
+        let layer = &mut self.own_layer(exact)?;
+        let mut rounded = MixtureActivations::new(self.batches, self.run.architecture(), tokens)?;
         // The statistics of all tokens are the shared expert's.
-        let statistics = self.enter(layer, Sublayer::FeedForward, streams, |batch, activations, rounded_input| {
-            let normed = Place::OutputOf(Role::FfnNorm);
-            self.write(batch, &mut original.input, &activations.input, normed)?;
-            self.note_routes(&self.keep_hidden(batch, &activations.hidden, &mut original)?.router, &mut original)?;
-            self.write(batch, &mut rounded.input, rounded_input, normed)?;
-            self.note_routes(&routed(layer.route(rounded_input, None))?, &mut rounded)
+        let statistics = self.statistics_of(Input::Ffn, None, |batch| {
+            let input = layer.norm(Sublayer::FeedForward, &batch.read(stream)?);
+            rounded.keep_input(batch, &input, layer.route(&input, None).as_ref(), &|place| self.blame(place)())?;
+            Ok((input, batch.read(&original.input)?))
         })?;
 
         let Routes { active, shares, .. } = rounded.routes.clone();
@@ -66,10 +104,15 @@ impl Rounder<'_> {
             )),
         };
         self.experts(layer, &self.specs(Input::Routed), &visits, &inputs)?;
-        self.round_in(layer, &shared, statistics)?;
+        self.round_in(layer, &self.specs(Input::Ffn), statistics)?;
 
-        let token_weights = self.token_weights(streams.original)?;
-        self.shared_down(layer, &original, &mut rounded, &token_weights)?;
+        let statistics = self.statistics_of(Input::Hidden, Some(token_weights), |batch| {
+            let hidden = layer.hidden_of_sequences(Sublayer::FeedForward, &batch.read(&rounded.input)?, &[], None)?;
+            rounded.keep_hidden(batch, &hidden, &|place| self.blame(place)())?;
+            Ok((hidden.dense, batch.read(&original.shared_hidden)?))
+        })?;
+        self.round_in(layer, &self.specs(Input::Hidden), statistics)?;
+
         let same_visit = |visit: usize| {
             let first = visit - visit % active;
             (first..first + active).find(|&other| original.routes.experts[other] == rounded.routes.experts[visit])
@@ -84,64 +127,15 @@ impl Rounder<'_> {
             prior: None,
         };
         self.experts(layer, &self.specs(Input::ExpertHidden), &visits, &hidden)?;
-        self.leave(layer, &rounded, streams.rounded)
-    }
-
-    fn new_activations(&self, tokens: usize) -> Result<MixtureActivations> {
-        let architecture = self.run.architecture();
-        let FeedForward::Experts { active, width, shared_width, .. } = architecture.feed_forward else {
-            bail!("the model has no experts");
-        };
-        Ok(MixtureActivations {
-            input: self.batches.store(tokens, architecture.hidden_size)?,
-            shared_hidden: self.batches.store(tokens, shared_width)?,
-            expert_hidden: self.batches.store(tokens * active, width)?,
-            routes: Routes { active, experts: Vec::new(), shares: Vec::new() },
-        })
-    }
-
-    fn note_routes(&self, router: &Router, kept: &mut MixtureActivations) -> Result<()> {
-        let routes = self.device.routes(&router.routing)?;
-        kept.routes.experts.extend(routes.experts);
-        kept.routes.shares.extend(routes.shares);
-        Ok(())
-    }
-
-    fn keep_hidden<'h>(&self, batch: &Batch, hidden: &'h Hidden, kept: &mut MixtureActivations) -> Result<&'h Experts> {
-        let experts = routed(hidden.experts.as_ref())?;
-        self.write(batch, &mut kept.shared_hidden, &hidden.dense, Place::InputOf(Role::Down))?;
-        self.write(batch, &mut kept.expert_hidden, &experts.hidden, Place::InputOf(Role::ExpertDown))?;
-        Ok(experts)
-    }
-
-    /// Takes the rounded stream through every gate and up matrix, and rounds the shared expert's down matrix.
-    fn shared_down(
-        &mut self,
-        layer: &mut Layer,
-        original: &MixtureActivations,
-        rounded: &mut MixtureActivations,
-        weights: &[f32],
-    ) -> Result<()> {
-        let specs = self.specs(Input::Hidden);
-        let mut statistics = statistics_for(self.device, &specs, weights.len());
-        for batch in self.batches.of(self.section) {
-            let input = batch.read(&rounded.input)?;
-            let hidden = layer.hidden_of_sequences(Sublayer::FeedForward, &input, &batch.lengths(), None)?;
-            self.keep_hidden(&batch, &hidden, rounded)?;
-            let target = FitTarget::Inputs(batch.read(&original.shared_hidden)?);
-            statistics.add(hidden.dense, target, Some(&weights[batch.rows.clone()]));
-        }
-        self.round_in(layer, &specs, statistics)
+        self.leave(layer, &rounded, stream)
     }
 
     /// Takes the rounded stream through every down matrix.
     fn leave(&self, layer: &Layer, kept: &MixtureActivations, stream: &mut ActivationStore) -> Result<()> {
         let active = kept.routes.active;
-        let store = &kept.expert_hidden;
         for batch in self.batches.of(self.section) {
             let input = batch.read(&kept.input)?;
-            let visits = batch.rows.start * active..batch.rows.end * active;
-            let hidden = self.device.upload(visits.len(), store.columns(), store.read(visits)?);
+            let hidden = kept.expert_hidden.read(batch.rows.start * active..batch.rows.end * active)?;
             let experts = layer.route(&input, None).map(|router| Experts { router, hidden });
             let hidden = Hidden { dense: batch.read(&kept.shared_hidden)?, experts };
             let output = layer.residual_after(Sublayer::FeedForward, &batch.read(stream)?, &hidden);
@@ -173,7 +167,8 @@ impl Rounder<'_> {
             |&(device, ref prior), &(expert, visits)| {
                 let mut statistics = statistics_for(device, specs, visits.len());
                 for visits in visits.chunks(VISITS_AT_ONCE) {
-                    rows.add_to(&mut statistics, device, visits)?;
+                    let scale = |input| self.prepared.scale_input(device, &specs[0], expert, input);
+                    rows.add_to(&mut statistics, device, visits, scale)?;
                 }
                 if let Some((hessian, share)) = prior {
                     statistics.add_prior(hessian, *share, RARE_TOKENS);
@@ -200,19 +195,24 @@ impl Rounder<'_> {
 }
 
 impl Rows<'_> {
-    fn add_to(&self, statistics: &mut Statistics, device: &dyn Device, visits: &[usize]) -> Result<()> {
-        let mut rounded = Vec::new();
-        let mut original = Vec::new();
-        for &visit in visits {
-            let (row, original_row) = (self.of_visit)(visit);
-            self.rounded.read_into(row..row + 1, &mut rounded)?;
-            // Where the original model went to other experts, there is no drift to make up for.
-            let (store, row) = original_row.map_or((self.rounded, row), |row| (self.original, row));
-            store.read_into(row..row + 1, &mut original)?;
-        }
-        let upload = |values| device.upload(visits.len(), self.rounded.columns(), values);
+    fn add_to(
+        &self,
+        statistics: &mut Statistics,
+        device: &dyn Device,
+        visits: &[usize],
+        scale: impl Fn(Matrix) -> Matrix,
+    ) -> Result<()> {
+        let (rows, originals): (Vec<_>, Vec<_>) = visits.iter().map(|&visit| (self.of_visit)(visit)).unzip();
+        let rounded = self.rounded.gather(device, &rows)?;
+        let target = {
+            let found = Vec::from_iter(originals.iter().zip(&rows).map(|(original, &row)| original.unwrap_or(row)));
+            let found = scale(self.original.gather(device, &found)?);
+            // Where the source went to other experts, there is no drift to make up for.
+            let places = originals.iter().map(|original| if original.is_some() { &found } else { &rounded });
+            device.gather(&Vec::from_iter(places.zip(0..)))
+        };
         let weights: Vec<f32> = visits.iter().map(|&visit| self.weights[visit]).collect();
-        statistics.add(upload(rounded), FitTarget::Inputs(upload(original)), Some(&weights));
+        statistics.add(rounded, FitTarget::Inputs(target), Some(&weights));
         Ok(())
     }
 }

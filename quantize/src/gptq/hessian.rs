@@ -11,7 +11,8 @@ use std::ops::Range;
 use qconv_error::Result;
 use qconv_kernels::{DType, Device, Factor, Matrix, Regularization};
 
-use crate::tensors::{copy, pick_rows};
+use crate::forward::Input;
+use crate::tensors::{copy, pick_rows, stack};
 
 /// One token in this many is kept out of the statistics to judge the result by, up to [`MAX_HELD_OUT`].
 const HELD_OUT_EVERY: usize = 16;
@@ -27,6 +28,24 @@ pub(crate) enum FitTarget {
     Inputs(Matrix),
     /// These outputs, of the only matrix.
     Outputs(Matrix),
+}
+
+impl FitTarget {
+    fn matrix(&self) -> Option<&Matrix> {
+        match self {
+            Self::Weights => None,
+            Self::Inputs(matrix) | Self::Outputs(matrix) => Some(matrix),
+        }
+    }
+
+    /// The same kind of target, for other tokens.
+    fn map(&self, change: impl FnOnce(&Matrix) -> Matrix) -> Self {
+        match self {
+            Self::Weights => Self::Weights,
+            Self::Inputs(matrix) => Self::Inputs(change(matrix)),
+            Self::Outputs(matrix) => Self::Outputs(change(matrix)),
+        }
+    }
 }
 
 /// The product of `X̃` with the target, in whichever form is cheapest.
@@ -99,13 +118,8 @@ impl<'a> Statistics<'a> {
         let used = rows - rows * held_in_all / self.tokens;
         if used < rows && held_in_all >= MIN_HELD_OUT {
             let part = |rows: Range<usize>| {
-                let pick = |matrix| pick_rows(device, matrix, rows.clone());
-                let target = match &target {
-                    FitTarget::Weights => FitTarget::Weights,
-                    FitTarget::Inputs(matrix) => FitTarget::Inputs(pick(matrix)),
-                    FitTarget::Outputs(matrix) => FitTarget::Outputs(pick(matrix)),
-                };
-                (pick(&inputs), target)
+                let pick = |matrix: &Matrix| pick_rows(device, matrix, rows.clone());
+                (pick(&inputs), target.map(pick))
             };
             self.held_out.push(part(used..rows));
             (inputs, target) = part(0..used);
@@ -147,8 +161,9 @@ impl<'a> Statistics<'a> {
     }
 
     /// Damps the Hessian and has the device factorize it. `None` if the input was always zero.
-    pub fn factorize(self, dtypes: &[DType]) -> Result<Option<FactoredHessian<'a>>> {
+    pub fn factorize(self, dtypes: &[DType], input: Option<Input>) -> Result<Option<FactoredHessian<'a>>> {
         let Self { device, tokens, outputs, hessian, cross_term, held_out } = self;
+        let held_out = joined(device, held_out);
         let importance = device.diagonal(&hessian);
         let diagonal = device.download(&importance)?;
         if diagonal.iter().all(|&value| value == 0.0) {
@@ -157,7 +172,9 @@ impl<'a> Statistics<'a> {
         // The fewer the tokens per column, the less their correlations can be trusted. This is far more caution than is
         // usual, and it lowers the divergence on unseen text of every kind.
         let scarcity = hessian.columns() as f32 / (hessian.columns() + tokens) as f32;
-        let shrink = (0.3 + 0.6 * scarcity).min(0.75);
+        // The inputs of attention and DeltaNet differ less from one kind of text to the next.
+        let least = if matches!(input, Some(Input::Mixer | Input::Mixed)) { knob("QM", 0.1) } else { knob("QF", 0.3) };
+        let shrink = (least + (0.9 - least) * scarcity).min(0.75);
         let damping = 0.1 + 0.3 * scarcity;
         let mut factors = BTreeMap::new();
         for is_trellis in [false, true] {
@@ -181,6 +198,17 @@ impl<'a> Statistics<'a> {
     }
 }
 
+pub(crate) fn knob(name: &str, default: f32) -> f32 {
+    std::env::var(name).map_or(default, |text| text.parse().unwrap())
+}
+
+/// Every batch holds out a few tokens, too few to keep a GPU busy.
+fn joined(device: &dyn Device, pieces: Vec<(Matrix, FitTarget)>) -> Option<HeldOut<'_>> {
+    let (_, first) = pieces.first()?;
+    let target = first.map(|_| stack(device, pieces.iter().filter_map(|(_, target)| target.matrix())));
+    Some(HeldOut { device, inputs: stack(device, pieces.iter().map(|(inputs, _)| inputs)), target })
+}
+
 pub(crate) struct FactoredHessian<'a> {
     pub device: &'a dyn Device,
     /// The Cholesky factors, by whether they are for the trellis types. GPTQ takes its error feedback from its type's,
@@ -192,7 +220,14 @@ pub(crate) struct FactoredHessian<'a> {
     trust: f32,
     added: Vec<f32>,
     cross_term: CrossTerm,
-    held_out: Vec<(Matrix, FitTarget)>,
+    pub held_out: Option<HeldOut<'a>>,
+}
+
+/// Tokens that the statistics have not seen.
+pub(crate) struct HeldOut<'a> {
+    device: &'a dyn Device,
+    inputs: Matrix,
+    target: FitTarget,
 }
 
 fn any(factors: &BTreeMap<bool, Factor>) -> &Factor {
@@ -233,35 +268,33 @@ impl FactoredHessian<'_> {
         device.add_scaled(&mut result, self.trust, &step);
         result
     }
+}
 
-    pub fn has_held_out(&self) -> bool {
-        !self.held_out.is_empty()
-    }
-
-    /// The sum of the squared outputs of `weights` on the held-out tokens.
+impl HeldOut<'_> {
+    /// The sum of the squared outputs of `weights`.
     pub fn energy(&self, weights: &Matrix) -> Result<f64> {
-        let device = self.device;
-        self.held_out.iter().map(|(inputs, _)| Ok(device.sum_of_squares(&device.product(inputs, weights), None)?)).sum()
+        Ok(self.device.sum_of_squares(&self.device.product(&self.inputs, weights), None)?)
     }
 
-    /// How far `candidate` misses the target on the held-out tokens, standing in for some `rows` of the `original`.
-    pub fn miss(&self, candidate: &Matrix, original: &Matrix, rows: &[usize]) -> Result<f64> {
+    /// The target for some `rows` of a matrix, whose values are `weights`.
+    pub fn wanted(&self, weights: &Matrix, rows: &[usize]) -> Result<Matrix> {
         let device = self.device;
-        let mut total = 0.0;
-        for (inputs, target) in &self.held_out {
-            let mut error = match target {
-                FitTarget::Weights => device.product(inputs, original),
-                FitTarget::Inputs(inputs) => device.product(inputs, original),
-                FitTarget::Outputs(outputs) => {
-                    let all = device.download(outputs)?;
-                    let picked = all.chunks(outputs.columns()).flat_map(|token| rows.iter().map(|&row| token[row]));
-                    device.upload(outputs.rows(), rows.len(), picked.collect())
-                }
-            };
-            device.add_scaled(&mut error, -1.0, &device.product(inputs, candidate));
-            total += device.sum_of_squares(&error, None)?;
-        }
-        Ok(total)
+        Ok(match &self.target {
+            FitTarget::Weights => device.product(&self.inputs, weights),
+            FitTarget::Inputs(inputs) => device.product(inputs, weights),
+            FitTarget::Outputs(outputs) => {
+                let all = device.download(outputs)?;
+                let picked = all.chunks(outputs.columns()).flat_map(|token| rows.iter().map(|&row| token[row]));
+                device.upload(outputs.rows(), rows.len(), picked.collect())
+            }
+        })
+    }
+
+    /// How far the outputs of `candidate` are from those [`wanted`](Self::wanted).
+    pub fn miss(&self, candidate: &Matrix, wanted: &Matrix) -> Result<f64> {
+        let mut error = self.device.product(&self.inputs, candidate);
+        self.device.add_scaled(&mut error, -1.0, wanted);
+        Ok(self.device.sum_of_squares(&error, None)?)
     }
 }
 
@@ -282,7 +315,7 @@ mod tests {
         let compensated = |outputs, target, cross_term| {
             let mut statistics = Statistics { cross_term, ..Statistics::new(&cpu, 20, 64, outputs) };
             statistics.add(copy(&cpu, &rounded), target, None);
-            let factored = statistics.factorize(&[DType::Q8_0]).unwrap().unwrap();
+            let factored = statistics.factorize(&[DType::Q8_0], None).unwrap().unwrap();
             factored.compensated(&weights, &Vec::from_iter(0..8))
         };
         let distance = |mut one, other: &Matrix| {

@@ -3,20 +3,23 @@
 use std::ops::Range;
 
 use qconv_error::{Context, Result};
-use qconv_format::{TensorSource, TensorSpec};
+use qconv_format::TensorSpec;
 use qconv_kernels::{DType, Device, Matrix, Search, blocks};
 
+use super::heads::HeadFeedback;
 use super::hessian::FactoredHessian;
 use super::stored::Outcome;
-use crate::tensors::{Sample, expert_rows, slabs, upload_rows};
+use crate::tensors::{Sample, expert_rows, finite_rows, runs, slab_rows};
+use crate::transform::Prepared;
 use crate::work::Unsealed;
 
 /// What is asked of one matrix. Any device can do any of its slabs.
 pub(crate) struct Rounding<'a> {
-    pub weights: &'a dyn TensorSource,
+    pub prepared: &'a Prepared<'a>,
     pub spec: TensorSpec,
     pub dtype: DType,
     pub search: Search,
+    pub heads: Option<HeadFeedback>,
 }
 
 /// How one expert is rounded. A dense matrix is one.
@@ -52,7 +55,8 @@ pub(crate) struct Output {
 
 impl Rounding<'_> {
     pub fn slabs(&self, expert: usize) -> impl Iterator<Item = Range<usize>> + use<> {
-        slabs(&self.spec, expert_rows(&self.spec, expert))
+        let head_size = self.heads.as_ref().map_or(1, |heads| heads.head_size);
+        runs(expert_rows(&self.spec, expert), slab_rows(&self.spec).next_multiple_of(head_size))
     }
 
     /// Rounds to the nearest values, by the importance of the columns if that is known.
@@ -62,8 +66,12 @@ impl Rounding<'_> {
         rows: Range<usize>,
         importance: Option<&Matrix>,
     ) -> Result<Slab> {
-        let weights = upload_rows(device, self.weights, &self.spec, rows.clone())?;
-        let bytes = device.round(&weights, self.dtype, importance, self.search).with_context(|| self.failed())?;
+        let weights = self.prepared.rows(device, &self.spec, rows.clone())?;
+        let bytes = device.round(&weights, self.dtype, importance, self.search).or_else(|error| {
+            // A GPU gets its weights unchecked.
+            finite_rows(&self.prepared.weights, &self.spec, rows.clone())?;
+            Err(error).with_context(|| self.failed())
+        })?;
         let error = device.sum_of_squares(&device.rounding_error(&weights, self.dtype, &bytes), importance)?;
         let method = if importance.is_some() { Method::Imatrix } else { Method::Uncalibrated };
         Ok(Slab { rows, method, bytes, squares: (error, device.sum_of_squares(&weights, importance)?) })
@@ -86,9 +94,13 @@ impl Rounding<'_> {
         match (method, factored) {
             (Method::Gptq { .. }, Some(factored)) => {
                 let indices: Vec<usize> = rows.clone().map(|row| row % self.spec.weight_shape().rows).collect();
-                let target =
-                    factored.compensated(&upload_rows(device, self.weights, &self.spec, rows.clone())?, &indices);
-                let bytes = device.round_gptq(&target, self.dtype, factored.factor_for(self.dtype), self.search);
+                let target = factored.compensated(&self.prepared.rows(device, &self.spec, rows.clone())?, &indices);
+                let factor = factored.factor_for(self.dtype);
+                let round = |target: &Matrix| device.round_gptq(target, self.dtype, factor, self.search);
+                let bytes = match &self.heads {
+                    Some(heads) => heads.round(device, &target, rows.start, round),
+                    None => round(&target),
+                };
                 Ok(Slab { rows, method, bytes: bytes.with_context(|| self.failed())?, squares: (0.0, 0.0) })
             }
             (Method::Fallback, Some(factored)) => {
@@ -102,20 +114,21 @@ impl Rounding<'_> {
         let device = factored.device;
         let dtype = self.dtype;
         let importance = Some(&factored.importance);
-        let Sample { rows, weights } = Sample::new(device, self.weights, &self.spec, expert)?;
+        let Sample { rows, weights } = Sample::new(device, &self.prepared.weights, &self.spec, expert)?;
         let target = factored.compensated(&weights, &rows);
         let bytes = device.round_gptq(&target, dtype, factored.factor_for(dtype), self.search)?;
         let error = device.rounding_error(&target, dtype, &bytes);
-        if !factored.has_held_out() {
+        let Some(held_out) = &factored.held_out else {
             let squares = |matrix| device.sum_of_squares(matrix, importance);
             return Ok(Method::Gptq { error: squares(&error)?, signal: squares(&target)? });
-        }
+        };
+        let wanted = held_out.wanted(&weights, &rows)?;
         let miss = |bytes: &[u8]| {
             let values = blocks::decode_matrix(dtype, weights.columns(), bytes);
-            factored.miss(&device.upload(rows.len(), weights.columns(), values), &weights, &rows)
+            held_out.miss(&device.upload(rows.len(), weights.columns(), values), &wanted)
         };
         Ok(match miss(&bytes)? <= miss(&device.round(&weights, dtype, importance, self.search)?)? {
-            true => Method::Gptq { error: factored.energy(&error)?, signal: factored.energy(&target)? },
+            true => Method::Gptq { error: held_out.energy(&error)?, signal: held_out.energy(&target)? },
             false => Method::Fallback,
         })
     }

@@ -1,279 +1,117 @@
 //! Rounds the model layer by layer, with GPTQ (Frantar et al. 2022, arXiv:2210.17323) in its LDLQ form: the Cholesky
 //! factor is that of the Hessian itself, not of its inverse.
 //!
-//! Two streams of activations go through the model: the source's, and that of the model as rounded so far. For each
-//! input of some matrices:
+//! Streams of activations go through the model: the source's, and for each size that of the model as rounded so far.
+//! The source's goes through the source's own weights, so it is the same for every size. For each input of some
+//! matrices:
 //!
-//! 1. `layer.rs` or `experts.rs` gathers the input from both streams.
+//! 1. `layer.rs` or `experts.rs` gathers the input from the source's stream and from one size's.
 //! 2. `hessian.rs` sums the Hessian, has the device make its Cholesky factor, and moves the weights so that they make
 //!    up for the difference between the streams (asymmetric calibration).
 //! 3. `matrix.rs` hands the weights and the factor to [`Solver::round_gptq`](qconv_kernels::Solver::round_gptq),
 //!    which feeds each column's error forward. The module `qconv_kernels::solver` says where.
+//! 4. For attention's queries and keys, `heads.rs` also feeds errors from row to row.
 //!
 //! At the lowest effort there are no streams, and each weight is rounded to nearest, weighted by the imatrix.
 
 mod experts;
+mod heads;
 mod hessian;
 mod layer;
 mod matrix;
+mod rounder;
 mod stored;
 
-use qconv_error::{Context, Result};
-use qconv_format::{Role, Section, TensorSource, TensorSpec};
-use qconv_kernels::{Device, Matrix, Precision};
-use qconv_model::{Layer, streaming};
+use qconv_error::Result;
+use qconv_format::{Section, TensorSource};
 
-use crate::device_pool::side_by_side;
-use crate::forward::{ActivationStore, Batch, Batches, Input, Place, not_finite};
-use crate::imatrix::RARE_TOKENS;
+use crate::forward::{ActivationStore, Batches};
 use crate::run::Run;
-use crate::tensors::{matrices, mean, vector};
-use crate::transform::Prepared;
+use crate::transform::Examined;
 use crate::types::Types;
-use crate::{Effort, Event, Stage};
+use crate::weights::SourceWeights;
+use crate::work::Work;
+use crate::{Effort, Stage};
 pub(crate) use experts::VISITS_AT_ONCE;
-pub(crate) use hessian::MAX_HELD_OUT;
-use hessian::{FactoredHessian, FitTarget, Statistics};
-use matrix::{Output, Rounding};
+pub(crate) use hessian::{MAX_HELD_OUT, knob};
+use layer::Original;
+use rounder::Rounder;
 pub(crate) use stored::Stored;
-use stored::{Outcome, Outcomes};
 
-/// Leaves every section's tensors in the work folder, for [`Stored`] to read.
-pub(crate) fn round_model(run: &Run, types: &Types, sequences: &[Vec<u32>]) -> Result<()> {
-    let batches = Batches::new(run.device, sequences, run.work.folder());
-    run.sweep(
-        Stage::Rounding,
-        "",
-        |section| Stored::is_finished(run.work, section),
-        |section, streams| {
-            let prepared = Prepared::new(run, section, types)?;
-            let stored = Stored::new(&prepared.weights, run.work, Outcomes::new());
-            let mut rounder =
-                Rounder { device: &**run.device, run, batches: &batches, types, section, prepared: &prepared, stored };
-            rounder.store_scaled_parameters()?;
-            match run.effort {
-                Effort::Fast => rounder.without_gptq()?,
-                Effort::Normal | Effort::Max => rounder.with_gptq(streams)?,
-            }
-            rounder.finish()
-        },
-    )
+/// One model to make.
+pub(crate) struct Size<'a> {
+    /// Its place in the ladder, and its name if there are others.
+    pub index: usize,
+    pub label: Option<&'a str>,
+    pub work: &'a Work,
+    pub types: &'a Types,
 }
 
-/// The work on one section.
-struct Rounder<'a> {
-    device: &'a dyn Device,
-    run: &'a Run<'a>,
-    batches: &'a Batches<'a>,
-    types: &'a Types,
+/// Leaves every section's tensors in each size's work folder, for [`Stored`] to read.
+pub(crate) fn round_models(run: &Run, sizes: &[Size], sequences: &[Vec<u32>]) -> Result<()> {
+    let batches = &Batches::new(run.device, sequences, run.work.folder());
+    let pass = Vec::from_iter(sizes.iter().map(|size| size.index.to_string())).join("+");
+    let is_finished = |section| sizes.iter().all(|size| Stored::is_finished(size.work, section));
+    run.sweep(Stage::Rounding, &pass, is_finished, |source, section, streams| {
+        if run.effort != Effort::Fast && section != Section::Embedding {
+            return with_gptq(run, batches, sizes, source, section, streams);
+        }
+        let examined = Examined::new(run, section, SourceWeights { source, layer: None })?;
+        for size in sizes.iter().filter(|size| !Stored::is_finished(size.work, section)) {
+            let prepared = examined.prepare(size.types);
+            let mut rounder = Rounder::new(run, batches, size, &prepared)?;
+            rounder.without_gptq()?;
+            rounder.finish()?;
+        }
+        // A table that is only looked up has no inputs to learn from, and is where the streams begin.
+        if run.effort != Effort::Fast {
+            streams.push(batches.embed(source)?);
+            for size in sizes {
+                streams.push(batches.embed(&Stored::of_sections(source, size.work, &[section])?)?);
+            }
+        }
+        Ok(())
+    })
+}
+
+fn with_gptq(
+    run: &Run,
+    batches: &Batches,
+    sizes: &[Size],
+    source: &dyn TensorSource,
     section: Section,
-    prepared: &'a Prepared<'a>,
-    stored: Stored<'a>,
-}
-
-/// The residual stream of the source, and that of the model as rounded so far.
-struct Streams<'a> {
-    original: &'a mut ActivationStore,
-    rounded: &'a mut ActivationStore,
-}
-
-/// Empty statistics of the input that these matrices share.
-fn statistics_for<'a>(device: &'a dyn Device, specs: &[TensorSpec], tokens: usize) -> Statistics<'a> {
-    let outputs = specs.iter().map(|spec| spec.weight_shape().rows).sum();
-    Statistics::new(device, tokens, specs[0].columns(), outputs)
-}
-
-impl<'a> Rounder<'a> {
-    fn specs(&self, input: Input) -> Vec<TensorSpec> {
-        input.matrices(self.run.architecture(), self.section)
+    streams: &mut [ActivationStore],
+) -> Result<()> {
+    let (stream, rounded) = streams.split_first_mut().expect("the streams begin at the embedding");
+    let mut unfinished = Vec::new();
+    for (size, stream) in sizes.iter().zip(rounded) {
+        match Stored::is_finished(size.work, section) {
+            // An interrupted run got further than its streams were saved. Nothing reads them after the MTP head.
+            true if section == Section::Mtp => {}
+            true => batches
+                .advance(&batches.load(&Stored::of_sections(source, size.work, &[section])?, section)?, stream)?,
+            false => unfinished.push((size, stream)),
+        }
     }
-
-    fn store_scaled_parameters(&mut self) -> Result<()> {
-        let weights = &self.prepared.weights;
-        for spec in self.run.architecture().section_tensors(self.section) {
-            if !spec.role.is_quantizable() && weights.changes(&spec) {
-                let mut file = self.run.work.create(&spec.name)?;
-                file.write(&weights.read(&spec)?)?;
-                file.seal()?;
-                self.stored.outcomes.insert(spec.name.clone(), Outcome::new(weights.dtype(&spec)));
+    let exact = batches.load(source, section)?;
+    if unfinished.is_empty() {
+        return batches.advance(&exact, stream);
+    }
+    let examined = Examined::new(run, section, SourceWeights { source, layer: exact.layer.as_ref() })?;
+    let prepared = Vec::from_iter(unfinished.iter().map(|(size, _)| examined.prepare(size.types)));
+    let mut rounders = Vec::new();
+    for ((size, stream), prepared) in unfinished.into_iter().zip(&prepared) {
+        rounders.push((Rounder::new(run, batches, size, prepared)?, stream));
+    }
+    match &exact.layer {
+        Some(layer) => Original { batches, source, section, layer, stream }.round_layer(&mut rounders)?,
+        None => {
+            batches.advance(&exact, stream)?;
+            for (rounder, rounded) in &mut rounders {
+                batches.advance(&exact, rounded)?;
+                rounder.output_head(stream, rounded)?;
             }
         }
-        Ok(())
     }
-
-    fn begin(&self, specs: &[TensorSpec]) -> Result<(Vec<Rounding<'a>>, Vec<Output>)> {
-        let weights = &self.prepared.weights;
-        let search = self.run.effort.search();
-        let begin = |spec: &TensorSpec| {
-            let rounding = Rounding { weights, spec: spec.clone(), dtype: self.types[&spec.name].dtype, search };
-            let output = Output::new(&rounding, self.run.work.create(&spec.name)?);
-            Ok((rounding, output))
-        };
-        specs.iter().map(begin).collect()
-    }
-
-    fn end(&mut self, outputs: Vec<Output>) -> Result<()> {
-        for Output { spec, file, outcome, .. } in outputs {
-            file.seal()?;
-            self.stored.outcomes.insert(spec.name, outcome);
-        }
-        Ok(())
-    }
-
-    fn without_gptq(&mut self) -> Result<()> {
-        let pool = &self.run.pool;
-        let specs = matrices(self.run.architecture(), self.section);
-        let (roundings, mut outputs) = self.begin(&specs)?;
-        let mut tasks = Vec::new();
-        for (index, spec) in specs.iter().enumerate() {
-            for (expert, importance) in self.prepared.importance_of(spec).into_iter().enumerate() {
-                let tokens = self.prepared.importance.tokens(spec, expert);
-                let is_rare = spec.role == Role::ExpertGate && tokens < RARE_TOKENS && importance.is_some();
-                outputs[index].outcome.pooled += usize::from(is_rare);
-                let importance = importance.filter(|_| tokens > 0 || spec.role != Role::ExpertDown);
-                tasks.extend(roundings[index].slabs(expert).map(|rows| (index, rows, importance.clone())));
-            }
-        }
-        pool.spread(
-            &pool.devices,
-            &tasks,
-            |&device, (index, rows, importance)| {
-                let importance = importance.clone().map(|columns| vector(device, columns));
-                roundings[*index].round_to_nearest(device, rows.clone(), importance.as_ref())
-            },
-            |&(index, ..), slab| outputs[index].add(slab),
-        )?;
-        self.end(outputs)
-    }
-
-    fn with_gptq(&mut self, streams: &mut Vec<ActivationStore>) -> Result<()> {
-        let [original, rounded] = &mut streams[..] else {
-            // A table that is only looked up has no inputs to learn from.
-            self.without_gptq()?;
-            *streams = vec![self.batches.embed(self.run.source)?, self.batches.embed(&self.stored)?];
-            return Ok(());
-        };
-        let mut streams = Streams { original, rounded };
-        if self.section == Section::Output {
-            return self.output_head(streams);
-        }
-        let mut layer = Layer::load(self.run.device.clone(), &self.prepared.weights, self.section, Precision::Reduced)?;
-        if self.section == Section::Mtp {
-            self.mtp_projection(&mut layer, &mut streams)?;
-        }
-        self.layer(&mut layer, &mut streams)
-    }
-
-    fn factorize(&self, specs: &[TensorSpec], statistics: Statistics<'a>) -> Result<Option<FactoredHessian<'a>>> {
-        let dtypes: Vec<_> =
-            specs.iter().map(|spec| self.types[&spec.name].dtype).filter(|dtype| dtype.is_quantized()).collect();
-        if dtypes.is_empty() {
-            return Ok(None);
-        }
-        statistics.factorize(&dtypes).with_context(|| format!("cannot use the input of `{}`", specs[0].name))
-    }
-
-    /// Rounds dense matrices that share an input. Each device that takes some slabs factorizes for itself.
-    fn round(&mut self, specs: &[TensorSpec], statistics: Statistics<'a>) -> Result<()> {
-        let pool = &self.run.pool;
-        let (roundings, mut outputs) = self.begin(specs)?;
-        let slabs = roundings.iter().enumerate();
-        let tasks: Vec<_> = slabs.flat_map(|(index, one)| one.slabs(0).map(move |rows| (index, rows))).collect();
-        let devices = pool.needed_for(tasks.len());
-        let mut copies = devices[1..].iter().map(|&device| statistics.sent_to(device)).collect::<Result<Vec<_>>>()?;
-        copies.insert(0, statistics);
-        let factors = side_by_side(copies, |statistics| self.factorize(specs, statistics));
-        let factors = factors.into_iter().collect::<Result<Vec<_>>>()?;
-        let methods = roundings.iter().map(|rounding| rounding.method(0, factors[0].as_ref()));
-        let methods = methods.collect::<Result<Vec<_>>>()?;
-        pool.spread(
-            &devices.iter().copied().zip(factors).collect::<Vec<_>>(),
-            &tasks,
-            |(device, factored), (index, rows)| {
-                roundings[*index].round_with(methods[*index], *device, factored.as_ref(), rows.clone())
-            },
-            |&(index, _), slab| outputs[index].add(slab),
-        )?;
-        self.end(outputs)
-    }
-
-    /// Rounds such matrices, and has the layer use them from here on.
-    fn round_in(&mut self, layer: &mut Layer, specs: &[TensorSpec], statistics: Statistics<'a>) -> Result<()> {
-        self.round(specs, statistics)?;
-        self.replace(layer, specs)
-    }
-
-    fn replace(&self, layer: &mut Layer, specs: &[TensorSpec]) -> Result<()> {
-        for spec in specs {
-            let bytes = self.stored.read(spec)?;
-            let weights = self.device.load(spec.weight_shape(), self.stored.dtype(spec), Precision::Reduced, &bytes)?;
-            layer.replace(spec.role, weights);
-        }
-        Ok(())
-    }
-
-    /// Stores a batch's activations, unless one is not finite.
-    fn write(&self, batch: &Batch, store: &mut ActivationStore, matrix: &Matrix, place: Place) -> Result<()> {
-        batch.write(store, matrix, || not_finite(&self.prepared.weights, self.section, place))
-    }
-
-    fn output_head(&mut self, streams: Streams) -> Result<()> {
-        let norm = self.batches.load(self.run.source, Section::Output)?;
-        self.batches.advance(&norm, streams.original)?;
-        self.batches.advance(&norm, streams.rounded)?;
-        let architecture = self.run.architecture();
-        let specs = [architecture.head()];
-        let mut statistics = statistics_for(self.device, &specs, streams.rounded.rows());
-        for batch in self.batches.of(self.section) {
-            // Compensation that suits the head would change what a tied table gives when it is looked up.
-            let target = if architecture.tied_embeddings {
-                FitTarget::Weights
-            } else {
-                FitTarget::Inputs(batch.read(streams.original)?)
-            };
-            statistics.add(batch.read(streams.rounded)?, target, None);
-        }
-        self.round(&specs, statistics)
-    }
-
-    fn mtp_projection(&mut self, layer: &mut Layer, streams: &mut Streams) -> Result<()> {
-        let Self { run, batches, .. } = *self;
-        let table = Stored::of_sections(run.source, run.work, &[Section::Embedding, Section::Output])?;
-        let specs = self.specs(Input::Joined);
-        let tokens = batches.rows(Section::Mtp);
-        let width = streams.original.columns();
-        let mut original = batches.store(tokens, width)?;
-        let mut joined = batches.store(tokens, 2 * width)?;
-        let place = Place::OutputOf(Role::MtpProjection);
-        let mut statistics = statistics_for(self.device, &specs, tokens);
-        for (before, batch) in batches.of(Section::Output).iter().zip(batches.of(Section::Mtp)) {
-            let join = |table, states| streaming::mtp_input(layer, table, batch.sequences, &before.read(states)?);
-            let wanted = join(run.source, streams.original)?;
-            let input = join(&table, streams.rounded)?;
-            self.write(&batch, &mut original, &layer.mtp_residual(&wanted), place)?;
-            self.write(&batch, &mut joined, &input, Place::InputOf(Role::MtpProjection))?;
-            statistics.add(input, FitTarget::Inputs(wanted), None);
-        }
-        *streams.original = original;
-        self.round_in(layer, &specs, statistics)?;
-        *streams.rounded = batches.store(tokens, width)?;
-        for batch in batches.of(Section::Mtp) {
-            self.write(&batch, streams.rounded, &layer.mtp_residual(&batch.read(&joined)?), place)?;
-        }
-        Ok(())
-    }
-
-    fn finish(self) -> Result<()> {
-        self.stored.finish(self.section)?;
-        let specs = matrices(self.run.architecture(), self.section);
-        if !specs.is_empty() {
-            let bytes: usize = specs.iter().map(|spec| spec.bytes(self.stored.dtype(spec))).sum();
-            (self.run.progress)(Event::Rounded {
-                name: self.section.to_string(),
-                bits_per_weight: 8.0 * bytes as f64 / specs.iter().map(TensorSpec::elements).sum::<usize>() as f64,
-                error: mean(specs.iter().map(|spec| self.stored.outcomes[&spec.name].error().unwrap_or(0.0))),
-            });
-        }
-        Ok(())
-    }
+    rounders.into_iter().try_for_each(|(rounder, _)| rounder.finish())
 }

@@ -70,11 +70,10 @@ impl SumsOfSquares<'_> {
 pub(crate) fn measure(run: &Run, sequences: &[Vec<u32>]) -> Result<()> {
     let batches = Batches::new(run.device, sequences, run.work.folder());
     let is_finished = |section| run.work.sealed(&record_name(section)).is_some();
-    run.sweep(Stage::Importance, "", is_finished, |section, streams| {
+    run.sweep(Stage::Importance, "", is_finished, |source, section, streams| {
         let mut squares = SumsOfSquares { device: &**run.device, inputs: BTreeMap::new() };
         let mut stream = streams.pop().map_or_else(|| batches.store(0, 0), Ok)?;
-        batches
-            .advance_observed(&batches.load(run.source, section)?, &mut stream, |_, trace| squares.add_trace(trace))?;
+        batches.advance_observed(&batches.load(source, section)?, &mut stream, |_, trace| squares.add_trace(trace))?;
         streams.push(stream);
         run.work.save(&record_name(section), &squares.finish(matrices(run.architecture(), section))?)
     })

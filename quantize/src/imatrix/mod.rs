@@ -134,6 +134,14 @@ impl SectionImatrix {
         Some(columns.collect())
     }
 
+    /// [`per_expert`](Self::per_expert), cut up.
+    pub fn of_experts(&self, spec: &TensorSpec) -> Vec<Option<Vec<f32>>> {
+        match self.per_expert(spec) {
+            Some(all) => all.chunks(spec.columns()).map(|columns| Some(columns.to_vec())).collect(),
+            None => vec![None; spec.weight_shape().experts],
+        }
+    }
+
     pub fn tokens(&self, spec: &TensorSpec, expert: usize) -> usize {
         self.0.get(&spec.name).map_or(0, |entry| entry.counts[expert] as usize)
     }

@@ -63,15 +63,14 @@ impl ScoredText {
     }
 
     /// One unbroken sequence of `most` tokens, or as many as the context and the text allow, from the start of a text
-    /// or of the held-out one. As many positions at its end are scored as in a chunk.
-    #[cfg_attr(not(test), expect(dead_code, reason = "the evaluation at a long context is yet to call it"))]
+    /// or of the held-out one. Its second half is scored.
     pub fn long(source: &dyn TensorSource, text: Option<&TextSource>, most: usize) -> Result<Self> {
         let encoder = Encoder::new(source)?;
         let most = most.clamp(SHORTEST, context(source));
         let file = read(text.unwrap_or(&TextSource::BuiltIn))?;
-        let mut tokens = first_tokens(&encoder, &file, most + CHUNK, SHORTEST)?;
+        let mut tokens = first_tokens(&encoder, &file, most.saturating_add(CHUNK), SHORTEST)?;
         tokens.truncate(most);
-        let first = tokens.len().saturating_sub(CHUNK / 2).max(tokens.len() / 2);
+        let first = tokens.len() / 2;
         Ok(Self::from_position(vec![tokens], first))
     }
 
@@ -206,7 +205,7 @@ mod tests {
     fn a_long_sequence_is_the_start_of_its_text_and_is_scored_at_its_end() {
         let [short, long] = [300, 1000].map(|most| ScoredText::long(&tiny(), None, most).unwrap());
         assert_eq!(short.sequences, [&long.sequences[0][..300]]);
-        assert_eq!([short.scored, long.scored], [[Vec::from_iter(150..299)], [Vec::from_iter(744..999)]]);
+        assert_eq!([short.scored, long.scored], [[Vec::from_iter(150..299)], [Vec::from_iter(500..999)]]);
 
         let (_folder, file) = saved(&[json!("The quick brown fox jumps over the lazy dog.")]);
         let whole = ScoredText::long(&tiny(), Some(&file), usize::MAX).unwrap();

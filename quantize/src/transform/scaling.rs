@@ -9,12 +9,13 @@ use std::ops::Range;
 
 use qconv_error::Result;
 use qconv_format::{Architecture, Attention, Role, Section, TensorSource, TensorSpec};
-use qconv_kernels::{DType, blocks};
+use qconv_kernels::{DType, Device, blocks};
 
 use crate::forward::Input;
 use crate::imatrix::SectionImatrix;
-use crate::tensors::{finite_rows, slabs};
+use crate::tensors::{expert_rows, matrices, slabs};
 use crate::types::Types;
+use crate::weights::SourceWeights;
 
 const MAX_SCALE: f32 = 8.0;
 
@@ -37,17 +38,41 @@ const LINKS: [(&[Input], &[Role]); 6] = [
     (&[Input::Joined], &[Role::MtpEmbeddingNorm, Role::MtpHiddenNorm]),
 ];
 
+/// For each matrix that can be scaled, the sums of its columns' squares: one run for all, or one per expert.
+pub(super) struct ColumnSquares(BTreeMap<Role, Vec<f32>>);
+
+impl ColumnSquares {
+    pub fn new(device: &dyn Device, weights: SourceWeights, section: Section) -> Result<Self> {
+        let is_linked = |input| LINKS.iter().any(|(inputs, _)| inputs.contains(&input));
+        let specs = matrices(weights.source.architecture(), section).into_iter();
+        let mut all = BTreeMap::new();
+        for spec in specs.filter(|spec| Input::of(spec.role).is_some_and(is_linked)) {
+            let experts = spec.weight_shape().experts;
+            let runs = if spec.role == Role::ExpertDown { experts } else { 1 };
+            let mut sums = Vec::from_iter((0..runs).map(|_| device.zeros(1, spec.columns())));
+            for expert in 0..experts {
+                for rows in slabs(&spec, expert_rows(&spec, expert)) {
+                    device.add_column_squares(&mut sums[expert % runs], &weights.rows(device, &spec, rows)?);
+                }
+            }
+            all.insert(spec.role, device.download_all(&Vec::from_iter(&sums))?.concat());
+        }
+        Ok(Self(all))
+    }
+}
+
 impl<'a> Scaled<'a> {
     pub fn unchanged(source: &'a dyn TensorSource, section: Section) -> Self {
         Self { source, section, columns: BTreeMap::new(), rows: BTreeMap::new() }
     }
 
-    pub fn new(
+    pub(super) fn new(
         source: &'a dyn TensorSource,
         section: Section,
         importance: &SectionImatrix,
+        squares: &ColumnSquares,
         types: &Types,
-    ) -> Result<Self> {
+    ) -> Self {
         let mut scaled = Self::unchanged(source, section);
         let specs = |roles: &[Role]| -> Vec<TensorSpec> {
             roles.iter().filter_map(|&role| source.architecture().tensor(section, role)).collect()
@@ -61,10 +86,9 @@ impl<'a> Scaled<'a> {
             }
             let readers: Vec<_> = inputs.iter().flat_map(|input| specs(input.roles())).collect();
             let rounded: Vec<_> = readers.iter().filter(|spec| is_rounded(spec)).collect();
-            let Some(mut scales) = scaled.scales(&rounded, importance)? else { continue };
-            // Powers of two keep `bf16` exact, and spare the experts, which are most of a model, a copy in `f32`.
-            let stays_narrow = |spec: &TensorSpec| !is_rounded(spec) || spec.weight_shape().experts > 1;
-            if readers.iter().chain(&producers).any(|spec| !spec.role.is_always_f32() && stays_narrow(spec)) {
+            let Some(mut scales) = scaled.scales(&rounded, importance, squares) else { continue };
+            // Powers of two keep `bf16` exact.
+            if readers.iter().chain(&producers).any(|spec| !spec.role.is_always_f32() && !is_rounded(spec)) {
                 scales.iter_mut().for_each(|scale| *scale = 2f32.powi(scale.log2().round() as i32));
             }
             scaled.divide(&producers, &scales);
@@ -74,19 +98,18 @@ impl<'a> Scaled<'a> {
                 scaled.columns.insert(reader.role, per_query.unwrap_or_else(|| scales.clone()));
             }
         }
-        Ok(scaled)
+        scaled
     }
 
     /// `h^(1/8) / m^(1/4)` around a median of 1, where `h` is an input's importance and `m` the mean square of the
     /// weights that read it.
-    fn scales(&self, readers: &[&TensorSpec], importance: &SectionImatrix) -> Result<Option<Vec<f32>>> {
-        let Some(first) = readers.first() else { return Ok(None) };
+    fn scales(&self, readers: &[&TensorSpec], importance: &SectionImatrix, of: &ColumnSquares) -> Option<Vec<f32>> {
+        let first = readers.first()?;
         let per_expert = first.role == Role::ExpertDown;
-        let inputs = if per_expert { importance.per_expert(first) } else { importance.pooled(first) };
-        let Some(mut inputs) = inputs else { return Ok(None) };
+        let mut inputs = if per_expert { importance.per_expert(first) } else { importance.pooled(first) }?;
         let mut squares = vec![0.0; inputs.len()];
         for spec in readers {
-            self.add_column_squares(spec, &mut squares)?;
+            squares.iter_mut().zip(&of.0[&spec.role]).for_each(|(sum, own)| *sum += own);
         }
         let mut width = first.columns();
         if first.role == Role::AttentionOutput {
@@ -95,18 +118,7 @@ impl<'a> Scaled<'a> {
             squares = per_kv_head(&squares, attention);
             width = inputs.len();
         }
-        Ok(Some(inputs.chunks(width).zip(squares.chunks(width)).flat_map(|(h, m)| balance(h, m)).collect()))
-    }
-
-    fn add_column_squares(&self, spec: &TensorSpec, sums: &mut [f32]) -> Result<()> {
-        for rows in slabs(spec, 0..spec.rows()) {
-            let values = finite_rows(self.source, spec, rows.clone())?;
-            for (row, values) in rows.zip(values.chunks_exact(spec.columns())) {
-                let start = run_start(spec, row, sums.len());
-                sums[start..].iter_mut().zip(values).for_each(|(sum, value)| *sum += value * value);
-            }
-        }
-        Ok(())
+        Some(inputs.chunks(width).zip(squares.chunks(width)).flat_map(|(h, m)| balance(h, m)).collect())
     }
 
     fn divide(&mut self, producers: &[TensorSpec], scales: &[f32]) {
@@ -131,18 +143,16 @@ impl<'a> Scaled<'a> {
         self.factors(spec).iter().any(Option::is_some)
     }
 
-    /// Turns the importance of one expert's original inputs into that of its scaled ones.
-    pub fn scale_importance(&self, spec: &TensorSpec, expert: usize, importance: &mut [f32]) {
-        if let [Some(scales), _] = self.factors(spec) {
-            let scales = &scales[run_start(spec, expert * spec.weight_shape().rows, scales.len())..];
-            importance.iter_mut().zip(scales).for_each(|(value, scale)| *value /= scale * scale);
-        }
+    pub fn column_factors(&self, spec: &TensorSpec, expert: usize) -> Option<&[f32]> {
+        let [factors, _] = self.factors(spec);
+        factors.map(|factors| &factors[expert * spec.columns() % factors.len()..][..spec.columns()])
     }
-}
 
-/// Where a row's run starts in `length` values that hold one run of columns for all experts, or one for each.
-fn run_start(spec: &TensorSpec, row: usize, length: usize) -> usize {
-    row / spec.weight_shape().rows * spec.columns() % length
+    /// Counted over all experts.
+    pub fn row_factors(&self, spec: &TensorSpec) -> Option<&[f32]> {
+        let [_, factors] = self.factors(spec);
+        factors.map(Vec::as_slice)
+    }
 }
 
 fn balance(inputs: &[f32], squares: &[f32]) -> Vec<f32> {
@@ -197,13 +207,11 @@ impl TensorSource for Scaled<'_> {
 
     fn read_rows_f32(&self, spec: &TensorSpec, rows: Range<usize>) -> Result<Vec<f32>> {
         let mut values = self.source.read_rows_f32(spec, rows.clone())?;
-        let [column_factors, row_factors] = self.factors(spec);
         for (row, values) in rows.zip(values.chunks_exact_mut(spec.columns())) {
-            if let Some(factors) = column_factors {
-                let factors = &factors[run_start(spec, row, factors.len())..];
+            if let Some(factors) = self.column_factors(spec, row / spec.weight_shape().rows) {
                 values.iter_mut().zip(factors).for_each(|(value, factor)| *value *= factor);
             }
-            if let Some(factors) = row_factors {
+            if let Some(factors) = self.row_factors(spec) {
                 values.iter_mut().for_each(|value| *value *= factors[row]);
             }
         }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Once};
 
 use qconv_convert::{ExportOptions, GgufModel, export_compressed_tensors, export_gguf};
 use qconv_format::Artifact;
-use qconv_quantize::{EvaluationText, Stage, calibrate, convert, evaluate};
+use qconv_quantize::{Stage, calibrate, convert};
 
 use crate::*;
 
@@ -85,7 +85,7 @@ fn a_change_stops_every_other_reader_of_every_kind_of_source() {
         let Trial { job, folder: _folder, .. } = Trial::new(source.clone(), Target::Default, Effort::Fast);
         assert_stopped(convert(&job), &path);
         assert_stopped(calibrate(&job), &path);
-        assert_stopped(evaluate(&job.device, &*source, &*source, &EvaluationText::default(), &job.progress), &path);
+        assert_stopped(evaluate(&job.device, &[&*source], &*source, &EvaluationText::default(), &job.progress), &path);
         assert_stopped(export_gguf(&*source, &job.destination, ExportOptions::default()), &path);
         // That export needs a checkpoint's config.
         if path.extension().unwrap() != "gguf" {

@@ -1,7 +1,6 @@
 //! Where the damage of a model is said to be.
 
 use qconv_format::{Role, Section};
-use qconv_quantize::{EvaluationText, evaluate};
 
 use crate::*;
 
@@ -15,8 +14,7 @@ fn damage_is_found_where_it_was_done() {
                 values.iter_mut().step_by(2).for_each(|value| *value *= factor);
             }
         });
-        let text = EvaluationText { file: None, chunks: Some(1) };
-        evaluate(&job.device, &*model, &*job.source, &text, &job.progress).unwrap().damage_report()
+        trial.measure(&*model, Some(1)).damage_report()
     };
     assert_eq!(report(Section::Layer(1), 0.9), None);
     let layer = report(Section::Layer(1), -30.0).unwrap();

@@ -6,7 +6,7 @@ use std::fs;
 use qconv_convert::Outline;
 use qconv_format::{Artifact, Attention, DeltaNet, FeedForward};
 use qconv_kernels::{Device, Regularization, Search};
-use qconv_quantize::{EvaluationText, GpuBytes, Quantization, evaluate};
+use qconv_quantize::GpuBytes;
 use qconv_test_gpus::emulated;
 
 use crate::idle::{Flat, Idle};
@@ -20,14 +20,14 @@ fn devices(gpus: Vec<impl Device + 'static>) -> Devices {
 }
 
 impl Trial {
-    fn checksums(&self) -> String {
+    pub fn checksums(&self) -> String {
         fs::read_to_string(self.job.destination.join("SHA256SUMS")).unwrap()
     }
 
     fn run_on(&mut self, devices: &[Arc<dyn Device>]) -> String {
         (self.job.device, self.job.destination) =
             (devices[0].clone(), self.folder.path().join(devices.len().to_string()));
-        Quantization::new(&self.job, &devices[1..]).unwrap().run().unwrap();
+        Quantization::new(slice::from_ref(&self.job), &devices[1..]).unwrap().run().unwrap();
         self.checksums()
     }
 }
@@ -68,11 +68,7 @@ fn reaches_the_processors_kld(source: &Source, target: Target, gpus: &[Arc<dyn D
     let [on_cpu, mut on_gpu] = [(); 2].map(|()| Trial::new(source.clone(), target, Effort::Normal));
     on_cpu.run();
     run_within_estimate(&mut on_gpu, gpus, gpus);
-    let kld = |trial: &Trial, chunks| {
-        let model = Artifact::open(&trial.job.destination).unwrap();
-        let text = EvaluationText { file: None, chunks };
-        evaluate(&on_cpu.job.device, &model, &**source, &text, &on_cpu.job.progress).unwrap().kld
-    };
+    let kld = |trial: &Trial, chunks| on_cpu.measure(&Artifact::open(&trial.job.destination).unwrap(), chunks).kld;
     let found = kld(&on_gpu, None);
     let expected = kld(&on_cpu, None);
     let recorded = Manifest::read(&on_gpu.job.destination).unwrap().quality.unwrap().kld;
@@ -126,7 +122,7 @@ fn the_trellis_search_reaches_the_processors_kld_on_a_gpu() {
 
 #[test]
 #[ignore = "needs NVRTC"]
-fn a_mixture_in_both_kinds_of_types_has_the_same_bytes_on_two_gpus_and_after_kills() {
+fn a_mixture_in_both_kinds_of_types_has_the_same_bytes_on_two_gpus_and_on_the_host_after_kills() {
     emulated("70:128,70:128").or_real(|gpus| {
         let source = random(Architecture {
             hidden_size: 64,
@@ -144,15 +140,14 @@ fn a_mixture_in_both_kinds_of_types_has_the_same_bytes_on_two_gpus_and_after_kil
             trial.job.recipe.set = vec!["ffn_up_exps|token_embd=q4_0".parse().unwrap()];
             trial
         });
-        let checksums = whole.run_on(&gpus);
-        let manifest = Manifest::read(&whole.job.destination).unwrap();
-        assert!(type_of(&manifest, "blk.0.ffn_gate_exps.weight").is_trellis());
+        // Until a GPU has a reservation, the activations stay on the host.
         stopped.job.device = gpus[0].clone();
         for _ in 0..2 {
             assert!(interrupt(&stopped, 4, |event| matches!(event, Event::Advanced { .. })));
         }
-        stopped.run();
-        assert_eq!(stopped.checksums(), checksums);
+        assert!(type_of(&stopped.run(), "blk.0.ffn_gate_exps.weight").is_trellis());
+        run_within_estimate(&mut whole, &gpus, &gpus);
+        assert_eq!(stopped.checksums(), whole.checksums());
     });
 }
 
@@ -195,7 +190,7 @@ fn a_gpu_that_runs_out_says_what_was_needed_and_what_was_free() {
     });
 }
 
-fn configs() -> PathBuf {
+pub fn configs() -> PathBuf {
     PathBuf::from(std::env::var_os("QCONV_SHARED").expect("set QCONV_SHARED")).join("reference/qwen35")
 }
 

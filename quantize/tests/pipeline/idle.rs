@@ -1,6 +1,7 @@
 //! Stand-ins with which a job at real widths makes all its allocations and launches, and computes nothing.
 
 use qconv_error::Error;
+use qconv_kernels::solver::ResidentOps;
 use qconv_kernels::{
     AttentionInputs, AttentionShape, DeltaInputs, DeltaShape, Device, Factor, Inference, KeyInputs, KvCache, KvType,
     Matrix, Memory, Precision, RecurrentCache, Regularization, Routes, Routing, Search, Solver, Span, WeightShape,
@@ -87,7 +88,12 @@ impl Inference for Idle {
 }
 
 impl Solver for Idle {
+    fn for_calibration(&self) -> Option<Arc<dyn Device>> {
+        self.gpu.for_calibration().map(|gpu| Arc::new(Self { gpu, ..*self }) as _)
+    }
+
     pass_on! {
+        resident() -> Option<&dyn ResidentOps>;
         add_column_squares(sums: &mut Matrix, input: &Matrix);
         add_hessian(hessian: &mut Matrix, input: &Matrix);
         add_cross(sum: &mut Matrix, left: &Matrix, right: &Matrix);

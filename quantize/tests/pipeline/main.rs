@@ -3,27 +3,31 @@
 mod budgets;
 mod changes;
 mod damage;
+mod evaluation;
 mod extremes;
 mod gpus;
 mod idle;
 mod imatrix;
+mod ladders;
 mod pruned;
 mod quality;
 mod resume;
 mod room;
+mod traffic;
 mod trellis;
 
 use std::borrow::Cow;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::slice;
 use std::sync::{Arc, Mutex};
 
 use anyhow::Result;
 use qconv_convert::Checkpoint;
 use qconv_convert::synthetic::{Synthetic, tiny_moe};
-use qconv_format::{Architecture, LayerKind, Manifest, Provenance, TensorSource, TensorSpec};
+use qconv_format::{Architecture, LayerKind, Manifest, Provenance, Quality, TensorSource, TensorSpec};
 use qconv_kernels::{Cpu, DType, blocks};
-use qconv_quantize::{Codec, Effort, Event, Job, Recipe, Target, quantize};
+use qconv_quantize::{Codec, Effort, Event, EvaluationText, Job, Quantization, Recipe, Target, evaluate, quantize};
 use tempfile::TempDir;
 
 type Source = Arc<dyn TensorSource>;
@@ -85,7 +89,14 @@ impl Trial {
     }
 
     fn estimate(&self) -> anyhow::Result<qconv_quantize::ResourceEstimate> {
-        qconv_quantize::Quantization::new(&self.job, &[])?.estimate()
+        Ok(Quantization::new(slice::from_ref(&self.job), &[])?.estimate()?.remove(0))
+    }
+
+    /// A model against this job's source, on so many chunks and no long sequence.
+    fn measure(&self, model: &dyn TensorSource, chunks: Option<usize>) -> Quality {
+        let Job { device, source, progress, .. } = &self.job;
+        let text = EvaluationText { file: None, chunks, long_context: Some(0) };
+        evaluate(device, &[model], &**source, &text, progress).unwrap().remove(0)
     }
 
     fn error(&self) -> String {

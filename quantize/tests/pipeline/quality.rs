@@ -2,7 +2,6 @@
 
 use qconv_convert::synthetic::tiny;
 use qconv_format::{Artifact, Family, FeedForward, Role, Section};
-use qconv_quantize::{EvaluationText, evaluate};
 
 use crate::*;
 
@@ -75,9 +74,7 @@ fn the_recorded_quality_is_that_of_the_stored_weights() {
     let trial = Trial::new(everything(), Target::Type(DType::Q3K), Effort::Max);
     let recorded = trial.run().quality.unwrap();
     let job = &trial.job;
-    let text = EvaluationText { file: None, chunks: Some(1) };
-    let against_source =
-        |model: &dyn TensorSource| evaluate(&job.device, model, &*job.source, &text, &job.progress).unwrap();
+    let against_source = |model: &dyn TensorSource| trial.measure(model, Some(1));
     assert_eq!(against_source(&Artifact::open(&job.destination).unwrap()), recorded);
     let own = against_source(&*job.source);
     assert!(recorded.kld > 0.001 && recorded.kld_p99 > recorded.kld);

@@ -15,13 +15,18 @@ fn trial() -> Trial {
 
 /// Stops the job dead at the `nth` event that `counts` picks. Gives whether it got that far.
 pub fn interrupt(trial: &Trial, nth: usize, counts: fn(&Event) -> bool) -> bool {
+    interrupt_ladder(slice::from_ref(&trial.job), nth, counts)
+}
+
+pub fn interrupt_ladder(jobs: &[Job], nth: usize, counts: fn(&Event) -> bool) -> bool {
     let seen = AtomicUsize::new(0);
     let progress = Arc::new(move |event| {
         if counts(&event) && seen.fetch_add(1, Ordering::Relaxed) + 1 == nth {
             resume_unwind(Box::new(()));
         }
     });
-    catch_unwind(AssertUnwindSafe(|| quantize(&Job { progress, ..trial.job.clone() }).unwrap())).is_err()
+    let jobs = Vec::from_iter(jobs.iter().map(|job| Job { progress: progress.clone(), ..job.clone() }));
+    catch_unwind(AssertUnwindSafe(|| Quantization::new(&jobs, &[]).unwrap().run().unwrap())).is_err()
 }
 
 fn same_bytes_with_one_thread_and_two(source: Source) {
@@ -49,11 +54,10 @@ fn threads_change_no_byte_of_the_tiny_mixture() {
 fn a_job_stopped_after_every_section_ends_the_same() {
     let (trial, expected) = (trial(), trial().run());
     let is_saved = |event: &Event| {
-        use Stage::{AllocationCheck, Importance, Rounding, Sensitivity};
-        matches!(event, Event::Advanced { stage: Importance | Sensitivity | AllocationCheck | Rounding, .. })
+        matches!(event, Event::Advanced { stage, .. } if !matches!(stage, Stage::Fingerprint | Stage::Writing))
     };
-    // Five sections in each of four stages. A run that repeated one would never get through.
-    for _ in 0..20 {
+    // Five sections in each of five stages, and the logits. A run that repeated one would never get through.
+    for _ in 0..26 {
         assert!(interrupt(&trial, 1, is_saved) && !trial.job.destination.exists());
     }
     assert!(interrupt(&trial, 20, |event| matches!(event, Event::Advanced { stage: Stage::Writing, .. })));
@@ -72,7 +76,8 @@ fn work_that_was_torn_is_done_again() {
         assert!(interrupt(&trial, 4, |event| matches!(event, Event::Rounded { .. })));
         let entries = |folder: PathBuf| folder.read_dir().unwrap().map(|entry| entry.unwrap().path());
         let job_folder = entries(trial.folder.path().join("out.qconv-work")).find(|path| path.is_dir()).unwrap();
-        let mut files: Vec<_> = entries(job_folder).collect();
+        let inside = |path: PathBuf| if path.is_dir() { entries(path).collect() } else { vec![path] };
+        let mut files: Vec<_> = entries(job_folder).flat_map(inside).collect();
         files.sort();
         for file in random.choose_multiple(&files, 6) {
             let mut bytes = fs::read(file).unwrap();

@@ -61,7 +61,8 @@ impl Cuda {
 
 impl Solver for Cuda {
     fn for_calibration(&self) -> Option<Arc<dyn Device>> {
-        let twin = Self { gpu: self.gpu.clone(), tables: Tables::default(), tuning: self.tuning.clone(), in_tf32: true };
+        let twin =
+            Self { gpu: self.gpu.clone(), tables: Tables::default(), tuning: self.tuning.clone(), in_tf32: true };
         (self.gpu.info.capability >= 80).then(|| Arc::new(twin) as _)
     }
 

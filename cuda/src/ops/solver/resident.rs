@@ -57,7 +57,11 @@ impl ResidentOps for Cuda {
 
     fn logit_sums(&self, logits: &Matrix, others: &Matrix, labels: &[u32]) -> Result<Vec<LogitSums>> {
         let rows = labels.len();
-        assert_eq!([logits.rows(), others.rows(), others.columns()], [rows, rows, logits.columns()], "shapes of logits");
+        assert_eq!(
+            [logits.rows(), others.rows(), others.columns()],
+            [rows, rows, logits.columns()],
+            "shapes of logits"
+        );
         let mut sums = vec![LogitSums::default(); rows];
         let found = self.gpu.allocate(size_of_val(&sums[..]), "sums");
         let labels = self.gpu.filled(labels);

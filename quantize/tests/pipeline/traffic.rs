@@ -1,0 +1,63 @@
+//! What one layer of the 27B moves between the host and an emulated GPU with room to spare.
+
+use std::collections::BTreeMap;
+
+use qconv_convert::Outline;
+use qconv_format::Section;
+use qconv_kernels::Inference;
+use qconv_quantize::{GpuBytes, Stage};
+use qconv_test_gpus::{emulated, events};
+
+use crate::gpus::configs;
+use crate::idle::{Flat, Idle};
+use crate::*;
+
+/// Its activations would be some ten times its weights, if they went through the host. `QCONV_TOKENS` sets another count.
+const TOKENS: usize = 16_384;
+
+#[test]
+#[ignore = "needs NVRTC and QCONV_SHARED"]
+fn a_layers_weights_reach_a_gpu_once_in_each_stage_and_calibration_runs_on_tensor_cores() {
+    emulated("80:81920").with("EMULATED_EXECUTE", "0").traced(|mut gpus| {
+        let real = Outline::open(configs().join("Qwen3.6-27B")).unwrap().architecture().clone();
+        let architecture = Architecture { layers: vec![LayerKind::DeltaNet], vocab_size: 512, mtp: None, vision: None, ..real };
+        let layer_bytes: usize = architecture.section_tensors(Section::Layer(0)).iter().map(|spec| 2 * spec.elements()).sum();
+        let mut trial = Trial::new(Arc::new(Flat(Synthetic::new(architecture, 1))), Target::Bits(4.5), Effort::Normal);
+        trial.job.recipe.calibration_tokens = Some(std::env::var("QCONV_TOKENS").map_or(TOKENS, |count| count.parse().unwrap()));
+        let gpu = gpus.remove(0);
+        gpu.reserve(GpuBytes::to_quantize(&*trial.job.source, &trial.job.recipe).unwrap().lead).unwrap();
+        trial.job.device = Arc::new(Idle { gpu: Arc::new(gpu), experts: 1 });
+
+        // Where the layer's part of each stage lies in the trace. In all but the fingerprint, the embedding comes first.
+        let spans = Arc::new(Mutex::new(BTreeMap::<String, Range<usize>>::new()));
+        let noted = spans.clone();
+        trial.job.progress = Arc::new(move |event| {
+            let (Event::Started { stage, done, .. } | Event::Advanced { stage, done, .. }) = event else { return };
+            let mut spans = noted.lock().unwrap();
+            match done + usize::from(stage == Stage::Fingerprint) {
+                _ if stage == Stage::Writing => {}
+                1 => spans.entry(stage.to_string()).or_default().start = events().len(),
+                2 => spans.entry(stage.to_string()).or_default().end = events().len(),
+                _ => {}
+            }
+        });
+        trial.run();
+
+        let events = events();
+        let mut all_bytes = 0;
+        for (stage, span) in spans.lock().unwrap().iter() {
+            let events = &events[span.clone()];
+            let copies = events.iter().filter(|event| event["kind"] == "host_to_device" || event["kind"] == "device_to_host");
+            let bytes: u64 = copies.map(|event| event["bytes"].as_u64().unwrap()).sum();
+            let has = |kernel: &str| events.iter().any(|event| event["kernel"] == kernel);
+            println!("{stage}: {bytes} bytes");
+            all_bytes += bytes as usize;
+            let is_exact = [Stage::Evaluation, Stage::Fingerprint].iter().any(|exact| exact.to_string() == *stage);
+            let has_floats = !is_exact && *stage != Stage::AllocationCheck.to_string();
+            assert!(has("matmul_tf32") == has_floats && (is_exact || !has("matmul_64")), "{stage}");
+        }
+        println!("{all_bytes} bytes in all, for {layer_bytes} of weights");
+        // Five stages load the source. The rounded layer is under a third of that, and crosses four times.
+        assert!((4 * layer_bytes..7 * layer_bytes).contains(&all_bytes));
+    });
+}
