@@ -16,7 +16,7 @@ pub use adapted::{Dequantized, Widened, WithTextOf};
 pub use checkpoint::{Checkpoint, NO_MTP_HEAD, OTHER_TEMPLATE_FILES, is_mtp_tensor};
 pub use compressed::export_compressed_tensors;
 pub use config::{ORIGINAL_HINT, parse_config, parse_object};
-pub use export::{ExportOptions, ExportedFile, export_gguf, mmproj_path};
+pub use export::{Credits, ExportOptions, ExportedFile, export_gguf, export_mtp_head, mmproj_path};
 pub use gguf_model::{GgufModel, Unfetched, gguf_files_beside, ggufs_in};
 pub use imatrix::{Imatrix, ImatrixEntry};
 pub use mtp_from::WithMtpFrom;

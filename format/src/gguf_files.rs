@@ -2,6 +2,8 @@
 
 use std::collections::BTreeSet;
 
+use crate::states_a_size;
+
 /// A vision tower in the first of these loses nothing, and is the smallest that does.
 const PROJECTOR_TYPES: [&str; 3] = ["BF16", "F16", "F32"];
 
@@ -78,6 +80,8 @@ struct Entry {
     kind: Kind,
     /// Such as `UD-Q4_K_XL`, in capitals.
     quant: Option<String>,
+    /// Such as `4.5bit`, in the names that `publish` gives.
+    size: Option<String>,
     /// The other words of its name, which are alike for all files of one model.
     stem: Vec<String>,
 }
@@ -87,9 +91,18 @@ fn is_quant(word: &str) -> bool {
     after_family.into_iter().flatten().any(|rest| rest.starts_with(|next: char| next.is_ascii_digit()))
 }
 
+/// Takes the last label that states a size out of a name's words.
+fn take_size(words: &mut Vec<&str>) -> Option<String> {
+    let first = words.iter().rposition(|word| states_a_size(word))?;
+    let last = (first..words.len()).rfind(|&last| states_a_size(&words[first..=last].join("-")))?;
+    Some(Vec::from_iter(words.drain(first..=last)).join("-"))
+}
+
 impl Entry {
     fn new(name: String) -> Self {
-        let mut stem: Vec<String> = gguf_title(&name).split(['-', '.']).map(str::to_ascii_uppercase).collect();
+        let mut words = Vec::from_iter(gguf_title(&name).split('-'));
+        let size = take_size(&mut words);
+        let mut stem = Vec::from_iter(words.iter().flat_map(|word| word.split('.')).map(str::to_ascii_uppercase));
         let mut quant = None;
         if let Some(last) = stem.iter().rposition(|word| is_quant(word)) {
             let first = last - usize::from(stem[..last].last().is_some_and(|word| word == "UD"));
@@ -110,15 +123,20 @@ impl Entry {
         } else {
             Kind::Model
         };
-        Self { name, kind, quant, stem }
+        Self { name, kind, quant, size, stem }
     }
 
     fn is_named(&self, text: &str) -> bool {
         gguf_parts(&self.name).iter().any(|part| part.eq_ignore_ascii_case(text))
     }
 
-    fn has_quant(&self, text: &str) -> bool {
-        self.kind == Kind::Model && self.quant.as_ref().is_some_and(|quant| quant.eq_ignore_ascii_case(text))
+    /// Its size or its quant, by either of which a model is picked.
+    fn tags(&self) -> impl Iterator<Item = &String> {
+        self.size.iter().chain(&self.quant).filter(|_| self.kind == Kind::Model)
+    }
+
+    fn has_tag(&self, text: &str) -> bool {
+        self.tags().any(|tag| tag.eq_ignore_ascii_case(text))
     }
 
     /// Whether its name says nothing of a model, as `mmproj-F16.gguf` and `mmproj-model-f16.gguf` do.
@@ -144,12 +162,12 @@ impl GgufListing {
     /// For each model, the shortest text by which [`find`](Self::find) finds it, and the name of its first part.
     pub fn models(&self) -> impl Iterator<Item = (&str, &str)> {
         self.of_kind(Kind::Model).map(|entry| {
-            let quant = entry.quant.as_deref().filter(|quant| self.find(quant) == Some(&entry.name));
-            (quant.unwrap_or(&entry.name), entry.name.as_str())
+            let tag = entry.tags().find(|tag| self.find(tag) == Some(&entry.name));
+            (tag.unwrap_or(&entry.name).as_str(), entry.name.as_str())
         })
     }
 
-    /// The first part of the one file that `text` means: its name, its quant, or the end of its name, in any case.
+    /// The first part of the one file that `text` means: its name, size or quant, or its name's end, in any case.
     pub fn find(&self, text: &str) -> Option<&str> {
         let text = text.to_ascii_uppercase();
         let ends_so = |entry: &Entry| {
@@ -158,7 +176,7 @@ impl GgufListing {
             before.is_some_and(|before| before.is_empty() || before.ends_with(['-', '.', '_']))
         };
         let tests: [&dyn Fn(&Entry) -> bool; 3] =
-            [&|entry| entry.is_named(&text), &|entry| entry.has_quant(&text), &ends_so];
+            [&|entry| entry.is_named(&text), &|entry| entry.has_tag(&text), &ends_so];
         let passing = tests.map(|test| Vec::from_iter(self.0.iter().filter(|entry| test(entry))));
         match passing.iter().find(|entries| !entries.is_empty())?[..] {
             [only] => Some(&only.name),
@@ -166,9 +184,9 @@ impl GgufListing {
         }
     }
 
-    /// Whether `text` is a whole name or quant, so that files which the listing lacks cannot be a closer match.
+    /// Whether `text` is a whole name, size or quant, so that files which the listing lacks cannot be a closer match.
     pub fn has_exactly(&self, text: &str) -> bool {
-        self.0.iter().any(|entry| entry.is_named(text) || entry.has_quant(text))
+        self.0.iter().any(|entry| entry.is_named(text) || entry.has_tag(text))
     }
 
     /// The files that go with the model `name`.
@@ -188,7 +206,8 @@ impl GgufListing {
             };
             let rank = |entry: &&Entry| {
                 let place = types.iter().position(|&quant| entry.quant.as_deref() == Some(quant));
-                (entry.stem != model.stem, place.unwrap_or(types.len()), entry.quant != model.quant)
+                let differs = (entry.stem != model.stem, entry.size != model.size);
+                (differs, place.unwrap_or(types.len()), entry.quant != model.quant)
             };
             let best = self.of_kind(kind).filter(belongs).min_by_key(rank);
             best.filter(|_| model.kind == Kind::Model).map(|entry| entry.name.clone())
@@ -237,6 +256,19 @@ mod tests {
         let twins = GgufListing::new(["a-Q8_0.gguf", "b-Q8_0.gguf", "c_q4_0.GGUF"]);
         assert!(twins.models().all(|(text, name)| text == name) && twins.find("Q8_0").is_none());
         assert_eq!(twins.find("Q4_0"), Some("c_q4_0.GGUF"));
+    }
+
+    #[test]
+    fn a_size_picks_its_own_model_and_head_and_the_shared_tower() {
+        let models = ["a-4.5bit-Q4_K.gguf", "a-4.5bit-fast-Q4_K.gguf", "a-5bit-Q4_K-00001-of-00002.gguf"];
+        let heads = ["mtp-a-4.5bit-Q4_K.gguf", "mtp-a-4.5bit-fast-Q4_K.gguf", "mtp-a-5bit-Q4_K.gguf"];
+        let listing = GgufListing::new(models.into_iter().chain(heads).chain(["mmproj-BF16.gguf"]));
+        assert_eq!(Vec::from_iter(listing.models().map(|(tag, _)| tag)), ["4.5bit", "4.5bit-fast", "5bit"]);
+        assert_eq!(["4.5BIT", "4.5bit-fast", "5bit"].map(|size| listing.find(size)), models.map(Some));
+        assert_eq!(["Q4_K", "4bit", "fast"].map(|text| listing.find(text)), [None; 3]);
+        for (model, head) in models.into_iter().zip(heads) {
+            assert_eq!(Vec::from_iter(listing.files_of(model, false).companions()), ["mmproj-BF16.gguf", head]);
+        }
     }
 
     #[test]

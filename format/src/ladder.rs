@@ -5,22 +5,52 @@ use std::path::{Path, PathBuf};
 
 use qconv_error::Result;
 
-use crate::{Artifact, Manifest, cannot_read};
+use crate::checksums::is_plain_name;
+use crate::{Artifact, MANIFEST_FILE, Manifest, cannot_read};
 
 /// The label and the folder of each size, the smallest first. Empty if `folder` is no ladder.
 pub fn ladder_sizes(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
-    if !folder.is_dir() || Artifact::is_artifact(folder) {
+    let mut sizes = Vec::new();
+    for label in ladder_labels(folder)? {
+        let path = folder.join(&label);
+        sizes.push((Manifest::read(&path)?.language_bytes(), label, path));
+    }
+    sizes.sort();
+    Ok(sizes.into_iter().map(|(_, label, path)| (label, path)).collect())
+}
+
+/// In alphabetical order. It reads no manifest, so it finds a damaged size too.
+pub fn ladder_labels(folder: &Path) -> Result<Vec<String>> {
+    // A checkpoint stays one, whatever was written into its folder.
+    if !folder.is_dir() || Artifact::is_artifact(folder) || folder.join("config.json").exists() {
         return Ok(Vec::new());
     }
     let unreadable = cannot_read(folder, "check the folder's permissions");
-    let mut sizes = Vec::new();
+    let mut labels = Vec::new();
     for entry in fs::read_dir(folder).map_err(&unreadable)? {
         let entry = entry.map_err(&unreadable)?;
         let label = entry.file_name().to_string_lossy().into_owned();
         if !label.starts_with('.') && Artifact::is_artifact(entry.path()) {
-            sizes.push((Manifest::read(entry.path())?.language_bytes(), label, entry.path()));
+            labels.push(label);
         }
     }
-    sizes.sort();
-    Ok(sizes.into_iter().map(|(_, label, path)| (label, path)).collect())
+    labels.sort();
+    Ok(labels)
+}
+
+/// The labels of the sizes among a repository's files.
+pub fn labels_among<'a>(names: impl IntoIterator<Item = &'a str>) -> Vec<&'a str> {
+    let label = |name: &'a str| name.strip_suffix(MANIFEST_FILE)?.strip_suffix('/');
+    names.into_iter().filter_map(label).filter(|label| is_plain_name(label)).collect()
+}
+
+/// Whether a label states a size, as `4.5bit` and `2.5GiB-fast` do and `q4_k` does not.
+pub fn states_a_size(label: &str) -> bool {
+    let label = label.to_ascii_lowercase();
+    let mut words = label.split('-');
+    let first = words.next().unwrap_or_default();
+    let unit = first.trim_start_matches(|character: char| character.is_ascii_digit() || character == '.');
+    first.starts_with(|character: char| character.is_ascii_digit())
+        && ["bit", "kib", "mib", "gib"].contains(&unit)
+        && words.all(|word| ["trellis", "fast", "max"].contains(&word))
 }

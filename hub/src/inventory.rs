@@ -1,12 +1,12 @@
 //! What the cache holds, and freeing it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::PathBuf;
 
 use qconv_error::{Result, ensure};
-use qconv_format::is_gguf_name;
 use qconv_format::lock::is_locked;
+use qconv_format::{bytes_in, is_gguf_name, labels_among};
 
 use crate::cache::{RepoCache, disk_error, remove_file};
 use crate::pull::files_in;
@@ -50,6 +50,52 @@ impl CachedRepo {
             files_in(&folder).into_keys().filter(|name| is_gguf_name(name)).map(move |name| folder.join(name))
         };
         self.snapshots().into_iter().flat_map(of_snapshot).collect()
+    }
+
+    /// The labels of a ladder's sizes that any snapshot has.
+    pub fn labels(&self) -> BTreeSet<String> {
+        let names = Vec::from_iter(self.snapshots().iter().flat_map(|folder| files_in(folder).into_keys()));
+        labels_among(names.iter().map(String::as_str)).into_iter().map(str::to_owned).collect()
+    }
+
+    /// The blobs that nothing uses but these sizes.
+    fn blobs_only_of(&self, labels: &[&str]) -> Vec<PathBuf> {
+        let mut is_theirs = BTreeMap::new();
+        for snapshot in self.snapshots() {
+            for name in files_in(&snapshot).into_keys() {
+                let link = fs::read_link(snapshot.join(&name)).unwrap_or_default();
+                let is_inside = name.split_once('/').is_some_and(|(folder, _)| labels.contains(&folder));
+                *is_theirs.entry(link.file_name().map(ToOwned::to_owned)).or_insert(true) &= is_inside;
+            }
+        }
+        let mut blobs = self.own_blobs();
+        blobs.retain(|blob| is_theirs.get(&blob.file_name().map(ToOwned::to_owned)) == Some(&true));
+        blobs
+    }
+
+    /// In the repository's own folder, the bytes that nothing uses but these sizes.
+    pub fn bytes_only_of(&self, labels: &[&str]) -> u64 {
+        // A cache without links has the bytes in its snapshots.
+        let folders =
+            self.snapshots().into_iter().flat_map(|folder| labels.iter().map(move |label| folder.join(label)));
+        self.blobs_only_of(labels).into_iter().chain(folders).map(|path| bytes_in(&path)).sum()
+    }
+
+    /// Removes one size from every snapshot, and the repository with its last file. Gives the bytes that this freed in
+    /// the shared store.
+    pub fn remove_size(&self, label: &str) -> Result<u64> {
+        self.ensure_idle()?;
+        let mut freed = 0;
+        // The blobs go first: once the links are gone, nothing says whose they were.
+        for blob in self.blobs_only_of(&[label]) {
+            freed += self.store.as_ref().map_or(Ok(0), |store| store.release(&blob))?;
+            blob.symlink_metadata().map_or(Ok(()), |_| remove_file(&blob))?;
+        }
+        for folder in self.snapshots().iter().map(|snapshot| snapshot.join(label)).filter(|folder| folder.exists()) {
+            fs::remove_dir_all(&folder).map_err(|error| disk_error("remove", &folder, &error))?;
+        }
+        let is_empty = self.snapshots().iter().all(|snapshot| files_in(snapshot).is_empty());
+        Ok(freed + if is_empty { self.remove()? } else { 0 })
     }
 
     /// The beginnings of files whose download was interrupted, or is under way.

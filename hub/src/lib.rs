@@ -20,12 +20,12 @@ mod select;
 mod snapshot;
 mod store;
 
-pub use card::{Licence, Measured, ModelCard, base_model_of, kld_plot};
+pub use card::{LadderCard, Licence, Measured, ModelCard, PLOT_FILE, PublishedSize, base_model_of, kld_plot};
 pub use config::{HubConfig, Token};
 pub use file::{Hash, HubFile};
 pub use inventory::CachedRepo;
 pub use progress::{NoProgress, Progress, Stage};
 pub use publish::{PublishOptions, Published, Publisher};
-pub use pull::{GgufReader, QuantNeeded, Weights, pull, pull_gguf, pull_signed};
+pub use pull::{GgufReader, QuantNeeded, Weights, pull, pull_quant, pull_signed};
 pub use repo::RepoId;
 pub use snapshot::{Snapshot, cached_artifact, has_cached_checkpoint, is_snapshot};

@@ -4,13 +4,13 @@ use std::fmt;
 use std::str::FromStr;
 
 use qconv_error::{Result, error};
-use qconv_format::is_gguf_name;
+use qconv_format::{is_gguf_name, states_a_size};
 
 use crate::file::{is_commit, is_contained};
 
 const HOSTS: [&str; 3] = ["huggingface.co", "www.huggingface.co", "hf.co"];
 
-/// A model repository and a branch, tag or commit of it, and perhaps one of its GGUF files.
+/// A model repository and a branch, tag or commit of it, and perhaps one of its sizes or GGUF files.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct RepoId {
     owner: String,
@@ -41,7 +41,7 @@ impl RepoId {
         &self.revision
     }
 
-    /// What follows the colon: a GGUF file's quant, such as `Q4_K_M`, or its name.
+    /// What follows the colon: a ladder's size, such as `4.5bit`, or a GGUF file's quant, such as `Q4_K_M`, or its name.
     pub fn quant(&self) -> Option<&str> {
         self.quant.as_deref()
     }
@@ -107,6 +107,12 @@ impl RepoId {
         {
             return Ok(Self::from_url_path(&format!("{owner}/{name}/tree/{revision}"))?.with_quant(Some(&file)));
         }
+        if let ["tree", revision, label] = page
+            && *revision != "refs"
+            && states_a_size(label)
+        {
+            return Ok(Self::from_url_path(&format!("{owner}/{name}/tree/{revision}"))?.with_quant(Some(label)));
+        }
         let revision = match page {
             [] => Self::DEFAULT_REVISION.to_owned(),
             ["tree", "refs", kind, id] | ["blob" | "resolve", "refs", kind, id, _] => format!("refs/{kind}/{id}"),
@@ -126,6 +132,12 @@ impl RepoId {
         let branch = if is_commit(revision) { Self::DEFAULT_REVISION } else { revision }.to_owned();
         Ok(Self { owner: owner.to_owned(), name: name.to_owned(), revision: revision.to_owned(), branch, quant: None })
     }
+}
+
+/// The label of a ladder that the text after a colon means, in any case.
+pub(crate) fn label_named<'a>(wanted: &str, labels: impl IntoIterator<Item = &'a str>) -> Option<String> {
+    let alike = labels.into_iter().filter(|label| label.eq_ignore_ascii_case(wanted));
+    alike.min_by_key(|label| *label != wanted).map(str::to_owned)
 }
 
 /// What follows the host, if `text` is an address on the hub.

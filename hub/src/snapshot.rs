@@ -4,15 +4,17 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use qconv_format::{FileStart, GgufFiles, MANIFEST_FILE};
+use qconv_format::{FileStart, GgufFiles, MANIFEST_FILE, ladder_labels};
 
 use crate::cache::RepoCache;
+use crate::repo::label_named;
 use crate::select::{INDEX, INDEX_FILES, SINGLE_WEIGHTS};
 use crate::{HubConfig, HubFile, RepoId};
 
 /// A checkpoint, a GGUF model or an artifact in the cache, every file of which has just passed its hash.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Snapshot {
+    /// Of a ladder, the folder of the size that was pulled.
     pub folder: PathBuf,
     pub repo: RepoId,
     pub commit: String,
@@ -42,7 +44,11 @@ impl Snapshot {
 pub fn cached_artifact(config: &HubConfig, repo: &RepoId) -> Option<(String, PathBuf)> {
     let cache = RepoCache::new(&config.cache, repo);
     let commit = cache.commit_of(repo.revision())?;
-    let folder = cache.snapshot(&commit);
+    let mut folder = cache.snapshot(&commit);
+    if let Some(wanted) = repo.quant() {
+        let labels = ladder_labels(&folder).ok()?;
+        folder.push(label_named(wanted, labels.iter().map(String::as_str))?);
+    }
     let names: Vec<_> = fs::read_dir(&folder).ok()?.flatten().map(|entry| entry.file_name()).collect();
     let is_artifact = names.iter().any(|name| name == MANIFEST_FILE);
     (is_artifact && names.iter().any(|name| INDEX_FILES.iter().all(|index| name != index))).then_some((commit, folder))
@@ -56,7 +62,8 @@ pub fn has_cached_checkpoint(config: &HubConfig, repo: &RepoId) -> bool {
     cache.commit_of(repo.revision()).is_some_and(has_weights)
 }
 
-/// Whether `folder` is a snapshot in a Hugging Face cache.
+/// Whether `folder` is a snapshot in a Hugging Face cache, or a size's folder in one.
 pub fn is_snapshot(folder: &Path) -> bool {
-    folder.parent().is_some_and(|parent| parent.ends_with("snapshots") && parent.with_file_name("blobs").is_dir())
+    let holds_snapshots = |above: &Path| above.ends_with("snapshots") && above.with_file_name("blobs").is_dir();
+    folder.ancestors().skip(1).take(2).any(holds_snapshots)
 }

@@ -9,7 +9,7 @@ use qconv_format::{
 };
 use qconv_hub::{HubConfig, Snapshot};
 
-use crate::fetch::{Download, pinned, pull};
+use crate::fetch::{Download, is_gguf, pinned, pull, refuse_ladder};
 use crate::location::Location;
 use crate::observer::Observer;
 
@@ -77,16 +77,22 @@ fn full_scope(folder: &Path) -> Scope {
 /// The folder of an artifact as it is now; `part` is fetched only if the cache has no copy. Pins a repository's commit.
 pub fn folder(location: &mut Location, part: Download, observer: &dyn Observer) -> Result<PathBuf> {
     let hint = "`qconv convert` makes an artifact of the same blocks";
-    ensure!(!location.is_gguf(), invalid!("`{location}` is a GGUF model, not an artifact", hint = hint));
+    ensure!(!is_gguf(location, observer)?, invalid!("`{location}` is a GGUF model, not an artifact", hint = hint));
     let (name, commit) = match location {
         Location::Folder(folder) if Artifact::is_artifact(&folder) => return Ok(folder.clone()),
-        Location::Folder(_) | Location::File(_) => bail!(not_an_artifact(location)),
+        Location::Folder(path) | Location::File(path) => {
+            refuse_ladder(path)?;
+            bail!(not_an_artifact(location))
+        }
         Location::Repository { name, commit } => (name, commit),
     };
     let config = HubConfig::from_env()?;
     let repo = pinned(&config, name, commit.as_deref())?;
     let (found, folder) = match qconv_hub::cached_artifact(&config, &repo) {
         Some(cached) => cached,
+        None if repo.quant().is_some() => {
+            pull(name, commit.as_deref(), part, observer).map(|snapshot| (snapshot.commit, snapshot.folder))?
+        }
         None if qconv_hub::has_cached_checkpoint(&config, &repo) => bail!(not_an_artifact(name)),
         None => {
             let refuse = |_: &[u8]| Err(not_an_artifact(name).into());

@@ -1,12 +1,11 @@
 //! Brings a repository, or the part of it that is needed, into the cache.
 
-use std::fmt::Display;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use qconv_convert::gguf::Header;
 use qconv_convert::{GgufModel, OTHER_TEMPLATE_FILES, is_mtp_tensor, parse_config};
-use qconv_error::{Error, Result, bail, invalid};
-use qconv_format::{MODEL_FILES, OTHER_LICENCE_FILES, PublicKey};
+use qconv_error::{Result, bail, invalid};
+use qconv_format::{MODEL_FILES, OTHER_LICENCE_FILES, PublicKey, ladder_labels};
 use qconv_hub::{GgufReader, HubConfig, Progress, RepoId, Snapshot, Weights};
 
 use crate::location::Location;
@@ -32,15 +31,43 @@ pub fn pinned(config: &HubConfig, name: &str, commit: Option<&str>) -> Result<Re
 /// The folder with a model's files, and for a repository what the hub says of them.
 pub fn fetch(location: &Location, part: Download, observer: &dyn Observer) -> Result<(PathBuf, Option<Snapshot>)> {
     match location {
-        Location::Folder(folder) => Ok((folder.clone(), None)),
+        Location::Folder(folder) => refuse_ladder(folder).map(|()| (folder.clone(), None)),
         Location::File(path) => match part {
-            Download::Everything(Some(_)) => bail!(unsigned(location)),
+            Download::Everything(Some(_)) => {
+                bail!(invalid!("`{location}` is a GGUF file, which has no signature", hint = "leave out --key"))
+            }
             _ => Ok((path.parent().unwrap_or(path).to_owned(), None)),
         },
         Location::Repository { name, commit } => {
             pull(name, commit.as_deref(), part, observer).map(|snapshot| (snapshot.folder.clone(), Some(snapshot)))
         }
     }
+}
+
+/// A ladder is several models, and most commands take one.
+pub(crate) fn refuse_ladder(folder: &Path) -> Result<()> {
+    let labels = ladder_labels(folder).unwrap_or_default();
+    let Some(example) = labels.get(labels.len() / 2) else { return Ok(()) };
+    bail!(invalid!(
+        "`{}` is a ladder, with the sizes {}",
+        folder.display(),
+        labels.join(", "),
+        hint = format!("name one of them, as in `{}`", folder.join(example).display())
+    ))
+}
+
+/// After a repository's colon may come a GGUF model or a ladder's size. Unless the cache knows which, the hub is asked.
+pub fn is_gguf(location: &Location, observer: &dyn Observer) -> Result<bool> {
+    let Location::Repository { name, commit } = location else { return Ok(matches!(location, Location::File(_))) };
+    let config = HubConfig::from_env()?;
+    let repo = pinned(&config, name, commit.as_deref())?;
+    if repo.quant().is_none() || qconv_hub::cached_artifact(&config, &repo).is_some() {
+        return Ok(false);
+    }
+    let reader = GgufReader { is_cut: |_| false, check: &|_| Ok(()) };
+    let progress = &*observer.download_progress();
+    let ask = |config: &HubConfig| qconv_hub::pull_quant(config, &repo, Weights::Unfetched, None, reader, progress);
+    Ok(ask(&HubConfig { offline: true, ..config.clone() }).or_else(|_| ask(&config))?.gguf.is_some())
 }
 
 pub fn pull(name: &str, commit: Option<&str>, part: Download, observer: &dyn Observer) -> Result<Snapshot> {
@@ -50,7 +77,7 @@ pub fn pull(name: &str, commit: Option<&str>, part: Download, observer: &dyn Obs
     let small_files = &[&MODEL_FILES[..], &OTHER_LICENCE_FILES, &OTHER_TEMPLATE_FILES].concat();
     let check = &|config: &[u8]| parse_config(config).map(drop);
     let pull = |config: &HubConfig| match part {
-        _ if repo.quant().is_some() => pull_gguf(config, repo, part, progress),
+        _ if repo.quant().is_some() => pull_quant(config, repo, part, progress),
         Download::Outline => qconv_hub::pull(config, repo, small_files, Weights::Unfetched, check, progress),
         Download::MtpHead { is_for_planning: true } if !config.offline => {
             qconv_hub::pull(config, repo, &[], Weights::Unfetched, check, progress)
@@ -67,12 +94,12 @@ pub fn pull(name: &str, commit: Option<&str>, part: Download, observer: &dyn Obs
     pulled.map_err(|error| prequantized::advise_on_repository(error, &config, repo, progress))
 }
 
-/// A file that qconv cannot run is refused by its header, before its weights are fetched.
-fn pull_gguf(config: &HubConfig, repo: &RepoId, part: Download, progress: &dyn Progress) -> Result<Snapshot> {
-    let weights = match part {
-        Download::Everything(Some(_)) => bail!(unsigned(repo)),
-        Download::Outline | Download::MtpHead { is_for_planning: true } => Weights::Unfetched,
-        Download::MtpHead { .. } | Download::Everything(None) => Weights::All,
+/// A GGUF file that qconv cannot run is refused by its header, before its weights are fetched.
+fn pull_quant(config: &HubConfig, repo: &RepoId, part: Download, progress: &dyn Progress) -> Result<Snapshot> {
+    let (weights, key) = match part {
+        Download::Outline | Download::MtpHead { is_for_planning: true } => (Weights::Unfetched, None),
+        Download::MtpHead { .. } => (Weights::All, None),
+        Download::Everything(key) => (Weights::All, key),
     };
     let check = &|Snapshot { gguf, unfetched, .. }: &Snapshot| match (gguf, part) {
         (None, _) => Ok(()),
@@ -81,9 +108,5 @@ fn pull_gguf(config: &HubConfig, repo: &RepoId, part: Download, progress: &dyn P
         }
         (Some(files), _) => GgufModel::open(&files.parts[0], unfetched)?.check_tokenizer(),
     };
-    qconv_hub::pull_gguf(config, repo, weights, GgufReader { is_cut: Header::is_cut, check }, progress)
-}
-
-fn unsigned(model: &dyn Display) -> Error {
-    invalid!("`{model}` is a GGUF model, which has no signature", hint = "leave out --key")
+    qconv_hub::pull_quant(config, repo, weights, key, GgufReader { is_cut: Header::is_cut, check }, progress)
 }

@@ -6,7 +6,7 @@ use std::{fmt, fs};
 
 use qconv_convert::ggufs_in;
 use qconv_error::{Error, Kind, Result, bail, error, invalid};
-use qconv_format::{Artifact, gguf_parts, is_gguf_name};
+use qconv_format::{Artifact, gguf_parts, is_gguf_name, ladder_labels};
 use qconv_hub::HubConfig;
 use serde::{Deserialize, Serialize};
 
@@ -49,6 +49,9 @@ impl Location {
         if path.exists() {
             return Self::on_disk(&path);
         }
+        if let Some(size) = store::size_named(text) {
+            return Self::folder(&size);
+        }
         // A repository's file follows a colon.
         if is_gguf_name(text) && (is_only_a_path(text) || !text.contains(':')) {
             let hint = "check the path; for a file on the hub, write `owner/name:QUANT`";
@@ -71,6 +74,7 @@ impl Location {
         }
         match &ggufs_in(path)[..] {
             [_, ..] if Artifact::is_artifact(path) || safetensors_bytes(path).is_some() => Self::folder(path),
+            [_, ..] if !ladder_labels(path)?.is_empty() => Self::folder(path),
             [] => Self::folder(path),
             [only] => Self::file(only),
             several => {
@@ -87,14 +91,6 @@ impl Location {
         let path = if is_part(&target) && !is_part(path) { target } else { std::path::absolute(path)? };
         let folder = canonical(path.parent().unwrap_or(&path))?;
         Ok(Self::File(folder.join(path.file_name().unwrap_or_default())))
-    }
-
-    pub fn is_gguf(&self) -> bool {
-        match self {
-            Self::Folder(_) => false,
-            Self::File(_) => true,
-            Self::Repository { name, .. } => name.contains(':'),
-        }
     }
 
     /// A whole path, or a repository's `owner/name[:QUANT]`.

@@ -5,7 +5,7 @@ use qconv_error::{Result, ensure, invalid};
 use qconv_format::{
     Architecture, MTP_FROM, Manifest, Outcome, Provenance, PublicKey, SIGNATURE_FILE, StagedFile, TensorEntry, size,
 };
-use qconv_runtime::fetch::Download;
+use qconv_runtime::fetch::{self, Download};
 use qconv_runtime::{Companions, Location, OpenedModel, artifact, destination, store};
 use serde::Serialize;
 use serde_json::{Value, json};
@@ -18,7 +18,8 @@ use crate::{own_program, progress, report, settings};
 pub(super) fn inspect(common: &Common, arguments: Inspect) -> Result<()> {
     let mut location = settings::model(arguments.model.as_deref())?;
     let companions = arguments.companions.read();
-    let (manifest, inputs) = if location.is_gguf() {
+    let is_gguf = fetch::is_gguf(&location, common)?;
+    let (manifest, inputs) = if is_gguf {
         let model = OpenedModel::open_for_planning(location.clone(), &companions, common)?;
         let provenance = Provenance { repository: model.repository(), ..Provenance::default() };
         (Manifest::outline(&*model.tensors, provenance), model.paths())
@@ -44,11 +45,7 @@ pub(super) fn inspect(common: &Common, arguments: Inspect) -> Result<()> {
         Some(None) => print(report::page(&manifest)),
         None => {
             let summary = summary::of_artifact(&location.to_string(), &manifest);
-            if location.is_gguf() {
-                common.print(gguf_fields(&manifest), summary)
-            } else {
-                common.print(&manifest, summary)
-            }
+            if is_gguf { common.print(gguf_fields(&manifest), summary) } else { common.print(&manifest, summary) }
         }
     }
 }
@@ -68,6 +65,10 @@ fn gguf_fields(Manifest { architecture, tensors, .. }: &Manifest) -> GgufFields<
     GgufFields { architecture, tensors: tensors.iter().map(describe).collect() }
 }
 
+fn signed_by(signer: Option<&str>) -> String {
+    signer.map(|signer| format!(", signed by {signer}")).unwrap_or_default()
+}
+
 /// A GGUF file holds no hashes. A repository's are checked, and a local file's are printed to be compared.
 fn verify_gguf(common: &Common, location: Location, key: Option<&PublicKey>) -> Result<()> {
     let model = OpenedModel::open(location, key, &Companions::default(), common)?;
@@ -79,8 +80,9 @@ fn verify_gguf(common: &Common, location: Location, key: Option<&PublicKey>) -> 
     let location = &model.location;
     settings::remember_model(location);
     let count = hashes.len();
+    let signer = key.map(PublicKey::fingerprint);
     let text = if provenance.commit.is_some() {
-        format!("{location} is whole: {count} files, {}\n", size(bytes))
+        format!("{location} is whole: {count} files, {}{}\n", size(bytes), signed_by(signer.as_deref()))
     } else {
         note(
             "every tensor is there, but a GGUF file has no hashes to check them by; compare these with its publisher's",
@@ -88,13 +90,13 @@ fn verify_gguf(common: &Common, location: Location, key: Option<&PublicKey>) -> 
         hashes.iter().map(|(name, hash)| format!("{hash}  {name}\n")).collect()
     };
     let path = model.gguf().map(|gguf| gguf.first_part().to_string_lossy().into_owned());
-    common.print(json!({"path": path, "files": count, "bytes": bytes, "signed_by": null, "sha256": hashes}), text)
+    common.print(json!({"path": path, "files": count, "bytes": bytes, "signed_by": signer, "sha256": hashes}), text)
 }
 
 pub(super) fn verify(common: &Common, arguments: Verify) -> Result<()> {
     let mut location = settings::model(arguments.model.as_deref())?;
     let key = arguments.trust.read()?;
-    if location.is_gguf() {
+    if fetch::is_gguf(&location, common)? {
         return verify_gguf(common, location, key.as_ref());
     }
     let folder = artifact::folder(&mut location, Download::Everything(key.as_ref()), common)?;
@@ -108,7 +110,7 @@ pub(super) fn verify(common: &Common, arguments: Verify) -> Result<()> {
     let bytes = files.iter().map(|file| file.bytes).sum();
     let signer = key.as_ref().map(PublicKey::fingerprint);
     let fields = json!({"path": folder.to_string_lossy(), "files": count, "bytes": bytes, "signed_by": signer});
-    let signed = signer.map(|signer| format!(", signed by {signer}")).unwrap_or_default();
+    let signed = signed_by(signer.as_deref());
     common.print(fields, format!("{location} is whole: {count} files, {}{signed}\n", size(bytes)))
 }
 
@@ -119,11 +121,27 @@ pub(super) fn export(common: &Common, arguments: Export) -> Result<()> {
     let dequantized = Dequantized(&*model.tensors);
     let tensors = if arguments.dequantize { &dequantized } else { &*model.tensors };
     own_program::isolate_templates();
+    // A folder's name would make the bytes depend on where the model lies.
+    let mut name = model.repository();
+    let mut origin = arguments.origin.read()?;
+    if arguments.format == ExportFormat::Gguf {
+        let commit = match (model.manifest(), &model.location) {
+            (Some(manifest), _) => manifest.provenance.commit.as_deref(),
+            (None, Location::Repository { commit, .. }) => commit.as_deref(),
+            (None, _) => None,
+        };
+        origin = origin.complete(tensors, (name.as_deref(), commit), common)?;
+        name = name.or_else(|| Some(arguments.output.file_stem()?.to_string_lossy().into_owned()));
+    } else {
+        let misplaced = invalid!("--license and --base-model are for a GGUF export", hint = "leave them out");
+        ensure!(origin.licence.is_none() && origin.base_model.is_none(), misplaced);
+    }
     let options = ExportOptions {
         mtp: !arguments.no_mtp,
         vision: true,
-        // A folder's name would make the bytes depend on where the model lies.
-        name: model.repository(),
+        name,
+        credits: origin.credits(),
+        max_file_bytes: None,
         end_of_turn: qconv_model::end_of_turn(tensors),
         force: arguments.force,
         progress: &progress::bytes("exporting"),

@@ -1,8 +1,8 @@
 //! `qconv pull`, `list` and `rm`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
-use qconv_error::{Result, bail, invalid};
+use qconv_error::{Result, bail, ensure, invalid};
 use qconv_format::size;
 use qconv_runtime::fetch::{self, Download};
 use qconv_runtime::location::{Location, parse_repository};
@@ -59,20 +59,28 @@ pub(super) fn list(common: &Common) -> Result<()> {
 
 pub(super) fn rm(common: &Common, arguments: Rm) -> Result<()> {
     let mut items = store::items()?;
+    let is_asked = |item: &Item| arguments.names.iter().any(|name| is_named(item, name));
+    let sizes = Vec::from_iter(items.iter().flat_map(Item::size_items));
+    items.extend(sizes);
     // Every name is checked before anything goes.
     if let Some(name) = arguments.names.iter().find(|name| !items.iter().any(|item| is_named(item, name))) {
         if let Some((repository, _)) =
             name.split_once(':').filter(|(start, _)| items.iter().any(|item| item.name == *start))
         {
+            let sizes = items.iter().filter(|item| item.name == repository).flat_map(|item| &item.sizes);
+            let sizes = Vec::from_iter(sizes.map(|size| size.name.as_str())).join(", ");
+            let hint = format!("`qconv rm` takes {sizes}, or {repository} for all of it");
+            ensure!(sizes.is_empty(), invalid!("the cache has no size `{name}`", hint = hint));
             let hint = format!("`qconv rm {repository}` removes all of its quants");
             bail!(invalid!("a download is removed only as a whole", hint = hint));
         }
         let guess = did_you_mean(name, items.iter().map(|item| item.name.as_str()));
         bail!(invalid!("qconv keeps nothing named `{name}`", hint = "{guess}`qconv list` shows the names"));
     }
-    items.retain(|item| {
-        arguments.names.iter().any(|name| is_named(item, name)) || arguments.names.is_empty() && !item.in_use
-    });
+    items.retain(|item| is_asked(item) || arguments.names.is_empty() && !item.in_use);
+    // A whole download takes its sizes along.
+    let taken = Vec::from_iter(items.iter().flat_map(|item| &item.sizes).map(|size| size.name.clone()));
+    items.retain(|item| !taken.contains(&item.name));
     items.retain(|item| item.kind == ItemKind::Unfinished || !arguments.unfinished);
     if let Some(item) = items.iter().find(|item| item.in_use) {
         bail!("`{}` is in use", item.name, hint = "wait for that job to finish, or stop it");
@@ -100,14 +108,23 @@ pub(super) fn rm(common: &Common, arguments: Rm) -> Result<()> {
 
 fn is_named(item: &Item, name: &str) -> bool {
     let path = Path::new(name).canonicalize().or_else(|_| std::path::absolute(name));
-    item.name == name || path.is_ok_and(|path| path == item.output || path == item.path)
+    let is_its_ladder = |ladder: &PathBuf| {
+        item.name.rsplit_once('/').is_some_and(|(start, _)| start == name)
+            || path.as_ref().is_ok_and(|path| path == ladder)
+    };
+    item.name == name
+        || item.ladder.as_ref().is_some_and(is_its_ladder)
+        || path.is_ok_and(|path| path == item.output || path == item.path)
 }
 
 /// The next command must not take a removed model for its default, or it would fail or download it again.
 fn forget(item: &Item) {
     let is_other = |location: &Location| match location {
         Location::Folder(path) | Location::File(path) => !path.starts_with(&item.path),
-        Location::Repository { name, .. } => name.split(['@', ':']).next() != Some(&item.name),
+        Location::Repository { name, .. } => {
+            name.split(['@', ':']).next() != Some(&item.name)
+                && !location.without_revision().eq_ignore_ascii_case(&item.name)
+        }
     };
     let Previous { source, model } = Previous::read();
     Previous { source: source.filter(is_other), model: model.filter(is_other) }.save();
@@ -117,7 +134,9 @@ fn table(items: &[Item]) -> String {
     let line = |item: &Item| {
         let kind = json!(item.kind);
         let in_use = if item.in_use { " (in use)" } else { "" };
+        let sizes = item.sizes.iter().map(|part| format!("{:10}  {:>10}  {}\n", "  size", size(part.bytes), part.name));
         format!("{:10}  {:>10}  {}{in_use}\n", kind.as_str().unwrap_or_default(), size(item.bytes), item.name)
+            + &String::from_iter(sizes)
     };
     items.iter().map(line).collect()
 }

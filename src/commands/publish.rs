@@ -3,19 +3,24 @@
 use std::path::{Path, PathBuf};
 
 use qconv_error::{Error, Kind, Result, bail, ensure, invalid};
-use qconv_format::{Changes, PrivateKey, ReleaseFile, SIGNATURE_FILE, folder_changes, publish_folder, size};
+use qconv_format::{
+    Artifact, Changes, Layout, PrivateKey, Provenance, ReleaseFile, SIGNATURE_FILE, ladder_labels, size,
+};
 use qconv_hub::{HubConfig, Progress, PublishOptions, Published, Publisher, RepoId, Stage};
 use qconv_runtime::fetch::Download;
 use qconv_runtime::location::{expand_home, is_only_a_path};
-use qconv_runtime::release::{self, ReleaseOptions};
+use qconv_runtime::release::{self, Release};
 use qconv_runtime::store::{self, Scratch};
-use qconv_runtime::{artifact, destination};
+use qconv_runtime::{Location, artifact, destination};
 use serde_json::json;
 
 use super::{Common, summary};
-use crate::arguments::{Keygen, Publish};
+use crate::arguments::{Keygen, Publish, whole_repository};
 use crate::output::{Table, note, print, warn};
 use crate::{own_program, progress, settings};
+
+/// The hub takes no file above 50 GB through git LFS.
+const MAX_GGUF_BYTES: u64 = 49_000_000_000;
 
 enum Target {
     Folder(PathBuf),
@@ -46,10 +51,44 @@ impl Target {
     }
 }
 
-fn whole_repository(repo: RepoId) -> Result<RepoId> {
-    let whole = repo.with_quant(None);
-    ensure!(repo == whole, invalid!("`{repo}` names a GGUF file, not a repository", hint = "write `{whole}`"));
-    Ok(repo)
+/// Verifies the one artifact, or else each of a ladder's `sizes`.
+fn open_artifacts(
+    common: &Common,
+    location: &mut Location,
+    sizes: Vec<(String, PathBuf)>,
+) -> Result<Vec<(Option<String>, Artifact)>> {
+    let mut folders = Vec::from_iter(sizes.into_iter().map(|(label, folder)| (Some(label), folder)));
+    if folders.is_empty() {
+        folders.push((None, artifact::folder(location, Download::Everything(None), common)?));
+    }
+    let open = |(label, folder): (_, PathBuf)| {
+        let artifact = artifact::open(&folder, || artifact::verify(location, &folder, None, common))?;
+        summary::warn_of_damage(artifact.manifest().quality.as_ref());
+        Ok((label, artifact))
+    };
+    folders.into_iter().map(open).collect()
+}
+
+/// Refuses a folder in which a release would replace what it is made from.
+fn check_folder(release: &Release, output: &Path, location: &Location, arguments: &Publish) -> Result<()> {
+    let paths = release.artifacts.iter().flat_map(|(_, it)| artifact::paths(it.folder(), it.manifest()));
+    let mut inputs = Vec::from_iter(paths.chain(arguments.sign.clone()).chain(arguments.card_text.clone()));
+    if let Location::Folder(folder) = location {
+        inputs.push(folder.clone());
+    }
+    let mut outputs = vec![output.to_owned()];
+    if let Layout::Ladder(labels) = release.layout {
+        let earlier = ladder_labels(output)?;
+        outputs.extend(labels.iter().chain(&earlier).map(|label| output.join(label)));
+    }
+    outputs.iter().try_for_each(|output| destination::check(output, &inputs, Some(arguments.force)))
+}
+
+fn commit_summary(release: &Release) -> String {
+    let name = |(label, artifact): &(Option<String>, Artifact)| {
+        label.clone().unwrap_or_else(|| format!("{:.2} bits per weight", artifact.manifest().bits_per_weight()))
+    };
+    format!("Publish {} with qconv", Vec::from_iter(release.artifacts.iter().map(name)).join(", "))
 }
 
 pub(super) fn publish(common: &Common, arguments: Publish) -> Result<()> {
@@ -58,13 +97,21 @@ pub(super) fn publish(common: &Common, arguments: Publish) -> Result<()> {
     let target = Target::parse(&arguments.to, &config)?;
     let key = arguments.sign.as_deref().map(PrivateKey::read).transpose()?;
     let mut location = settings::model(arguments.model.as_deref())?;
+    let origin = arguments.origin.read()?;
+    let card_text = arguments.card_text.as_deref().map(release::read_card_text).transpose()?;
+    let sizes = if let Location::Folder(folder) = &location { release::sizes_to_publish(folder)? } else { Vec::new() };
+    let layout = match &sizes[..] {
+        _ if arguments.gguf_only => Layout::Gguf,
+        [] => Layout::Artifact,
+        sizes => Layout::Ladder(sizes.iter().map(|(label, _)| label.clone()).collect()),
+    };
     let repo = if let Target::Repository(repo) = &target { Some(repo) } else { None };
     if let Target::Folder(folder) = &target {
         let shown = folder.display();
         let misplaced =
             invalid!("--private is for a repository, and `{shown}` is a folder", hint = "write `owner/name`");
         ensure!(!arguments.private, misplaced);
-        qconv_format::check_destination(folder)?;
+        layout.check(folder)?;
     }
     let options = PublishOptions { private: arguments.private, force: arguments.force };
     let connect = |repo| {
@@ -79,39 +126,44 @@ pub(super) fn publish(common: &Common, arguments: Publish) -> Result<()> {
         publisher => publisher?,
     };
 
-    let folder = artifact::folder(&mut location, Download::Everything(None), common)?;
-    let artifact = artifact::open(&folder, || artifact::verify(&location, &folder, None, common))?;
-    if let Target::Folder(output) = &target {
-        let mut inputs = artifact::paths(&folder, artifact.manifest());
-        inputs.extend(arguments.sign.clone());
-        destination::check(output, &inputs, Some(arguments.force))?;
-    }
-    summary::warn_of_damage(artifact.manifest().quality.as_ref());
+    let artifacts = open_artifacts(common, &mut location, sizes)?;
+    let first = &artifacts[0].1;
+    let Provenance { repository, commit, .. } = &first.manifest().provenance;
     let scratch = Scratch::open(&arguments.to)?;
-    let Publish { base_model, license: licence, gguf, .. } = arguments;
-    let base_model = base_model.map(whole_repository).transpose()?;
-    if gguf {
+    let release = Release {
+        layout: &layout,
+        artifacts: &artifacts,
+        repo,
+        origin: origin.complete(first, (repository.as_deref(), commit.as_deref()), common)?,
+        adds_gguf: arguments.gguf,
+        max_gguf_bytes: arguments.split_size.unwrap_or(MAX_GGUF_BYTES),
+        card_text: card_text.as_deref(),
+        key: key.as_ref(),
+        scratch: &scratch.folder,
+    };
+    if let Target::Folder(output) = &target {
+        check_folder(&release, output, &location, &arguments)?;
+    }
+    if arguments.gguf || arguments.gguf_only {
         own_program::isolate_templates();
     }
-    let contents = ReleaseOptions { repo, base_model, licence, gguf, key: key.as_ref() };
-    let files = release::assemble(&artifact, contents, &config, &scratch.folder, common)?;
+    let files = release.assemble(common)?;
     let (changes, commit) = match (&target, publisher) {
-        (Target::Folder(folder), _) if arguments.dry_run => (folder_changes(&files, folder, arguments.force)?, None),
+        (Target::Folder(folder), _) if arguments.dry_run => (layout.changes(&files, folder, arguments.force)?, None),
         (Target::Folder(folder), _) => {
             store::record_output(folder);
             let show = |file: &ReleaseFile, done| match done < file.bytes {
                 true => bars.sent(&file.name, done, file.bytes),
                 false => bars.update(&file.name, Stage::Done, done, file.bytes),
             };
-            (publish_folder(&files, folder, arguments.force, &show)?, None)
+            (layout.publish(&files, folder, arguments.force, &show)?, None)
         }
         (_, None) => {
             (Changes { missing: files.iter().map(|file| file.name.clone()).collect(), ..Changes::default() }, None)
         }
         (_, Some(publisher)) if arguments.dry_run => (publisher.changes(&files)?, None),
         (_, Some(publisher)) => {
-            let summary = format!("Publish {:.2} bits per weight with qconv", artifact.manifest().bits_per_weight());
-            let Published { commit, changes } = publisher.publish(&files, &summary)?;
+            let Published { commit, changes } = publisher.publish(&files, &commit_summary(&release))?;
             (changes, Some(commit))
         }
     };

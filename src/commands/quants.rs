@@ -1,4 +1,4 @@
-//! The answer to a repository of GGUF files of which none was picked: its quants, and which of them fit.
+//! The answer to a ladder or a repository of GGUF files of which none was picked: its models, and which of them fit.
 
 use qconv_error::{Result, bail, invalid};
 use qconv_format::size;
@@ -23,7 +23,7 @@ pub(super) fn server_of(command: &Command, hardware: &Hardware) -> ModelOptions 
 
 /// Prints the list, and always fails.
 pub(super) fn offer(common: &Common, needed: &QuantNeeded, server: &ModelOptions) -> Result<()> {
-    let QuantNeeded { repo, quants } = needed;
+    let QuantNeeded { repo, quants, .. } = needed;
     let sizes = Vec::from_iter(quants.iter().map(|(_, bytes)| *bytes));
     // A middling file is the likeliest to have only types that can be read.
     let middle = &quants[quants.len() / 2].0;

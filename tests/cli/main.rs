@@ -26,6 +26,8 @@ mod overwrites;
 mod peers;
 mod pruned;
 mod publish;
+mod publish_gguf;
+mod publish_ladder;
 mod publish_peers;
 mod recipes;
 #[cfg(target_os = "linux")]

@@ -16,11 +16,37 @@ fn count(value: usize) -> Value {
     Value::U32(value.try_into().unwrap_or(u32::MAX))
 }
 
-pub fn general(name: Option<&str>, main_type: DType) -> Metadata {
+/// Whose work a model is, and on what terms.
+#[derive(Clone, Debug, Default)]
+pub struct Credits {
+    /// The hub's identifier, such as `apache-2.0`.
+    pub licence: Option<String>,
+    pub licence_name: Option<String>,
+    pub licence_link: Option<String>,
+    /// A hub repository, as `owner/name`.
+    pub base_model: Option<String>,
+}
+
+pub fn general(name: Option<&str>, credits: &Credits, main_type: DType) -> Metadata {
+    let texts = [
+        ("name", name),
+        ("license", credits.licence.as_deref()),
+        ("license.name", credits.licence_name.as_deref()),
+        ("license.link", credits.licence_link.as_deref()),
+    ];
+    let mut keys: Keys = texts.into_iter().filter_map(|(key, text)| Some((key, text?.into()))).collect();
+    if let Some((owner, name)) = credits.base_model.as_deref().and_then(|repo| repo.split_once('/')) {
+        keys.extend([
+            ("base_model.count", count(1)),
+            ("base_model.0.name", name.into()),
+            ("base_model.0.organization", owner.into()),
+            ("base_model.0.repo_url", Value::String(format!("https://huggingface.co/{owner}/{name}"))),
+        ]);
+    }
     // Only a label: llama.cpp reads each tensor's own type.
-    let file_type = main_type.gguf().map(|ids| ("file_type", Value::U32(ids.file)));
-    let keys = [name.map(|name| ("name", name.into())), file_type, Some(("quantization_version", count(2)))];
-    prefixed("general", keys.into_iter().flatten())
+    keys.extend(main_type.gguf().map(|ids| ("file_type", Value::U32(ids.file))));
+    keys.push(("quantization_version", count(2)));
+    prefixed("general", keys)
 }
 
 /// The keys under `general.sampling` that are floats, and their fields in a generation config.

@@ -1,6 +1,7 @@
 //! Writes a model as GGUF for llama.cpp. Blocks are copied, never quantized again.
 
 mod keys;
+mod split;
 mod tokenizer;
 
 use std::borrow::Cow;
@@ -13,6 +14,7 @@ use qconv_kernels::{DType, blocks};
 
 use crate::config::without_bom;
 use crate::gguf::{self, Metadata, TensorInfo, Value};
+pub use keys::Credits;
 pub(crate) use keys::{SAMPLING_FIELDS, language_model as language_model_keys, rope_factors};
 pub(crate) use tokenizer::{LLAMA3_WORDS, TokenType, WELL_KNOWN_STOPS};
 
@@ -24,6 +26,9 @@ pub struct ExportOptions<'a> {
     pub vision: bool,
     /// The model's `general.name`.
     pub name: Option<String>,
+    pub credits: Credits,
+    /// A larger model is split into parts, `NAME-00001-of-00002.gguf` and so on.
+    pub max_file_bytes: Option<u64>,
     /// The token with which the chat template ends a turn, which the model's configs may not name as a stop.
     pub end_of_turn: Option<u32>,
     /// Whether to replace a different file that is in the way.
@@ -33,7 +38,16 @@ pub struct ExportOptions<'a> {
 
 impl Default for ExportOptions<'_> {
     fn default() -> Self {
-        Self { mtp: true, vision: true, name: None, end_of_turn: None, force: false, progress: &|_, _| {} }
+        Self {
+            mtp: true,
+            vision: true,
+            name: None,
+            credits: Credits::default(),
+            max_file_bytes: None,
+            end_of_turn: None,
+            force: false,
+            progress: &|_, _| {},
+        }
     }
 }
 
@@ -43,18 +57,40 @@ pub struct ExportedFile {
     pub outcome: Outcome,
 }
 
-/// Gives the model's file, then the mmproj file if there is one. Each appears by rename.
+/// Gives the model's file or its parts, then the mmproj file if there is one. Each appears by rename.
 pub fn export_gguf(
     source: &dyn TensorSource,
     path: impl AsRef<Path>,
     options: ExportOptions,
 ) -> Result<Vec<ExportedFile>> {
-    let plans = plan(source, path.as_ref(), &options)?;
-    // Both files are opened first, so that one in the way is found before the long part.
+    let mut plans = plan(source, path.as_ref(), &options)?;
+    if let Some(limit) = options.max_file_bytes {
+        let parts = split::into_parts(plans.remove(0), source, limit)?;
+        plans.splice(..0, parts);
+    }
+    write(source, plans, path.as_ref(), &options)
+}
+
+/// Writes the MTP head as a draft model of its own, to go with an export that lacks it. llama.cpp then needs the
+/// embedding and the output head in this file too.
+pub fn export_mtp_head(source: &dyn TensorSource, path: &Path, options: ExportOptions) -> Result<Vec<ExportedFile>> {
+    let options = ExportOptions { mtp: true, vision: false, ..options };
+    let mut plans = plan(source, path, &options)?;
+    plans[0].specs.retain(|spec| !matches!(spec.section, Section::Layer(_)));
+    write(source, plans, path, &options)
+}
+
+fn write(
+    source: &dyn TensorSource,
+    plans: Vec<FilePlan>,
+    path: &Path,
+    options: &ExportOptions,
+) -> Result<Vec<ExportedFile>> {
+    // All files are opened first, so that one in the way is found before the long part.
     let open = |plan: &FilePlan| gguf::Writer::create(&plan.path, &plan.metadata, plan.infos(source), options.force);
     let writers = plans.iter().map(open).collect::<Result<Vec<_>>>()?;
     let total = plans.iter().flat_map(|plan| plan.infos(source)).map(|info| info.bytes() as u64).sum();
-    Free::disk_at(path.as_ref()).require_disk(total, path.as_ref())?;
+    Free::disk_at(path).require_disk(total, path)?;
     let mut files = Vec::new();
     let mut done = 0;
     for (plan, mut writer) in plans.into_iter().zip(writers) {
@@ -81,7 +117,8 @@ fn plan(source: &dyn TensorSource, path: &Path, options: &ExportOptions) -> Resu
     refuse_trellis(source, &architecture, "GGUF")?;
     let (vision_specs, specs): (Vec<_>, Vec<_>) =
         architecture.tensors().into_iter().partition(|spec| spec.section == Section::Vision);
-    let general = |specs: &[TensorSpec]| keys::general(options.name.as_deref(), source.main_type(specs));
+    let general =
+        |specs: &[TensorSpec]| keys::general(options.name.as_deref(), &options.credits, source.main_type(specs));
     let sampling = keys::sampling(&json_file(source, "generation_config.json")?);
     let metadata = [
         keys::language_model(&architecture)?,

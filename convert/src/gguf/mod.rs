@@ -33,6 +33,8 @@ mod kind {
 /// The types of metadata that qconv uses. The reader gives other wide numbers as these, and steps over the rest.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Value {
+    /// Only written: llama.cpp takes the numbers of a split model's parts in no other type.
+    U16(u16),
     U32(u32),
     I32(i32),
     F32(f32),

@@ -25,6 +25,12 @@ impl TensorInfo {
         self.dtype.row_bytes(self.shape.iter().product())
     }
 
+    /// With its entry in the header, and its padding.
+    pub fn stored_bytes(&self) -> usize {
+        let entry = 8 + self.name.len() + 4 + 8 * self.shape.len() + 4 + 8;
+        entry + self.bytes().next_multiple_of(DEFAULT_ALIGNMENT)
+    }
+
     fn is_storable(&self) -> bool {
         self.name.len() <= MAX_NAME_BYTES
             && self.shape.len() <= MAX_AXES
@@ -44,11 +50,7 @@ pub struct Writer {
 impl Writer {
     /// A different file in the way needs `force`.
     pub fn create(path: &Path, metadata: &[(String, Value)], tensors: Vec<TensorInfo>, force: bool) -> Result<Self> {
-        let mut header = Header(MAGIC.to_vec());
-        header.u32(VERSION).size(tensors.len()).size(metadata.len());
-        for (key, value) in metadata {
-            header.string(key).value(value);
-        }
+        let mut header = Header::new(metadata, tensors.len());
         let mut offset = 0;
         for tensor in &tensors {
             let ids = tensor.dtype.gguf().filter(|_| tensor.is_storable());
@@ -64,6 +66,11 @@ impl Writer {
         let mut file = StagedFile::create(path, (header.0.len() + offset) as u64, force)?;
         file.write(&header.0)?;
         Ok(Self { file, unfinished: tensors.into(), written: 0 })
+    }
+
+    /// The most that a file has besides its tensors' [`stored_bytes`](TensorInfo::stored_bytes).
+    pub fn overhead(metadata: &[(String, Value)]) -> usize {
+        Header::new(metadata, 0).0.len() + DEFAULT_ALIGNMENT
     }
 
     /// Appends to the current tensor, and moves on to the next when it is full.
@@ -95,6 +102,16 @@ fn padding(length: usize) -> &'static [u8] {
 struct Header(Vec<u8>);
 
 impl Header {
+    /// Up to the first tensor's entry.
+    fn new(metadata: &[(String, Value)], tensors: usize) -> Self {
+        let mut header = Self(MAGIC.to_vec());
+        header.u32(VERSION).size(tensors).size(metadata.len());
+        for (key, value) in metadata {
+            header.string(key).value(value);
+        }
+        header
+    }
+
     fn bytes(&mut self, bytes: &[u8]) -> &mut Self {
         self.0.extend_from_slice(bytes);
         self
@@ -123,6 +140,7 @@ impl Header {
 
     fn value(&mut self, value: &Value) -> &mut Self {
         match value {
+            Value::U16(number) => self.u32(kind::U16).bytes(&number.to_le_bytes()),
             Value::U32(number) => self.u32(kind::U32).u32(*number),
             Value::I32(number) => self.u32(kind::I32).u32(number.cast_unsigned()),
             Value::F32(number) => self.u32(kind::F32).u32(number.to_bits()),

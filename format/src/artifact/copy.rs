@@ -1,4 +1,4 @@
-//! Publishes to a folder.
+//! Publishes one artifact, or GGUF files alone, to a folder.
 
 use std::fs::{self, File};
 use std::io::{self, Read, Write};
@@ -8,15 +8,15 @@ use qconv_error::{Result, ensure};
 use rayon::prelude::*;
 
 use super::ownership::owned_names;
-use super::staging::{Staging, check_destination};
-use super::{Artifact, Changes, Destination, ReleaseFile};
+use super::staging::{Staging, holds_output};
+use super::{Changes, Destination, ReleaseFile};
 use crate::Free;
 use crate::checksums::{has_hash, hash_file};
-use crate::files::{MANIFEST_FILE, cannot_read, read_small};
+use crate::files::{EXPORT_FILE, MANIFEST_FILE, cannot_read, read_small};
 use crate::output::write_error;
 use crate::signing::unsigned_entries;
 
-struct Folder<'a>(&'a Path);
+pub(super) struct Folder<'a>(pub &'a Path);
 
 impl Destination for Folder<'_> {
     fn size(&self, name: &str) -> Option<u64> {
@@ -33,17 +33,30 @@ impl Destination for Folder<'_> {
     }
 }
 
-/// What [`publish_folder`] would do. It takes `force` to [lose anything](Changes::refuse_losses).
-pub fn folder_changes(files: &[ReleaseFile], destination: &Path, force: bool) -> Result<Changes> {
-    check_destination(destination)?;
+/// The file by which a folder is known to hold a release of this kind.
+fn marker(files: &[ReleaseFile]) -> &'static str {
+    if files.iter().any(|file| file.name == MANIFEST_FILE) { MANIFEST_FILE } else { EXPORT_FILE }
+}
+
+pub(super) fn changes(files: &[ReleaseFile], destination: &Path, force: bool) -> Result<Changes> {
     let mut changes = Changes::default();
-    if Artifact::is_artifact(destination) {
+    if holds_output(destination, marker(files))? {
         let is_published = |name: &str| files.iter().any(|file| file.name == name);
         let failed = |error| write_error(destination, error);
         changes.removed = owned_names(destination, &|name| !is_published(name)).map_err(failed)?;
         let is_known = |name: &str| is_published(name) || changes.removed.iter().any(|removed| removed == name);
         changes.foreign = unsigned_entries(destination, &is_known).map_err(failed)?;
     }
+    with_missing(changes, files, destination, force)
+}
+
+/// Adds the files that the destination lacks. It takes `force` to [lose anything](Changes::refuse_losses).
+pub(super) fn with_missing(
+    mut changes: Changes,
+    files: &[ReleaseFile],
+    destination: &Path,
+    force: bool,
+) -> Result<Changes> {
     let lacking = files.par_iter().filter(|file| !has_hash(&destination.join(&file.name), &file.sha256));
     changes.missing = lacking.map(|file| file.name.clone()).collect();
     if !force {
@@ -52,17 +65,20 @@ pub fn folder_changes(files: &[ReleaseFile], destination: &Path, force: bool) ->
     Ok(changes)
 }
 
+/// Told a file and its bytes copied so far.
+pub type CopyProgress<'a> = &'a (dyn Fn(&ReleaseFile, u64) + Sync);
+
 /// Copies what the destination lacks, reads each copy back, and then puts the whole folder in place by rename.
-/// Whole files that a killed run left are used. `progress` gets a file and its bytes copied so far.
-pub fn publish_folder(
+/// Whole files that a killed run left are used.
+pub(super) fn publish(
     files: &[ReleaseFile],
     destination: &Path,
     force: bool,
-    progress: &(dyn Fn(&ReleaseFile, u64) + Sync),
+    progress: CopyProgress,
 ) -> Result<Changes> {
     let is_reusable = |path: &Path| files.iter().any(|file| path.ends_with(&file.name) && has_hash(path, &file.sha256));
-    let staging = Staging::resume(destination, MANIFEST_FILE, &is_reusable)?;
-    let changes = folder_changes(files, destination, force)?;
+    let staging = Staging::resume(destination, marker(files), &is_reusable)?;
+    let changes = changes(files, destination, force)?;
     if changes.is_empty() {
         return Ok(changes);
     }

@@ -33,7 +33,7 @@ pub(super) fn owned_names(folder: &Path, candidates: &dyn Fn(&str) -> bool) -> i
         let is_card =
             || name == CARD_FILE && read_small(&path).is_ok_and(|card| matches_own_hash(&card) != Some(false));
         // Anyone can add lines to the list, so it vouches only for the kinds of file that qconv adds.
-        let is_companion = is_card() || is_export(name) || listed.contains_key(EXPORT_FILE);
+        let is_companion = is_card() || is_export(name) || name != CARD_FILE && listed.contains_key(EXPORT_FILE);
         let is_weights = is_export(name) || name.ends_with(".safetensors");
         path.is_file()
             && ([MANIFEST_FILE, CHECKSUMS_FILE, SIGNATURE_FILE].contains(&name.as_str())

@@ -1,4 +1,4 @@
-//! The files of a published artifact: its own, any that accompany it, their checksums and a signature.
+//! The files of a release: an artifact's own, any that accompany it, their checksums and a signature.
 
 use std::fs::{self, File};
 use std::io;
@@ -16,6 +16,7 @@ use crate::{FileEntry, TensorSource};
 /// A file to publish, and where its bytes are now.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ReleaseFile {
+    /// In a ladder, a size's files have its label and a `/` before their names.
     pub name: String,
     pub path: PathBuf,
     pub bytes: u64,
@@ -38,7 +39,7 @@ impl ReleaseFile {
     }
 }
 
-/// Everything to publish, sorted by name. The new checksum list and signature are written into `scratch`.
+/// Everything to publish of one artifact, [sealed](seal).
 ///
 /// Of the artifact's folder, only what its manifest lists is taken, whatever else lies there.
 pub fn release_files(
@@ -49,27 +50,40 @@ pub fn release_files(
 ) -> Result<Vec<ReleaseFile>> {
     let folder = artifact.folder();
     let manifest = artifact.manifest();
-    for FileEntry { name, .. } in &manifest.files {
+    refuse_private_keys(artifact)?;
+    let listed = |FileEntry { name, bytes, sha256 }| ReleaseFile { path: folder.join(&name), name, bytes, sha256 };
+    let mut files: Vec<_> = manifest.shards.iter().chain(&manifest.files).cloned().map(listed).collect();
+    files.push(ReleaseFile::read(&folder.join(MANIFEST_FILE))?);
+    files.extend(companions);
+    seal(files, key, scratch)
+}
+
+pub fn refuse_private_keys(artifact: &Artifact) -> Result<()> {
+    for FileEntry { name, .. } in &artifact.manifest().files {
         ensure!(
             !holds_private_key(&artifact.file(name)?.unwrap_or_default()),
             "the artifact's `{name}` holds a private key",
             hint = "correct that file in the source, and make the artifact again"
         );
     }
-    let listed = |FileEntry { name, bytes, sha256 }| ReleaseFile { path: folder.join(&name), name, bytes, sha256 };
-    let mut files: Vec<_> = manifest.shards.iter().chain(&manifest.files).cloned().map(listed).collect();
-    files.push(ReleaseFile::read(&folder.join(MANIFEST_FILE))?);
-    files.extend(companions);
+    Ok(())
+}
 
+/// Adds a checksum list and a signature, which are written into `scratch`, and sorts the files by name.
+///
+/// The signature covers them all. The list leaves out a ladder's sizes, which have their own.
+pub fn seal(mut files: Vec<ReleaseFile>, key: Option<&PrivateKey>, scratch: &Path) -> Result<Vec<ReleaseFile>> {
     let mut hashes = Checksums::new();
     for ReleaseFile { name, sha256, .. } in &files {
         ensure!(
-            is_plain_name(name) && hashes.insert(name.clone(), sha256.clone()).is_none(),
+            name.split('/').all(is_plain_name) && hashes.insert(name.clone(), sha256.clone()).is_none(),
             "{name:?} cannot be added to the artifact's files",
             hint = "make the artifact again with `qconv quantize`"
         );
     }
-    let list = ReleaseFile::create(scratch, CHECKSUMS_FILE, checksums::format(&hashes).as_bytes())?;
+    let mut listed = hashes.clone();
+    listed.retain(|name, _| !name.contains('/'));
+    let list = ReleaseFile::create(scratch, CHECKSUMS_FILE, checksums::format(&listed).as_bytes())?;
     hashes.insert(list.name.clone(), list.sha256.clone());
     files.push(list);
     if let Some(key) = key {

@@ -34,7 +34,7 @@ pub fn discard_partial_folder(destination: &Path) -> Result<()> {
 
 /// Whether the destination is an output of the kind that has the file `marker`. False for a free name or an empty
 /// folder, and an error for anything else.
-fn holds_output(destination: &Path, marker: &str) -> Result<bool> {
+pub(super) fn holds_output(destination: &Path, marker: &str) -> Result<bool> {
     let shown = destination.display();
     let kind = if marker == MANIFEST_FILE { "an artifact" } else { "an export" };
     let hint = "choose another output folder";
@@ -173,7 +173,7 @@ impl Drop for Staging {
     }
 }
 
-fn free_path(folder: &Path, mut name: OsString) -> PathBuf {
+pub(super) fn free_path(folder: &Path, mut name: OsString) -> PathBuf {
     while fs::symlink_metadata(folder.join(&name)).is_ok() {
         name.push(".kept");
     }

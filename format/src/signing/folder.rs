@@ -44,14 +44,17 @@ impl Signed {
 
 /// Checks that `key` signed the folder's manifest and checksum list, which is possible before the weights are there.
 pub fn check_signature(folder: &Path, key: &PublicKey) -> Result<()> {
+    let hashed = |name| (name, hash_bytes(&read_small(&folder.join(name)).unwrap_or_default()));
+    check_signed_files(folder, key, &[MANIFEST_FILE, CHECKSUMS_FILE].map(hashed))
+}
+
+/// Checks that the folder's signature is by `key`, and has these hashes for the files of these names.
+pub fn check_signed_files(folder: &Path, key: &PublicKey, files: &[(&str, String)]) -> Result<()> {
     let signed = Signed::read(folder, key)?;
-    for name in [MANIFEST_FILE, CHECKSUMS_FILE] {
-        let hash = hash_bytes(&read_small(&folder.join(name)).unwrap_or_default());
-        if let Some(objection) = signed.objection(name, &hash) {
-            bail!("in `{}`, {objection}", folder.display(), hint = DISTRUST_HINT);
-        }
+    match files.iter().find_map(|(name, hash)| signed.objection(name, hash)) {
+        Some(objection) => bail!("in `{}`, {objection}", folder.display(), hint = DISTRUST_HINT),
+        None => Ok(()),
     }
-    Ok(())
 }
 
 /// The paths of everything in and below `folder` that a signature should cover and `is_covered` does not.

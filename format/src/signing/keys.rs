@@ -109,7 +109,7 @@ impl PublicKey {
 }
 
 /// Whether the bytes have the marker of a PEM private key, of any kind.
-pub(crate) fn holds_private_key(bytes: &[u8]) -> bool {
+pub fn holds_private_key(bytes: &[u8]) -> bool {
     String::from_utf8_lossy(bytes).contains("PRIVATE KEY-----")
 }
 

@@ -21,10 +21,10 @@ const OTHER: &str = "other";
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Licence {
     /// Such as `apache-2.0`, or `other` for one that the hub has no name for.
-    pub(super) id: String,
+    pub id: String,
     /// What an `other` licence is called.
-    pub(super) name: Option<String>,
-    pub(super) link: Option<String>,
+    pub name: Option<String>,
+    pub link: Option<String>,
 }
 
 /// The hub's rule for identifiers and names.

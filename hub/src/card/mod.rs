@@ -3,6 +3,7 @@
 mod command;
 mod comparison;
 mod header;
+mod ladder;
 mod licence;
 mod text;
 
@@ -14,6 +15,7 @@ use qconv_kernels::DType;
 use crate::RepoId;
 pub use comparison::{Measured, kld_plot};
 pub use header::base_model_of;
+pub use ladder::{LadderCard, PLOT_FILE, PublishedSize};
 pub use licence::Licence;
 use text::{block, code, quoted};
 
@@ -25,8 +27,10 @@ pub struct ModelCard<'a> {
     pub licence: Option<&'a Licence>,
     /// The fingerprint of the signing key.
     pub signer: Option<String>,
-    /// The GGUF files that are published with it, the language model's first.
+    /// The GGUF files that are published with it: the language model's first part, then any vision tower.
     pub exports: Vec<String>,
+    /// The publisher's own Markdown, which follows the opening paragraph as it is.
+    pub own_text: Option<&'a str>,
     /// The SHA-256 of qconv's own calibration text, which the command need not name.
     pub built_in_calibration: &'a str,
 }
@@ -35,9 +39,15 @@ impl ModelCard<'_> {
     /// Whatever comes from the manifest or the source is quoted, so that it stays text.
     pub fn render(&self) -> String {
         let quality = self.manifest.quality.as_ref().map(quality).unwrap_or_default();
-        let parts = [self.metadata(), self.opening(), self.usage(), quality, self.types(), self.memory()];
-        let parts = parts.into_iter().chain([self.reproduction()]).filter(|part| !part.is_empty());
-        with_own_hash(&parts.collect::<Vec<_>>().join("\n"))
+        let metadata = self.metadata("qconv", self.is_quantized(), !self.exports.is_empty());
+        let sections = [self.usage(), quality, self.types(), self.memory(), self.reproduction()];
+        self.join(metadata, self.opening(), sections)
+    }
+
+    fn join(&self, metadata: String, opening: String, sections: impl IntoIterator<Item = String>) -> String {
+        let own_text = self.own_text.map(|text| format!("{}\n", text.trim_end()));
+        let parts = [metadata, opening].into_iter().chain(own_text).chain(sections);
+        with_own_hash(&Vec::from_iter(parts.filter(|part| !part.trim().is_empty())).join("\n"))
     }
 
     fn is_quantized(&self) -> bool {
@@ -48,7 +58,7 @@ impl ModelCard<'_> {
         self.manifest.files.iter().any(|file| file.name == "LICENSE")
     }
 
-    fn metadata(&self) -> String {
+    fn metadata(&self, library: &str, is_quantized: bool, has_gguf: bool) -> String {
         let mut lines = vec!["---".to_owned()];
         if let Some(base) = self.base_model {
             lines.extend([format!("base_model: {}", base.full_name()), "base_model_relation: quantized".into()]);
@@ -59,36 +69,33 @@ impl ModelCard<'_> {
             let link = if self.has_licence_file() { Some("LICENSE") } else { link.as_deref() };
             lines.extend(link.map(|link| format!("license_link: {}", quoted(link))));
         }
-        lines.extend(["library_name: qconv", "pipeline_tag: text-generation", "tags:", "- qconv"].map(String::from));
-        lines.extend(self.is_quantized().then(|| "- quantized".into()));
-        lines.extend(self.exports.first().map(|_| "- gguf".into()));
+        lines.push(format!("library_name: {library}"));
+        lines.extend(["pipeline_tag: text-generation", "tags:", "- qconv"].map(String::from));
+        lines.extend(is_quantized.then(|| "- quantized".into()));
+        lines.extend(has_gguf.then(|| "- gguf".into()));
         lines.join("\n") + "\n---\n"
     }
 
-    fn opening(&self) -> String {
-        let manifest = self.manifest;
-        let title = self.repo.or(self.base_model).map_or("A qconv artifact".into(), |repo| code(repo.name()));
+    fn title(&self) -> String {
+        self.repo.or(self.base_model).map_or("A qconv artifact".into(), |repo| code(repo.name()))
+    }
+
+    fn source(&self) -> String {
         let base = self.base_model.map(|base| code(&base.full_name()));
-        let source = match manifest.provenance.source_gguf() {
+        match self.manifest.provenance.source_gguf() {
             Some((file, dtype)) => {
                 let origin = base.map(|base| format!(" of {base}")).unwrap_or_default();
                 format!("The GGUF model {}{origin}, which is mostly {}", code(file), code(dtype))
             }
             None => base.unwrap_or("A local checkpoint".into()),
-        };
-        let made = if self.is_quantized() && manifest.provenance.is_quantized() {
-            "quantized"
-        } else if manifest.provenance.source_gguf().is_some() {
-            "repacked"
-        } else {
-            "converted without loss"
-        };
-        let mut text = format!(
-            "# {title}\n\n{source}, {made} with qconv: {} at {:.2} bits per weight.",
-            size(manifest.language_bytes()),
-            manifest.bits_per_weight()
-        );
-        if manifest.architecture.mtp.is_some() {
+        }
+    }
+
+    /// Sentences on what comes with the weights, each after a space.
+    fn contents(&self, has_mtp_head: bool) -> String {
+        let manifest = self.manifest;
+        let mut text = String::new();
+        if has_mtp_head {
             text += " The MTP head is included, for speculative decoding.";
         }
         if manifest.architecture.vision.is_some() {
@@ -97,6 +104,35 @@ impl ModelCard<'_> {
         if self.has_licence_file() {
             text += " The source's [licence](LICENSE) applies.";
         }
+        text
+    }
+
+    fn signature_note(&self) -> String {
+        let Some(signer) = &self.signer else { return String::new() };
+        format!(
+            "\n`model.sig` is an OpenSSF Model Signing signature, which `model_signing verify key` checks too. Get \
+             `public.pem` from the publisher, not from here. Its SHA-256 is {}.\n",
+            code(signer)
+        )
+    }
+
+    fn opening(&self) -> String {
+        let manifest = self.manifest;
+        let made = if self.is_quantized() && manifest.provenance.is_quantized() {
+            "quantized"
+        } else if manifest.provenance.source_gguf().is_some() {
+            "repacked"
+        } else {
+            "converted without loss"
+        };
+        let mut text = format!(
+            "# {}\n\n{}, {made} with qconv: {} at {:.2} bits per weight.{}",
+            self.title(),
+            self.source(),
+            size(manifest.language_bytes()),
+            manifest.bits_per_weight(),
+            self.contents(manifest.architecture.mtp.is_some())
+        );
         if let Some(report) = manifest.quality.as_ref().and_then(Quality::damage_report) {
             text += &format!("\n\n**This model is damaged.** {report}");
         }
@@ -112,13 +148,7 @@ impl ModelCard<'_> {
             text += "\nIts weights are trellis-coded, which only qconv runs: llama.cpp and vLLM cannot load them. \
                      `qconv export --dequantize` writes them in `bf16`.\n";
         }
-        if let Some(signer) = &self.signer {
-            text += &format!(
-                "\n`model.sig` is an OpenSSF Model Signing signature, which `model_signing verify key` checks too. Get \
-                 `public.pem` from the publisher, not from here. Its SHA-256 is {}.\n",
-                code(signer)
-            );
-        }
+        text += &self.signature_note();
         if let Some((model, tower)) = self.exports.split_first() {
             let tower: String = tower.iter().map(|name| format!(" --mmproj {}", command::word(name))).collect();
             let line = format!("llama-server -m {}{tower}", command::word(model));

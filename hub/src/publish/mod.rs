@@ -3,13 +3,15 @@
 mod api;
 mod lfs;
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use qconv_error::{Error, Result, bail, ensure, error};
 use qconv_format::{
-    CHECKSUMS_FILE, Changes, Destination, MANIFEST_FILE, ReleaseFile, SIGNATURE_FILE, hash_bytes, listed_names,
+    CHECKSUMS_FILE, Changes, Destination, EXPORT_FILE, MANIFEST_FILE, ReleaseFile, SIGNATURE_FILE, hash_bytes,
+    labels_among, listed_names,
 };
 use reqwest::StatusCode;
 
@@ -134,7 +136,10 @@ impl<'a> Publisher<'a> {
         let changes = self.allowed_changes(files, &parent)?;
         let in_lfs = client.files_for_lfs(files, parent.branch)?;
         // Unchanged files are offered too: only the storage knows whether it still has them.
-        for_each(client.config.parallel_files, &in_lfs, &|file, cancelled| {
+        // A ladder's sizes share some, such as the tokenizer.
+        let mut seen = HashSet::new();
+        let distinct = Vec::from_iter(in_lfs.iter().filter(|file| seen.insert(&file.sha256)));
+        for_each(client.config.parallel_files, &distinct, &|file, cancelled| {
             lfs::Upload { client, file, branch: parent.branch, cancelled }.run()?;
             client.progress.update(&file.name, Stage::Done, file.bytes, file.bytes);
             Ok(())
@@ -176,7 +181,9 @@ impl<'a> Publisher<'a> {
         if self.options.force {
             return Ok(changes);
         }
-        let is_model = |name: &&str| *name == CONFIG || name.ends_with(".safetensors");
+        let folders = release_folders(listing);
+        let is_in_a_size = |name: &str| folders.iter().any(|folder| !folder.is_empty() && name.starts_with(folder));
+        let is_model = |name: &&str| (*name == CONFIG || name.ends_with(".safetensors")) && !is_in_a_size(name);
         if let Some(name) = listing.names().find(is_model).filter(|_| !listing.has(MANIFEST_FILE)) {
             bail!(
                 "`{repo}` holds a model that is not an artifact, with `{}`",
@@ -204,8 +211,12 @@ impl<'a> Publisher<'a> {
 
     fn compare(&self, files: &[ReleaseFile], listing: &Listing) -> Result<Changes> {
         let mut earlier = vec![SIGNATURE_FILE.to_owned()];
-        if listing.has(MANIFEST_FILE) && listing.has(CHECKSUMS_FILE) {
-            earlier.extend(listed_names(&self.fetch_checked(listing, CHECKSUMS_FILE)?));
+        for folder in release_folders(listing) {
+            let list = format!("{folder}{CHECKSUMS_FILE}");
+            let listed = listing.has(&list).then(|| self.fetch_checked(listing, &list)).transpose()?;
+            let names = listed_names(&listed.unwrap_or_default());
+            let names = names.iter().map(String::as_str).chain([CHECKSUMS_FILE, SIGNATURE_FILE]);
+            earlier.extend(names.map(|name| format!("{folder}{name}")));
         }
         let others = listing.names().filter(|name| ![".gitattributes", ".gitignore"].contains(name));
         let others = others.filter(|name| files.iter().all(|file| file.name != *name)).map(str::to_owned);
@@ -277,6 +288,17 @@ impl<'a> Publisher<'a> {
         };
         Ok(self.client.persist(&subject, fetch)?)
     }
+}
+
+/// The folders whose checksum lists say what an earlier release had: the top one, and those of any sizes. Each
+/// is the text that its files' names start with.
+fn release_folders(listing: &Listing) -> Vec<String> {
+    if listing.has(MANIFEST_FILE) || listing.has(EXPORT_FILE) {
+        return vec![String::new()];
+    }
+    let mut folders = Vec::from_iter(labels_among(listing.names()).iter().map(|label| format!("{label}/")));
+    folders.extend(folders.first().map(|_| String::new()));
+    folders
 }
 
 /// How the hub's entry differs from the file.

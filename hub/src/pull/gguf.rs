@@ -1,16 +1,17 @@
 //! One GGUF model of a repository, from the hub or from the cache.
 
 use std::collections::BTreeMap;
+use std::fs;
 use std::io::Read;
 use std::path::Path;
-use std::{fmt, fs};
 
 use qconv_error::{Result, bail, error};
-use qconv_format::{FileStart, GgufFiles, GgufListing, gguf_parts};
+use qconv_format::{FileStart, GgufFiles, GgufListing, SIGNATURE_FILE};
 
 use super::job::Weights;
 use super::offline::Cached;
 use super::online::Online;
+use super::quants::QuantNeeded;
 use crate::file::is_contained;
 use crate::range::Range;
 use crate::retry::Failure;
@@ -28,49 +29,20 @@ pub struct GgufReader<'a> {
     pub check: &'a dyn Fn(&Snapshot) -> Result<()>,
 }
 
-/// The error for a repository of GGUF files, if its name does not pick one of them.
-#[derive(Debug)]
-pub struct QuantNeeded {
-    pub repo: RepoId,
-    /// What picks each model, and its bytes, smallest first. Never empty.
-    pub quants: Vec<(String, u64)>,
-}
-
-impl QuantNeeded {
-    /// `None` if the listing has no model.
-    fn new(repo: &RepoId, listing: &GgufListing, size: impl Fn(&str) -> Option<u64>) -> Option<Self> {
-        let bytes = |first: &str| gguf_parts(first).iter().filter_map(|part| size(part)).fold(0, u64::saturating_add);
-        let mut quants = Vec::from_iter(listing.models().map(|(quant, first)| (quant.to_owned(), bytes(first))));
-        quants.sort_by_key(|(_, bytes)| *bytes);
-        (!quants.is_empty()).then(|| Self { repo: repo.clone(), quants })
-    }
-}
-
-impl fmt::Display for QuantNeeded {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let repo = self.repo.with_quant(None);
-        match self.repo.quant() {
-            Some(quant) => write!(formatter, "`{quant}` does not pick one of the GGUF files of `{repo}`"),
-            None => write!(formatter, "`{repo}` holds GGUF files, and none of them was named"),
-        }
-    }
-}
-
-impl std::error::Error for QuantNeeded {}
-
-/// The files that the repository's name picks. `None` if it has no GGUF model.
+/// The files that the repository's name picks. `None` if it has neither a GGUF model nor a size.
 fn choose<'a>(
     repo: &RepoId,
     names: impl Iterator<Item = &'a str>,
     size: impl Fn(&str) -> Option<u64>,
     allows_inexact: impl Fn(&str) -> bool,
 ) -> Result<Option<GgufFiles<String>>> {
-    let listing = GgufListing::new(names.filter(|name| is_contained(name)));
+    let names = Vec::from_iter(names.filter(|name| is_contained(name)));
+    let listing = GgufListing::new(names.iter().copied());
     let find =
         |quant| listing.find(quant).filter(|_| listing.has_exactly(quant) || allows_inexact(&inexact_mark(quant)));
     match repo.quant().and_then(find) {
         Some(first) => Ok(Some(listing.files_of(first, true))),
-        None => QuantNeeded::new(repo, &listing, size).map_or(Ok(None), |needed| Err(needed.into())),
+        None => QuantNeeded::new(repo, &names, size).map_or(Ok(None), |needed| Err(needed.into())),
     }
 }
 
@@ -92,7 +64,11 @@ impl Online<'_> {
     pub(super) fn gguf(self, reader: GgufReader) -> Result<Snapshot> {
         let repo = self.job.repo;
         let Some(names) = self.choose_gguf()? else {
-            bail!("`{}` has no GGUF model", repo.with_quant(None), hint = "leave out the `:` and what follows it");
+            bail!(
+                "`{}` has no GGUF model and no sizes",
+                repo.with_quant(None),
+                hint = "leave out the `:` and what follows it"
+            );
         };
         let listed = |name: &String| {
             let hint = "the upload may be unfinished; try again later, or try another revision";
@@ -106,6 +82,12 @@ impl Online<'_> {
         let is_outline = matches!(self.job.weights, Weights::Unfetched);
         let mut outline = Snapshot { missing_bytes, ..self.job.snapshot(&self.listing.pin.commit, Vec::new()) };
         outline.gguf = Some(names.map(|name| outline.folder.join(name)));
+        let (in_lfs, in_git): (Vec<_>, Vec<_>) = all().cloned().partition(|file| file.hash.is_sha256());
+        if !is_outline {
+            // Also without a key, for a later command that has one and no hub.
+            self.fetch_json(SIGNATURE_FILE)?;
+            self.job.check_signed(&outline.folder, &in_lfs)?;
+        }
         if is_outline || missing_bytes > 0 {
             let is_absent = |file: &&HubFile| {
                 outline.folder.join(&file.name).metadata().ok().is_none_or(|found| found.len() != file.size)
@@ -117,7 +99,9 @@ impl Online<'_> {
         if is_outline {
             return Ok(outline);
         }
-        Ok(Snapshot { gguf: outline.gguf, ..self.finish(Vec::new(), companions, parts)? })
+        let snapshot = self.finish(Vec::new(), companions, parts)?;
+        self.job.check_signed(&snapshot.folder, &in_git)?;
+        Ok(Snapshot { gguf: outline.gguf, ..snapshot })
     }
 
     /// No hash covers these bytes, so they serve only to plan and to refuse.
@@ -163,7 +147,15 @@ impl Cached<'_> {
     pub(super) fn choose_gguf(&self) -> Result<Option<GgufFiles<String>>> {
         let files = files_in(&self.folder);
         let is_marked = |mark: &str| self.job.cache.absence_marker(&self.commit, mark).exists();
-        choose(self.job.repo, files.keys().map(String::as_str), |name| files.get(name).copied(), is_marked)
+        let chosen =
+            choose(self.job.repo, files.keys().map(String::as_str), |name| files.get(name).copied(), is_marked);
+        // The hub may well have the size.
+        chosen.map_err(|error| match error.downcast_ref().and_then(QuantNeeded::labels) {
+            Some(labels) if self.job.repo.quant().is_some() => {
+                self.lacks("the files").context(format!("only {labels} can be used offline")).into()
+            }
+            _ => error,
+        })
     }
 
     /// A pull fetches the companions first, so a model whose parts are there has them all.
@@ -179,6 +171,7 @@ impl Cached<'_> {
             files.clear();
         }
         self.verify_all(&files)?;
+        self.job.check_signed(&self.folder, &files)?;
         Ok(Snapshot { gguf: Some(names.map(|name| self.folder.join(name))), ..self.job.snapshot(&self.commit, files) })
     }
 }

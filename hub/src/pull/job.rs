@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::AtomicBool;
 
 use qconv_error::{Context, Result};
-use qconv_format::{CHECKSUMS_FILE, Manifest, PublicKey, check_signature, is_export, listed_names};
+use qconv_format::{
+    CHECKSUMS_FILE, Manifest, PublicKey, ReleaseFile, check_signature, check_signed_files, is_export, listed_names,
+};
 
 use crate::cache::{RepoCache, disk_error};
 use crate::select::{self, CONFIG, INDEX, INDEX_FILES, SINGLE_WEIGHTS};
@@ -68,14 +70,30 @@ impl<'a> PullJob<'a> {
         check(&read(&folder.join(CONFIG))?).context(self.unusable())
     }
 
-    /// From the [`INDEX_FILES`] in `folder`. Refuses a format that is too new, and what the job's key did not sign.
-    pub(super) fn artifact_files_in(&self, folder: &Path) -> Result<ArtifactFiles> {
+    /// From the [`INDEX_FILES`] in a snapshot, whose names start with `prefix` as those of the result do. Refuses a
+    /// format that is too new, and what the job's key did not sign.
+    pub(super) fn artifact_files_in(&self, snapshot: &Path, prefix: &str) -> Result<ArtifactFiles> {
+        let folder = &PathBuf::from_iter(snapshot.join(prefix).components());
         self.key.map_or(Ok(()), |key| check_signature(folder, key)).context(self.unusable())?;
         let Manifest { shards, files, .. } = Manifest::read(folder).context(self.unusable())?;
         let model: Vec<_> = files.into_iter().chain(shards).map(|file| file.name).collect();
         let listed = listed_names(&fs::read(folder.join(CHECKSUMS_FILE)).unwrap_or_default()).into_iter();
         let is_companion = |name: &String| !is_export(name) && !model.contains(name) && !INDEX_FILES.contains(&&**name);
-        Ok(ArtifactFiles { companions: listed.filter(is_companion).collect(), model })
+        let prefixed = |name: String| format!("{prefix}{name}");
+        let companions = listed.filter(is_companion).map(prefixed).collect();
+        Ok(ArtifactFiles { companions, model: model.into_iter().map(prefixed).collect() })
+    }
+
+    /// Holds GGUF files to the signature at the top of their snapshot. One that is not in LFS must have been fetched.
+    pub(super) fn check_signed(&self, snapshot: &Path, files: &[HubFile]) -> Result<()> {
+        let Some(key) = self.key else { return Ok(()) };
+        let mut hashes = Vec::new();
+        for HubFile { name, hash, .. } in files {
+            let hash =
+                if hash.is_sha256() { hash.to_string() } else { ReleaseFile::read(&snapshot.join(name))?.sha256 };
+            hashes.push((name.as_str(), hash));
+        }
+        check_signed_files(snapshot, key, &hashes).context(self.unusable())
     }
 
     /// The weights to take, once any index is in `folder`. `exists` says whether the repository has a file.

@@ -3,17 +3,20 @@
 mod download;
 mod gguf;
 mod job;
+mod ladder;
 mod offline;
 mod online;
+mod quants;
 
+pub use gguf::GgufReader;
 pub(crate) use gguf::files_in;
-pub use gguf::{GgufReader, QuantNeeded};
 use job::PullJob;
 pub use job::Weights;
 use offline::Cached;
 use online::Online;
 use qconv_error::{Context, Result, bail};
 use qconv_format::PublicKey;
+pub use quants::QuantNeeded;
 
 use crate::cache::RepoCache;
 use crate::credentials::Access;
@@ -40,16 +43,18 @@ pub fn pull(
     run(PullJob { model_files, weights, ..PullJob::new(config, repo, progress) }, Wanted::Folder(check_config))
 }
 
-/// Brings the GGUF model that the repository's [`quant`](RepoId::quant) picks into the cache, with its other parts, its
-/// projector and any MTP head in a file of its own. Of [`Weights::Unfetched`], it reads only the headers.
-pub fn pull_gguf(
+/// Brings what the repository's [`quant`](RepoId::quant) picks into the cache: a ladder's size, or else a GGUF model
+/// with its other parts, its projector and any MTP head in a file of its own. Of [`Weights::Unfetched`], it reads only
+/// the manifest or the headers. With a `key`, it refuses what that did not sign.
+pub fn pull_quant(
     config: &HubConfig,
     repo: &RepoId,
     weights: Weights,
+    key: Option<&PublicKey>,
     reader: GgufReader,
     progress: &dyn Progress,
 ) -> Result<Snapshot> {
-    run(PullJob { weights, ..PullJob::new(config, repo, progress) }, Wanted::Gguf(reader))
+    run(PullJob { weights, key, ..PullJob::new(config, repo, progress) }, Wanted::Quant(reader))
 }
 
 /// Brings an artifact into the cache, unless its signature, which is fetched first, is missing or not by `key`.
@@ -64,28 +69,38 @@ pub fn pull_signed(config: &HubConfig, repo: &RepoId, key: &PublicKey, progress:
 enum Wanted<'a> {
     /// A checkpoint or an artifact, and the check of its `config.json`.
     Folder(&'a dyn Fn(&[u8]) -> Result<()>),
-    Gguf(GgufReader<'a>),
+    /// A ladder's size, or a GGUF model.
+    Quant(GgufReader<'a>),
 }
 
 impl Wanted<'_> {
     fn looks_complete(self, cached: &Cached) -> bool {
         match self {
             Self::Folder(_) => cached.looks_complete(),
-            Self::Gguf(_) => cached.gguf_files().is_ok(),
+            Self::Quant(_) => match cached.label() {
+                Some(label) => cached.artifact_files(&format!("{label}/")).is_ok(),
+                None => cached.gguf_files().is_ok(),
+            },
         }
     }
 
     fn out_of(self, cached: Cached) -> Result<Snapshot> {
         match self {
             Self::Folder(check_config) => cached.snapshot(check_config),
-            Self::Gguf(_) => cached.gguf(),
+            Self::Quant(_) => match cached.label() {
+                Some(label) => cached.size(&label),
+                None => cached.gguf(),
+            },
         }
     }
 
     fn through(self, online: Online) -> Result<Snapshot> {
         match self {
             Self::Folder(check_config) => online.snapshot(check_config),
-            Self::Gguf(reader) => online.gguf(reader),
+            Self::Quant(reader) => match online.label() {
+                Some(label) => online.size(&label),
+                None => online.gguf(reader),
+            },
         }
     }
 }

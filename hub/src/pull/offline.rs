@@ -31,17 +31,17 @@ impl<'a> Cached<'a> {
     /// Whether every file is there, without the cost of hashing the weights.
     pub(super) fn looks_complete(&self) -> bool {
         if self.has(MANIFEST_FILE) {
-            return self.artifact_files().is_ok();
+            return self.artifact_files("").is_ok();
         }
         self.file(CONFIG).is_ok() && self.other_files().is_ok()
     }
 
     pub(super) fn snapshot(self, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot> {
         if self.has(MANIFEST_FILE) {
-            return Ok(self.job.snapshot(&self.commit, self.verified(self.artifact_files()?)?));
+            return self.artifact("");
         }
         if !self.has(CONFIG) {
-            // With GGUF files, this fails and lists them.
+            // With sizes or GGUF files, this fails and lists them.
             self.choose_gguf()?;
         }
         let config = self.file(CONFIG)?;
@@ -57,13 +57,18 @@ impl<'a> Cached<'a> {
         self.folder.join(name).symlink_metadata().is_ok()
     }
 
-    fn artifact_files(&self) -> Result<Vec<HubFile>> {
-        let indexes = INDEX_FILES.into_iter().filter(|name| self.has(name));
+    /// The artifact whose files' names start with `prefix`.
+    pub(super) fn artifact(&self, prefix: &str) -> Result<Snapshot> {
+        Ok(self.job.snapshot(&self.commit, self.verified(self.artifact_files(prefix)?)?))
+    }
+
+    pub(super) fn artifact_files(&self, prefix: &str) -> Result<Vec<HubFile>> {
+        let indexes = INDEX_FILES.map(|name| format!("{prefix}{name}"));
+        let indexes = indexes.iter().filter(|name| self.has(name));
         indexes.clone().try_for_each(|name| self.verify(&self.file(name)?, &|_| ()))?;
-        let contents = self.job.artifact_files_in(&self.folder)?;
+        let contents = self.job.artifact_files_in(&self.folder, prefix)?;
         let companions = contents.companions.iter().filter(|name| self.has(name));
-        let others = contents.model.iter().chain(companions).map(|name| self.file(name));
-        indexes.map(|name| self.file(name)).chain(others).collect()
+        indexes.chain(&contents.model).chain(companions).map(|name| self.file(name)).collect()
     }
 
     fn other_files(&self) -> Result<Vec<HubFile>> {

@@ -1,13 +1,13 @@
 //! A snapshot from the hub: first the files that say what the model is, then the disk check, then the rest.
 
-use std::path::Path;
 use std::slice;
 
 use qconv_error::{Error, Result, bail, ensure, error};
-use qconv_format::{MANIFEST_FILE, free_bytes};
+use qconv_format::{GgufListing, MANIFEST_FILE, free_bytes, is_export, labels_among};
 
 use super::download::Download;
 use super::job::{PullJob, Weights};
+use crate::file::is_contained;
 use crate::http::Client;
 use crate::listing::Listing;
 use crate::select::{self, CONFIG, INDEX, INDEX_FILES, SINGLE_WEIGHTS};
@@ -26,10 +26,10 @@ impl Online<'_> {
     pub(super) fn snapshot(self, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot> {
         let folder = self.job.cache.snapshot(&self.listing.pin.commit);
         if self.listing.has(MANIFEST_FILE) {
-            return self.artifact(&folder);
+            return self.artifact("");
         }
         if !self.listing.has(INDEX) && !self.listing.has(SINGLE_WEIGHTS) {
-            // With GGUF files, this fails and lists them.
+            // With sizes or GGUF files, this fails and lists them.
             self.choose_gguf()?;
         }
         select::ensure_checkpoint(self.job.repo, self.listing.names())?;
@@ -45,9 +45,11 @@ impl Online<'_> {
         self.finish(config.into_iter().chain(index).collect(), small, weights)
     }
 
-    fn artifact(&self, folder: &Path) -> Result<Snapshot> {
-        let indexes = INDEX_FILES.iter().filter_map(|name| self.fetch_json(name).transpose()).collect::<Result<_>>()?;
-        let contents = self.job.artifact_files_in(folder)?;
+    /// The artifact whose files' names start with `prefix`.
+    pub(super) fn artifact(&self, prefix: &str) -> Result<Snapshot> {
+        let indexes = INDEX_FILES.iter().filter_map(|name| self.fetch_json(&format!("{prefix}{name}")).transpose());
+        let indexes = indexes.collect::<Result<_>>()?;
+        let contents = self.job.artifact_files_in(&self.job.cache.snapshot(&self.listing.pin.commit), prefix)?;
         let mut files = contents.model.iter().map(|name| self.weight_file(name)).collect::<Result<Vec<_>>>()?;
         for name in &contents.companions {
             files.extend(self.listed(name)?);
@@ -69,6 +71,9 @@ impl Online<'_> {
         self.fetch(&small)?;
         self.fetch(&weights)?;
 
+        if repo.quant().is_some() && cache.commit_of(repo.revision()).is_some_and(|earlier| earlier != *commit) {
+            self.link_other_models();
+        }
         // The revision moves only now, so an interrupted update leaves the previous commit usable offline.
         let may_move = matches!(self.job.weights, Weights::All) || cache.commit_of(repo.revision()).is_none();
         if may_move && let Err(error) = cache.set_commit_of(repo.revision(), commit) {
@@ -78,12 +83,34 @@ impl Online<'_> {
         Ok(self.job.snapshot(commit, [first, small, weights].concat()))
     }
 
+    /// A commit that adds a size leaves the others as they were. Those that the cache has whole get their names in the
+    /// new snapshot, so that they still work offline once the revision has moved there.
+    fn link_other_models(&self) {
+        let Self { job: PullJob { cache, .. }, listing, .. } = self;
+        let names = || listing.names().filter(|name| is_contained(name));
+        let of_size = |label: &str| {
+            let is_inside = |name: &&str| name.starts_with(&format!("{label}/")) && !is_export(name);
+            Vec::from_iter(names().filter(is_inside).map(str::to_owned))
+        };
+        let ggufs = GgufListing::new(names());
+        let of_gguf = |(_, first)| {
+            let files = ggufs.files_of(first, true);
+            Vec::from_iter(files.companions().chain(&files.parts).cloned())
+        };
+        let cached = |name: &String| listing.file(name).ok()?.filter(|file| cache.blob(file).exists());
+        for model in labels_among(names()).into_iter().map(of_size).chain(ggufs.models().map(of_gguf)) {
+            let files: Vec<_> = model.iter().map(cached).collect::<Option<_>>().unwrap_or_default();
+            // The model that was asked for does not depend on these.
+            let _ = files.iter().try_for_each(|file| cache.link(&listing.pin.commit, file));
+        }
+    }
+
     fn fetch(&self, files: &[HubFile]) -> Result<()> {
         let Self { job: PullJob { cache, .. }, client, listing: Listing { pin, .. } } = self;
         self.job.for_each(files, &|file, cancelled| Download { client, cache, pin, file, cancelled }.run())
     }
 
-    fn fetch_json(&self, name: &str) -> Result<Option<HubFile>> {
+    pub(super) fn fetch_json(&self, name: &str) -> Result<Option<HubFile>> {
         let Some(file) = self.listed(name)? else { return Ok(None) };
         ensure!(
             file.size <= MAX_JSON_BYTES,

@@ -11,7 +11,8 @@ use qconv_convert::{GgufModel, mmproj_path, parse_config};
 use qconv_error::{Error, Result, ensure, error, invalid};
 use qconv_format::lock::is_locked;
 use qconv_format::{
-    Artifact, EXPORT_FILE, PARTIAL_SUFFIX, bytes_in, discard_partial_folder, partial_path, remove_artifact,
+    Artifact, EXPORT_FILE, PARTIAL_SUFFIX, bytes_in, discard_partial_folder, ladder_labels, partial_path,
+    remove_artifact,
 };
 use qconv_hub::{CachedRepo, HubConfig};
 use qconv_quantize::WORK_SUFFIX;
@@ -41,7 +42,16 @@ pub enum ItemKind {
     Unfinished,
 }
 
-#[derive(Serialize)]
+/// One size of a ladder that was downloaded.
+#[derive(Clone, Serialize)]
+pub struct Size {
+    /// `owner/name:LABEL`.
+    pub name: String,
+    /// Without the files that other sizes have too.
+    pub bytes: u64,
+}
+
+#[derive(Clone, Serialize)]
 pub struct Item {
     pub kind: ItemKind,
     /// Unfinished work has the name of what it would become.
@@ -51,6 +61,12 @@ pub struct Item {
     pub bytes: u64,
     /// Whether a process is working on it now.
     pub in_use: bool,
+    /// Those that a download has, each of which can be removed alone.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub sizes: Vec<Size>,
+    /// The folder of the ladder that it is a part of.
+    #[serde(skip)]
+    pub ladder: Option<PathBuf>,
     /// The path of the output that it is, or would become.
     #[serde(skip)]
     pub output: PathBuf,
@@ -70,8 +86,29 @@ impl Item {
         let in_use =
             kind == ItemKind::Unfinished && is_locked(&if path.is_dir() { path.join("lock") } else { path.clone() });
         let bytes = bytes_in(&path);
-        let shared_blobs = BTreeMap::new();
-        Self { kind, name: name.into(), path, bytes, in_use, output: output.into(), repo: None, shared_blobs }
+        Self {
+            kind,
+            name: name.into(),
+            path,
+            bytes,
+            in_use,
+            sizes: Vec::new(),
+            ladder: None,
+            output: output.into(),
+            repo: None,
+            shared_blobs: BTreeMap::new(),
+        }
+    }
+
+    /// Each of its [`sizes`](Self::sizes), as an item.
+    pub fn size_items(&self) -> impl Iterator<Item = Self> {
+        let whole = Self { sizes: Vec::new(), shared_blobs: BTreeMap::new(), ..self.clone() };
+        self.sizes.iter().map(move |size| Self { name: size.name.clone(), bytes: size.bytes, ..whole.clone() })
+    }
+
+    /// If it is one size of a download.
+    fn label(&self) -> Option<&str> {
+        self.download().and(self.name.split_once(':')).map(|(_, label)| label)
     }
 
     fn unshared_bytes(&self) -> u64 {
@@ -84,7 +121,11 @@ impl Item {
 
     /// What [`remove`](Self::remove) would free, were the items `gone` removed first.
     pub fn bytes_to_free(&self, gone: &[Self]) -> u64 {
-        let gone: Vec<_> = gone.iter().filter_map(Self::download).collect();
+        if let Some((repo, label)) = self.download().zip(self.label()) {
+            let others = Vec::from_iter(gone.iter().filter(|item| item.path == self.path).filter_map(Self::label));
+            return repo.bytes_only_of(&[&others[..], &[label]].concat()) - repo.bytes_only_of(&others);
+        }
+        let gone: Vec<_> = gone.iter().filter(|item| item.label().is_none()).filter_map(Self::download).collect();
         self.unshared_bytes() + self.download().map_or(0, |repo| repo.shared_bytes_to_free(&gone))
     }
 
@@ -97,12 +138,14 @@ impl Item {
         let mut shared = 0;
         match (self.kind, &self.repo) {
             (ItemKind::Unfinished, Some(repo)) => repo.remove_partial_files()?,
-            (_, Some(repo)) => shared = repo.remove()?,
+            (_, Some(repo)) => shared = self.label().map_or_else(|| repo.remove(), |label| repo.remove_size(label))?,
             (ItemKind::Model, _) => remove_artifact(path).map_err(failed)?,
             _ if !path.is_dir() => fs::remove_file(path).map_err(failed)?,
             _ if Some(path) == partial_path(&self.output).as_ref() => discard_partial_folder(&self.output)?,
             _ => fs::remove_dir_all(path).map_err(failed)?,
         }
+        // A ladder's folder goes with the last thing in it.
+        let _ = self.ladder.as_ref().map(fs::remove_dir);
         Ok(before.saturating_sub(bytes_in(path)) + shared)
     }
 }
@@ -120,16 +163,21 @@ pub fn items() -> Result<Vec<Item>> {
     let models = models_folder()?;
     let mut items = downloads()?;
     let models = models.canonicalize().unwrap_or(models);
-    let outputs: BTreeSet<_> = entries(&models).map(output_of).chain(records::outputs()).collect();
-    for output in &outputs {
+    let named: BTreeSet<_> = entries(&models).map(output_of).chain(records::outputs()).collect();
+    let mut outputs = BTreeMap::from_iter(named.iter().map(|output| (output.clone(), None)));
+    for ladder in named.iter().filter(|output| is_ladder(output)) {
+        outputs.extend(entries(ladder).map(|size| (output_of(size), Some(ladder.clone()))));
+    }
+    for (output, ladder) in &outputs {
         let name = output.strip_prefix(&models).unwrap_or(output).to_string_lossy();
+        let item = |kind, path| Item { ladder: ladder.clone(), ..Item::new(kind, &name, path, output) };
         if !output.is_symlink() && (Artifact::is_artifact(output) || output.join(EXPORT_FILE).is_file()) {
-            items.push(Item::new(ItemKind::Model, &name, output.clone(), output));
+            items.push(item(ItemKind::Model, output.clone()));
         }
         let work = PathBuf::from(OsString::from_iter([output.as_os_str(), WORK_SUFFIX.as_ref()]));
         let unfinished = [Some(work), partial_path(output), partial_path(&mmproj_path(output))];
         let unfinished = unfinished.into_iter().flatten().filter(|path| path.exists());
-        items.extend(unfinished.map(|path| Item::new(ItemKind::Unfinished, &name, path, output)));
+        items.extend(unfinished.map(|path| item(ItemKind::Unfinished, path)));
     }
     for path in entries(&home.join(records::SCRATCH_FOLDER)) {
         let name = path.strip_prefix(&home).unwrap_or(&path).to_string_lossy();
@@ -137,6 +185,21 @@ pub fn items() -> Result<Vec<Item>> {
     }
     items.sort_by(|a, b| (a.kind, &a.name).cmp(&(b.kind, &b.name)));
     Ok(items)
+}
+
+/// Also one whose first size is still being made.
+fn is_ladder(output: &Path) -> bool {
+    let is_unfinished = |path: PathBuf| output_of(path.clone()) != path;
+    !output.is_symlink()
+        && !Artifact::is_artifact(output)
+        && (ladder_labels(output).is_ok_and(|labels| !labels.is_empty()) || entries(output).any(is_unfinished))
+}
+
+/// The size that `list` shows as `LADDER/LABEL`.
+pub(crate) fn size_named(name: &str) -> Option<PathBuf> {
+    let (ladder, label) = name.split_once('/').filter(|(ladder, _)| !["", ".", ".."].contains(ladder))?;
+    let ladder = models_folder().ok()?.join(ladder);
+    ladder_labels(&ladder).ok()?.iter().any(|other| other == label).then(|| ladder.join(label))
 }
 
 /// The folder of the model that `list` shows under this name.
@@ -164,7 +227,11 @@ fn downloads() -> Result<Vec<Item>> {
         |repo: &CachedRepo| repo.gguf_files().iter().chain(&repo.partial_files()).any(|file| GgufModel::is_known(file));
     let mut items = Vec::new();
     let all = CachedRepo::all(&HubConfig::from_env()?);
-    for repo in all.into_iter().filter(|repo| repo.snapshots().iter().any(is_ours) || has_our_gguf(repo)) {
+    for repo in all {
+        let labels = repo.labels();
+        if labels.is_empty() && !repo.snapshots().iter().any(is_ours) && !has_our_gguf(&repo) {
+            continue;
+        }
         let name = repo.repo.full_name();
         let folder = repo.folder();
         let partial = repo.partial_files();
@@ -174,7 +241,8 @@ fn downloads() -> Result<Vec<Item>> {
         let shared_blobs = repo.shared_blobs();
         let whole = item(ItemKind::Download, folder.clone());
         let bytes = whole.bytes.saturating_sub(partial_bytes) + shared_blobs.values().sum::<u64>();
-        items.push(Item { bytes, shared_blobs, ..whole });
+        let size = |label: &String| Size { name: format!("{name}:{label}"), bytes: repo.bytes_only_of(&[label]) };
+        items.push(Item { bytes, shared_blobs, sizes: labels.iter().map(size).collect(), ..whole });
         let unfinished = partial.first().map(|_| item(ItemKind::Unfinished, folder.join("blobs")));
         items.extend(unfinished.map(|item| Item { bytes: partial_bytes, ..item }));
     }
@@ -182,12 +250,12 @@ fn downloads() -> Result<Vec<Item>> {
 }
 
 /// What `path` is, or is the unfinished work on.
-fn output_of(path: PathBuf) -> PathBuf {
+pub(crate) fn output_of(path: PathBuf) -> PathBuf {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
     let output = name.strip_suffix(WORK_SUFFIX).or_else(|| name.strip_prefix('.')?.strip_suffix(PARTIAL_SUFFIX));
     output.map_or_else(|| path.clone(), |output| path.with_file_name(output))
 }
 
-fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+pub(crate) fn entries(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
     fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path())
 }

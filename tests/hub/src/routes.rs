@@ -166,6 +166,7 @@ fn route(shared: &Shared, state: &State, request: &Request) -> Answer {
     let segments: Vec<&str> = segments.iter().map(String::as_str).collect();
     let (owner, name, kind, revision, file) = match segments.as_slice() {
         ["api", "models", owner, name] => (owner, name, "revision", "main", String::new()),
+        ["api", "models", owner, name, "refs"] => (owner, name, "refs", "main", String::new()),
         ["api", "models", owner, name, kind, revision] => (owner, name, *kind, *revision, String::new()),
         [owner, name, "resolve", revision, file @ ..] => (owner, name, "resolve", *revision, file.join("/")),
         _ => return Answer::new(404, "no such route"),
@@ -185,6 +186,7 @@ fn route(shared: &Shared, state: &State, request: &Request) -> Answer {
                 &json!({"id": repo, "sha": commit.id, "private": state.private.contains(&repo), "siblings": siblings}),
             )
         }
+        "refs" => Answer::json(&json!({"branches": [{"name": "main", "targetCommit": commit.id}], "tags": []})),
         "tree" => tree(state, commit, &format!("{}{path}", shared.url), query),
         // The storage knows nothing of commits.
         "resolve" if state.omit_commit_header || request.to_storage => resolve(shared, state, commit, &file, request),

@@ -1,3 +1,5 @@
+use std::collections::BTreeMap;
+
 use qconv_convert::ExportOptions;
 use qconv_convert::gguf::{Gguf, Value};
 use qconv_convert::synthetic::{tiny, tiny_moe};
@@ -87,4 +89,24 @@ fn what_llama_cpp_cannot_run_is_refused() {
     ] {
         refused(Model::new(architecture).keys(), cause);
     }
+}
+
+#[test]
+fn split_parts_keep_to_any_limit_and_hold_the_whole_files_tensors() {
+    let model = Model::new(tiny(Family::Qwen35)).with_types(&super::gguf_types());
+    let options = ExportOptions { vision: false, ..ExportOptions::default() };
+    let whole = model.export(options.clone()).unwrap().remove(0);
+    let tensors = |files: &[Vec<u8>]| {
+        let all = files.iter().flat_map(|file| Gguf::parse(file).unwrap().tensors);
+        BTreeMap::from_iter(all.map(|(name, tensor)| (name, tensor.bytes.map(<[u8]>::to_vec))))
+    };
+    let expected = tensors(std::slice::from_ref(&whole));
+    let mut random = fastrand::Rng::with_seed(2);
+    for limit in (0..8).map(|_| random.usize(whole.len() / 3..whole.len())).chain([whole.len() - 1]) {
+        let parts = model.export(ExportOptions { max_file_bytes: Some(limit as u64), ..options.clone() }).unwrap();
+        assert!(parts.len() > 1 && parts.iter().all(|part| part.len() <= limit) && tensors(&parts) == expected);
+    }
+    let roomy = ExportOptions { max_file_bytes: Some(whole.len() as u64 + 32), ..options.clone() };
+    assert!(model.export(roomy).unwrap() == [whole]);
+    refused(model.export(ExportOptions { max_file_bytes: Some(500), ..options }), "needs a file of");
 }
