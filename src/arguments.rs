@@ -12,7 +12,7 @@ pub use companions::CompanionFlags;
 pub use decoding::{Bench, Run, Serve};
 pub use gpus::{Compile, Doctor, Generate, Plan};
 pub use making::{Calibrate, CalibrationText, Convert, Eval, Export, Inspect, Pull, Quantize, Verify};
-pub use sharing::{ExportFormat, Keygen, Publish, Rm};
+pub use sharing::{ExportFormat, Keygen, Publish, Rm, whole_repository};
 
 const AFTER_HELP: &str = "\
 SOURCE is a hub repository (owner/name[@revision], or its URL), a checkpoint folder or an unquantized artifact.
@@ -60,7 +60,7 @@ pub enum Command {
     Verify(Verify),
     /// Write a model for llama.cpp, vLLM or SGLang, without quantizing it again
     Export(Export),
-    /// Put an artifact, with a model card and checksums, into a hub repository or a folder
+    /// Put an artifact or a ladder, with a model card and checksums, into a hub repository or a folder
     Publish(Publish),
     /// Make a key pair for signing
     Keygen(Keygen),

@@ -13,7 +13,7 @@ use serde::Serialize;
 
 use crate::backend::OpenDevice;
 use crate::devices::{because, free_host_memory};
-use crate::fetch::{Download, fetch};
+use crate::fetch::{Download, fetch, is_gguf};
 use crate::location::Location;
 use crate::observer::Observer;
 use crate::options::ModelOptions;
@@ -39,10 +39,10 @@ pub struct ModelOutline {
 
 /// A model's shapes and types, from its config, its manifest or its GGUF headers alone.
 pub fn outline(location: &Location, companions: &Companions, observer: &dyn Observer) -> Result<ModelOutline> {
-    if location.is_gguf() || *companions != Companions::default() {
+    if is_gguf(location, observer)? || *companions != Companions::default() {
         let model = OpenedModel::open_for_planning(location.clone(), companions, observer)?;
         model.gguf().map_or(Ok(()), GgufModel::check_tokenizer)?;
-        let has_final_types = location.is_gguf() || model.manifest().is_some();
+        let has_final_types = model.gguf().is_some() || model.manifest().is_some();
         return Ok(ModelOutline { has_final_types, paths: model.paths(), tensors: model.tensors });
     }
     let (folder, _) = fetch(location, Download::Outline, observer)?;

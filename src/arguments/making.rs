@@ -9,12 +9,12 @@ use qconv_quantize::{Codec, Effort, SetRule, parse_type};
 use super::companions::CompanionFlags;
 use super::count;
 use super::gpus::PlannedServer;
-use super::sharing::{ExportFormat, Trust};
+use super::sharing::{ExportFormat, OriginFlags, Trust};
 use crate::units::parse_size;
 
 #[derive(Args)]
 pub struct Pull {
-    /// owner/name[@revision], with :QUANT for one GGUF model, or the URL of the model's page
+    /// owner/name[@revision], with :SIZE for one size of a ladder or :QUANT for one GGUF model, or the URL of the model's page
     pub repo: Option<String>,
     #[command(flatten)]
     pub trust: Trust,
@@ -156,6 +156,8 @@ pub struct Export {
     /// Leave out the MTP head, which older readers reject
     #[arg(long)]
     pub no_mtp: bool,
+    #[command(flatten)]
+    pub origin: OriginFlags,
     /// Replace a different file in the way
     #[arg(long)]
     pub force: bool,

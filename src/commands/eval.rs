@@ -13,7 +13,7 @@ use crate::{progress, settings};
 
 pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
     let location = settings::model(arguments.model.as_deref())?;
-    if location.is_gguf() {
+    if qconv_runtime::fetch::is_gguf(&location, common)? {
         return eval_gguf(common, location, arguments);
     }
     let model = OpenedModel::open(location, None, &arguments.companions.read(), common)?;

@@ -15,7 +15,7 @@ use qconv_format::{
 use qconv_hub::Snapshot;
 
 use crate::artifact;
-use crate::fetch::{Download, fetch};
+use crate::fetch::{Download, fetch, is_gguf};
 use crate::location::Location;
 use crate::observer::Observer;
 use crate::prequantized::advise_on_folder;
@@ -34,9 +34,9 @@ pub struct Companions {
 }
 
 impl Companions {
-    fn check(&self, model: &Location) -> Result<()> {
+    fn check(&self, model: &Location, observer: &dyn Observer) -> Result<()> {
         let misplaced = invalid!("--mmproj is for a GGUF model, and `{model}` is none", hint = "leave it out");
-        ensure!(self.projector.is_none() || model.is_gguf(), misplaced);
+        ensure!(self.projector.is_none() || is_gguf(model, observer)?, misplaced);
         Ok(())
     }
 }
@@ -103,7 +103,7 @@ impl OpenedModel {
         companions: &Companions,
         observer: &dyn Observer,
     ) -> Result<Self> {
-        companions.check(&location)?;
+        companions.check(&location, observer)?;
         let (folder, snapshot) = fetch(&location, Download::Everything(key), observer)?;
         if let Location::Repository { commit, .. } = &mut location {
             *commit = snapshot.as_ref().map(|snapshot| snapshot.commit.clone());
@@ -122,7 +122,7 @@ impl OpenedModel {
     }
 
     fn outline(location: Location, companions: &Companions, observer: &dyn Observer) -> Result<Self> {
-        companions.check(&location)?;
+        companions.check(&location, observer)?;
         let (folder, snapshot) = fetch(&location, Download::Outline, observer)?;
         if let Some(files) = gguf::files(&location, snapshot.as_ref()) {
             let opened = Self::of_gguf(location, folder, snapshot, files, companions, observer)?;
