@@ -15,7 +15,7 @@ use crate::publish::online;
 use crate::*;
 
 /// Those with `--force` replace an older output.
-const COMMANDS: [&str; 7] = [
+const COMMANDS: [&str; 10] = [
     "pull test/tiny",
     "convert tiny -o out --force",
     "quantize source -o out --force --type q4_k --calibration-tokens 64 --eval-chunks 1",
@@ -23,6 +23,9 @@ const COMMANDS: [&str; 7] = [
     "export tiny -o ported --format compressed-tensors",
     "publish made --to out --gguf --force",
     "publish made --to test/small --gguf",
+    "publish ladder --to sizes",
+    "publish ladder --to test/small --gguf",
+    "pull test/ladder:6bit",
 ];
 const NOTES: &str = "out/notes.txt";
 const POLL: Duration = Duration::from_millis(1);
@@ -46,7 +49,7 @@ struct Reference {
     changes: usize,
 }
 
-static REFERENCES: LazyLock<[Reference; 7]> = LazyLock::new(|| {
+static REFERENCES: LazyLock<[Reference; COMMANDS.len()]> = LazyLock::new(|| {
     COMMANDS.map(|command| {
         let world = World::new(command);
         let before = world.files();
@@ -83,6 +86,12 @@ impl World {
         hub.add_repo("test/small", [("notes.txt", "Soon.")]);
         match command.split(' ').nth(1).unwrap() {
             "test/tiny" => drop(hub.add_folder("test/tiny", in_tests("fixtures/tiny-dense"))),
+            "ladder" | "test/ladder:6bit" => {
+                fs::create_dir(user.path("ladder")).unwrap();
+                user.copy(&in_tests("fixtures/format-1"), "ladder/4bit");
+                user.copy(&in_tests("fixtures/format-1"), "ladder/6bit");
+                hub.add_folder("test/ladder", user.path("ladder"));
+            }
             "tiny" => user.copy(&in_tests("fixtures/tiny-dense"), "tiny"),
             "source" => drop(user.run("generate tiny --layers 2 -o source")),
             _ => user.copy(&in_tests("fixtures/format-1"), "made"),
@@ -141,7 +150,7 @@ impl World {
         for (name, hash) in before.iter().filter(|(name, hash)| after.get(*name) == Some(hash)) {
             assert!(now.values().any(|found| found == hash), "{event}: {name} is lost");
         }
-        for folder in ["out/", "ported/", "hub/"] {
+        for folder in ["out/", "ported/", "sizes/4bit/", "sizes/6bit/", "hub/"] {
             let inside = |files: &Files| -> Files {
                 files.clone().into_iter().filter(|(name, _)| name.starts_with(folder) && name != NOTES).collect()
             };
