@@ -15,10 +15,19 @@ use std::process::ExitCode;
 
 use clap::Parser;
 use qconv_error::Error;
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::layer::SubscriberExt;
+
+/// Only qconv's own lines. Xet's would bury them, and its failures come back as errors.
+fn start_log() {
+    let lines = tracing_subscriber::fmt().with_writer(std::io::stderr).with_ansi(false).with_target(false);
+    let own = Targets::new().with_target("qconv", LevelFilter::INFO);
+    let _ = tracing::subscriber::set_global_default(lines.log_internal_errors(false).finish().with(own));
+}
 
 fn main() -> ExitCode {
     let arguments = arguments::Arguments::parse();
-    tracing_subscriber::fmt().with_writer(std::io::stderr).with_target(false).log_internal_errors(false).init();
+    start_log();
     match commands::run(arguments) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -50,6 +50,10 @@ pub struct HubConfig {
     pub implicit_token: bool,
     /// The folder that holds `models--OWNER--NAME`.
     pub cache: PathBuf,
+    /// Where Xet remembers the chunks that a hub has. Without it, uploads go through git LFS.
+    pub xet_cache: Option<PathBuf>,
+    /// Whether a proxy is named that plain HTTP may go through.
+    pub has_http_proxy: bool,
     pub offline: bool,
     /// Files fetched or checked at once.
     pub parallel_files: usize,
@@ -62,7 +66,7 @@ pub struct HubConfig {
 }
 
 impl HubConfig {
-    /// Online, without a token, and regardless of the environment.
+    /// Online, without a token or Xet, and regardless of the environment.
     pub fn new(endpoint: impl Into<String>, cache: impl Into<PathBuf>) -> Self {
         Self {
             endpoint: endpoint.into(),
@@ -70,6 +74,8 @@ impl HubConfig {
             token_fault: None,
             implicit_token: true,
             cache: cache.into(),
+            xet_cache: None,
+            has_http_proxy: false,
             offline: false,
             parallel_files: 8,
             idle_timeout: Duration::from_secs(30),
@@ -102,6 +108,10 @@ impl HubConfig {
 
         let mut config = Self::new(text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()), cache);
         config.offline = text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")).is_some_and(is_true);
+        let xet_cache = path("HF_XET_CACHE").or_else(|| in_hf_home("xet"));
+        config.xet_cache = xet_cache.filter(|_| !text("HF_HUB_DISABLE_XET").is_some_and(is_true));
+        config.has_http_proxy =
+            ["HTTP_PROXY", "http_proxy", "ALL_PROXY", "all_proxy"].into_iter().any(|name| value(name).is_some());
         config.implicit_token = !text("HF_HUB_DISABLE_IMPLICIT_TOKEN").is_some_and(is_true);
         if let Some(secret) =
             text("HF_TOKEN").or_else(|| text("HUGGING_FACE_HUB_TOKEN")).filter(|secret| !secret.is_empty())

@@ -78,6 +78,10 @@ impl<'a> Client<'a> {
         self.endpoint.origin().ascii_serialization()
     }
 
+    pub(crate) fn is_plain_http(&self) -> bool {
+        self.endpoint.scheme() == "http"
+    }
+
     pub(crate) fn url<'s>(&self, segments: impl IntoIterator<Item = &'s str>) -> Url {
         let mut url = self.endpoint.clone();
         url.path_segments_mut().expect("an http URL has a path").pop_if_empty().extend(segments);

@@ -29,6 +29,7 @@ mod publish;
 mod publish_gguf;
 mod publish_ladder;
 mod publish_peers;
+mod publish_xet;
 mod recipes;
 #[cfg(target_os = "linux")]
 mod room;

@@ -53,6 +53,7 @@ fn we_send_what_pythons_client_sends() {
         hub.set_part_size(user.path("out/model.gguf").metadata().unwrap().len() - 1);
         user.variables = online(&hub, User::new()).variables;
         if is_ours {
+            user.variables.push(("HF_HUB_DISABLE_XET", "1".into()));
             user.run("publish made --to test/model --gguf --license mit --base-model test/model");
             fs::write(user.path("out/README.md"), &hub.files("test/model", "main").unwrap()["README.md"]).unwrap();
             fs::write(user.path("out/SHA256SUMS"), &hub.files("test/model", "main").unwrap()["SHA256SUMS"]).unwrap();
@@ -103,4 +104,19 @@ fn the_official_tool_and_qconv_accept_each_others_signatures() {
     user.run("verify made --key keys/public.pem");
     user.edit("made/docs/notes.txt", |bytes| bytes[0] ^= 1);
     user.refused("verify made --key keys/public.pem", 1, "`docs/notes.txt` is not the file that was signed");
+}
+
+#[test]
+#[ignore = "needs QCONV_PYTHON"]
+fn the_official_tool_accepts_a_whole_ladder_and_each_size() {
+    let hub = TestHub::start();
+    let user = crate::publish_ladder::with_ladder(&hub);
+    user.run("publish ladder --to test/small --sign keys/private.pem");
+    hub_client(&user, "download test/small fetched");
+    let verify =
+        |folder: &str| format!("verify key {folder} --signature {folder}/model.sig --public_key keys/public.pem");
+    model_signing(&user, &verify("fetched"), 0);
+    model_signing(&user, &verify("fetched/4.5bit"), 0);
+    user.edit("fetched/kld.svg", |bytes| bytes[0] ^= 1);
+    assert!(model_signing(&user, &verify("fetched"), 1).contains("kld.svg"));
 }

@@ -1,4 +1,4 @@
-//! Brings one large file into the hub's storage, by git LFS's `basic` transfer or the hub's `multipart` one.
+//! Brings one large file into the hub's storage, by git LFS's `basic` transfer, the hub's `multipart` one, or Xet.
 
 use std::collections::BTreeMap;
 use std::fs::File;
@@ -10,7 +10,7 @@ use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use qconv_error::{Error, Result, bail, ensure, error};
+use qconv_error::{Error, Result, bail, error};
 use qconv_format::ReleaseFile;
 use reqwest::Url;
 use reqwest::blocking::Body;
@@ -19,6 +19,7 @@ use serde_json::{Value, json};
 
 use super::api::{JSON, PATIENCE};
 use super::open_range;
+use super::xet::Xet;
 use crate::http::{BROKEN_HUB_HINT, Client, header};
 use crate::retry::{Cause, Failure};
 
@@ -70,11 +71,26 @@ impl Action {
     }
 }
 
+/// How the hub wants a file.
+enum Transfer {
+    /// It has it.
+    Needless,
+    Lfs {
+        upload: Action,
+        verify: Option<Action>,
+    },
+    Xet,
+}
+
 pub(super) struct Upload<'a> {
     pub client: &'a Client<'a>,
     pub file: &'a ReleaseFile,
+    /// Whether the branch lacks it.
+    pub is_new: bool,
     /// One that exists.
     pub branch: &'a str,
+    /// Offered to the hub, if it can be used.
+    pub xet: Option<&'a Xet<'a>>,
     /// Set when another file has failed for good.
     pub cancelled: &'a AtomicBool,
 }
@@ -82,7 +98,11 @@ pub(super) struct Upload<'a> {
 impl Upload<'_> {
     pub fn run(&self) -> Result<()> {
         for offers in 1.. {
-            let Some(Actions { upload: Some(upload), verify }) = self.offer()? else { break };
+            let (upload, verify) = match self.offer()? {
+                Transfer::Needless => break,
+                Transfer::Lfs { upload, verify } => (upload, verify),
+                Transfer::Xet => return self.xet.ok_or_else(|| self.malformed())?.upload(self.file, self.cancelled),
+            };
             match self.transfer(&upload) {
                 Ok(()) => return verify.map_or(Ok(()), |verify| self.verify(&verify)),
                 Err(error) if offers < MAX_OFFERS && error.is_status(403) => {
@@ -112,13 +132,13 @@ impl Upload<'_> {
     }
 
     /// Asked for just before the upload, so that the addresses are fresh.
-    fn offer(&self) -> Result<Option<Actions>> {
+    fn offer(&self) -> Result<Transfer> {
         let Self { client, file, .. } = self;
         let repo = client.repo;
         let url = client.url([repo.owner(), &format!("{}.git", repo.name()), "info", "lfs", "objects", "batch"]);
         let request = json!({
             "operation": "upload",
-            "transfers": ["basic", "multipart"],
+            "transfers": Vec::from_iter(["basic", "multipart"].into_iter().chain(self.xet.map(|_| "xet"))),
             "objects": [self.object()],
             "hash_algo": "sha256",
             "ref": {"name": self.branch},
@@ -130,8 +150,14 @@ impl Upload<'_> {
             let said = client.printable(error["message"].as_str().unwrap_or("no reason"));
             bail!("the hub refuses `{}`: {said}", file.name, hint = "check the account's storage, and publish again");
         }
-        ensure!(matches!(answer["transfer"].as_str(), None | Some("basic" | "multipart")), self.malformed());
-        Ok(offer.actions)
+        let actions = offer.actions.and_then(|Actions { upload, verify }| Some((upload?, verify)));
+        Ok(match (answer["transfer"].as_str(), actions) {
+            // The hub's own clients read no actions for Xet, so their absence alone proves nothing.
+            (Some("xet"), actions) if actions.is_some() || self.is_new => Transfer::Xet,
+            (None | Some("basic" | "multipart" | "xet"), None) => Transfer::Needless,
+            (None | Some("basic" | "multipart"), Some((upload, verify))) => Transfer::Lfs { upload, verify },
+            _ => bail!(self.malformed()),
+        })
     }
 
     fn address(&self, href: Option<&str>) -> Result<Url, Error> {

@@ -2,6 +2,7 @@
 
 mod api;
 mod lfs;
+mod xet;
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -15,6 +16,7 @@ use qconv_format::{
 };
 use reqwest::StatusCode;
 
+use self::xet::Xet;
 use crate::credentials::Access;
 use crate::file::is_commit;
 use crate::http::{BROKEN_HUB_HINT, Client};
@@ -139,8 +141,10 @@ impl<'a> Publisher<'a> {
         // A ladder's sizes share some, such as the tokenizer.
         let mut seen = HashSet::new();
         let distinct = Vec::from_iter(in_lfs.iter().filter(|file| seen.insert(&file.sha256)));
+        let xet = Xet::new(client, parent.branch);
         for_each(client.config.parallel_files, &distinct, &|file, cancelled| {
-            lfs::Upload { client, file, branch: parent.branch, cancelled }.run()?;
+            let is_new = changes.missing.contains(&file.name);
+            lfs::Upload { client, file, is_new, branch: parent.branch, xet: xet.as_ref(), cancelled }.run()?;
             client.progress.update(&file.name, Stage::Done, file.bytes, file.bytes);
             Ok(())
         })?;

@@ -3,6 +3,7 @@
 mod repos;
 mod routes;
 mod writes;
+mod xet;
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::Path;
@@ -11,9 +12,12 @@ use std::{fs, net, thread};
 
 use axum::body::Bytes;
 use serde_json::Value;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::{OnceCell, oneshot, watch};
 
 use repos::Repos;
+
+/// The token that the hub gives out for its Xet storage.
+pub const XET_GRANT: &str = "xet_grant";
 
 /// What happens to a request in place of a good answer.
 #[derive(Clone, Debug)]
@@ -110,6 +114,7 @@ struct Shared {
     storage_url: String,
     state: Mutex<State>,
     release: watch::Sender<()>,
+    xet: OnceCell<xet::XetServer>,
 }
 
 impl Shared {
@@ -129,7 +134,13 @@ impl TestHub {
         let listeners = [(); 2].map(|()| net::TcpListener::bind("127.0.0.1:0").expect("a free loopback port"));
         let [url, storage_url] =
             listeners.each_ref().map(|listener| format!("http://{}", listener.local_addr().unwrap()));
-        let shared = Arc::new(Shared { url, storage_url, state: Mutex::default(), release: watch::Sender::new(()) });
+        let shared = Arc::new(Shared {
+            url,
+            storage_url,
+            state: Mutex::default(),
+            release: watch::Sender::new(()),
+            xet: OnceCell::new(),
+        });
         let routers = [false, true].map(|to_storage| routes::router(shared.clone(), to_storage));
         let (stop, stopped) = oneshot::channel();
         let thread = thread::spawn(move || {
@@ -205,6 +216,11 @@ impl TestHub {
     /// Larger uploads are asked for in parts of this size.
     pub fn set_part_size(&self, bytes: u64) {
         self.shared.state().storage.part_size = Some(bytes);
+    }
+
+    /// A client that can use Xet is told to, and gets grants that last for so many seconds.
+    pub fn offer_xet(&self, grant_seconds: u64) {
+        self.shared.state().storage.xet_grant_seconds = Some(grant_seconds);
     }
 
     /// The size and hash of an upload are no longer checked, and listings repeat what the commit said.

@@ -7,11 +7,13 @@ use std::time::Duration;
 use axum::Router;
 use axum::body::{Body, Bytes};
 use axum::extract;
+use axum::http::request::Parts;
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use serde_json::{Value, json};
 
 use crate::repos::Commit;
+use crate::xet::{XetServer, is_for_xet};
 use crate::{Fault, Request, Shared, State, writes};
 
 pub(crate) struct Answer {
@@ -41,11 +43,11 @@ impl Answer {
 
 pub(crate) fn router(shared: Arc<Shared>, to_storage: bool) -> Router {
     Router::new().fallback(move |request: extract::Request| async move {
-        let (request, body) = request.into_parts();
-        let header = |name| request.headers.get(name).and_then(|value| value.to_str().ok());
+        let (head, body) = request.into_parts();
+        let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok());
         let mut request = Request {
-            method: request.method.to_string(),
-            path: request.uri.path_and_query().map(ToString::to_string).unwrap_or_default(),
+            method: head.method.to_string(),
+            path: head.uri.path_and_query().map(ToString::to_string).unwrap_or_default(),
             range_start: header("range")
                 .and_then(|range| range.strip_prefix("bytes=")?.split('-').next()?.parse().ok()),
             range_end: header("range").and_then(|range| range.split_once('-')?.1.parse().ok()),
@@ -63,8 +65,22 @@ pub(crate) fn router(shared: Arc<Shared>, to_storage: bool) -> Router {
             Ok(body) => request.body = body,
             Err(_) => return Response::builder().status(400).body(Body::empty()).expect("no headers"),
         }
+        if to_storage && is_for_xet(&request.path) && write_fault.is_none() {
+            return through_xet(&shared, head, request).await;
+        }
         respond(&shared, request, write_fault)
     })
+}
+
+async fn through_xet(shared: &Shared, head: Parts, request: Request) -> Response {
+    let server = shared.xet.get_or_init(XetServer::start).await;
+    let response = server.forward(head, request.body.clone()).await;
+    // A shard is what registers files.
+    let files = if request.path.ends_with("/shards") { server.files().await } else { Vec::new() };
+    let mut state = shared.state();
+    files.into_iter().for_each(|file| state.storage.add(file));
+    state.requests.push(request);
+    response
 }
 
 fn respond(shared: &Shared, mut request: Request, write_fault: Option<Fault>) -> Response {

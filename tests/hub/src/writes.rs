@@ -1,6 +1,7 @@
 //! The hub's write API and its large file storage. It refuses whatever departs from the protocol.
 
 use std::collections::{BTreeMap, HashMap};
+use std::time::UNIX_EPOCH;
 
 use axum::body::Bytes;
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -9,7 +10,7 @@ use sha2::{Digest, Sha256};
 
 use crate::repos::Blob;
 use crate::routes::Answer;
-use crate::{Access, Fault, Request, Shared, State};
+use crate::{Access, Fault, Request, Shared, State, XET_GRANT};
 
 /// Larger files go into LFS whatever their name. The real hub's limit is 10 MB.
 const MAX_INLINE_BYTES: u64 = 1 << 20;
@@ -20,6 +21,7 @@ pub(crate) struct Storage {
     objects: HashMap<String, Bytes>,
     parts: HashMap<(String, u64), Bytes>,
     pub part_size: Option<u64>,
+    pub xet_grant_seconds: Option<u64>,
     /// The hub takes an upload's size and hash on trust.
     pub credulous: bool,
 }
@@ -35,6 +37,7 @@ fn etag(bytes: &[u8]) -> String {
 pub(crate) fn is_write(request: &Request) -> bool {
     matches!(request.method.as_str(), "POST" | "PUT")
         || ["/whoami-v2", "/auth-check/write"].iter().any(|end| request.path.ends_with(end))
+        || request.path.contains("/xet-write-token/")
 }
 
 pub(crate) fn route(
@@ -80,6 +83,7 @@ pub(crate) fn route(
             let repo = format!("{owner}/{name}");
             match (state.repos.find(&repo, revision), *kind) {
                 (Err(code), _) => Some(Answer::error(404, code)),
+                (_, "xet-write-token") => state.storage.xet_grant(shared),
                 (_, "preupload") => preupload(&body),
                 (_, "commit") => commit(shared, state, &repo, revision, request),
                 _ => None,
@@ -163,6 +167,16 @@ impl Storage {
         })
     }
 
+    /// As the real hub does, it finds a file in Xet's storage by its SHA-256.
+    pub fn add(&mut self, bytes: Bytes) {
+        self.objects.insert(hex::encode(Sha256::digest(&bytes)), bytes);
+    }
+
+    fn xet_grant(&self, shared: &Shared) -> Option<Answer> {
+        let end = UNIX_EPOCH.elapsed().ok()?.as_secs() + self.xet_grant_seconds?;
+        Some(Answer::json(&json!({"casUrl": shared.storage_url, "accessToken": XET_GRANT, "exp": end})))
+    }
+
     fn verify(&self, object: &Value) -> Option<Answer> {
         Some(if self.has(object) { Answer::json(&json!({})) } else { refuse(422, "the size does not match") })
     }
@@ -190,7 +204,11 @@ impl Storage {
             Some(json!({"oid": oid, "size": size, "actions": {"upload": upload, "verify": verify}}))
         };
         let objects: Option<Vec<_>> = body["objects"].as_array()?.iter().map(instruct).collect();
-        let transfer = if self.part_size.is_some() { "multipart" } else { "basic" };
+        let transfer = match self.part_size {
+            _ if self.xet_grant_seconds.is_some() && offered("xet") => "xet",
+            Some(_) => "multipart",
+            None => "basic",
+        };
         Some(Answer::json(&json!({"transfer": transfer, "objects": objects?})))
     }
 
