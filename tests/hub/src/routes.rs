@@ -180,6 +180,12 @@ fn route(shared: &Shared, state: &State, request: &Request) -> Answer {
     let (path, query) = request.path.split_once('?').unwrap_or((&request.path, ""));
     let segments = segments(path);
     let segments: Vec<&str> = segments.iter().map(String::as_str).collect();
+    // A dataset is a repository that was added as `datasets/owner/name`.
+    let (prefix, segments) = match segments.as_slice() {
+        ["api", "datasets", rest @ ..] => ("datasets/", [&["api", "models"], rest].concat()),
+        ["datasets", rest @ ..] => ("datasets/", rest.to_vec()),
+        all => ("", all.to_vec()),
+    };
     let (owner, name, kind, revision, file) = match segments.as_slice() {
         ["api", "models", owner, name] => (owner, name, "revision", "main", String::new()),
         ["api", "models", owner, name, "refs"] => (owner, name, "refs", "main", String::new()),
@@ -187,7 +193,7 @@ fn route(shared: &Shared, state: &State, request: &Request) -> Answer {
         [owner, name, "resolve", revision, file @ ..] => (owner, name, "resolve", *revision, file.join("/")),
         _ => return Answer::new(404, "no such route"),
     };
-    let repo = format!("{owner}/{name}");
+    let repo = format!("{prefix}{owner}/{name}");
     let commit = match state.repos.find(&repo, revision) {
         Ok(commit) => commit,
         Err(code) => return Answer::error(404, code),
@@ -198,8 +204,12 @@ fn route(shared: &Shared, state: &State, request: &Request) -> Answer {
     match kind {
         "revision" => {
             let siblings: Vec<Value> = commit.files.keys().map(|name| json!({"rfilename": name})).collect();
+            let private = state.private.contains(&repo);
+            // Of YAML, this hub reads only front matter that is JSON.
+            let readme = commit.files.get("README.md").and_then(|blob| str::from_utf8(&blob.bytes).ok());
+            let card = readme.and_then(|text| text.split("---").nth(1)?.parse::<Value>().ok());
             Answer::json(
-                &json!({"id": repo, "sha": commit.id, "private": state.private.contains(&repo), "siblings": siblings}),
+                &json!({"id": repo, "sha": commit.id, "private": private, "siblings": siblings, "cardData": card}),
             )
         }
         "refs" => Answer::json(&json!({"branches": [{"name": "main", "targetCommit": commit.id}], "tags": []})),
