@@ -7,6 +7,8 @@
 //! models--OWNER--NAME/.no_exist/COMMIT/PATH      empty: the commit has no such file
 //! .locks/models--OWNER--NAME/HASH.lock           held while the blob is written
 //! ```
+//!
+//! A dataset's folder begins with `datasets`, and also has `.qconv-listings/COMMIT`, which Python ignores.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
@@ -31,7 +33,7 @@ pub(crate) struct RepoCache {
 
 impl RepoCache {
     pub(crate) fn new(root: &Path, repo: &RepoId) -> Self {
-        let name = format!("models--{}--{}", repo.owner(), repo.name());
+        let name = format!("{}--{}--{}", repo.kind(), repo.owner(), repo.name());
         Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
     }
 
@@ -61,6 +63,14 @@ impl RepoCache {
             return Ok(());
         }
         self.replace(&self.folder.join("refs").join(revision), |path| fs::write(path, commit))
+    }
+
+    pub(crate) fn listing(&self, commit: &str) -> PathBuf {
+        self.folder.join(".qconv-listings").join(commit)
+    }
+
+    pub(crate) fn keep_listing(&self, commit: &str, listing: &[u8]) -> Result<()> {
+        self.replace(&self.listing(commit), |path| fs::write(path, listing))
     }
 
     /// Lets Python, when offline, tell a file that the repository lacks from one that was never fetched.

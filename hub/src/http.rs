@@ -89,11 +89,11 @@ impl<'a> Client<'a> {
     }
 
     pub(crate) fn api_url(&self, route: &str, last: &str) -> Url {
-        self.url(["api", "models", self.repo.owner(), self.repo.name(), route, last])
+        self.url(["api", self.repo.kind(), self.repo.owner(), self.repo.name(), route, last])
     }
 
     pub(crate) fn file_url(&self, revision: &str, name: &str) -> Url {
-        self.url([self.repo.owner(), self.repo.name(), "resolve", revision].into_iter().chain(name.split('/')))
+        self.url(self.repo.page().chain(["resolve", revision]).chain(name.split('/')))
     }
 
     /// An address that the hub gave for an upload. A mirror passes on the real hub's, and means itself.
@@ -225,19 +225,20 @@ impl<'a> Client<'a> {
                 _ => {}
             }
         }
-        let page = format!("{}/{}", self.origin(), self.repo.full_name());
+        let page = format!("{}/{}", self.origin(), Vec::from_iter(self.repo.page()).join("/"));
+        let kind = self.repo.kind().trim_end_matches('s');
         match (status.as_u16(), code) {
             (401, _) if self.credentials.token().is_some() => {
                 error!("the access token was not accepted", hint = "set HF_TOKEN to a valid token")
             }
             (401, Some("GatedRepo")) => error!(
-                "the model is gated and no token was given",
+                "the {kind} is gated and no token was given",
                 hint = "accept its terms at {page}, then set HF_TOKEN"
             ),
             (401, _) if self.is_repo_found() => error!("it takes a token, and none was given", hint = "set HF_TOKEN"),
             (401, _) => error!("the repository is private or does not exist, and no token was given")
-                .with_hint("check the spelling; for a private model set HF_TOKEN"),
-            (403, _) => error!("access is denied, as for a gated model whose terms are not accepted")
+                .with_hint(format!("check the spelling; for a private {kind} set HF_TOKEN")),
+            (403, _) => error!("access is denied, as for a gated {kind} whose terms are not accepted")
                 .with_hint(format!("request access at {page}, and set HF_TOKEN to a token that may read it")),
             (404, _) if self.is_repo_found() => {
                 error!("it is listed but not served", hint = "try again later; a mirror may be incomplete")

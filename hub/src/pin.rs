@@ -16,6 +16,8 @@ pub(crate) struct Pin {
     pub name: String,
     /// `None` if the hub does not say.
     pub private: Option<bool>,
+    /// The front matter of the repository's card, if the hub gives it.
+    pub card: serde_json::Value,
     /// The listing or a file has come by name.
     pub relies_on_name: AtomicBool,
 }
@@ -24,19 +26,21 @@ pub(crate) struct Pin {
 struct Revision {
     sha: String,
     private: Option<bool>,
+    #[serde(default, rename = "cardData")]
+    card: serde_json::Value,
 }
 
 impl Pin {
     pub(crate) fn fetch(client: &Client, revision: &str) -> Result<Self, Failure> {
         let name = if is_commit(revision) { &client.repo.branch } else { revision };
-        let Revision { sha: commit, private } = match describe(client, revision) {
+        let Revision { sha: commit, private, card } = match describe(client, revision) {
             Err(failure) if failure.is_status(404) && is_commit(revision) => {
                 describe(client, name).map_err(|second| if second.is_status(404) { failure } else { second })?
             }
             described => described?,
         };
         ensure!(!is_commit(revision) || commit == revision, elsewhere(client, name, revision, &commit));
-        Ok(Self { commit, name: name.to_owned(), private, relies_on_name: AtomicBool::new(false) })
+        Ok(Self { commit, name: name.to_owned(), private, card, relies_on_name: AtomicBool::new(false) })
     }
 
     /// The commit that the name stands for now, if that is another.

@@ -19,6 +19,7 @@ pub struct RepoId {
     /// The branch or tag that was named, even once it is [`pinned`](Self::pinned). `main` if only a commit was.
     pub(crate) branch: String,
     quant: Option<String>,
+    is_dataset: bool,
 }
 
 impl RepoId {
@@ -50,10 +51,24 @@ impl RepoId {
         Self { quant: quant.map(String::from), ..self.clone() }
     }
 
+    pub(crate) fn into_dataset(self) -> Self {
+        Self { is_dataset: true, ..self }
+    }
+
+    /// As the hub's API and the cache name it.
+    pub(crate) fn kind(&self) -> &'static str {
+        if self.is_dataset { "datasets" } else { "models" }
+    }
+
+    /// The path of its page on the hub.
+    pub(crate) fn page(&self) -> impl Iterator<Item = &str> {
+        self.is_dataset.then_some(self.kind()).into_iter().chain([self.owner(), self.name()])
+    }
+
     /// At the commit that its revision once stood for.
     pub fn pinned(&self, commit: &str) -> Result<Self> {
         let pinned: Self = format!("{}@{commit}", self.full_name()).parse()?;
-        Ok(Self { branch: self.branch.clone(), quant: self.quant.clone(), ..pinned })
+        Ok(Self { revision: pinned.revision, ..self.clone() })
     }
 
     /// Like `from_str`, and also takes URLs under `endpoint`.
@@ -130,7 +145,14 @@ impl RepoId {
             return Err("the revision is not the name of a branch, tag or commit");
         }
         let branch = if is_commit(revision) { Self::DEFAULT_REVISION } else { revision }.to_owned();
-        Ok(Self { owner: owner.to_owned(), name: name.to_owned(), revision: revision.to_owned(), branch, quant: None })
+        Ok(Self {
+            owner: owner.to_owned(),
+            name: name.to_owned(),
+            revision: revision.to_owned(),
+            branch,
+            quant: None,
+            is_dataset: false,
+        })
     }
 }
 
@@ -141,7 +163,7 @@ pub(crate) fn label_named<'a>(wanted: &str, labels: impl IntoIterator<Item = &'a
 }
 
 /// What follows the host, if `text` is an address on the hub.
-fn hub_path<'a>(text: &'a str, endpoint: Option<&str>) -> Option<&'a str> {
+pub(crate) fn hub_path<'a>(text: &'a str, endpoint: Option<&str>) -> Option<&'a str> {
     let bare = text.strip_prefix("https://").or_else(|| text.strip_prefix("http://")).unwrap_or(text);
     let under = |text: &'a str, root: &str| text.strip_prefix(root.trim_end_matches('/'))?.strip_prefix('/');
     endpoint.and_then(|endpoint| under(text, endpoint)).or_else(|| HOSTS.iter().find_map(|host| under(bare, host)))

@@ -1,5 +1,6 @@
 //! A pull, from the hub or else from the cache.
 
+mod dataset;
 mod download;
 mod gguf;
 mod job;
@@ -8,6 +9,7 @@ mod offline;
 mod online;
 mod quants;
 
+pub use dataset::DatasetReader;
 pub use gguf::GgufReader;
 pub(crate) use gguf::files_in;
 use job::PullJob;
@@ -65,12 +67,23 @@ pub fn pull_signed(config: &HubConfig, repo: &RepoId, key: &PublicKey, progress:
     run(PullJob { key: Some(key), ..PullJob::new(config, repo, progress) }, Wanted::Folder(&refuse))
 }
 
+/// Brings the first files of a dataset's part into the cache. The snapshot's [`quant`](RepoId::quant) names that part.
+pub fn pull_dataset(
+    config: &HubConfig,
+    repo: &RepoId,
+    reader: DatasetReader,
+    progress: &dyn Progress,
+) -> Result<Snapshot> {
+    run(PullJob::new(config, repo, progress), Wanted::Dataset(reader))
+}
+
 #[derive(Clone, Copy)]
 enum Wanted<'a> {
     /// A checkpoint or an artifact, and the check of its `config.json`.
     Folder(&'a dyn Fn(&[u8]) -> Result<()>),
     /// A ladder's size, or a GGUF model.
     Quant(GgufReader<'a>),
+    Dataset(DatasetReader<'a>),
 }
 
 impl Wanted<'_> {
@@ -81,6 +94,7 @@ impl Wanted<'_> {
                 Some(label) => cached.artifact_files(&format!("{label}/")).is_ok(),
                 None => cached.gguf_files().is_ok(),
             },
+            Self::Dataset(reader) => cached.has_dataset(reader),
         }
     }
 
@@ -91,6 +105,7 @@ impl Wanted<'_> {
                 Some(label) => cached.size(&label),
                 None => cached.gguf(),
             },
+            Self::Dataset(reader) => cached.dataset(reader),
         }
     }
 
@@ -101,6 +116,7 @@ impl Wanted<'_> {
                 Some(label) => online.size(&label),
                 None => online.gguf(reader),
             },
+            Self::Dataset(reader) => online.dataset(reader),
         }
     }
 }
