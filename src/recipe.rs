@@ -45,7 +45,7 @@ pub struct RecipeFile {
     /// "REGEX=TYPE" for the matrices whose GGUF name matches. The last match wins.
     #[schemars(with = "Option<Vec<String>>")]
     set: Option<Vec<Parsed<SetRule>>>,
-    /// Files of plain text or JSON Lines, in place of the built-in text.
+    /// Texts to mix in equal shares: files, datasets as `hf:owner/name`, `built-in` and `generated`.
     calibration: Option<Vec<PathBuf>>,
     /// How many tokens to calibrate on.
     calibration_tokens: Option<NonZeroU32>,

@@ -48,6 +48,10 @@ pub use pipeline::{calibrate, convert};
 pub use progress::{Event, Progress, Stage};
 pub use quantization::{Quantization, quantize};
 pub use recipe::{Effort, Recipe, SetRule, Target};
-pub use text::{TextSource, built_in_calibration_sha256, read_text};
+pub use setup::is_finished;
+pub use text::{
+    Draft, Generated, KeptText, Prompt, TextAmount, TextSource, available_tokens, built_in_calibration_sha256,
+    read_text,
+};
 pub use type_names::parse_type;
 pub use work::WORK_SUFFIX;

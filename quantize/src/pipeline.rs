@@ -17,7 +17,7 @@ use crate::estimate::HostBytes;
 use crate::run::Run;
 use crate::setup::{Setup, check_source, count, existing};
 use crate::work::Work;
-use crate::{Effort, Event, Job, Recipe, Report, Stage, eval, imatrix};
+use crate::{Effort, Event, Job, Recipe, Report, Stage, TextSource, eval, imatrix};
 
 /// Makes an artifact that holds the source's tensors as they are. Of the recipe, only `evaluation_chunks` counts.
 pub fn convert(job: &Job) -> Result<Report> {
@@ -65,14 +65,16 @@ pub fn calibrate(job: &Job) -> Result<Imatrix> {
         }
         _ => setup.warnings.iter().for_each(|warning| warn(job, warning.clone())),
     }
+    setup.require_text()?;
     HostBytes::to_calibrate(job, &setup)?.require(job)?;
     let work = Work::open(&job.destination, &setup.identity(job))?;
     let devices = calibrating_devices(job, &[]);
     let run = start(job, &devices, &setup, &work)?;
 
     let entries = imatrix::all_entries(&run)?;
-    let files = job.recipe.calibration.iter().filter_map(|path| Some(path.file_name()?.to_string_lossy().into_owned()));
-    let mut datasets = if job.recipe.calibration.is_empty() { vec!["built-in".into()] } else { files.collect() };
+    let names = job.recipe.calibration.iter().map(TextSource::name);
+    let mut datasets =
+        if job.recipe.calibration.is_empty() { vec![TextSource::BUILT_IN.into()] } else { names.collect() };
     datasets.push(mark);
     let chunk_size = setup.sequences.first().map_or(1, Vec::len);
     let chunk_count = count(&setup.sequences).div_ceil(chunk_size) as u32;

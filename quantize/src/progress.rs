@@ -3,6 +3,8 @@
 /// The stages of a job, in order. A job skips those it does not need.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, strum::Display)]
 pub enum Stage {
+    #[strum(to_string = "writing calibration text")]
+    Generating,
     #[strum(to_string = "measuring the imatrix")]
     Importance,
     #[strum(to_string = "measuring sensitivity")]

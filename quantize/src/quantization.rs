@@ -15,6 +15,7 @@ use crate::gptq::{Size, Stored};
 use crate::ladder::Ladder;
 use crate::nearest::Nearest;
 use crate::pipeline::{Found, calibrating_devices, clean_up, copy, find, record_fingerprint, start, warn, write};
+use crate::setup::Setup;
 use crate::types::Types;
 use crate::work::Work;
 use crate::{Job, Report, ResourceEstimate, allocation, gptq};
@@ -96,6 +97,7 @@ impl<'a> Quantization<'a> {
             Work::clear_leftovers(&first.destination, &ladder.identity())?;
             return Ok(reports.into_values().collect());
         }
+        setups.iter().try_for_each(Setup::require_text)?;
         self.require_room()?;
         ladder.warnings().into_iter().for_each(|warning| warn(first, warning));
         let passages = first.recipe.evaluation().tokenize(&*first.source)?;

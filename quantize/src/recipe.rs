@@ -10,7 +10,7 @@ use qconv_kernels::{DType, Search};
 use regex::Regex;
 use serde_json::{Value, json};
 
-use crate::{Codec, parse_type};
+use crate::{Codec, TextSource, parse_type};
 
 /// The options that decide an artifact's bytes.
 #[derive(Clone, Debug, Default)]
@@ -20,8 +20,8 @@ pub struct Recipe {
     pub codec: Codec,
     /// Types for single tensors. The last rule that matches a name wins.
     pub set: Vec<SetRule>,
-    /// Plain text or JSON Lines. With none, the built-in text is used.
-    pub calibration: Vec<PathBuf>,
+    /// Each supplies an equal share of the tokens. With none, the built-in text is used.
+    pub calibration: Vec<TextSource>,
     /// The default follows the model's widths and the device.
     pub calibration_tokens: Option<usize>,
     /// One length for every calibration sequence, in place of a mix of short and long ones.
@@ -36,7 +36,7 @@ pub struct Recipe {
 
 impl Recipe {
     /// At 8 bits, calibration gains too little for its time. So `--type q8_0` has none unless an option asks for it.
-    pub(crate) fn rounds_to_nearest(&self) -> bool {
+    pub fn rounds_to_nearest(&self) -> bool {
         let Self { target, set, calibration, calibration_tokens, sequence_length, imatrix, effort, .. } = self;
         let has_text = !calibration.is_empty() || calibration_tokens.or(*sequence_length).is_some();
         *target == Target::Type(DType::Q8_0)

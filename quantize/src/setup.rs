@@ -1,10 +1,10 @@
 //! Everything about a job that is settled before any weight is read.
 
 use qconv_convert::Imatrix;
-use qconv_error::{Error, Result, bail, error, invalid};
+use qconv_error::{Error, Result, bail, ensure, error, invalid};
 use qconv_format::{
     Architecture, Artifact, Calibration, FeedForward, Manifest, Provenance, Section, TensorSource, check_destination,
-    hash_bytes,
+    hash_bytes, verify_artifact,
 };
 use serde::Serialize;
 use serde_json::json;
@@ -13,7 +13,7 @@ use crate::allocation::{Budget, long_probe_tokens, probe_tokens};
 use crate::eval::check_chunks;
 use crate::imatrix::{check_imatrix, stray_entries};
 use crate::text::Corpus;
-use crate::{Effort, Job, Recipe, Target};
+use crate::{Effort, Job, Recipe, Target, TextSource};
 
 /// With fewer tokens, even the importance of columns is unsteady.
 const FEW_TOKENS: usize = 2048;
@@ -44,8 +44,7 @@ impl Setup {
         let architecture = job.source.architecture();
         let budget = checked_budget(&*job.source, recipe)?;
         let imatrix = read_imatrix(recipe, architecture)?;
-        let amount =
-            recipe.calibration_tokens.unwrap_or_else(|| default_tokens(architecture, recipe.effort, job.is_on_gpu()));
+        let amount = recipe.tokens_wanted(architecture, job.is_on_gpu());
         let corpus = Corpus::load(&*job.source, &recipe.calibration, amount)?;
         let mut warnings = [budget.warnings.clone(), corpus.warnings.clone()].concat();
         warnings.extend(imatrix.as_ref().and_then(|(imatrix, _)| stray_entries(imatrix, architecture)));
@@ -68,14 +67,13 @@ impl Setup {
         let long_survey = long_probe_tokens(recipe.effort, tokens).map(|length| corpus.long_sequence(length));
 
         let calibrated = [
-            ("calibration_sha256", json!(corpus.sha256)),
-            ("calibration_bytes", json!(corpus.lengths)),
             ("calibration_tokens", json!(amount)),
             ("sequence_length", json!(recipe.sequence_length)),
             ("imatrix_sha256", json!(imatrix.as_ref().map(|(_, sha256)| sha256))),
         ];
-        let provenance = recipe.record(&job.provenance, &calibrated);
-        let sequences_sha256 = Some(hash_bytes(&serde_json::to_vec(&(&sequences, &survey))?));
+        let provenance = recipe.record(&job.provenance, &[&corpus.recorded[..], &calibrated].concat());
+        let sequences_sha256 = hash_bytes(&serde_json::to_vec(&(&sequences, &survey))?);
+        let sequences_sha256 = (!corpus.is_unwritten).then_some(sequences_sha256);
         let calibration = Calibration { sha256, sequences_sha256, tokens, tokens_per_column, ..Calibration::default() };
         Ok(Self {
             budget,
@@ -87,6 +85,13 @@ impl Setup {
             provenance,
             warnings,
         })
+    }
+
+    /// Fails if the text is only fit for an estimate.
+    pub fn require_text(&self) -> Result<()> {
+        let is_written = self.calibration.sequences_sha256.is_some();
+        ensure!(is_written, "the model has not written its calibration text", hint = "repeat the command");
+        Ok(())
     }
 
     /// What saved work must have been done for. The same text can give other tokens after an upgrade.
@@ -112,6 +117,11 @@ pub(crate) fn checked_budget(source: &dyn TensorSource, recipe: &Recipe) -> Resu
 }
 
 impl Recipe {
+    /// How many calibration tokens a job takes, if the text has them.
+    pub fn tokens_wanted(&self, architecture: &Architecture, is_on_gpu: bool) -> usize {
+        self.calibration_tokens.unwrap_or_else(|| default_tokens(architecture, self.effort, is_on_gpu))
+    }
+
     /// Finds at once, without reading any file, whether the types and the size suit this source.
     pub fn check(&self, source: &dyn TensorSource) -> Result<()> {
         checked_budget(source, self).map(drop)
@@ -188,9 +198,20 @@ fn too_little(recipe: &Recipe, architecture: &Architecture, tokens: usize, wante
         ));
     }
     // The built-in text runs out before the default amount for a large model, which is nothing that the user did.
-    let was_asked_for = recipe.calibration_tokens.is_some() || !recipe.calibration.is_empty();
+    let was_asked_for =
+        recipe.calibration_tokens.is_some() || recipe.calibration.iter().any(|source| *source != TextSource::BuiltIn);
     (was_asked_for && tokens + tokens / 100 < wanted)
         .then(|| format!("the calibration text has only {tokens} of the {wanted} tokens wanted"))
+}
+
+/// Whether the destination holds this calibrated job's artifact, whole. It takes no generated text to tell.
+pub fn is_finished(job: &Job) -> Result<bool> {
+    if !Artifact::is_artifact(&job.destination) {
+        return Ok(false);
+    }
+    let setup = Setup::new(job)?;
+    let found = existing(job, &setup.provenance, Some(&setup.calibration))?;
+    Ok(found.is_some() && verify_artifact(&job.destination, &|_, _| {}).is_ok())
 }
 
 /// The manifest at the destination, if it is this job's. Anything else in the way is an error, unless forced.
@@ -207,7 +228,7 @@ pub(crate) fn existing(
     let inputs = |provenance: &Provenance| Provenance { calibration: None, ..provenance.clone() };
     let has_same_tokens = |found: &Manifest| match found.provenance.calibration.as_ref().zip(calibration) {
         Some((Calibration { sequences_sha256: None, .. }, _)) => !job.force,
-        Some((theirs, ours)) => theirs.sequences_sha256 == ours.sequences_sha256,
+        Some((theirs, ours)) => ours.sequences_sha256.is_none() || theirs.sequences_sha256 == ours.sequences_sha256,
         None => true,
     };
     let cause = match Manifest::read(&job.destination) {

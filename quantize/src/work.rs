@@ -16,6 +16,8 @@ use sha2::{Digest, Sha256};
 
 /// The folder of a job's unfinished work has the name of its destination, and then this.
 pub const WORK_SUFFIX: &str = ".qconv-work";
+/// A folder in the root that has this file holds generated text, which outlasts each of the jobs that share it.
+pub(crate) const TEXT_MARK: &str = "generated text";
 const SEAL_BYTES: u64 = 32;
 
 pub(crate) struct Work {
@@ -91,8 +93,10 @@ impl Work {
     /// Removes this job's work. Gives the root if it still holds that of other jobs.
     pub fn remove(self) -> Result<Option<PathBuf>> {
         self.empty()?;
-        if fs::read_dir(&self.root).is_ok_and(|entries| entries.count() > 1) {
-            return Ok(Some(self.root));
+        let entries = fs::read_dir(&self.root).into_iter().flatten().flatten().map(|entry| entry.path());
+        let others: Vec<PathBuf> = entries.filter(|path| !path.ends_with("lock")).collect();
+        if !others.is_empty() {
+            return Ok(others.iter().any(|folder| !folder.join(TEXT_MARK).exists()).then_some(self.root));
         }
         fs::remove_dir_all(&self.root).map(|()| None).map_err(|error| disk_error(&self.root, error))
     }

@@ -9,6 +9,7 @@
 
 pub mod artifact;
 mod backend;
+mod calibration;
 pub mod destination;
 mod devices;
 pub mod doctor;
@@ -24,8 +25,11 @@ mod shapes;
 mod source;
 pub mod spelling;
 pub mod store;
+mod text;
+mod writer;
 
 pub use backend::compile_kernels;
+pub use calibration::{PreparedText, prepare_text};
 pub use devices::{Hardware, free_host_memory};
 pub use load::{LoadedModel, load, load_weights};
 pub use location::Location;
@@ -34,3 +38,4 @@ pub use options::ModelOptions;
 pub use plan::{Fit, ModelOutline, PlannedModel, fits_of, fitting_bits, outline, plan};
 pub use shapes::Shape;
 pub use source::{Companions, OpenedModel};
+pub use text::{evaluation_text, parse_text};

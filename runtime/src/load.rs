@@ -79,6 +79,17 @@ pub fn load_weights(
     options: &ModelOptions,
     observer: &dyn Observer,
 ) -> Result<(Model, Option<MemoryPlan>)> {
+    let name = source.map_or("random weights".into(), |source| source.location.to_string());
+    load_named(tensors, &name, source, options, observer)
+}
+
+pub(crate) fn load_named(
+    tensors: &dyn TensorSource,
+    name: &str,
+    source: Option<&OpenedModel>,
+    options: &ModelOptions,
+    observer: &dyn Observer,
+) -> Result<(Model, Option<MemoryPlan>)> {
     let architecture = &options.architecture(tensors.architecture());
     let needs =
         ServingNeeds { host_memory: free_host_memory().map(|bytes| bytes as usize), ..options.needs(architecture) };
@@ -89,7 +100,6 @@ pub fn load_weights(
         devices.push(options.hardware.cpu());
     }
     let names: Vec<String> = devices.iter().map(|device| device.name()).collect();
-    let name = source.map_or("random weights".into(), |source| source.location.to_string());
     observer.note(&format_args!("loading {name} on {}", names.join(" + ")));
     let placement = if let Some(plan) = &plan {
         observer.planned(architecture, plan);

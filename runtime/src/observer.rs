@@ -23,3 +23,24 @@ pub trait Observer {
     /// Follows the files of one download. It is dropped when that ends.
     fn download_progress(&self) -> Box<dyn qconv_hub::Progress>;
 }
+
+/// For a look at the devices ahead of the real choice, which says all that there is to say.
+pub(crate) struct Silent;
+
+impl Observer for Silent {
+    fn note(&self, _: &dyn Display) {}
+
+    fn warn(&self, _: &dyn Display) {}
+
+    fn fell_back_to_cpu(&self, _: Error) {}
+
+    fn planned(&self, _: &Architecture, _: &MemoryPlan) {}
+
+    fn byte_progress(&self, _: &'static str) -> Box<dyn Fn(u64, u64) + Sync> {
+        Box::new(|_, _| {})
+    }
+
+    fn download_progress(&self) -> Box<dyn qconv_hub::Progress> {
+        Box::new(qconv_hub::NoProgress)
+    }
+}

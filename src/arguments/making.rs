@@ -35,8 +35,9 @@ pub struct Convert {
 
 #[derive(Args)]
 pub struct CalibrationText {
-    /// Plain text or JSON Lines; may be repeated [default: the built-in text]
-    #[arg(long, value_name = "FILE")]
+    /// A file of text, JSON or Parquet, a dataset as hf:OWNER/NAME[:CONFIG/SPLIT], `built-in`, or `generated` for text
+    /// that the model writes; repeat it to mix equal shares [default: the built-in text]
+    #[arg(long, value_name = "TEXT")]
     pub calibration: Vec<PathBuf>,
     /// How many tokens to calibrate on [default: follows the model's widths]
     #[arg(long, value_name = "N", value_parser = count(1 << 30))]
@@ -111,10 +112,11 @@ pub struct Eval {
     /// What to compare with [default: the model's own source]
     #[arg(long, value_name = "SOURCE")]
     pub base: Option<String>,
-    /// Scored as llama-perplexity does, in chunks of 512 tokens [default: the built-in held-out text]
-    #[arg(long, value_name = "FILE")]
+    /// A file or hf:OWNER/NAME[:CONFIG/SPLIT]. Text is scored as llama-perplexity does, in chunks of 512 tokens, and
+    /// chats on the assistant's tokens [default: the built-in held-out text]
+    #[arg(long, value_name = "TEXT")]
     pub text: Option<PathBuf>,
-    /// Score at most this many chunks [default: all of --text, or 8]
+    /// Score at most this many chunks or chats [default: all of --text, 1024 of Parquet or a dataset, or 8]
     #[arg(long, value_name = "N", value_parser = count(1 << 20))]
     pub chunks: Option<usize>,
 }

@@ -4,7 +4,7 @@ use qconv_convert::WithTextOf;
 use qconv_error::{Result, bail, ensure, invalid};
 use qconv_format::{Manifest, Provenance, Quality, TensorSource, gguf_parts};
 use qconv_quantize::{EvaluationText, GpuBytes, Recipe, evaluate, require_room_to_evaluate};
-use qconv_runtime::{Companions, Location, OpenedModel, free_host_memory};
+use qconv_runtime::{Companions, Location, OpenedModel, evaluation_text, free_host_memory};
 
 use super::{Common, summary};
 use crate::arguments::Eval;
@@ -62,16 +62,12 @@ fn eval_gguf(common: &Common, location: Location, arguments: Eval) -> Result<()>
 }
 
 fn compare(common: &Common, model: &dyn TensorSource, base: &OpenedModel, arguments: &Eval) -> Result<Quality> {
-    let text = EvaluationText {
-        file: arguments.text.clone().map(Into::into),
-        chunks: arguments.chunks,
-        long_context: Some(0),
-    };
-    let device =
-        common.hardware.for_job(GpuBytes::to_evaluate(&[model, &*base.tensors], &text), false, common)?.remove(0);
+    let file = arguments.text.clone().map(|name| evaluation_text(name, arguments.chunks, common)).transpose()?;
+    let text = EvaluationText { file, chunks: arguments.chunks };
+    let device = common.hardware.for_job(GpuBytes::to_evaluate(model, &*base.tensors), false, common)?.remove(0);
     require_room_to_evaluate(&*device, &*base.tensors, free_host_memory())?;
     note(format_args!("comparing with {} on {}", base.location, device.name()));
-    let quality = evaluate(&device, &[model], &*base.tensors, &text, &progress::job())?.remove(0);
+    let quality = evaluate(&device, model, &*base.tensors, &text, &progress::job())?;
     if quality.is_damaged() && arguments.base.is_some() {
         note(format_args!("what follows holds only if {} is the model's source", base.location));
     }

@@ -1,6 +1,7 @@
 //! `qconv convert`, `calibrate`, `quantize` and `generate`.
 
 use std::path::PathBuf;
+use std::slice;
 use std::sync::Arc;
 
 use qconv_convert::synthetic::Synthetic;
@@ -8,9 +9,11 @@ use qconv_error::{Result, bail, invalid};
 use qconv_format::{Free, Provenance, TensorSource, size};
 use qconv_model::{ChatTemplate, Tokenizer};
 use qconv_quantize::{
-    Codec, Effort, GpuBytes, Job, Quantization, Recipe, Report, ResourceEstimate, Target, trellis_advice,
+    Codec, Effort, GpuBytes, Job, Quantization, Recipe, Report, ResourceEstimate, Target, TextSource, trellis_advice,
 };
-use qconv_runtime::{Location, OpenedModel, destination, fitting_bits, free_host_memory, store};
+use qconv_runtime::{
+    Location, OpenedModel, destination, fitting_bits, free_host_memory, parse_text, prepare_text, store,
+};
 use serde_json::json;
 
 use super::{Common, summary};
@@ -44,10 +47,14 @@ pub(super) fn calibrate(common: &Common, Calibrate { source, mut text, output, f
     recipe::announce(RecipeFile::for_source(source.as_deref())?.complete_text(&mut text));
     let path = output.to_string_lossy().into_owned();
     let arguments = Convert { source, output: Some(output), companions: CompanionFlags::default(), force };
-    let (source, mut job) = open_job(common, arguments, false, "imatrix", recipe_for(text))?;
-    job.device = common.hardware.for_job(GpuBytes::to_calibrate(&*job.source, &job.recipe), false, common)?.remove(0);
+    let (source, mut job) =
+        open_job(common, arguments, false, "imatrix", Recipe { effort: Effort::Fast, ..recipe_for(text) })?;
+    let bytes = GpuBytes::to_calibrate(&*job.source, &job.recipe);
+    let text = prepare_text(slice::from_mut(&mut job), &common.hardware, bytes, false, common)?;
+    job.device = common.hardware.for_job(bytes, false, common)?.remove(0);
     note(format_args!("calibrating on {}", job.device.name()));
     let imatrix = qconv_quantize::calibrate(&job)?;
+    text.discard()?;
     settings::remember_source(&source.location);
     let tensors = imatrix.entries.len();
     let tokens =
@@ -86,7 +93,9 @@ pub(super) fn quantize(common: &Common, mut arguments: Quantize) -> Result<()> {
         let options = server.options(&common.hardware);
         job.recipe.target = Target::Bits(fitting_bits(&*job.source, &job.recipe, &options, common)?);
     }
-    let devices = common.hardware.for_job(GpuBytes::to_quantize(&*job.source, &job.recipe)?, dry_run, common)?;
+    let bytes = GpuBytes::to_quantize(&*job.source, &job.recipe)?;
+    let text = prepare_text(slice::from_mut(&mut job), &common.hardware, bytes, dry_run, common)?;
+    let devices = common.hardware.for_job(bytes, dry_run, common)?;
     let names = devices.iter().map(|device| device.name()).collect::<Vec<_>>().join(" + ");
     job.device = devices[0].clone();
     let quantization = Quantization::new(std::slice::from_ref(&job), &devices[1..])?;
@@ -101,10 +110,13 @@ pub(super) fn quantize(common: &Common, mut arguments: Quantize) -> Result<()> {
     if !estimate.already_there {
         note(format_args!("quantizing to {} on {names}, which takes about {time}", size(estimate.language_bytes)));
     }
-    finish(common, &source, &job, quantization.run()?.remove(0))
+    let report = quantization.run()?;
+    text.discard()?;
+    finish(common, &source, &job, report)
 }
 
 fn recipe_for(CalibrationText { calibration, calibration_tokens, calibration_length }: CalibrationText) -> Recipe {
+    let calibration = calibration.into_iter().map(parse_text).collect();
     Recipe { calibration, calibration_tokens, sequence_length: calibration_length, ..Recipe::default() }
 }
 
@@ -156,7 +168,7 @@ fn job_from(
     let name = format!("{}-{label}", source.name().replace(['/', ':'], "--"));
     let destination = arguments.output.map_or_else(|| store::models_folder().map(|models| models.join(name)), Ok)?;
     let mut inputs = source.paths();
-    inputs.extend(recipe.calibration.iter().chain(&recipe.imatrix).cloned());
+    inputs.extend(recipe.calibration.iter().flat_map(TextSource::paths).chain(&recipe.imatrix).cloned());
     destination::check(&destination, &inputs, Some(arguments.force))?;
     let provenance = source.provenance(Some(&destination), common)?;
     Ok(Job { provenance, recipe, ..cpu_job(common, tensors, destination, arguments.force) })

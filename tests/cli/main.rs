@@ -3,7 +3,9 @@
 mod as_typed;
 mod bad_input;
 mod bench;
+mod calibration;
 mod crashes;
+mod datasets;
 mod defaults;
 mod disk;
 mod doctor;

@@ -12,7 +12,7 @@ use super::records::Document;
 const TEMPLATE_TIME: i64 = 1_767_225_600;
 
 /// No tokenizer averages more bytes per token, so this much of a large file per token wanted is enough.
-const BYTES_PER_TOKEN: usize = 16;
+pub(super) const BYTES_PER_TOKEN: usize = 16;
 
 pub(super) struct Encoder {
     pub tokenizer: Tokenizer,

@@ -1,17 +1,51 @@
-//! Reads text as people save it: plain or JSON records, with any line ends.
+//! Reads text as people save it: plain or JSON records, with any line ends, or Parquet.
 
 use std::ops::Range;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use qconv_error::{Error, Result, bail, ensure, error};
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
+use super::encoder::BYTES_PER_TOKEN;
+use super::parquet;
 use super::records::{self, Document};
 
 /// Plain text is cut into documents of about this many bytes, so that a part of a large file can be tokenized.
 const DOCUMENT_BYTES: usize = 8192;
 const BYTE_ORDER_MARK: char = '\u{feff}';
+
+/// So that a small amount is still chosen from many records.
+const SMALLEST_SAMPLE: usize = 1 << 20;
+
+/// How much to read of what is not read whole: a Parquet file's rows, and a dataset's files.
+#[derive(Clone, Copy, Debug)]
+pub struct Amount {
+    pub(super) bytes: usize,
+    pub(super) records: usize,
+    /// From all over a file, and not from its start.
+    pub(super) is_spread: bool,
+}
+
+impl Amount {
+    pub fn to_calibrate(tokens: usize) -> Self {
+        Self { bytes: tokens.saturating_mul(BYTES_PER_TOKEN).max(SMALLEST_SAMPLE), records: 0, is_spread: true }
+    }
+
+    /// From the start, with at least so many records.
+    pub(super) fn at_start(tokens: usize, records: usize) -> Self {
+        Self { records, is_spread: false, ..Self::to_calibrate(tokens) }
+    }
+
+    /// Whether these first files of a dataset hold it.
+    pub fn is_in(self, paths: &[PathBuf]) -> Result<bool> {
+        TextFile::read_parts("", paths, self).map(|file| self.is_met(&file.text, file.count()))
+    }
+
+    pub(super) fn is_met(self, text: &str, records: usize) -> bool {
+        text.len() >= self.bytes && records >= self.records
+    }
+}
 
 /// One file's documents. They are made as they are asked for, so a large file is in memory only once.
 pub(crate) struct TextFile {
@@ -24,8 +58,33 @@ pub(crate) struct TextFile {
 }
 
 impl TextFile {
-    pub fn read(path: &Path) -> Result<Self> {
-        Self::parse(path.display().to_string(), read_text(path)?)
+    pub fn read(path: &Path, amount: Amount) -> Result<Self> {
+        let text = if parquet::is_parquet(path) { parquet::read(path, amount)? } else { read_text(path)? };
+        Self::parse(path.display().to_string(), text)
+    }
+
+    /// As many of a dataset's files as hold the amount, as one. They are all of one kind.
+    pub fn read_parts(name: &str, paths: &[PathBuf], amount: Amount) -> Result<Self> {
+        let Some((first, others)) = paths.split_first() else { bail!("`{name}` has not been fetched") };
+        let mut all = Self { name: name.into(), ..Self::read(first, amount)? };
+        for path in others {
+            if amount.is_met(&all.text, all.count()) {
+                break;
+            }
+            let bytes = amount.bytes.saturating_sub(all.text.len());
+            let part =
+                Self::read(path, Amount { bytes, records: amount.records.saturating_sub(all.count()), ..amount })?;
+            ensure!(
+                part.has_records == all.has_records,
+                "`{}` is not of the kind of the dataset's first file",
+                part.name,
+                hint = "name one file, as in `hf:owner/name:FILE`"
+            );
+            let offset = all.text.len();
+            all.places.extend(part.places.iter().map(|place| offset + place.start..offset + place.end));
+            all.text += &part.text;
+        }
+        Ok(all)
     }
 
     pub fn parse(name: String, text: String) -> Result<Self> {
@@ -178,7 +237,7 @@ mod tests {
     fn read(name: &str, bytes: &[u8]) -> Result<Vec<Document>> {
         let folder = tempfile::tempdir()?;
         std::fs::write(folder.path().join(name), bytes)?;
-        let file = TextFile::read(&folder.path().join(name))?;
+        let file = TextFile::read(&folder.path().join(name), Amount::to_calibrate(0))?;
         Ok((0..file.count()).map(|index| file.document(index)).collect())
     }
 

@@ -1,5 +1,7 @@
 //! Chooses token sequences from several texts.
 
+use std::ops::Range;
+
 /// Tokens in an ordinary calibration sequence.
 pub(super) const SHORT: usize = 512;
 /// Recurrent state and distant keys behave differently late in a sequence, so one in every [`LONG_EVERY`] tokens is
@@ -15,12 +17,24 @@ pub(crate) fn longest_sequence(amount: usize) -> usize {
 /// Up to `amount` tokens in pieces of `length`. The texts take turns until they run out, and each one's pieces are
 /// spread over the whole of it. So is the first half of them, which is all that sensitivity is probed on.
 pub(super) fn pieces(texts: &[Vec<u32>], amount: usize, length: usize) -> Vec<Vec<u32>> {
+    shared_pieces(texts, std::slice::from_ref(&(0..texts.len())), amount, length)
+}
+
+/// Like [`pieces`], but `sources` take turns, and the texts of each take its turns in turn.
+pub(super) fn shared_pieces(
+    texts: &[Vec<u32>],
+    sources: &[Range<usize>],
+    amount: usize,
+    length: usize,
+) -> Vec<Vec<u32>> {
     let mut shares = vec![0; texts.len()];
     let mut turns = Vec::new();
     let mut left = amount.min(texts.iter().map(Vec::len).sum());
+    let mut orders: Vec<_> = sources.iter().map(|source| (source.len(), source.clone().cycle())).collect();
     while left > 0 {
-        for (index, text) in texts.iter().enumerate() {
-            let tokens = length.min(text.len() - shares[index]).min(left);
+        for (count, order) in &mut orders {
+            let Some(index) = order.take(*count).find(|&index| shares[index] < texts[index].len()) else { continue };
+            let tokens = length.min(texts[index].len() - shares[index]).min(left);
             if tokens > 0 {
                 turns.push((index, shares[index], tokens));
                 shares[index] += tokens;
@@ -48,10 +62,19 @@ fn evens_first(turn: usize, count: usize) -> usize {
 }
 
 /// Cuts the long sequences of `amount` tokens off the ends of the texts, each from the one that is then the longest.
-pub(super) fn take_long(texts: &mut [Vec<u32>], amount: usize, context: usize) -> Vec<Vec<u32>> {
+/// Any `sources` take turns at that, as long as they have a text that is long enough.
+pub(super) fn take_long(
+    texts: &mut [Vec<u32>],
+    sources: &[Range<usize>],
+    amount: usize,
+    context: usize,
+) -> Vec<Vec<u32>> {
     let count = amount.min(texts.iter().map(Vec::len).sum()) / LONG_EVERY;
-    let take = |_| {
-        let text = texts.iter_mut().max_by_key(|text| text.len())?;
+    let take = |turn: usize| {
+        let source = turn.checked_rem(sources.len()).map(|index| sources[index].clone());
+        let source = source.filter(|source| texts[source.clone()].iter().any(|text| text.len() >= LONG.min(context)));
+        let among = source.unwrap_or(0..texts.len());
+        let text = texts[among].iter_mut().max_by_key(|text| text.len())?;
         Some(text.split_off(text.len().saturating_sub(LONG.min(context))))
     };
     (0..count).filter_map(take).collect()
@@ -99,7 +122,7 @@ mod tests {
     fn long_sequences_are_unbroken_and_need_enough_tokens_and_context() {
         let lengths = |amount, context| {
             let mut texts = texts(&[20_000, 19_000]);
-            let long = take_long(&mut texts, amount, context);
+            let long = take_long(&mut texts, &[], amount, context);
             assert!(long.iter().all(|tokens| tokens.windows(2).all(|pair| pair[0] + 1 == pair[1])));
             assert_eq!(texts.concat().len() + long.concat().len(), 39_000);
             long.iter().map(Vec::len).collect::<Vec<_>>()

@@ -11,6 +11,7 @@ const QUESTIONS: [&str; 3] = ["instruction", "prompt", "question"];
 /// What the question is about.
 const INPUTS: [&str; 2] = ["input", "context"];
 const ANSWERS: [&str; 4] = ["output", "completion", "response", "answer"];
+const OTHER_FIELDS: [&str; 5] = ["text", "system", "system_prompt", "tools", "history"];
 const INSTEAD_OF_CONTENT: [&str; 5] = ["tool_calls", "reasoning_content", "reasoning", "thinking", "refusal"];
 
 #[derive(Clone, Debug, PartialEq)]
@@ -31,6 +32,11 @@ pub(super) fn is_message(value: &Value) -> bool {
     has("role") && has("content") || has("from") && has("value")
 }
 
+/// Whether a field of this name can be part of a record's text.
+pub(super) fn is_field(name: &str) -> bool {
+    [&CHATS[..], &QUESTIONS, &INPUTS, &ANSWERS, &OTHER_FIELDS].iter().any(|names| names.contains(&name))
+}
+
 pub(super) fn document(record: Value) -> Result<Document> {
     let mut fields = match record {
         Value::Object(fields) => fields,
@@ -38,7 +44,7 @@ pub(super) fn document(record: Value) -> Result<Document> {
         Value::String(_) => Fields::from_iter([("text".into(), record)]),
         _ => bail!("`{record}` is not a record"),
     };
-    let names = quoted(&fields);
+    let names = quoted(fields.keys().map(String::as_str));
     // A table's export has every column in every record.
     fields.retain(|_, value| !value.is_null());
     let turns = match (take(&mut fields, &CHATS).map(list), fields.remove("text")) {
@@ -57,8 +63,8 @@ pub(super) fn document(record: Value) -> Result<Document> {
     Ok(Document::Chat { messages, tools: tools.into_iter().map(as_function).collect() })
 }
 
-fn quoted(fields: &Fields) -> String {
-    let names: Vec<String> = fields.keys().take(8).map(|name| format!("`{}`", name.escape_debug())).collect();
+pub(super) fn quoted<'a>(names: impl Iterator<Item = &'a str>) -> String {
+    let names: Vec<String> = names.take(8).map(|name| format!("`{}`", name.escape_debug())).collect();
     if names.is_empty() { "no fields".into() } else { names.join(", ") }
 }
 

@@ -4,7 +4,8 @@ use qconv_error::{Result, ensure};
 use qconv_format::TensorSource;
 
 use super::encoder::Encoder;
-use super::files::TextFile;
+use super::files::{Amount, TextFile};
+use super::parquet::is_parquet;
 use super::records::Document;
 use super::replies::{LONGEST_CHAT, Replies};
 use super::{HELD_OUT, TextSource, mix};
@@ -14,8 +15,18 @@ const CHUNK: usize = 512;
 /// The held-out text is scored after a shorter lead-in, which gives as many scored tokens for about half the work.
 const HELD_OUT_LEAD: usize = 32;
 const HELD_OUT_CHUNKS: usize = 8;
+/// A Parquet file or a dataset may be far too large to score whole.
+const CHUNKS_OF_A_TABLE: usize = 1024;
 /// The first half of a sequence then leaves one token to score.
 const SHORTEST: usize = 4;
+
+impl Amount {
+    /// For so many chunks or chats. One chunk more, since the last word of a part may be cut.
+    pub fn to_evaluate(chunks: Option<usize>) -> Self {
+        let chunks = chunks.unwrap_or(CHUNKS_OF_A_TABLE);
+        Self::at_start(chunks.saturating_add(1).saturating_mul(CHUNK), chunks)
+    }
+}
 
 #[derive(Default)]
 pub(crate) struct ScoredText {
@@ -31,7 +42,7 @@ impl ScoredText {
     /// Chunks spread over the built-in text that calibration never sees.
     pub fn held_out(source: &dyn TensorSource, chunks: Option<usize>) -> Result<Self> {
         let encoder = Encoder::new(source)?;
-        let file = read(&TextSource::BuiltIn)?;
+        let file = held_out_file()?;
         let (tokens, _) = encoder.encode(&file, 0..file.count())?;
         let length = (HELD_OUT_LEAD + CHUNK / 2).min(context(source));
         let count = chunks.unwrap_or(HELD_OUT_CHUNKS).min(tokens.len() / length);
@@ -45,7 +56,9 @@ impl ScoredText {
             return Self::held_out(source, chunks);
         }
         let encoder = Encoder::new(source)?;
-        let file = read(text)?;
+        let file = text.read(Amount::to_evaluate(chunks))?;
+        let is_read_whole = matches!(text, TextSource::File(path) if !is_parquet(path));
+        let chunks = chunks.or((!is_read_whole).then_some(CHUNKS_OF_A_TABLE));
         let name = &file.name;
         let chats = (0..file.count()).filter(|&index| matches!(file.document(index), Document::Chat { .. })).count();
         let warning = match (chats, &encoder.template) {
@@ -67,8 +80,10 @@ impl ScoredText {
     pub fn long(source: &dyn TensorSource, text: Option<&TextSource>, most: usize) -> Result<Self> {
         let encoder = Encoder::new(source)?;
         let most = most.clamp(SHORTEST, context(source));
-        let file = read(text.unwrap_or(&TextSource::BuiltIn))?;
-        let mut tokens = first_tokens(&encoder, &file, most.saturating_add(CHUNK), SHORTEST)?;
+        let text = text.filter(|&text| *text != TextSource::BuiltIn);
+        let wanted = most.saturating_add(CHUNK);
+        let file = text.map_or_else(held_out_file, |text| text.read(Amount::at_start(wanted, 0)))?;
+        let mut tokens = first_tokens(&encoder, &file, wanted, SHORTEST)?;
         tokens.truncate(most);
         let first = tokens.len() / 2;
         Ok(Self::from_position(vec![tokens], first))
@@ -117,11 +132,8 @@ fn context(source: &dyn TensorSource) -> usize {
     source.architecture().context_length.max(SHORTEST)
 }
 
-fn read(text: &TextSource) -> Result<TextFile> {
-    match text {
-        TextSource::BuiltIn => TextFile::parse("evaluation.jsonl".into(), HELD_OUT.into()),
-        TextSource::File(path) => TextFile::read(path),
-    }
+fn held_out_file() -> Result<TextFile> {
+    TextFile::parse("evaluation.jsonl".into(), HELD_OUT.into())
 }
 
 /// At least `amount` if the file has them, after any start token. Fewer than `least` are an error.

@@ -41,8 +41,8 @@ fn one_repeated_token_gives_finite_blocks_and_the_unseen_experts_are_reported() 
         random(Architecture { layers: vec![LayerKind::Attention], delta_net: None, feed_forward, ..tiny_moe() });
     for effort in [Effort::Fast, Effort::Normal] {
         let mut trial = Trial::new(source.clone(), Target::Type(DType::Iq4Nl), effort);
-        trial.job.recipe.calibration = vec![trial.folder.path().join("text.txt")];
-        std::fs::write(&trial.job.recipe.calibration[0], "a".repeat(300)).unwrap();
+        trial.job.recipe.calibration = vec![trial.folder.path().join("text.txt").into()];
+        std::fs::write(&trial.job.recipe.calibration[0].paths()[0], "a".repeat(300)).unwrap();
         let calibration = assert_finite(&trial).provenance.calibration.unwrap();
         assert_eq!(calibration.pooled_experts, 2 * 14);
         assert!(calibration.uncalibrated.contains(&"blk.0.ffn_down_exps.weight (14 of 16 experts)".into()));
@@ -81,7 +81,7 @@ fn texts_of_a_token_or_two_are_enough_to_go_on() {
     let mut trial = Trial::new(random(tiny(Family::Llama)), Target::Default, Effort::Normal);
     for (name, text) in [("one", "a"), ("two", "ab"), ("more", "one two three")] {
         std::fs::write(trial.folder.path().join(name), text).unwrap();
-        trial.job.recipe.calibration.push(trial.folder.path().join(name));
+        trial.job.recipe.calibration.push(trial.folder.path().join(name).into());
     }
     trial.job.recipe.calibration_tokens = Some(2);
     assert_eq!(assert_finite(&trial).provenance.calibration.unwrap().tokens, 2);
