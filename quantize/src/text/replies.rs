@@ -26,7 +26,9 @@ pub(super) struct Replies {
 impl Replies {
     /// Fails if there is nothing to score in the first `longest` tokens.
     pub fn find(encoder: &Encoder, mut messages: Vec<Value>, tools: Vec<Value>, longest: usize) -> Result<Self, Error> {
-        messages.iter_mut().for_each(name_reasoning);
+        let has_field = encoder.template.as_ref().is_some_and(|template| template.mentions("reasoning_content"));
+        let is_reply = |message: &&mut Value| has_field && message["role"] == "assistant";
+        messages.iter_mut().filter(is_reply).for_each(move_reasoning);
         let mut replies = Self::default();
         // What the assistant says before any question is part of the setting.
         let question = messages.iter().position(|message| message["role"] == "user").unwrap_or(messages.len());
@@ -59,24 +61,29 @@ impl Replies {
     }
 }
 
-/// Templates read reasoning under one of its names.
-fn name_reasoning(message: &mut Value) {
-    let text = ["reasoning_content", "reasoning", "thinking"].iter().find_map(|key| message[key].as_str());
-    if let Some(text) = text.map(Value::from) {
-        message["reasoning_content"] = text;
-    }
+/// A message's reasoning, and its content if that began with the reasoning.
+fn reasoning(message: &Value) -> Option<(&str, Option<&str>)> {
+    let named = ["reasoning_content", "reasoning", "thinking"].iter().find_map(|key| message[key].as_str());
+    named.map(|text| (text, None)).or_else(|| {
+        let (text, answer) = message["content"].as_str()?.split_once("</think>")?;
+        Some((text.trim().trim_start_matches("<think>").trim_start(), Some(answer.trim_start())))
+    })
 }
 
-fn has_reasoning(message: &Value) -> bool {
-    let inline = || Some(message["content"].as_str()?.split_once("</think>")?.0.replace("<think>", ""));
-    message["reasoning_content"].as_str().map(String::from).or_else(inline).is_some_and(|text| !text.trim().is_empty())
+/// Puts it into the field that the template reads.
+fn move_reasoning(message: &mut Value) {
+    let Some((text, answer)) = reasoning(message) else { return };
+    let (text, answer) = (Value::from(text), answer.map(Value::from));
+    message["reasoning_content"] = text;
+    answer.into_iter().for_each(|answer| message["content"] = answer);
 }
 
 /// The tokens of a chat up to the one that ends its last message, and where in them the model's own begin.
 fn up_to_reply(encoder: &Encoder, messages: &[Value], tools: &[Value]) -> Result<(Vec<u32>, usize), Error> {
     let template = encoder.template.as_ref().ok_or_else(|| error!("the model has no chat template"))?;
     let last = messages.len() - 1;
-    let options = Map::from_iter([("enable_thinking".into(), has_reasoning(&messages[last]).into())]);
+    let reasons = reasoning(&messages[last]).is_some_and(|(text, _)| !text.trim().is_empty());
+    let options = Map::from_iter([("enable_thinking".into(), reasons.into())]);
     let encode = |messages: &[Value], add_generation_prompt| {
         let options = options.clone();
         let chat = Conversation { messages: messages.into(), tools: tools.into(), add_generation_prompt, options };
