@@ -60,6 +60,8 @@ pub struct RecipeFile {
     eval_chunks: Option<NonZeroU32>,
     /// The model to take the MTP head from.
     mtp_from: Option<String>,
+    /// The model to take the vision tower from.
+    vision_from: Option<String>,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -179,6 +181,7 @@ impl RecipeFile {
             fill("imatrix", &mut arguments.imatrix, self.imatrix.map(expand_home)),
             fill("eval_chunks", &mut arguments.eval_chunks, count(self.eval_chunks)),
             fill("mtp_from", &mut arguments.artifact.companions.mtp_from, self.mtp_from),
+            fill("vision_from", &mut arguments.artifact.companions.vision_from, self.vision_from),
             fill("output", &mut arguments.artifact.output, self.output.map(expand_home)),
         ]);
         announce(taken);

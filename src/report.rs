@@ -255,13 +255,7 @@ mod tests {
             shards: Vec::new(),
             files: Vec::new(),
             tensors: tiny_moe().tensors().into_iter().map(entry).collect(),
-            fingerprint: Fingerprint {
-                tokens: vec![],
-                layers: vec![],
-                logits: vec![],
-                mtp_layer: None,
-                mtp_logits: vec![],
-            },
+            fingerprint: Fingerprint::default(),
         }
     }
 

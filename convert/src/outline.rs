@@ -5,11 +5,13 @@ use std::collections::HashMap;
 use std::io::ErrorKind;
 use std::ops::Range;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use qconv_error::{Context, Result, bail};
 use qconv_format::{Architecture, Artifact, MODEL_FILES, Manifest, TensorSource, TensorSpec, cannot_read};
 use qconv_kernels::DType;
 
+use crate::Adapter;
 use crate::config::{parse_config, without_bom};
 
 /// Takes a checkpoint's config at its word about the MTP head and the vision tower, and its weights to be `bf16`.
@@ -18,6 +20,7 @@ pub struct Outline {
     architecture: Architecture,
     /// By name, for an artifact.
     types: HashMap<String, DType>,
+    adapter: Option<Arc<Adapter>>,
 }
 
 impl Outline {
@@ -26,7 +29,7 @@ impl Outline {
         let path = folder.join("config.json");
         let config = std::fs::read(&path).map_err(cannot_read(&path, "give a folder that holds a config.json"))?;
         let architecture = parse_config(&config).with_context(|| format!("cannot use {}", path.display()))?;
-        Ok(Self { architecture, folder, types: HashMap::new() })
+        Ok(Self { architecture, folder, types: HashMap::new(), adapter: None })
     }
 
     /// Reads an artifact's manifest, or else does as [`open`](Self::open).
@@ -37,7 +40,25 @@ impl Outline {
         }
         let Manifest { architecture, tensors, .. } = Manifest::read(&folder)?;
         let types = tensors.into_iter().map(|tensor| (tensor.name, tensor.dtype)).collect();
-        Ok(Self { folder, architecture, types })
+        Ok(Self { folder, architecture, types, adapter: None })
+    }
+
+    /// As it would be with the adapter merged. Fails if that is for another base.
+    pub fn with(mut self, adapter: Option<Arc<Adapter>>) -> Result<Self> {
+        if let Some(adapter) = &adapter {
+            self.architecture = adapter.edits(&self.architecture)?.architecture;
+        }
+        Ok(Self { adapter, ..self })
+    }
+
+    fn own_file(&self, name: &str) -> Result<Option<Vec<u8>>> {
+        match MODEL_FILES.contains(&name).then(|| std::fs::read(self.folder.join(name))) {
+            Some(Ok(bytes)) => Ok(Some(without_bom(&bytes).to_vec())),
+            Some(Err(error)) if error.kind() != ErrorKind::NotFound => {
+                bail!("cannot read `{name}`: {error}", hint = "check its permissions")
+            }
+            _ => Ok(None),
+        }
     }
 }
 
@@ -56,12 +77,9 @@ impl TensorSource for Outline {
     }
 
     fn file(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        match MODEL_FILES.contains(&name).then(|| std::fs::read(self.folder.join(name))) {
-            Some(Ok(bytes)) => Ok(Some(without_bom(&bytes).to_vec())),
-            Some(Err(error)) if error.kind() != ErrorKind::NotFound => {
-                bail!("cannot read `{name}`: {error}", hint = "check its permissions")
-            }
-            _ => Ok(None),
+        match &self.adapter {
+            Some(adapter) => adapter.file(name, &self.architecture, |name| self.own_file(name)),
+            None => self.own_file(name),
         }
     }
 }

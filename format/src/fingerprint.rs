@@ -13,6 +13,10 @@ pub struct Fingerprint {
     pub mtp_layer: Option<LayerSummary>,
     /// The MTP head's best logits after the same tokens; empty without a head.
     pub mtp_logits: Vec<TopLogits>,
+    /// For a fixed image: the vision tower's patch embedding, what each block adds to it, and the tower's output.
+    /// Absent without a tower, and from older artifacts.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub vision: Vec<LayerSummary>,
 }
 
 /// The residual stream after one layer.

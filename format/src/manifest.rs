@@ -14,6 +14,10 @@ pub const FORMAT_VERSION: u32 = 1;
 
 /// The entry of a recipe that says where a borrowed MTP head came from.
 pub const MTP_FROM: &str = "mtp_from";
+/// The same for a borrowed vision tower.
+pub const VISION_FROM: &str = "vision_from";
+/// The entry of a recipe that says which adapter was merged into the source.
+pub const ADAPTER: &str = "adapter";
 /// The entry of a recipe that names the GGUF `file` which was the source, and the `type` of most of its weights.
 pub const SOURCE_GGUF: &str = "source_gguf";
 
@@ -130,6 +134,12 @@ impl Provenance {
     /// Whether `quantize` made the artifact. Only that records an effort.
     pub fn is_quantized(&self) -> bool {
         self.recipe.contains_key("effort")
+    }
+
+    /// The repository and the commit of the adapter that was merged, unless there was none or it was a local folder.
+    pub fn adapter_repository(&self) -> Option<(&str, &str)> {
+        let adapter = self.recipe.get(ADAPTER)?;
+        adapter["repository"].as_str().zip(adapter["commit"].as_str())
     }
 
     /// The name of the GGUF file that was the source, and its main type.

@@ -22,6 +22,14 @@ pub const MODEL_FILES: [&str; 10] = [
     "NOTICE",
 ];
 
+/// Those of the [`MODEL_FILES`] that say how images are prepared for the vision tower.
+pub const PROCESSOR_FILES: [&str; 3] =
+    ["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"];
+
+/// The two files of a PEFT adapter.
+pub const ADAPTER_CONFIG: &str = "adapter_config.json";
+pub const ADAPTER_WEIGHTS: &str = "adapter_model.safetensors";
+
 /// What a checkpoint without a `LICENSE` may call that file.
 pub const OTHER_LICENCE_FILES: [&str; 3] = ["LICENSE.txt", "LICENSE.md", "LICENCE"];
 

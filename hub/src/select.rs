@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use qconv_error::{Result, bail, ensure, error};
-use qconv_format::{CHECKSUMS_FILE, MANIFEST_FILE, SIGNATURE_FILE};
+use qconv_format::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKSUMS_FILE, MANIFEST_FILE, SIGNATURE_FILE};
 use serde::Deserialize;
 
 use crate::RepoId;
@@ -50,6 +50,26 @@ pub(crate) fn shards(index: &[u8], is_wanted: impl Fn(&str) -> bool) -> Result<B
         ensure!(shard.ends_with(".safetensors"), broken("a safetensors file"));
     }
     Ok(shards)
+}
+
+/// Whether a repository holds a PEFT adapter, and no whole model beside it.
+pub(crate) fn is_only_an_adapter(exists: impl Fn(&str) -> bool) -> bool {
+    exists(ADAPTER_CONFIG) && ![INDEX, SINGLE_WEIGHTS, MANIFEST_FILE].into_iter().any(exists)
+}
+
+/// Refuses a repository that holds no adapter which can be read.
+pub(crate) fn ensure_adapter(repo: &RepoId, exists: impl Fn(&str) -> bool) -> Result<()> {
+    ensure!(
+        exists(ADAPTER_CONFIG),
+        "`{repo}` is not a PEFT adapter: it has no `{ADAPTER_CONFIG}`",
+        hint = "if the adapter is in a folder of the repository, download that folder and give its path"
+    );
+    ensure!(
+        exists(ADAPTER_WEIGHTS),
+        "`{repo}` has no `{ADAPTER_WEIGHTS}`, and qconv does not read pickled PyTorch files",
+        hint = "load the adapter with PEFT and save it again, which writes that file"
+    );
+    Ok(())
 }
 
 /// Refuses a repository that holds no checkpoint, saying what it holds instead.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use qconv_format::{FileStart, GgufFiles, MANIFEST_FILE, ladder_labels};
+use qconv_format::{ADAPTER_CONFIG, FileStart, GgufFiles, MANIFEST_FILE, ladder_labels};
 
 use crate::cache::RepoCache;
 use crate::repo::label_named;
@@ -31,6 +31,10 @@ pub struct Snapshot {
 impl Snapshot {
     pub fn is_artifact(&self) -> bool {
         self.files.iter().any(|file| file.name == MANIFEST_FILE)
+    }
+
+    pub fn is_adapter(&self) -> bool {
+        self.files.iter().any(|file| file.name == ADAPTER_CONFIG)
     }
 
     /// By name, of the files that were checked by SHA-256.

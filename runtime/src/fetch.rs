@@ -3,9 +3,9 @@
 use std::path::{Path, PathBuf};
 
 use qconv_convert::gguf::Header;
-use qconv_convert::{GgufModel, OTHER_TEMPLATE_FILES, is_mtp_tensor, parse_config};
+use qconv_convert::{GgufModel, OTHER_TEMPLATE_FILES, is_mtp_tensor, is_vision_tensor, parse_config};
 use qconv_error::{Result, bail, invalid};
-use qconv_format::{MODEL_FILES, OTHER_LICENCE_FILES, PublicKey, ladder_labels};
+use qconv_format::{MODEL_FILES, OTHER_LICENCE_FILES, PROCESSOR_FILES, PublicKey, ladder_labels};
 use qconv_hub::{GgufReader, HubConfig, Progress, RepoId, Snapshot, Weights};
 
 use crate::location::Location;
@@ -17,10 +17,19 @@ use crate::prequantized;
 pub enum Download<'a> {
     /// The small files that say what the model is, or a GGUF model's headers.
     Outline,
-    /// The shards that hold the MTP head. A plan does without them, unless it has only the cache to go by.
-    MtpHead { is_for_planning: bool },
+    /// The shards that hold one part. A plan does without them, unless it has only the cache to go by.
+    Part { part: Part, is_for_planning: bool },
+    /// A PEFT adapter, even if the repository has a whole model too.
+    Adapter,
     /// With a key, only what the key signed.
     Everything(Option<&'a PublicKey>),
+}
+
+/// What one model can borrow from another.
+#[derive(Clone, Copy)]
+pub enum Part {
+    MtpHead,
+    VisionTower,
 }
 
 pub fn pinned(config: &HubConfig, name: &str, commit: Option<&str>) -> Result<RepoId> {
@@ -79,12 +88,15 @@ pub fn pull(name: &str, commit: Option<&str>, part: Download, observer: &dyn Obs
     let pull = |config: &HubConfig| match part {
         _ if repo.quant().is_some() => pull_quant(config, repo, part, progress),
         Download::Outline => qconv_hub::pull(config, repo, small_files, Weights::Unfetched, check, progress),
-        Download::MtpHead { is_for_planning: true } if !config.offline => {
-            qconv_hub::pull(config, repo, &[], Weights::Unfetched, check, progress)
+        Download::Part { part, is_for_planning } => {
+            let (files, shards): (&[&str], _) = match part {
+                Part::MtpHead => (&[], Weights::Holding(is_mtp_tensor)),
+                Part::VisionTower => (&PROCESSOR_FILES, Weights::Holding(is_vision_tensor)),
+            };
+            let weights = if is_for_planning && !config.offline { Weights::Unfetched } else { shards };
+            qconv_hub::pull(config, repo, files, weights, check, progress)
         }
-        Download::MtpHead { .. } => {
-            qconv_hub::pull(config, repo, &[], Weights::Holding(is_mtp_tensor), check, progress)
-        }
+        Download::Adapter => qconv_hub::pull(config, repo, small_files, Weights::Adapter, check, progress),
         Download::Everything(Some(key)) => qconv_hub::pull_signed(config, repo, key, progress),
         Download::Everything(None) => qconv_hub::pull(config, repo, small_files, Weights::All, check, progress),
     };
@@ -97,13 +109,13 @@ pub fn pull(name: &str, commit: Option<&str>, part: Download, observer: &dyn Obs
 /// A GGUF file that qconv cannot run is refused by its header, before its weights are fetched.
 fn pull_quant(config: &HubConfig, repo: &RepoId, part: Download, progress: &dyn Progress) -> Result<Snapshot> {
     let (weights, key) = match part {
-        Download::Outline | Download::MtpHead { is_for_planning: true } => (Weights::Unfetched, None),
-        Download::MtpHead { .. } => (Weights::All, None),
+        Download::Outline | Download::Part { is_for_planning: true, .. } => (Weights::Unfetched, None),
+        Download::Part { .. } | Download::Adapter => (Weights::All, None),
         Download::Everything(key) => (Weights::All, key),
     };
     let check = &|Snapshot { gguf, unfetched, .. }: &Snapshot| match (gguf, part) {
         (None, _) => Ok(()),
-        (Some(files), Download::MtpHead { .. }) => {
+        (Some(files), Download::Part { part: Part::MtpHead, .. }) => {
             GgufModel::open_mtp_head(&files.parts[0], files.mtp_head.as_deref(), unfetched).map(drop)
         }
         (Some(files), _) => GgufModel::open(&files.parts[0], unfetched)?.check_tokenizer(),

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use qconv_convert::GgufModel;
 use qconv_error::{Error, Result, bail, ensure};
-use qconv_format::{Family, Section, TensorSource, size};
+use qconv_format::{Family, Fingerprint, Section, TensorSource, size};
 use qconv_kernels::Inference;
 use qconv_model::plan::{MemoryPlan, ServingNeeds};
 use qconv_model::{LoadOptions, Model, Placement, fingerprint};
@@ -33,7 +33,7 @@ pub fn load(location: Location, options: &ModelOptions, observer: &dyn Observer)
     let tensors = &*source.tensors;
     let stored = tensors.architecture();
     let mut config = options.engine_config(stored)?;
-    let (mut model, plan) = load_weights(tensors, Some(&source), options, observer)?;
+    let (mut model, plan, recorded) = load_named(tensors, &source.location.to_string(), Some(&source), options, observer)?;
     if source.gguf().is_some()
         && stored.family == Family::Qwen35
         && stored.mtp.is_none()
@@ -48,6 +48,9 @@ pub fn load(location: Location, options: &ModelOptions, observer: &dyn Observer)
         // Text is still worth serving.
         if let Err(error) = room.and_then(|()| model.load_tower(tensors, image_tokens)) {
             observer.warn(&Error::from(error).context("images are refused, because the vision tower cannot be loaded"));
+        }
+        if let Some((tower, recorded)) = model.tower().zip(recorded) {
+            fingerprint::check_tower(tower, &recorded.vision)?;
         }
     }
     if let Some((plan, room)) = plan.zip(model.room()) {
@@ -80,16 +83,17 @@ pub fn load_weights(
     observer: &dyn Observer,
 ) -> Result<(Model, Option<MemoryPlan>)> {
     let name = source.map_or("random weights".into(), |source| source.location.to_string());
-    load_named(tensors, &name, source, options, observer)
+    load_named(tensors, &name, source, options, observer).map(|(model, plan, _)| (model, plan))
 }
 
+/// Also gives the fingerprint that the model was held to.
 pub(crate) fn load_named(
     tensors: &dyn TensorSource,
     name: &str,
     source: Option<&OpenedModel>,
     options: &ModelOptions,
     observer: &dyn Observer,
-) -> Result<(Model, Option<MemoryPlan>)> {
+) -> Result<(Model, Option<MemoryPlan>, Option<Fingerprint>)> {
     let architecture = &options.architecture(tensors.architecture());
     let needs =
         ServingNeeds { host_memory: free_host_memory().map(|bytes| bytes as usize), ..options.needs(architecture) };
@@ -120,7 +124,7 @@ pub(crate) fn load_named(
     if let Some(recorded) = &recorded {
         fingerprint::check(&model, options.kv_type, recorded, Some(tensors))?;
     }
-    Ok((model, plan))
+    Ok((model, plan, recorded))
 }
 
 fn weight_bytes(tensors: &dyn TensorSource, is_loaded: impl Fn(Section) -> bool) -> u64 {

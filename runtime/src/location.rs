@@ -7,7 +7,7 @@ use std::{fmt, fs};
 use qconv_convert::ggufs_in;
 use qconv_error::{Error, Kind, Result, bail, error, invalid};
 use qconv_format::{Artifact, gguf_parts, is_gguf_name, ladder_labels};
-use qconv_hub::HubConfig;
+use qconv_hub::{HubConfig, Snapshot};
 use serde::{Deserialize, Serialize};
 
 use crate::store;
@@ -91,6 +91,12 @@ impl Location {
         let path = if is_part(&target) && !is_part(path) { target } else { std::path::absolute(path)? };
         let folder = canonical(path.parent().unwrap_or(&path))?;
         Ok(Self::File(folder.join(path.file_name().unwrap_or_default())))
+    }
+
+    /// A repository at the commit that was fetched.
+    pub(crate) fn at_commit_of(self, snapshot: Option<&Snapshot>) -> Self {
+        let Self::Repository { name, .. } = self else { return self };
+        Self::Repository { name, commit: snapshot.map(|snapshot| snapshot.commit.clone()) }
     }
 
     /// A whole path, or a repository's `owner/name[:QUANT]`.

@@ -18,7 +18,7 @@ use crate::location::Location;
 use crate::observer::Observer;
 use crate::options::ModelOptions;
 use crate::prequantized::advise_on_folder;
-use crate::source::{Companions, OpenedModel};
+use crate::source::{Companions, OpenedModel, is_adapter};
 
 pub struct PlannedModel {
     pub architecture: Architecture,
@@ -39,13 +39,19 @@ pub struct ModelOutline {
 
 /// A model's shapes and types, from its config, its manifest or its GGUF headers alone.
 pub fn outline(location: &Location, companions: &Companions, observer: &dyn Observer) -> Result<ModelOutline> {
-    if is_gguf(location, observer)? || *companions != Companions::default() {
+    let opened = || {
         let model = OpenedModel::open_for_planning(location.clone(), companions, observer)?;
         model.gguf().map_or(Ok(()), GgufModel::check_tokenizer)?;
         let has_final_types = model.gguf().is_some() || model.manifest().is_some();
-        return Ok(ModelOutline { has_final_types, paths: model.paths(), tensors: model.tensors });
+        Ok(ModelOutline { has_final_types, paths: model.paths(), tensors: model.tensors })
+    };
+    if is_gguf(location, observer)? || *companions != Companions::default() {
+        return opened();
     }
-    let (folder, _) = fetch(location, Download::Outline, observer)?;
+    let (folder, snapshot) = fetch(location, Download::Outline, observer)?;
+    if is_adapter(&folder, snapshot.as_ref()) {
+        return opened();
+    }
     let tensors = Outline::open_any(&folder).map_err(|error| advise_on_folder(error, &folder))?;
     Ok(ModelOutline {
         tensors: Arc::new(tensors),

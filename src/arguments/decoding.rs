@@ -152,7 +152,7 @@ pub struct Bench {
     #[arg(long, value_name = "N", requires = "rows")]
     pub depth: Option<u32>,
     /// Time random weights of this model's shape, made in memory, in place of MODEL
-    #[arg(long, value_name = "SHAPE", value_parser = shape(), ignore_case = true, conflicts_with_all = ["model", "key", "mmproj", "mtp_from"])]
+    #[arg(long, value_name = "SHAPE", value_parser = shape(), ignore_case = true, conflicts_with_all = ["model", "key", "mmproj", "mtp_from", "vision_from", "adapter"])]
     pub generated: Option<Shape>,
     /// The layers of the generated model [default: as many as the real one has]
     #[arg(long, value_name = "N", value_parser = count(256), requires = "generated")]

@@ -50,6 +50,9 @@ pub struct CalibrationText {
 #[derive(Args)]
 pub struct Calibrate {
     pub source: Option<String>,
+    /// Merge this PEFT LoRA adapter into the checkpoint as it is read
+    #[arg(long, value_name = "DIR|REPO")]
+    pub adapter: Option<String>,
     #[command(flatten)]
     pub text: CalibrationText,
     /// The imatrix file

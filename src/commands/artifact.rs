@@ -24,7 +24,7 @@ pub(super) fn inspect(common: &Common, arguments: Inspect) -> Result<()> {
         let provenance = Provenance { repository: model.repository(), ..Provenance::default() };
         (Manifest::outline(&*model.tensors, provenance), model.paths())
     } else {
-        let misplaced = invalid!("--mmproj and --mtp-from are for inspecting a GGUF model", hint = "leave them out");
+        let misplaced = invalid!("parts from other files are for inspecting a GGUF model", hint = "leave them out");
         ensure!(companions == Companions::default(), misplaced);
         let folder = artifact::folder(&mut location, Download::Outline, common)?;
         let manifest = Manifest::read(&folder)?;

@@ -1,8 +1,8 @@
 //! `qconv eval`.
 
 use qconv_convert::WithTextOf;
-use qconv_error::{Result, bail, ensure, invalid};
-use qconv_format::{Manifest, Provenance, Quality, TensorSource, gguf_parts};
+use qconv_error::{Result, ensure, invalid};
+use qconv_format::{Manifest, Provenance, Quality, TensorSource};
 use qconv_quantize::{EvaluationText, GpuBytes, Recipe, evaluate, require_room_to_evaluate};
 use qconv_runtime::{Companions, Location, OpenedModel, evaluation_text, free_host_memory};
 
@@ -19,7 +19,7 @@ pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
     let model = OpenedModel::open(location, None, &arguments.companions.read(), common)?;
     let base = match &arguments.base {
         Some(base) => Some(open(common, Location::parse(base)?)?),
-        None => own_source(common, &model)?,
+        None => model.own_source(settings::default_source, common)?,
     };
     let base = base.as_ref().unwrap_or(&model);
     let quality = compare(common, &*model.tensors, base, &arguments)?;
@@ -73,33 +73,4 @@ fn compare(common: &Common, model: &dyn TensorSource, base: &OpenedModel, argume
     }
     summary::warn_of_damage(Some(&quality));
     Ok(quality)
-}
-
-/// What an artifact was made from. A checkpoint is its own base.
-fn own_source(common: &Common, model: &OpenedModel) -> Result<Option<OpenedModel>> {
-    let Some(provenance) = model.manifest().map(|manifest| &manifest.provenance) else { return Ok(None) };
-    if let Some(repository) = &provenance.repository {
-        let file = provenance.source_gguf();
-        let name = file.map_or(repository.clone(), |(file, _)| format!("{repository}:{file}"));
-        return open(common, Location::Repository { name, commit: provenance.commit.clone() }).map(Some);
-    }
-    // An artifact records no path, but it can recognize its source.
-    if let Some(location @ (Location::Folder(_) | Location::File(_))) = settings::default_source()?
-        && let Ok(source) = open(common, location)
-        && is_same_source(&source.provenance(None, common)?, provenance)
-    {
-        return Ok(Some(source));
-    }
-    bail!(invalid!("`{}` was made from a local folder or file", model.location, hint = "name that with --base"))
-}
-
-/// A GGUF model is the same whichever projector goes with it.
-fn is_same_source(found: &Provenance, recorded: &Provenance) -> bool {
-    let [ours, theirs] = [found, recorded].map(|provenance| match provenance.source_gguf() {
-        Some((file, _)) => {
-            Vec::from_iter(gguf_parts(file).iter().filter_map(|part| provenance.source_files.get_key_value(part)))
-        }
-        None => Vec::from_iter(&provenance.source_files),
-    });
-    ours == theirs
 }

@@ -43,10 +43,14 @@ pub(super) fn generate(common: &Common, Generate { shape, layers, output, force 
     common.print(json!({"path": path}), summary::of_artifact(&path, &qconv_quantize::convert(&job)?.manifest))
 }
 
-pub(super) fn calibrate(common: &Common, Calibrate { source, mut text, output, force }: Calibrate) -> Result<()> {
+pub(super) fn calibrate(
+    common: &Common,
+    Calibrate { source, adapter, mut text, output, force }: Calibrate,
+) -> Result<()> {
     recipe::announce(RecipeFile::for_source(source.as_deref())?.complete_text(&mut text));
     let path = output.to_string_lossy().into_owned();
-    let arguments = Convert { source, output: Some(output), companions: CompanionFlags::default(), force };
+    let companions = CompanionFlags { adapter, ..CompanionFlags::default() };
+    let arguments = Convert { source, output: Some(output), companions, force };
     let (source, mut job) =
         open_job(common, arguments, false, "imatrix", Recipe { effort: Effort::Fast, ..recipe_for(text) })?;
     let bytes = GpuBytes::to_calibrate(&*job.source, &job.recipe);

@@ -16,6 +16,10 @@ pub fn of_artifact(path: &str, manifest: &Manifest) -> Table {
     if let (Some(repository), Some(commit)) = (&provenance.repository, &provenance.commit) {
         table.add("source", format_args!("{repository}@{commit}"));
     }
+    if provenance.recipe.contains_key(qconv_format::ADAPTER) {
+        let pulled = provenance.adapter_repository().map(|(repository, commit)| format!("{repository}@{commit}"));
+        table.add("adapter", pulled.unwrap_or("a local folder".into()));
+    }
     if let Some((file, dtype)) = provenance.source_gguf() {
         table.add("source file", format_args!("{file}, mostly {dtype}"));
     }

@@ -11,6 +11,7 @@ mod disk;
 mod doctor;
 mod examples;
 mod exports;
+mod fine_tunes;
 mod frozen;
 mod gguf;
 mod gguf_hub;

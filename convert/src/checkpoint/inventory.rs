@@ -8,13 +8,16 @@ use safetensors::Dtype;
 
 use super::matrix::StoredMatrix;
 use super::names::{self, EMBEDDING, Expected, ExpertLayout, HEAD, MTP_PREFIX, VISION_PREFIX};
-use super::reader::TensorReader;
 use super::shards::Stored;
 use crate::config::ORIGINAL_HINT;
 
 /// The warning that a borrowed head answers.
 pub const NO_MTP_HEAD: &str = "config.json declares an MTP head, but the checkpoint has no `mtp.*` tensors, so the \
                                model has none; `--mtp-from` takes the head of its base model";
+
+/// The warning that a borrowed tower answers.
+pub const NO_VISION_TOWER: &str = "config.json declares a vision tower without tensors, so the model is text-only; \
+                                   `--vision-from` takes the tower of its base model";
 
 const QUANTIZED_SUFFIXES: [&str; 8] =
     [".q_weight", ".trellis", ".qweight", ".qzeros", ".scales", ".biases", ".weight_packed", ".weight_scale"];
@@ -70,7 +73,7 @@ impl Inventory {
         }
         match (architecture.vision, self.first_with_prefix(VISION_PREFIX)) {
             (Some(_), None) => {
-                warnings.push("config.json declares a vision tower without tensors, so the model is text-only".into());
+                warnings.push(NO_VISION_TOWER.into());
                 architecture.vision = None;
             }
             (None, Some(tensor)) => bail!(
@@ -107,17 +110,17 @@ impl Inventory {
         Ok(true)
     }
 
-    fn expert_layout(&self, section: Section) -> ExpertLayout {
+    pub fn expert_layout(&self, section: Section) -> ExpertLayout {
         match self.first_with_prefix(&(names::layer_prefix(section) + "mlp.experts.0.")) {
             Some(_) => ExpertLayout::OneByOne,
             None => ExpertLayout::Fused,
         }
     }
 
-    pub fn reader(&mut self, architecture: &Architecture, spec: &TensorSpec) -> Result<TensorReader> {
+    /// What a canonical tensor is made from: one tensor, or one per expert.
+    pub fn matrices(&mut self, architecture: &Architecture, spec: &TensorSpec) -> Result<Vec<StoredMatrix>> {
         let layout = self.expert_layout(spec.section);
-        let parts = names::expected(architecture, spec, layout).into_iter().map(|part| self.matrix(&part, spec));
-        Ok(TensorReader::new(architecture, spec, layout, parts.collect::<Result<_>>()?))
+        names::expected(architecture, spec, layout).into_iter().map(|part| self.matrix(&part, spec)).collect()
     }
 
     fn matrix(&mut self, expected: &Expected, spec: &TensorSpec) -> Result<StoredMatrix> {

@@ -12,11 +12,13 @@ use super::shards::Stored;
 use crate::config::ORIGINAL_HINT;
 
 /// A stored tensor, seen as rows of its last axis.
+#[derive(Clone)]
 pub(super) struct StoredMatrix {
     pub stored: Stored,
     encoding: Encoding,
 }
 
+#[derive(Clone)]
 enum Encoding {
     Native(DType),
     F16,
@@ -48,7 +50,7 @@ impl StoredMatrix {
         matches!(self.encoding, Encoding::Native(DType::F32) | Encoding::F16)
     }
 
-    fn columns(&self) -> usize {
+    pub fn columns(&self) -> usize {
         self.stored.shape.last().copied().unwrap_or(1)
     }
 

@@ -24,6 +24,11 @@ pub fn is_mtp_tensor(name: &str) -> bool {
     short_name(name).starts_with(MTP_PREFIX)
 }
 
+/// Whether a checkpoint's tensor, under its full name, belongs to the vision tower.
+pub fn is_vision_tensor(name: &str) -> bool {
+    short_name(name).starts_with(VISION_PREFIX)
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum ExpertLayout {
     Fused,
@@ -108,6 +113,16 @@ fn experts(spec: &TensorSpec, projection: &str, layout: ExpertLayout) -> Vec<Exp
             shape[1] *= 2;
             vec![Expected { name: prefix + "gate_up_proj", shape }]
         }
+    }
+}
+
+/// Where one expert's part of `spec` starts among the rows of the fused tensor.
+pub(super) fn first_fused_row(spec: &TensorSpec, expert: usize) -> usize {
+    match spec.role {
+        Role::ExpertGate => 2 * expert * spec.shape[1],
+        Role::ExpertUp => (2 * expert + 1) * spec.shape[1],
+        Role::ExpertDown => expert * spec.shape[1],
+        _ => 0,
     }
 }
 

@@ -5,9 +5,11 @@ use std::ops::Range;
 use qconv_error::{Result, bail};
 use qconv_format::{Architecture, DeltaNet, Family, Role, TensorSpec};
 use qconv_kernels::{DType, blocks};
+use rayon::prelude::*;
 
-use super::matrix::{StoredMatrix, all_finite};
+use super::matrix::all_finite;
 use super::names::{ExpertLayout, patch_frame};
+use super::part::Part;
 
 /// Values that are decoded together, on their way to another type.
 const DECODED_AT_ONCE: usize = 1 << 18;
@@ -119,7 +121,7 @@ pub(super) fn value_transform(family: Family, role: Role) -> Option<fn(f32) -> f
 pub(super) struct TensorReader {
     pub dtype: DType,
     /// One tensor, or one per expert.
-    parts: Vec<StoredMatrix>,
+    parts: Vec<Part>,
     rows_per_part: usize,
     columns: usize,
     row_order: Permutation,
@@ -128,8 +130,8 @@ pub(super) struct TensorReader {
 }
 
 impl TensorReader {
-    pub fn new(architecture: &Architecture, spec: &TensorSpec, layout: ExpertLayout, parts: Vec<StoredMatrix>) -> Self {
-        let wide = spec.role.is_always_f32() || parts.iter().any(StoredMatrix::needs_f32);
+    pub fn new(architecture: &Architecture, spec: &TensorSpec, layout: ExpertLayout, parts: Vec<Part>) -> Self {
+        let wide = spec.role.is_always_f32() || parts.iter().any(|part| part.base.needs_f32());
         Self {
             dtype: if wide { DType::F32 } else { DType::Bf16 },
             rows_per_part: spec.rows() / parts.len(),
@@ -146,6 +148,21 @@ impl TensorReader {
     }
 
     pub fn read(&self, rows: Range<usize>) -> Result<Vec<u8>> {
+        if self.parts[0].edit.is_none() {
+            return self.read_on_one_thread(rows);
+        }
+        // Merging takes a multiplication for each weight and rank, which is far more work than reading.
+        let row_bytes = self.dtype.row_bytes(self.columns);
+        let step = DECODED_AT_ONCE.div_ceil(self.columns);
+        let mut output = vec![0; rows.len() * row_bytes];
+        output.par_chunks_mut(step * row_bytes).enumerate().try_for_each(|(index, piece)| {
+            let first = rows.start + index * step;
+            self.read_on_one_thread(first..first + piece.len() / row_bytes).map(|bytes| piece.copy_from_slice(&bytes))
+        })?;
+        Ok(output)
+    }
+
+    fn read_on_one_thread(&self, rows: Range<usize>) -> Result<Vec<u8>> {
         let runs = self.stored_runs(rows.clone());
         if let [(part, run)] = &runs[..]
             && self.column_order == Permutation::Same
@@ -166,7 +183,7 @@ impl TensorReader {
         Ok(output)
     }
 
-    fn stored_runs(&self, rows: Range<usize>) -> Vec<(&StoredMatrix, Range<usize>)> {
+    fn stored_runs(&self, rows: Range<usize>) -> Vec<(&Part, Range<usize>)> {
         let mut runs = Vec::new();
         for index in rows.start / self.rows_per_part..rows.end.div_ceil(self.rows_per_part) {
             let first = index * self.rows_per_part;
@@ -177,9 +194,9 @@ impl TensorReader {
     }
 
     /// Consecutive stored rows in the canonical type, with their columns still in stored order.
-    fn read_run(&self, part: &StoredMatrix, rows: Range<usize>) -> Result<Vec<u8>> {
-        if part.is(self.dtype) && self.transform.is_none() {
-            let bytes = part.read(rows.clone(), self.columns)?;
+    fn read_run(&self, part: &Part, rows: Range<usize>) -> Result<Vec<u8>> {
+        if part.base.is(self.dtype) && part.edit.is_none() && self.transform.is_none() {
+            let bytes = part.base.read(rows.clone(), self.columns)?;
             self.require_finite(part, rows.start, self.dtype, &bytes)?;
             return Ok(bytes);
         }
@@ -198,16 +215,17 @@ impl TensorReader {
         Ok(output)
     }
 
-    fn require_finite(&self, part: &StoredMatrix, first_row: usize, dtype: DType, bytes: &[u8]) -> Result<()> {
+    fn require_finite(&self, part: &Part, first_row: usize, dtype: DType, bytes: &[u8]) -> Result<()> {
         if all_finite(dtype, bytes) {
             return Ok(());
         }
         let rows = bytes.chunks_exact(dtype.row_bytes(self.columns));
         let row = first_row + rows.take_while(|row| all_finite(dtype, row)).count();
         bail!(
-            "`{}` in {} has a NaN or infinite weight in row {row}",
-            part.stored.name,
-            part.stored.shard.path().display(),
+            "`{}` in {} has a NaN or infinite weight in row {row}{}",
+            part.base.stored.name,
+            part.base.stored.shard.path().display(),
+            if part.edit.is_some() { ", with the adapter merged" } else { "" },
             hint = "download the file again; if it is intact, the model was saved with broken weights"
         )
     }

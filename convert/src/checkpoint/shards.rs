@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use qconv_error::{Context, Result, bail, ensure, error};
-use qconv_format::{InputFile, SafetensorsHeader};
+use qconv_format::{ADAPTER_CONFIG, InputFile, SafetensorsHeader};
 use safetensors::{Dtype, SafeTensorError};
 
 use crate::config::{RESTORE_HINT, parse_object, refuse_lfs_pointer};
@@ -106,6 +106,10 @@ fn list(dir: &Path) -> Result<(Option<InputFile>, Listing)> {
     Err(no_weights(dir))
 }
 
+pub(super) fn has_weights(dir: &Path) -> bool {
+    [SINGLE_FILE, INDEX].iter().any(|name| is_present(&dir.join(name)))
+}
+
 pub(super) fn cannot_use(path: &Path) -> String {
     format!("cannot use {}", path.display())
 }
@@ -161,7 +165,7 @@ fn path_inside_folder(path: &str) -> Option<String> {
     Some(parts.collect::<Option<Vec<_>>>()?.join("/")).filter(|path| !path.is_empty())
 }
 
-fn read_header(shard: &Arc<InputFile>, listed: &[String]) -> Result<Vec<Stored>> {
+pub(super) fn read_header(shard: &Arc<InputFile>, listed: &[String]) -> Result<Vec<Stored>> {
     refuse_pointer(shard)?;
     let SafetensorsHeader { data_start: data, tensors: header } = shard.safetensors_header()?.map_err(|error| {
         use SafeTensorError::{HeaderTooSmall, InvalidHeaderLength, MetadataIncompleteBuffer};
@@ -197,10 +201,10 @@ fn file_names(dir: &Path) -> BTreeSet<String> {
 
 pub(super) fn refuse_adapter(dir: &Path) -> Result<()> {
     ensure!(
-        !is_present(&dir.join("adapter_config.json")),
+        !is_present(&dir.join(ADAPTER_CONFIG)),
         "{} holds an adapter, not a whole model",
         dir.display(),
-        hint = "merge it into its base model first"
+        hint = "give its base model here, and merge the adapter with `--adapter`"
     );
     Ok(())
 }

@@ -5,9 +5,9 @@ use serde_json::{Map, Value, json};
 
 use crate::config::parse_object;
 
-const TEMPLATE: &str = "chat_template.jinja";
-const CONFIG: &str = "tokenizer_config.json";
-const KEY: &str = "chat_template";
+pub(super) const TEMPLATE: &str = "chat_template.jinja";
+pub(super) const CONFIG: &str = "tokenizer_config.json";
+pub(super) const KEY: &str = "chat_template";
 const OF_PROCESSOR: &str = "chat_template.json";
 const FOR_TOOLS: &str = "additional_chat_templates/tool_use.jinja";
 

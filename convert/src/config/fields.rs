@@ -30,7 +30,7 @@ pub fn parse_object(bytes: &[u8]) -> Result<Map<String, Value>> {
     }
 }
 
-pub(super) trait FromJson<'a>: Sized {
+pub(crate) trait FromJson<'a>: Sized {
     const EXPECTED: &'static str;
 
     fn from_json(value: &'a Value) -> Option<Self>;
@@ -69,7 +69,7 @@ fn list<'a, T: FromJson<'a>>(value: &'a Value) -> Option<Vec<T>> {
 
 /// One or more objects, searched in order. A null counts as absent.
 #[derive(Clone)]
-pub(super) struct Fields<'a>(Vec<(String, &'a Map<String, Value>)>);
+pub(crate) struct Fields<'a>(Vec<(String, &'a Map<String, Value>)>);
 
 impl<'a> Fields<'a> {
     pub fn new(object: &'a Map<String, Value>) -> Self {

@@ -7,9 +7,8 @@ use qconv_error::{Error, Result, bail, ensure};
 use qconv_format::{Architecture, Attention, DeltaNet, Family, FeedForward, LayerKind, Mtp, RopeScaling, Vision};
 use serde_json::Value;
 
-use fields::Fields;
 pub use fields::parse_object;
-pub(crate) use fields::{RESTORE_HINT, refuse_lfs_pointer, without_bom};
+pub(crate) use fields::{Fields, RESTORE_HINT, refuse_lfs_pointer, without_bom};
 
 /// Comes with every refusal of a checkpoint that another tool has quantized.
 pub const ORIGINAL_HINT: &str = "use the bf16 original that this model was made from";

@@ -107,7 +107,7 @@ impl TensorSource for RandomModel {
 
 pub fn description() -> Description {
     let logits = vec![TopLogits { tokens: vec![3], logits: vec![0.1] }];
-    let fingerprint = Fingerprint { tokens: vec![1], layers: vec![], logits, mtp_layer: None, mtp_logits: vec![] };
+    let fingerprint = Fingerprint { tokens: vec![1], logits, ..Fingerprint::default() };
     Description { provenance: Provenance::default(), notes: BTreeMap::new(), quality: None, fingerprint }
 }
 

@@ -1,6 +1,6 @@
 //! The command that makes an artifact again, from its provenance.
 
-use qconv_format::{MTP_FROM, Provenance, SOURCE_GGUF};
+use qconv_format::{ADAPTER, MTP_FROM, Provenance, SOURCE_GGUF, VISION_FROM};
 use serde_json::Value;
 
 use super::text::code;
@@ -25,23 +25,27 @@ pub(super) fn reproduce(provenance: &Provenance, built_in_calibration: &str) -> 
         if let Some((repository, commit)) = repository.zip(commit) {
             return format!("{repository}@{commit}{}", file.map(|file| format!(":{file}")).unwrap_or_default());
         }
-        let kind = file.map_or("a checkpoint folder".into(), |file| format!("the GGUF model {}", code(file)));
+        let folder = if placeholder == "ADAPTER" { "a PEFT adapter's folder" } else { "a checkpoint folder" };
+        let kind = file.map_or(folder.into(), |file| format!("the GGUF model {}", code(file)));
         inputs.push(format!("`{placeholder}` is {kind}, whose files' hashes are in `qconv.json`."));
         placeholder.to_owned()
     };
     let command = if provenance.is_quantized() { "quantize" } else { "convert" };
     let origin =
         source(provenance.repository.as_deref(), provenance.commit.as_deref(), recipe.get(SOURCE_GGUF), "SOURCE");
-    let donor = recipe
-        .get(MTP_FROM)
-        .map(|from| source(from["repository"].as_str(), from["commit"].as_str(), from.get(SOURCE_GGUF), "DONOR"));
+    let parts =
+        [(ADAPTER, "adapter", "ADAPTER"), (MTP_FROM, "mtp-from", "DONOR"), (VISION_FROM, "vision-from", "TOWER")];
+    let parts = parts.map(|(key, flag, placeholder)| {
+        let from = recipe.get(key)?;
+        Some((flag, source(from["repository"].as_str(), from["commit"].as_str(), from.get(SOURCE_GGUF), placeholder)))
+    });
 
     let mut words = vec!["qconv".to_owned(), command.to_owned(), word(&origin)];
     let mut option = |flag: &str, value: &str| {
         let separator = if value.starts_with('-') { '=' } else { ' ' };
         words.push(format!("--{flag}{separator}{}", word(value)));
     };
-    donor.iter().for_each(|donor| option("mtp-from", donor));
+    parts.iter().flatten().for_each(|(flag, part)| option(flag, part));
     for (key, flag) in [
         ("bits", "bits"),
         ("size", "size"),

@@ -95,6 +95,10 @@ impl ModelCard<'_> {
     fn contents(&self, has_mtp_head: bool) -> String {
         let manifest = self.manifest;
         let mut text = String::new();
+        if manifest.provenance.recipe.contains_key(qconv_format::ADAPTER) {
+            let name = manifest.provenance.adapter_repository().map(|(name, _)| format!(" {}", code(name)));
+            text += &format!(" It is a fine-tune: the LoRA adapter{} was merged in first.", name.unwrap_or_default());
+        }
         if has_mtp_head {
             text += " The MTP head is included, for speculative decoding.";
         }

@@ -21,6 +21,8 @@ pub enum Weights {
     Unfetched,
     /// The shards with a tensor whose name passes.
     Holding(fn(&str) -> bool),
+    /// A PEFT adapter's, even if the repository has a whole model too.
+    Adapter,
 }
 
 pub(super) struct PullJob<'a> {
@@ -60,6 +62,11 @@ impl<'a> PullJob<'a> {
             gguf: None,
             unfetched: BTreeMap::new(),
         }
+    }
+
+    /// `exists` says whether the repository has a file.
+    pub(super) fn is_for_an_adapter(&self, exists: impl Fn(&str) -> bool) -> bool {
+        matches!(self.weights, Weights::Adapter) || self.key.is_none() && select::is_only_an_adapter(exists)
     }
 
     fn unusable(&self) -> String {
@@ -104,7 +111,7 @@ impl<'a> PullJob<'a> {
         }
         let is_wanted = |tensor: &str| match self.weights {
             Weights::Holding(is_wanted) => is_wanted(tensor),
-            Weights::All | Weights::Unfetched => true,
+            Weights::All | Weights::Unfetched | Weights::Adapter => true,
         };
         select::shards(&read(&folder.join(INDEX))?, is_wanted).context(self.unusable())
     }

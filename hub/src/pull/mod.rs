@@ -30,7 +30,7 @@ use crate::retry::{Backoff, Cause, Failure};
 use crate::{HubConfig, Progress, RepoId, Snapshot};
 
 /// Brings a checkpoint into the cache: its config, the chosen `weights`, and those of `model_files` that it has.
-/// Of a published artifact it brings every file but the exports.
+/// Of a published artifact it brings every file but the exports, and of a PEFT adapter its config and its weights.
 ///
 /// `check_config` gets the bytes of `config.json` before anything else is fetched, and its error ends the pull.
 /// This blocks, so it must not run on an async runtime's thread.

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::{fs, slice};
 
 use qconv_error::{Error, Result, bail, ensure, error};
-use qconv_format::MANIFEST_FILE;
+use qconv_format::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, MANIFEST_FILE};
 
 use super::job::{PullJob, Weights};
 use crate::cache::disk_error;
@@ -30,6 +30,9 @@ impl<'a> Cached<'a> {
 
     /// Whether every file is there, without the cost of hashing the weights.
     pub(super) fn looks_complete(&self) -> bool {
+        if self.is_adapter() {
+            return self.adapter_files().is_ok();
+        }
         if self.has(MANIFEST_FILE) {
             return self.artifact_files("").is_ok();
         }
@@ -37,6 +40,9 @@ impl<'a> Cached<'a> {
     }
 
     pub(super) fn snapshot(self, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot> {
+        if self.is_adapter() {
+            return Ok(self.job.snapshot(&self.commit, self.verified(self.adapter_files()?)?));
+        }
         if self.has(MANIFEST_FILE) {
             return self.artifact("");
         }
@@ -55,6 +61,15 @@ impl<'a> Cached<'a> {
     /// True also of a link whose blob is gone: that file is missing, not absent from the repository.
     fn has(&self, name: &str) -> bool {
         self.folder.join(name).symlink_metadata().is_ok()
+    }
+
+    fn is_adapter(&self) -> bool {
+        self.job.is_for_an_adapter(|name| self.has(name))
+    }
+
+    fn adapter_files(&self) -> Result<Vec<HubFile>> {
+        let optional = select::optional_files(self.job.model_files).into_iter().filter(|name| self.has(name));
+        optional.chain([ADAPTER_CONFIG, ADAPTER_WEIGHTS]).map(|name| self.file(name)).collect()
     }
 
     /// The artifact whose files' names start with `prefix`.

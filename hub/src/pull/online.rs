@@ -3,7 +3,7 @@
 use std::slice;
 
 use qconv_error::{Error, Result, bail, ensure, error};
-use qconv_format::{GgufListing, MANIFEST_FILE, free_bytes, is_export, labels_among};
+use qconv_format::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, GgufListing, MANIFEST_FILE, free_bytes, is_export, labels_among};
 
 use super::download::Download;
 use super::job::{PullJob, Weights};
@@ -25,6 +25,9 @@ pub(super) struct Online<'a> {
 impl Online<'_> {
     pub(super) fn snapshot(self, check_config: &dyn Fn(&[u8]) -> Result<()>) -> Result<Snapshot> {
         let folder = self.job.cache.snapshot(&self.listing.pin.commit);
+        if self.job.is_for_an_adapter(|name| self.listing.has(name)) {
+            return self.adapter();
+        }
         if self.listing.has(MANIFEST_FILE) {
             return self.artifact("");
         }
@@ -40,9 +43,17 @@ impl Online<'_> {
         // Only `listed` leaves the mark by which an offline pull knows that a file is absent.
         let names = self.job.weights_in(&folder, |name| !matches!(self.listed(name), Ok(None)))?;
         let weights = names.iter().map(|name| self.weight_file(name)).collect::<Result<Vec<_>>>()?;
-        let small = select::optional_files(self.job.model_files);
-        let small = small.iter().filter_map(|name| self.listed(name).transpose()).collect::<Result<_>>()?;
-        self.finish(config.into_iter().chain(index).collect(), small, weights)
+        self.finish(config.into_iter().chain(index).collect(), self.small_files()?, weights)
+    }
+
+    fn adapter(&self) -> Result<Snapshot> {
+        select::ensure_adapter(self.job.repo, |name| self.listing.has(name))?;
+        let config = Vec::from_iter(self.fetch_json(ADAPTER_CONFIG)?);
+        self.finish(config, self.small_files()?, vec![self.weight_file(ADAPTER_WEIGHTS)?])
+    }
+
+    fn small_files(&self) -> Result<Vec<HubFile>> {
+        select::optional_files(self.job.model_files).iter().filter_map(|name| self.listed(name).transpose()).collect()
     }
 
     /// The artifact whose files' names start with `prefix`.
@@ -75,7 +86,8 @@ impl Online<'_> {
             self.link_other_models();
         }
         // The revision moves only now, so an interrupted update leaves the previous commit usable offline.
-        let may_move = matches!(self.job.weights, Weights::All) || cache.commit_of(repo.revision()).is_none();
+        let may_move =
+            matches!(self.job.weights, Weights::All | Weights::Adapter) || cache.commit_of(repo.revision()).is_none();
         if may_move && let Err(error) = cache.set_commit_of(repo.revision(), commit) {
             let warning = Error::from(error).context(format!("offline pulls will not find this commit of `{repo}`"));
             progress.warn(&warning.to_string());

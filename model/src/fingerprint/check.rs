@@ -19,12 +19,12 @@ use crate::{Model, streaming};
 
 /// Largest relative distance. Rounding on another device or cache type moves a trained model a few percent; a wrong
 /// kernel or weight moves its result about 100%.
-const TOLERANCE: f32 = 0.25;
+pub(super) const TOLERANCE: f32 = 0.25;
 /// A layer that adds this much to the distance is computed again.
 const JUMP: f32 = 0.05;
 /// Rounding explains a distance if a nudge moves the model at least this share of it.
-const EXPLAINED_SHARE: f32 = 0.5;
-const MOST_NUDGES: u64 = 8;
+pub(super) const EXPLAINED_SHARE: f32 = 0.5;
+pub(super) const MOST_NUDGES: u64 = 8;
 
 /// Fails if an output is farther from the record than rounding explains, and names the layer that moved it most and
 /// that layer's devices.
@@ -136,17 +136,21 @@ impl<'a> Check<'a> {
             Some(1) => describe(Section::Mtp),
             Some(_) => "the MTP head's output".into(),
         };
-        error!(
-            "on {devices}, {part} does not give the answer {answer}: it is {:.0}% off, and {:.0}% is allowed",
-            100.0 * off,
-            100.0 * TOLERANCE,
-            hint = "the hardware or this build computes wrongly; `qconv doctor` tests it, and `--skip-check` runs the model anyway"
-        )
+        mismatch(devices, &part, answer, off)
     }
 }
 
+pub(super) fn mismatch(devices: &str, part: &str, answer: &str, off: f32) -> Error {
+    error!(
+        "on {devices}, {part} does not give the answer {answer}: it is {:.0}% off, and {:.0}% is allowed",
+        100.0 * off,
+        100.0 * TOLERANCE,
+        hint = "the hardware or this build computes wrongly; `qconv doctor` tests it, and `--skip-check` runs the model anyway"
+    )
+}
+
 /// One row's sketch can be near zero by chance, so its error is set against the sketches of all rows.
-fn layer_distance(found: &LayerSummary, expected: &LayerSummary, rows: &Range<usize>) -> f32 {
+pub(super) fn layer_distance(found: &LayerSummary, expected: &LayerSummary, rows: &Range<usize>) -> f32 {
     let [(found_rms, found_sketch), (rms, sketch)] = [found, expected].map(|summary| {
         let sketch = summary.sketch.get(BUCKETS * rows.start..BUCKETS * rows.end);
         (summary.rms.get(rows.clone()).unwrap_or_default(), sketch.unwrap_or_default())

@@ -2,6 +2,7 @@
 
 mod check;
 mod replay;
+mod tower;
 
 use std::sync::Arc;
 
@@ -9,6 +10,7 @@ pub use check::check;
 use qconv_error::{Result, ensure};
 use qconv_format::{Fingerprint, LayerSummary, Section, TensorSource, TopLogits};
 use qconv_kernels::{Inference, Matrix, Precision};
+pub use tower::check_tower;
 
 use crate::Tokenizer;
 use crate::batch::{rows_of, stack};
@@ -47,7 +49,8 @@ pub fn record(device: Arc<dyn Inference>, source: &dyn TensorSource, progress: i
         }
         stream = Some(stack(&*device, [trace.output()]));
     }
-    Ok(record)
+    drop(stream);
+    Ok(Fingerprint { vision: tower::record(device, source)?, ..record })
 }
 
 fn top_logits(device: &dyn Inference, source: &dyn TensorSource, states: &Matrix) -> Result<Vec<TopLogits>> {

@@ -99,8 +99,7 @@ impl<'a> Replay<'a> {
             tokens: recorded.tokens.clone(),
             layers: residuals.iter().map(summarize).collect(),
             logits: self.logits(&states, &recorded.logits)?,
-            mtp_layer: None,
-            mtp_logits: Vec::new(),
+            ..Fingerprint::default()
         };
         if model.has_mtp() {
             let segments = [self.segment(&(1..length))];

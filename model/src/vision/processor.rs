@@ -117,6 +117,14 @@ impl Processor {
         Ok(Scaled { grid, pixels: resize(&image.pixels(width, height)?, width, height) })
     }
 
+    /// An image of exactly this size, from the level at each row, column and channel.
+    pub(crate) fn draw(&self, grid: Grid, mut level: impl FnMut(usize, usize, usize) -> u8) -> Scaled {
+        let width = grid.columns * self.merge_size * self.patch_size;
+        let pixels =
+            (0..3 * grid.tokens() * self.token_pixels()).map(|at| level(at / 3 / width, at / 3 % width, at % 3));
+        Scaled { grid, pixels: pixels.collect() }
+    }
+
     /// The values of each patch, by channel, row and column. Unlike transformers', they are of one frame.
     pub fn patches(&self, &Scaled { grid, ref pixels }: &Scaled) -> Vec<f32> {
         let size = self.patch_size;

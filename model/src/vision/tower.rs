@@ -54,6 +54,17 @@ pub(crate) fn scratch(vision: &Vision, hidden_size: usize, tokens: usize) -> (us
 
 impl Tower {
     pub(crate) fn load(device: Arc<dyn Inference>, source: &dyn TensorSource, most_tokens: usize) -> Result<Self> {
+        let mut tower = Self::without_weights(device, source, most_tokens)?;
+        tower.hold(source, |_| true)?;
+        Ok(tower)
+    }
+
+    /// Fails for a tower that cannot run. It has to be told which part to hold before each step.
+    pub(crate) fn without_weights(
+        device: Arc<dyn Inference>,
+        source: &dyn TensorSource,
+        most_tokens: usize,
+    ) -> Result<Self> {
         let shape = source.architecture().vision.context("the model has no vision tower")?;
         let Vision { width, heads, channels, positions, .. } = shape;
         ensure!(device.vision().is_some(), "{} cannot run a vision tower", device.name());
@@ -67,14 +78,33 @@ impl Tower {
 
         let processor = Processor::new(source, &shape, most_tokens)?;
         let (weights, parameters, positions) = Default::default();
-        let mut tower = Self { device, shape, processor, weights, parameters, positions };
-        let specs = source.architecture().section_tensors(Section::Vision);
+        Ok(Self { device, shape, processor, weights, parameters, positions })
+    }
+
+    /// Keeps only what [`begin`](Self::begin) needs.
+    pub(crate) fn hold_embedding(&mut self, source: &dyn TensorSource) -> Result<&Self> {
+        self.hold(source, |name| name.starts_with("v.patch_embd.") || name == POSITION_TABLE)
+    }
+
+    /// Keeps only what [`advance`](Self::advance) needs for one block, which for the last includes the merger.
+    pub(crate) fn hold_block(&mut self, source: &dyn TensorSource, block: usize) -> Result<&Self> {
+        let (own, is_last) = (format!("v.blk.{block}."), block + 1 == self.shape.depth);
+        let is_of_merger = |name: &str| name.starts_with("v.post_ln.") || name.starts_with("mm.");
+        self.hold(source, |name| name.starts_with(&own) || is_last && is_of_merger(name))
+    }
+
+    fn hold(&mut self, source: &dyn TensorSource, is_wanted: impl Fn(&str) -> bool) -> Result<&Self> {
+        (self.weights, self.parameters, self.positions) = Default::default();
+        let mut specs = source.architecture().section_tensors(Section::Vision);
+        specs.retain(|spec| is_wanted(&spec.name));
         let (frames, others): (Vec<_>, Vec<_>) = specs.iter().partition(|spec| spec.name.starts_with(PATCH_WEIGHTS));
-        tower.load_frames(source, &frames)?;
-        for spec in others {
-            tower.load_one(source, spec).with_context(|| format!("cannot load `{}`", spec.name))?;
+        if !frames.is_empty() {
+            self.load_frames(source, &frames)?;
         }
-        Ok(tower)
+        for spec in others {
+            self.load_one(source, spec).with_context(|| format!("cannot load `{}`", spec.name))?;
+        }
+        Ok(self)
     }
 
     /// A still image is the same in every frame, so the frames' weights add up.
@@ -105,6 +135,14 @@ impl Tower {
 
     pub fn processor(&self) -> &Processor {
         &self.processor
+    }
+
+    pub(crate) fn device(&self) -> &dyn Inference {
+        &*self.device
+    }
+
+    pub(crate) fn depth(&self) -> usize {
+        self.shape.depth
     }
 
     pub(crate) fn limit(&mut self, most_tokens: usize) {

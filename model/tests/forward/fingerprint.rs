@@ -69,3 +69,24 @@ fn a_record_that_does_not_fit_is_refused() {
     damaged[3].logits.clear();
     assert!(damaged.iter().all(|record| fingerprint::check(&model, KvType::Bf16, record, None).is_err()));
 }
+
+#[test]
+fn a_wrong_vision_tower_is_caught_at_its_first_wrong_part() {
+    let source = Checkpoint::open(fixture()).unwrap();
+    let recorded = fingerprint::record(Arc::new(Reference), &source, drop).unwrap().vision;
+    let mut model = load(cpu(), &source, Precision::Reduced);
+    model.load_tower(&source, 1).unwrap();
+    fingerprint::check_tower(model.tower().unwrap(), &recorded).unwrap();
+    assert!(fingerprint::check_tower(model.tower().unwrap(), &recorded[1..]).is_err());
+    for (tensor, part) in [
+        ("v.patch_embd.weight.1", "patch embedding"),
+        ("v.blk.0.attn_qkv.weight", "block 0 "),
+        ("v.blk.0.attn_out.weight", "block 0 "),
+        ("v.blk.1.ffn_up.weight", "block 1 "),
+        ("mm.2.weight", "merger"),
+    ] {
+        model.load_tower(&Scrambled(&source, tensor), 64).unwrap();
+        let message = fingerprint::check_tower(model.tower().unwrap(), &recorded).expect_err(tensor).to_string();
+        assert!(message.contains(part), "{tensor}: {message}");
+    }
+}

@@ -2,6 +2,7 @@
 
 mod fingerprint;
 mod invariance;
+mod peft;
 mod transformers;
 
 use std::path::{Path, PathBuf};

@@ -15,13 +15,13 @@ use crate::{cache_for, cpu, fixture, load, rows_of, segment};
 /// The largest difference allowed with f32 activations and cache.
 const LIMIT: f32 = 1e-3;
 
-struct Expected {
+pub struct Expected {
     tokens: Vec<u32>,
     values: HashMap<String, Vec<f32>>,
 }
 
 impl Expected {
-    fn read(path: &Path) -> Self {
+    pub fn read(path: &Path) -> Self {
         let bytes = std::fs::read(path).unwrap();
         let file = SafeTensors::deserialize(&bytes).unwrap();
         let tokens =
@@ -51,7 +51,7 @@ impl Expected {
 }
 
 /// Runs through the cache in chunks of `chunk` tokens, then drafts two deep from every position.
-fn check_logits(model: &Model, expected: &Expected, chunk: usize) {
+pub fn check_logits(model: &Model, expected: &Expected, chunk: usize) {
     let device = model.device();
     let tokens = &expected.tokens;
     let (mut cache, pages) = cache_for(model, tokens.len(), KvType::F32);
@@ -149,11 +149,11 @@ fn check_trained_model(folder: &Path) {
     check_logits(&model, &long, 150);
 }
 
-fn from_environment(variable: &str) -> PathBuf {
+pub fn from_environment(variable: &str) -> PathBuf {
     std::env::var_os(variable).unwrap_or_else(|| panic!("set {variable}, or use tests/run-all")).into()
 }
 
-fn torch_script(script: &Path) -> Command {
+pub fn torch_script(script: &Path) -> Command {
     let mut command = Command::new(from_environment("QCONV_TORCH_PYTHON"));
     command.arg(script).env("PYTHONDONTWRITEBYTECODE", "1");
     command

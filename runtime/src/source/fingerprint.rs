@@ -35,7 +35,9 @@ impl OpenedModel {
         );
         // A borrowed head goes unchecked. It cannot change a reply.
         let without_head = |own| Fingerprint { mtp_layer: None, mtp_logits: Vec::new(), ..own };
-        Ok(if self.mtp_donor.is_some() { own.map(without_head) } else { own })
+        let own = if self.mtp_donor.is_some() { own.map(without_head) } else { own };
+        // Nor does the record hold for a borrowed tower.
+        Ok(if self.vision_donor.is_some() { own.map(|own| Fingerprint { vision: Vec::new(), ..own }) } else { own })
     }
 
     fn remembered_fingerprint(
@@ -45,7 +47,7 @@ impl OpenedModel {
         observer: &dyn Observer,
     ) -> Result<Fingerprint> {
         let known = self.snapshot.as_ref().map(Snapshot::sha256_hashes).unwrap_or_default();
-        let hashes = hash_inputs(model.parts(), &self.folder, &known, &observer.byte_progress("hashing the model"))?;
+        let hashes = hash_inputs(&model.files(), &self.folder, &known, &observer.byte_progress("hashing the model"))?;
         // Another release may read the same file otherwise.
         let identity = (Vec::from_iter(hashes.values()), env!("CARGO_PKG_VERSION"));
         let name = format!("{FOLDER}/{}.json", hash_bytes(&serde_json::to_vec(&identity)?));

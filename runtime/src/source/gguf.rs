@@ -38,8 +38,10 @@ impl OpenedModel {
         let mut model = GgufModel::open(&files.parts[0], &unfetched)?;
         match (&named.projector, &files.projector) {
             (Some(file), _) => model.add_projector(file, &unfetched)?,
-            (None, Some(file)) => report("vision tower", file, model.add_projector(file, &unfetched)),
-            (None, None) => {}
+            (None, Some(file)) if named.vision_from.is_none() => {
+                report("vision tower", file, model.add_projector(file, &unfetched))
+            }
+            (None, _) => {}
         }
         let lacks_head = model.architecture().mtp.is_none() && named.mtp_from.is_none();
         let mut opened = Self::new(location, folder, snapshot, Contents::Gguf(Arc::new(model)));

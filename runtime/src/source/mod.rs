@@ -1,49 +1,40 @@
 //! Opens a [`Location`], pulling it first if need be.
 
+mod adapter;
+mod companions;
+mod donor;
 mod fingerprint;
 mod gguf;
+mod origin;
 mod provenance;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use qconv_convert::{Checkpoint, GgufModel, NO_MTP_HEAD, Outline, Widened, WithMtpFrom};
-use qconv_error::{Result, ensure, invalid};
+use qconv_convert::{Checkpoint, GgufModel, NO_MTP_HEAD, NO_VISION_TOWER, Outline, Widened};
+use qconv_error::{Error, Result, ensure, invalid};
 use qconv_format::{
-    Artifact, CHECKSUMS_FILE, MANIFEST_FILE, Manifest, PublicKey, Quality, SOURCE_GGUF, TensorSource, gguf_title,
+    ADAPTER, Artifact, CHECKSUMS_FILE, MANIFEST_FILE, Manifest, PublicKey, Quality, SOURCE_GGUF, TensorSource,
+    gguf_title,
 };
 use qconv_hub::Snapshot;
 
 use crate::artifact;
-use crate::fetch::{Download, fetch, is_gguf};
+use crate::fetch::{Download, Part, fetch, is_gguf};
 use crate::location::Location;
 use crate::observer::Observer;
 use crate::prequantized::advise_on_folder;
+use adapter::OpenedAdapter;
+pub(crate) use adapter::is_adapter;
+pub use companions::Companions;
 
 /// Parts of a checkpoint that only other programs need.
 const READ_BY_OTHERS: [&str; 6] =
     ["vocab.json", "merges.txt", "tokenizer.model", "added_tokens.json", "special_tokens_map.json", "README.md"];
 
-/// Parts that the user names to go with a model.
-#[derive(Clone, Default, PartialEq)]
-pub struct Companions {
-    /// A GGUF model's vision tower, in place of one that is found beside it.
-    pub projector: Option<PathBuf>,
-    /// The model to take the MTP head from.
-    pub mtp_from: Option<String>,
-}
-
-impl Companions {
-    fn check(&self, model: &Location, observer: &dyn Observer) -> Result<()> {
-        let misplaced = invalid!("--mmproj is for a GGUF model, and `{model}` is none", hint = "leave it out");
-        ensure!(self.projector.is_none() || is_gguf(model, observer)?, misplaced);
-        Ok(())
-    }
-}
-
 /// A model whose files have passed every hash that there is for them, unless it is only for planning.
 pub struct OpenedModel {
-    /// With the commit, for a repository.
+    /// With the commit, for a repository. Of an adapter that was given alone, it is the adapter's.
     pub location: Location,
     pub tensors: Arc<dyn TensorSource>,
     folder: PathBuf,
@@ -51,6 +42,10 @@ pub struct OpenedModel {
     contents: Contents,
     /// The model that lends this one its MTP head.
     mtp_donor: Option<Box<Self>>,
+    /// The same for its vision tower.
+    vision_donor: Option<Box<Self>>,
+    /// It is merged into the `contents`.
+    adapter: Option<Box<OpenedAdapter>>,
     is_for_planning: bool,
 }
 
@@ -70,7 +65,8 @@ impl OpenedModel {
             Contents::Gguf(model) => model.clone(),
             Contents::Outline(outline) => outline.clone(),
         };
-        Self { location, tensors, folder, snapshot, contents, mtp_donor: None, is_for_planning: false }
+        let (mtp_donor, vision_donor, adapter) = (None, None, None);
+        Self { location, tensors, folder, snapshot, contents, mtp_donor, vision_donor, adapter, is_for_planning: false }
     }
 
     /// With a key, it opens only an artifact that the key signed.
@@ -80,92 +76,110 @@ impl OpenedModel {
         companions: &Companions,
         observer: &dyn Observer,
     ) -> Result<Self> {
-        Self::whole(location, key, companions, observer)?.complete(companions, observer)
+        companions.check(&location, key.is_some(), observer)?;
+        let adapter = named_adapter(companions, observer)?;
+        Self::whole(location, key, companions, adapter, observer)?.complete(companions, observer)
     }
 
-    /// Neither fetches nor hashes weights.
+    /// Neither fetches nor hashes weights, but for an adapter's.
     pub fn open_for_planning(location: Location, companions: &Companions, observer: &dyn Observer) -> Result<Self> {
-        Self::outline(location, companions, observer)?.complete(companions, observer)
+        companions.check(&location, false, observer)?;
+        let adapter = named_adapter(companions, observer)?;
+        Self::outline(location, companions, adapter, observer)?.complete(companions, observer)
     }
 
     fn complete(mut self, companions: &Companions, observer: &dyn Observer) -> Result<Self> {
-        let is_heeded = |warning: &String| companions.mtp_from.is_some() && warning == NO_MTP_HEAD;
+        let is_heeded = |warning: &String| match warning.as_str() {
+            NO_MTP_HEAD => companions.mtp_from.is_some(),
+            NO_VISION_TOWER => companions.vision_from.is_some(),
+            _ => false,
+        };
         self.warnings().iter().filter(|warning| !is_heeded(warning)).for_each(|warning| observer.warn(warning));
+        let is_for_planning = self.is_for_planning;
+        let open = |donor: &str, part| Self::donor(Location::parse(donor)?, part, is_for_planning, observer);
         if let Some(donor) = &companions.mtp_from {
-            self.take_mtp_head(Self::mtp_head(Location::parse(donor)?, self.is_for_planning, observer)?)?;
+            self.take_mtp_head(open(donor, Part::MtpHead)?)?;
+        }
+        if let Some(donor) = &companions.vision_from {
+            self.take_vision_tower(open(donor, Part::VisionTower)?)?;
         }
         Ok(self)
     }
 
     fn whole(
-        mut location: Location,
+        location: Location,
         key: Option<&PublicKey>,
         companions: &Companions,
+        adapter: Option<OpenedAdapter>,
         observer: &dyn Observer,
     ) -> Result<Self> {
-        companions.check(&location, observer)?;
-        let (folder, snapshot) = fetch(&location, Download::Everything(key), observer)?;
-        if let Location::Repository { commit, .. } = &mut location {
-            *commit = snapshot.as_ref().map(|snapshot| snapshot.commit.clone());
+        if let Some(adapter) = &adapter {
+            check_base(&location, adapter, observer)?;
         }
+        let (folder, snapshot) = fetch(&location, Download::Everything(key), observer)?;
+        let location = location.at_commit_of(snapshot.as_ref());
         if let Some(files) = gguf::files(&location, snapshot.as_ref()) {
             return Self::of_gguf(location, folder, snapshot, files, companions, observer);
         }
-        let contents = if snapshot.as_ref().map_or_else(|| is_artifact_or_remains(&folder), Snapshot::is_artifact) {
+        if snapshot.as_ref().map_or_else(|| is_artifact_or_remains(&folder), Snapshot::is_artifact) {
             let check = || artifact::check(&folder, key, snapshot.as_ref(), observer);
-            Contents::Artifact(artifact::open(&folder, check)?.into())
-        } else {
-            ensure!(key.is_none(), "`{location}` is not a signed artifact", hint = "leave out --key");
-            Contents::Checkpoint(Checkpoint::open(&folder).map_err(|error| advise_on_folder(error, &folder))?.into())
-        };
-        Ok(Self::new(location, folder, snapshot, contents))
+            let contents = Contents::Artifact(artifact::open(&folder, check)?.into());
+            return Ok(Self::new(location, folder, snapshot, contents));
+        }
+        ensure!(key.is_none(), "`{location}` is not a signed artifact", hint = "leave out --key");
+        if is_adapter(&folder, snapshot.as_ref()) {
+            let adapter = OpenedAdapter::fetched(location.clone(), folder, snapshot)?;
+            let open = |base, adapter| Self::whole(base, None, companions, Some(adapter), observer);
+            return Ok(Self { location, ..adapter.with_base(observer, open)? });
+        }
+        let checkpoint = Checkpoint::open_with(&folder, adapter.as_ref().map(|adapter| adapter.contents.clone()));
+        let contents = Contents::Checkpoint(checkpoint.map_err(|error| advise_on_folder(error, &folder))?.into());
+        Ok(Self { adapter: adapter.map(Box::new), ..Self::new(location, folder, snapshot, contents) })
     }
 
-    fn outline(location: Location, companions: &Companions, observer: &dyn Observer) -> Result<Self> {
-        companions.check(&location, observer)?;
+    fn outline(
+        location: Location,
+        companions: &Companions,
+        adapter: Option<OpenedAdapter>,
+        observer: &dyn Observer,
+    ) -> Result<Self> {
+        if let Some(adapter) = &adapter {
+            check_base(&location, adapter, observer)?;
+        }
         let (folder, snapshot) = fetch(&location, Download::Outline, observer)?;
         if let Some(files) = gguf::files(&location, snapshot.as_ref()) {
             let opened = Self::of_gguf(location, folder, snapshot, files, companions, observer)?;
             return Ok(Self { is_for_planning: true, ..opened });
         }
+        if is_adapter(&folder, snapshot.as_ref()) {
+            let adapter = OpenedAdapter::open(location, observer)?;
+            let location = adapter.location.clone();
+            let open = |base, adapter| Self::outline(base, companions, Some(adapter), observer);
+            return Ok(Self { location, ..adapter.with_base(observer, open)? });
+        }
+        let merged = adapter.as_ref().map(|adapter| adapter.contents.clone());
         let contents = match &snapshot {
             _ if Artifact::is_artifact(&folder) => Artifact::open(&folder).map(Arc::new).map(Contents::Artifact),
-            Some(snapshot) if snapshot.missing_bytes > 0 => Ok(Contents::Outline(Outline::open(&folder)?.into())),
-            _ => Checkpoint::open(&folder).map(Arc::new).map(Contents::Checkpoint),
+            Some(snapshot) if snapshot.missing_bytes > 0 => {
+                Ok(Contents::Outline(Outline::open(&folder)?.with(merged)?.into()))
+            }
+            _ => Checkpoint::open_with(&folder, merged).map(Arc::new).map(Contents::Checkpoint),
         };
         match contents {
-            Ok(contents) => Ok(Self { is_for_planning: true, ..Self::new(location, folder, snapshot, contents) }),
+            Ok(contents) => {
+                let opened = Self::new(location, folder, snapshot, contents);
+                Ok(Self { is_for_planning: true, adapter: adapter.map(Box::new), ..opened })
+            }
             // That completes a snapshot, or says what is wrong with the folder.
-            Err(_) => Self::whole(location, None, companions, observer),
+            Err(_) => Self::whole(location, None, companions, adapter, observer),
         }
-    }
-
-    /// Opens a model to lend its MTP head. Of a checkpoint, only the head's shards are fetched.
-    fn mtp_head(location: Location, is_for_planning: bool, observer: &dyn Observer) -> Result<Self> {
-        let (folder, snapshot) = fetch(&location, Download::MtpHead { is_for_planning }, observer)?;
-        let head = match gguf::files(&location, snapshot.as_ref()) {
-            Some((files, unfetched)) => Ok(Contents::Gguf(
-                GgufModel::open_mtp_head(&files.parts[0], files.mtp_head.as_deref(), &unfetched)?.into(),
-            )),
-            None => Checkpoint::open_mtp_head(&folder).map(Arc::new).map(Contents::Checkpoint),
-        };
-        match head {
-            Ok(head) => Ok(Self { is_for_planning, ..Self::new(location, folder, snapshot, head) }),
-            Err(_) if is_for_planning => Self::outline(location, &Companions::default(), observer),
-            Err(_) if is_artifact_or_remains(&folder) => Self::open(location, None, &Companions::default(), observer),
-            Err(error) => Err(error),
-        }
-    }
-
-    fn take_mtp_head(&mut self, donor: Self) -> Result<()> {
-        self.tensors = Arc::new(WithMtpFrom::new(self.tensors.clone(), donor.tensors.clone())?);
-        self.mtp_donor = Some(donor.into());
-        Ok(())
     }
 
     fn warnings(&self) -> Vec<String> {
         if let Contents::Checkpoint(checkpoint) = &self.contents {
-            return checkpoint.warnings().to_vec();
+            let doubt =
+                self.adapter.as_ref().zip(self.snapshot.as_ref()).and_then(|(adapter, base)| adapter.doubt(base));
+            return checkpoint.warnings().iter().cloned().chain(doubt).collect();
         }
         let report = self.manifest().and_then(|manifest| manifest.quality.as_ref()).and_then(Quality::damage_report);
         Vec::from_iter(report.map(|report| format!("`{}` was damaged by quantizing. {report}", self.location)))
@@ -180,7 +194,8 @@ impl OpenedModel {
             Contents::Gguf(model) => model.files().iter().map(|file| file.path().to_owned()).collect(),
             Contents::Outline(_) => other_files.collect(),
         };
-        paths.extend(self.mtp_donor.iter().flat_map(|donor| donor.paths()));
+        paths.extend(self.mtp_donor.iter().chain(&self.vision_donor).flat_map(|donor| donor.paths()));
+        paths.extend(self.adapter.iter().flat_map(|adapter| adapter.paths()));
         paths
     }
 
@@ -223,15 +238,45 @@ impl OpenedModel {
         }
     }
 
-    /// The repository that it is in or came from, or else the folder's or the file's own name.
+    /// The repository that it is in or came from, or else the folder's or the file's own name. A fine-tune does not
+    /// pass for its base.
     pub fn name(&self) -> String {
         let own_name = |path: &Path| path.file_name().unwrap_or("model".as_ref()).to_string_lossy().into_owned();
-        match &self.location {
-            Location::Folder(path) => self.repository().unwrap_or_else(|| own_name(path)),
+        let origin = match self.manifest().map(|manifest| &manifest.provenance) {
+            Some(made) if made.recipe.contains_key(ADAPTER) => made.adapter_repository().map(|(name, _)| name.into()),
+            _ => self.repository(),
+        };
+        let name = match &self.location {
+            Location::Folder(path) => origin.unwrap_or_else(|| own_name(path)),
             Location::File(path) => gguf_title(&own_name(path)).into(),
             Location::Repository { .. } => self.location.without_revision(),
+        };
+        match &self.adapter {
+            Some(adapter) if adapter.location == self.location => adapter.name(),
+            Some(adapter) => format!("{name}-{}", adapter.name().rsplit('/').next().unwrap_or_default()),
+            None => name,
         }
     }
+}
+
+fn named_adapter(companions: &Companions, observer: &dyn Observer) -> Result<Option<OpenedAdapter>> {
+    companions.adapter.as_deref().map(|name| OpenedAdapter::open(Location::parse(name)?, observer)).transpose()
+}
+
+/// Refuses a base that the adapter cannot be merged into, before any of the base's weights are fetched.
+fn check_base(base: &Location, adapter: &OpenedAdapter, observer: &dyn Observer) -> Result<()> {
+    let wrong = |kind: &str| -> Error {
+        let hint = "give the checkpoint that the adapter was trained on";
+        invalid!("an adapter is merged into a checkpoint, and `{base}` is {kind}", hint = hint)
+    };
+    ensure!(!is_gguf(base, observer)?, wrong("a GGUF model"));
+    let (folder, snapshot) = fetch(base, Download::Outline, observer)?;
+    ensure!(!is_artifact_or_remains(&folder), wrong("an artifact"));
+    ensure!(!is_adapter(&folder, snapshot.as_ref()), wrong("an adapter itself"));
+    if snapshot.is_some_and(|snapshot| snapshot.missing_bytes > 0) {
+        Outline::open(&folder)?.with(Some(adapter.contents.clone()))?;
+    }
+    Ok(())
 }
 
 /// An artifact that lost its manifest should be reported as that, not as a strange checkpoint.

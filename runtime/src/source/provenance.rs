@@ -4,7 +4,9 @@ use std::path::Path;
 
 use qconv_convert::GgufModel;
 use qconv_error::Result;
-use qconv_format::{Artifact, MTP_FROM, Provenance, SOURCE_GGUF, Section, TensorSource, hash_inputs};
+use qconv_format::{
+    ADAPTER, Artifact, MTP_FROM, Provenance, SOURCE_GGUF, Section, TensorSource, VISION_FROM, hash_inputs,
+};
 use qconv_hub::Snapshot;
 use serde_json::{Value, json};
 
@@ -20,12 +22,14 @@ impl OpenedModel {
         let pulled =
             |source_files| Provenance { repository: self.repository(), commit, source_files, ..Provenance::default() };
         let hashing = || observer.byte_progress("hashing the source");
+        let is_needless = self.is_for_planning && !destination.is_some_and(Artifact::is_artifact);
         let mut provenance = match &self.contents {
-            _ if self.is_for_planning && !destination.is_some_and(Artifact::is_artifact) => Provenance::default(),
+            _ if is_needless => Provenance::default(),
             Contents::Artifact(artifact) => {
                 let Provenance { repository, commit, source_files, mut recipe, .. } =
                     artifact.manifest().provenance.clone();
-                recipe.retain(|option, _| option == MTP_FROM || option == SOURCE_GGUF && self.holds_gguf_weights());
+                let is_of_a_part = |option: &str| [ADAPTER, MTP_FROM, VISION_FROM].contains(&option);
+                recipe.retain(|option, _| is_of_a_part(option) || option == SOURCE_GGUF && self.holds_gguf_weights());
                 Provenance { repository, commit, source_files, recipe, ..Provenance::default() }
             }
             Contents::Outline(_) => Provenance { repository: self.repository(), ..Provenance::default() },
@@ -36,12 +40,16 @@ impl OpenedModel {
                 provenance
             }
         };
-        if let Some(donor) = &self.mtp_donor {
-            let Provenance { repository, commit, source_files, recipe, .. } =
-                donor.provenance(destination, observer)?;
-            let mut origin = json!({"repository": repository, "commit": commit, "source_files": source_files});
-            recipe.get(SOURCE_GGUF).into_iter().for_each(|gguf| origin[SOURCE_GGUF] = gguf.clone());
-            provenance.recipe.insert(MTP_FROM.into(), origin);
+        if let Some(adapter) = self.adapter.as_ref().filter(|_| !is_needless) {
+            provenance.recipe.insert(ADAPTER.into(), entry(adapter.provenance(observer)?));
+            if destination.is_some() && !self.is_for_planning {
+                adapter.remember_folder();
+            }
+        }
+        for (part, donor) in [(MTP_FROM, &self.mtp_donor), (VISION_FROM, &self.vision_donor)] {
+            if let Some(donor) = donor {
+                provenance.recipe.insert(part.into(), entry(donor.provenance(destination, observer)?));
+            }
         }
         Ok(provenance)
     }
@@ -53,4 +61,15 @@ impl OpenedModel {
         specs.retain(|spec| spec.section != Section::Vision && model.has(spec));
         json!({"file": Vec::from_iter(name).join("/"), "type": model.main_type(&specs)})
     }
+}
+
+/// Where a part came from, as a recipe has it.
+fn entry(Provenance { repository, commit, source_files, recipe, .. }: Provenance) -> Value {
+    let mut origin = json!({"repository": repository, "commit": commit, "source_files": source_files});
+    for (key, value) in
+        recipe.into_iter().filter(|(key, _)| [SOURCE_GGUF, ADAPTER, VISION_FROM].contains(&key.as_str()))
+    {
+        origin[key] = value;
+    }
+    origin
 }

@@ -7,7 +7,7 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
-use qconv_convert::{GgufModel, mmproj_path, parse_config};
+use qconv_convert::{Adapter, GgufModel, mmproj_path, parse_config};
 use qconv_error::{Error, Result, ensure, error, invalid};
 use qconv_format::lock::is_locked;
 use qconv_format::{
@@ -221,6 +221,7 @@ pub(crate) fn model_named(name: &str) -> Result<PathBuf, Error> {
 fn downloads() -> Result<Vec<Item>> {
     let is_ours = |snapshot: &PathBuf| {
         Artifact::is_artifact(snapshot)
+            || Adapter::open(snapshot).is_ok()
             || fs::read(snapshot.join("config.json")).is_ok_and(|config| parse_config(&config).is_ok())
     };
     let has_our_gguf =

@@ -1,3 +1,4 @@
+mod adapters;
 mod as_left;
 mod bad_input;
 mod canonical;
