@@ -7,6 +7,8 @@ use qconv_hub::{Measured, kld_plot};
 
 use crate::report::{document, escape, percent, small_number};
 
+type Cell = fn(&Quality) -> Option<String>;
+
 /// A figure, and its standard error if it has one.
 pub fn with_error(value: f64, error: Option<f64>, show: impl Fn(f64) -> String) -> String {
     error.map_or(show(value), |error| format!("{} ± {}", show(value), show(error)))
@@ -20,7 +22,7 @@ pub fn kld(value: f64, error: Option<f64>) -> String {
 fn cells(models: &[Measured]) -> Vec<Vec<String>> {
     let long = models.iter().find_map(|model| model.quality.as_ref()?.long_context.as_ref());
     let long = format!("at {} tokens", long.map_or(0, |long| long.context));
-    let measured: [(&str, fn(&Quality) -> Option<String>); 6] = [
+    let measured: [(&str, Cell); 6] = [
         ("KL divergence", |quality| Some(kld(quality.kld, quality.kld_error))),
         (&long, |quality| quality.long_context.as_ref().map(|long| kld(long.kld, long.kld_error))),
         ("99th percentile", |quality| Some(small_number(quality.kld_p99))),
@@ -28,11 +30,16 @@ fn cells(models: &[Measured]) -> Vec<Vec<String>> {
         ("perplexity", |quality| Some(format!("{:.3}", quality.perplexity))),
         ("MTP acceptance", |quality| quality.mtp_acceptance.map(percent)),
     ];
-    let measured = measured.into_iter().filter(|(_, cell)| models.iter().any(|model| model.quality.as_ref().and_then(cell).is_some()));
+    let measured = measured
+        .into_iter()
+        .filter(|(_, cell)| models.iter().any(|model| model.quality.as_ref().and_then(cell).is_some()));
     let headings = ["model", "size", "bits"].into_iter().chain(measured.clone().map(|(heading, _)| heading));
     let row = |model: &Measured| {
         let figures = measured.clone().map(|(_, cell)| model.quality.as_ref().and_then(cell).unwrap_or("-".into()));
-        [model.name.clone(), size(model.bytes), format!("{:.2}", model.bits_per_weight)].into_iter().chain(figures).collect()
+        [model.name.clone(), size(model.bytes), format!("{:.2}", model.bits_per_weight)]
+            .into_iter()
+            .chain(figures)
+            .collect()
     };
     [headings.map(str::to_owned).collect()].into_iter().chain(models.iter().map(row)).collect()
 }

@@ -3,6 +3,7 @@
 mod allocator;
 mod arguments;
 mod commands;
+mod comparison;
 mod output;
 mod own_program;
 mod progress;

@@ -31,10 +31,10 @@ pub struct RecipeFile {
     pub model: Option<String>,
     /// The quantized artifact's folder.
     output: Option<PathBuf>,
-    /// Bits per weight of the language model.
-    bits: Option<f64>,
-    /// Bytes of the language model, such as "16GiB".
-    size: Option<Size>,
+    /// Bits per weight of the language model. A list makes a ladder.
+    bits: Option<OneOrMore<f64>>,
+    /// Bytes of the language model, such as "16GiB". A list makes a ladder.
+    size: Option<OneOrMore<Size>>,
     /// One type for every large matrix.
     #[serde(rename = "type")]
     #[schemars(with = "Option<String>", extend("enum" = Vec::from_iter(DType::made())))]
@@ -58,6 +58,8 @@ pub struct RecipeFile {
     effort: Option<Parsed<Effort>>,
     /// How many chunks of held-out text the closing evaluation scores.
     eval_chunks: Option<NonZeroU32>,
+    /// A PEFT LoRA adapter to merge into the source.
+    adapter: Option<String>,
     /// The model to take the MTP head from.
     mtp_from: Option<String>,
     /// The model to take the vision tower from.
@@ -65,7 +67,24 @@ pub struct RecipeFile {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected a number of bytes, or a size in quotes such as \"16GiB\"")]
+#[serde(untagged, expecting = "expected a number such as 4.5, for `size` also \"16GiB\" in quotes, or a list of them")]
+#[schemars(inline)]
+enum OneOrMore<T> {
+    One(T),
+    More(#[schemars(length(min = 1))] Vec<T>),
+}
+
+impl<T> OneOrMore<T> {
+    fn all(&self) -> &[T] {
+        match self {
+            Self::One(one) => std::slice::from_ref(one),
+            Self::More(more) => more,
+        }
+    }
+}
+
+#[derive(Deserialize, JsonSchema)]
+#[serde(untagged)]
 enum Size {
     Bytes(u64),
     Text(String),
@@ -129,17 +148,23 @@ impl RecipeFile {
         {
             bail!(wrong("`bits`, `size` and `type` each say how large the model is", "keep one of them"));
         }
-        recipe.size_in_bytes()?;
+        let [bits, sizes] =
+            [recipe.bits.as_ref().map(|bits| bits.all().len()), recipe.sizes()?.map(|sizes| sizes.len())];
+        if bits.or(sizes) == Some(0) {
+            bail!(wrong("the list of sizes is empty", "write one such as `bits = [3.5, 4.5, 6]`"));
+        }
         Ok(recipe)
     }
 
-    fn size_in_bytes(&self) -> Result<Option<u64>, Error> {
-        let (text, shown) = match &self.size {
-            Some(Size::Text(text)) => (text.clone(), format!("{text:?}")),
-            Some(Size::Bytes(bytes)) => (bytes.to_string(), bytes.to_string()),
-            None => return Ok(None),
+    fn sizes(&self) -> Result<Option<Vec<u64>>, Error> {
+        let in_bytes = |size: &Size| {
+            let (text, shown) = match size {
+                Size::Text(text) => (text.clone(), format!("{text:?}")),
+                Size::Bytes(bytes) => (bytes.to_string(), bytes.to_string()),
+            };
+            parse_size(&text).map_err(|hint| wrong(format!("`size` is {shown}"), hint))
         };
-        parse_size(&text).map(Some).map_err(|hint| wrong(format!("`size` is {shown}"), hint))
+        self.size.as_ref().map(|sizes| sizes.all().iter().map(in_bytes).collect()).transpose()
     }
 
     /// The options belong to the file's own source, so a command that names another gets none.
@@ -168,8 +193,8 @@ impl RecipeFile {
             taken.push(fill("codec", &mut arguments.codec, self.codec.as_ref().map(|&Parsed(codec)| codec)));
         }
         if arguments.bits.is_none() && arguments.size.is_none() && arguments.dtype.is_none() && !arguments.fit {
-            taken.push(fill("bits", &mut arguments.bits, self.bits));
-            taken.push(fill("size", &mut arguments.size, self.size_in_bytes()?));
+            taken.push(fill("bits", &mut arguments.bits, self.bits.as_ref().map(|bits| bits.all().to_vec())));
+            taken.push(fill("size", &mut arguments.size, self.sizes()?));
             taken.push(fill("type", &mut arguments.dtype, self.dtype.map(|Parsed(TypeName(dtype))| dtype)));
         }
         if let Some(rules) = self.set {
@@ -180,6 +205,7 @@ impl RecipeFile {
             fill("effort", &mut arguments.effort, self.effort.map(|Parsed(effort)| effort)),
             fill("imatrix", &mut arguments.imatrix, self.imatrix.map(expand_home)),
             fill("eval_chunks", &mut arguments.eval_chunks, count(self.eval_chunks)),
+            fill("adapter", &mut arguments.artifact.companions.adapter, self.adapter),
             fill("mtp_from", &mut arguments.artifact.companions.mtp_from, self.mtp_from),
             fill("vision_from", &mut arguments.artifact.companions.vision_from, self.vision_from),
             fill("output", &mut arguments.artifact.output, self.output.map(expand_home)),

@@ -1,9 +1,12 @@
 //! The page that `inspect --html` writes: one file, with no scripts and no outside requests.
 
 use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 
-use qconv_format::{Manifest, Provenance, Quality, Role, Section, TensorEntry, size};
+use qconv_error::Result;
+use qconv_format::{Manifest, Provenance, Quality, Role, Section, StagedFile, TensorEntry, size};
 use qconv_kernels::DType;
+use qconv_runtime::destination;
 
 const STYLE: &str = "\
 body { font: 15px/1.45 system-ui, sans-serif; color: #1d2430; background: #fff }
@@ -34,7 +37,6 @@ const TYPE_COLOURS: [&str; DType::ALL.len()] = [
 const ERROR_COLOURS: [&str; 7] = ["#fff3b8", "#fdd87d", "#fbb04e", "#f5822f", "#e14e21", "#b51f1f", "#730d23"];
 
 pub fn page(manifest: &Manifest) -> String {
-    let title = escape(manifest.provenance.repository.as_deref().unwrap_or("qconv model"));
     let language: Vec<_> = manifest.tensors.iter().filter(|tensor| tensor.section != Section::Vision).collect();
     let body = [
         summary(manifest),
@@ -43,25 +45,37 @@ pub fn page(manifest: &Manifest) -> String {
         provenance_table(&manifest.provenance),
         tensor_table(&manifest.tensors),
     ];
+    document(manifest.provenance.repository.as_deref().unwrap_or("qconv model"), &body.concat())
+}
+
+pub fn document(title: &str, body: &str) -> String {
+    let title = escape(title);
     format!(
         "<!DOCTYPE html>\n<html lang=\"en\">\n<meta charset=\"utf-8\">\n\
          <meta http-equiv=\"Content-Security-Policy\" content=\"default-src 'none'; style-src 'unsafe-inline'\">\n\
          <meta name=\"viewport\" content=\"width=device-width\">\n\
-         <title>{title}</title>\n<style>\n{STYLE}</style>\n<h1>{title}</h1>\n{}</html>\n",
-        body.concat()
+         <title>{title}</title>\n<style>\n{STYLE}</style>\n<h1>{title}</h1>\n{body}</html>\n"
     )
 }
 
-fn escape(text: &str) -> String {
+/// Writes a page, unless that would replace one of the `inputs`, or another file without `force`.
+pub fn save(path: &Path, page: &str, inputs: &[PathBuf], force: bool) -> Result<()> {
+    destination::check(path, inputs, Some(force))?;
+    let mut file = StagedFile::create(path, page.len() as u64, force)?;
+    file.write(page.as_bytes())?;
+    file.commit().map(drop)
+}
+
+pub fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;")
 }
 
-fn percent(share: f64) -> String {
+pub fn percent(share: f64) -> String {
     format!("{:.1}%", 100.0 * share)
 }
 
 /// Three significant digits.
-fn small_number(value: f64) -> String {
+pub fn small_number(value: f64) -> String {
     match value.abs() {
         0.0 => "0".to_owned(),
         ..1e-4 => format!("{value:.2e}"),
@@ -91,6 +105,7 @@ fn quality_figures(quality: &Quality) -> Vec<(&'static str, String)> {
         ("Same best token", percent(quality.top1)),
         ("Perplexity (source)", format!("{:.2} ({:.2})", quality.perplexity, quality.base_perplexity)),
     ];
+    figures.extend(quality.long_context.as_ref().map(|long| ("At a long context", small_number(long.kld))));
     if let Some(acceptance) = quality.mtp_acceptance {
         let base = quality.base_mtp_acceptance.map_or("none".into(), percent);
         figures.push(("MTP acceptance (source)", format!("{} ({base})", percent(acceptance))));

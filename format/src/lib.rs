@@ -26,7 +26,10 @@ pub use fingerprint::{Fingerprint, LayerSummary, TopLogits};
 pub use gguf_files::{FileStart, GgufFiles, GgufListing, gguf_parts, gguf_title, is_gguf_name};
 pub use input::{InputFile, SafetensorsHeader};
 pub use ladder::{labels_among, ladder_labels, ladder_sizes, states_a_size};
-pub use manifest::{ADAPTER, Calibration, FORMAT_VERSION, FileEntry, MTP_FROM, Manifest, Provenance, SOURCE_GGUF, TensorEntry, VISION_FROM};
+pub use manifest::{
+    ADAPTER, Calibration, FORMAT_VERSION, FileEntry, MTP_FROM, Manifest, Provenance, SOURCE_GGUF, TensorEntry,
+    VISION_FROM,
+};
 pub use output::{Outcome, PARTIAL_SUFFIX, StagedFile, partial_path};
 pub use quality::{Damage, LongContext, Quality, SectionError};
 pub use room::{Free, bytes_in, free_bytes, size};

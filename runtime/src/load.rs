@@ -33,7 +33,8 @@ pub fn load(location: Location, options: &ModelOptions, observer: &dyn Observer)
     let tensors = &*source.tensors;
     let stored = tensors.architecture();
     let mut config = options.engine_config(stored)?;
-    let (mut model, plan, recorded) = load_named(tensors, &source.location.to_string(), Some(&source), options, observer)?;
+    let (mut model, plan, recorded) =
+        load_named(tensors, &source.location.to_string(), Some(&source), options, observer)?;
     if source.gguf().is_some()
         && stored.family == Family::Qwen35
         && stored.mtp.is_none()

@@ -90,7 +90,7 @@ pub(crate) fn write(job: &Job, draft: &mut Draft, hardware: &Hardware, observer:
 fn start(job: &Job, options: &ModelOptions, observer: &dyn Observer) -> Result<Service> {
     let source = &*job.source;
     let mut config = options.engine_config(source.architecture())?;
-    let (model, _) = load_named(source, "the source", None, options, observer)?;
+    let (model, ..) = load_named(source, "the source", None, options, observer)?;
     config.prefill_chunk = model.room().map_or(config.prefill_chunk, |room| room.prefill_rows);
     Service::new("source", Arc::new(model), source, config)
 }

@@ -67,12 +67,13 @@ pub struct Calibrate {
 pub struct Quantize {
     #[command(flatten)]
     pub artifact: Convert,
-    /// Bits per weight of the language model [default: 4.5, or 6 below a billion parameters]
-    #[arg(long, group = "target")]
-    pub bits: Option<f64>,
-    /// Bytes of the language model, such as 16GiB
-    #[arg(long, group = "target", value_parser = parse_size)]
-    pub size: Option<u64>,
+    /// Bits per weight of the language model. Several, as in 3.5,4.5,6, make a ladder: an artifact for each, in a
+    /// subfolder of the output [default: 4.5, or 6 below a billion parameters]
+    #[arg(long, group = "target", value_delimiter = ',')]
+    pub bits: Option<Vec<f64>>,
+    /// Bytes of the language model, such as 16GiB, or several for a ladder
+    #[arg(long, group = "target", value_delimiter = ',', value_parser = parse_size)]
+    pub size: Option<Vec<u64>>,
     /// One type for every large matrix, such as q4_k
     #[arg(long = "type", group = "target", value_name = "TYPE", value_parser = parse_type)]
     pub dtype: Option<DType>,
@@ -109,7 +110,9 @@ pub struct Quantize {
 
 #[derive(Args)]
 pub struct Eval {
-    pub model: Option<String>,
+    /// Artifacts, ladders or GGUF models. The base runs once for them all
+    #[arg(value_name = "MODEL")]
+    pub models: Vec<String>,
     #[command(flatten)]
     pub companions: CompanionFlags,
     /// What to compare with [default: the model's own source]
@@ -122,6 +125,16 @@ pub struct Eval {
     /// Score at most this many chunks or chats [default: all of --text, 1024 of Parquet or a dataset, or 8]
     #[arg(long, value_name = "N", value_parser = count(1 << 20))]
     pub chunks: Option<usize>,
+    /// Also score the second half of one sequence of this many tokens; 0 leaves that out
+    /// [default: 4096, or 512 for each of --chunks]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=1 << 20))]
+    pub long_context: Option<u32>,
+    /// Also write a page that plots KL divergence against size
+    #[arg(long, value_name = "FILE")]
+    pub html: Option<PathBuf>,
+    /// Replace a different file in the way
+    #[arg(long, requires = "html")]
+    pub force: bool,
 }
 
 #[derive(Args)]

@@ -3,7 +3,7 @@
 use qconv_convert::{Dequantized, ExportOptions, ExportedFile, export_compressed_tensors, export_gguf, mmproj_path};
 use qconv_error::{Result, ensure, invalid};
 use qconv_format::{
-    Architecture, MTP_FROM, Manifest, Outcome, Provenance, PublicKey, SIGNATURE_FILE, StagedFile, TensorEntry, size,
+    Architecture, MTP_FROM, Manifest, Outcome, Provenance, PublicKey, SIGNATURE_FILE, TensorEntry, size,
 };
 use qconv_runtime::fetch::{self, Download};
 use qconv_runtime::{Companions, Location, OpenedModel, artifact, destination, store};
@@ -35,11 +35,7 @@ pub(super) fn inspect(common: &Common, arguments: Inspect) -> Result<()> {
     summary::warn_of_damage(manifest.quality.as_ref());
     match arguments.html {
         Some(Some(path)) => {
-            destination::check(&path, &inputs, Some(arguments.force))?;
-            let page = report::page(&manifest);
-            let mut file = StagedFile::create(&path, page.len() as u64, arguments.force)?;
-            file.write(page.as_bytes())?;
-            file.commit()?;
+            report::save(&path, &report::page(&manifest), &inputs, arguments.force)?;
             print(format_args!("{}\n", path.display()))
         }
         Some(None) => print(report::page(&manifest)),

@@ -1,76 +1,171 @@
 //! `qconv eval`.
 
 use qconv_convert::WithTextOf;
-use qconv_error::{Result, ensure, invalid};
-use qconv_format::{Manifest, Provenance, Quality, TensorSource};
-use qconv_quantize::{EvaluationText, GpuBytes, Recipe, evaluate, require_room_to_evaluate};
-use qconv_runtime::{Companions, Location, OpenedModel, evaluation_text, free_host_memory};
+use qconv_error::{Context, Result, bail, ensure, invalid};
+use qconv_format::{ADAPTER, Manifest, Provenance, Quality, TensorSource, ladder_sizes};
+use qconv_hub::Measured;
+use qconv_quantize::{EvaluationText, GpuBytes, Recipe, check_comparable, evaluate, require_room_to_evaluate};
+use qconv_runtime::{Companions, Location, OpenedModel, destination, evaluation_text, fetch, free_host_memory};
+use serde_json::{Value, json};
 
 use super::{Common, summary};
 use crate::arguments::Eval;
 use crate::output::{Table, note};
-use crate::{progress, settings};
+use crate::{comparison, progress, report, settings};
 
 pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
-    let location = settings::model(arguments.model.as_deref())?;
-    if qconv_runtime::fetch::is_gguf(&location, common)? {
-        return eval_gguf(common, location, arguments);
+    let given = match &arguments.models[..] {
+        [] => vec![settings::model(None)?],
+        names => names.iter().map(|name| settings::model(Some(name))).collect::<Result<_>>()?,
+    };
+    let (names, locations): (Vec<_>, Vec<_>) = with_ladders_unfolded(&given, &arguments.models)?.into_iter().unzip();
+    let is_one_model = given.len() == 1 && locations[0].to_string() == given[0].to_string();
+    let companions = arguments.companions.read();
+    let for_one =
+        invalid!("parts from other files are for one model", hint = "convert each model with its parts first");
+    ensure!(locations.len() == 1 || companions == Companions::default(), for_one);
+    let base = named_base(common, &locations, &arguments)?;
+    let open = |location| OpenedModel::open(location, None, &companions, common);
+    let models = locations.into_iter().map(open).collect::<Result<Vec<_>>>()?;
+    let base = open_base(common, base, &models, &arguments)?;
+    let base = base.as_ref().unwrap_or(&models[0]);
+
+    let inputs = Vec::from_iter(models.iter().chain([base]).flat_map(OpenedModel::paths).chain(arguments.text.clone()));
+    arguments.html.iter().try_for_each(|path| destination::check(path, &inputs, Some(arguments.force)))?;
+    let qualities = compare(common, &models, base, &arguments)?;
+    let measure = |((name, model), quality): ((String, &OpenedModel), Quality)| {
+        let outline = Manifest::outline(&*model.tensors, Provenance::default());
+        Measured { quality: Some(quality), ..Measured::of(name, &outline) }
+    };
+    let measured = Vec::from_iter(names.into_iter().zip(&models).zip(qualities).map(measure));
+    if is_one_model {
+        print_one(common, &models[0], &measured[0])?;
+    } else {
+        let all = Vec::from_iter(measured.iter().map(|model| fields(model, json!({"name": model.name}))));
+        common.print(json!({"base": base.location.to_string(), "models": all}), comparison::table(&measured))?;
     }
-    let model = OpenedModel::open(location, None, &arguments.companions.read(), common)?;
-    let base = match &arguments.base {
-        Some(base) => Some(open(common, Location::parse(base)?)?),
-        None => model.own_source(settings::default_source, common)?,
+    // After the figures, so that a file in the way does not cost them.
+    let save = |path: &std::path::PathBuf| {
+        report::save(path, &comparison::page(&base.name(), &measured), &inputs, arguments.force)
     };
-    let base = base.as_ref().unwrap_or(&model);
-    let quality = compare(common, &*model.tensors, base, &arguments)?;
-    settings::remember(&model);
-    let mut table = Table::default();
-    summary::add_quality(&mut table, &quality);
-    common.print(&quality, table)
+    arguments.html.iter().try_for_each(save)
 }
 
-fn open(common: &Common, location: Location) -> Result<OpenedModel> {
-    OpenedModel::open(location, None, &Companions::default(), common)
+/// Each model's name in the table, and its place. A ladder stands for its sizes.
+fn with_ladders_unfolded(given: &[Location], typed: &[String]) -> Result<Vec<(String, Location)>> {
+    let mut models = Vec::new();
+    for (index, location) in given.iter().enumerate() {
+        let name = typed.get(index).map_or_else(|| location.to_string(), |name| name.trim_end_matches('/').into());
+        let sizes = if let Location::Folder(folder) = location { ladder_sizes(folder)? } else { Vec::new() };
+        if sizes.is_empty() {
+            models.push((name.clone(), location.clone()));
+        }
+        for (label, folder) in sizes {
+            let name = if given.len() == 1 { label } else { format!("{name}/{label}") };
+            models.push((name, Location::folder(&folder)?));
+        }
+    }
+    Ok(models)
 }
 
-fn eval_gguf(common: &Common, location: Location, arguments: Eval) -> Result<()> {
-    let missing = invalid!("a GGUF file does not say what it was made from", hint = "name that model with --base");
-    let base = match &arguments.base {
-        Some(base) => Location::parse(base)?,
-        None => settings::default_source()?
-            .filter(|source| source.to_string() != location.to_string())
-            .ok_or(missing.clone())?,
+fn no_base() -> qconv_error::Error {
+    invalid!("a GGUF file does not say what it was made from", hint = "name that model with --base")
+}
+
+/// The base, if it can be told before any model is opened: from `--base`, or for GGUF models the usual SOURCE.
+fn named_base(common: &Common, models: &[Location], arguments: &Eval) -> Result<Option<Location>> {
+    if let Some(base) = &arguments.base {
+        return Location::parse(base).map(Some);
+    }
+    for model in models {
+        if !fetch::is_gguf(model, common)? {
+            return Ok(None);
+        }
+    }
+    let is_other = |source: &Location| models.iter().all(|model| model.to_string() != source.to_string());
+    Ok(Some(settings::default_source()?.filter(is_other).ok_or_else(no_base)?))
+}
+
+/// `None` for a lone checkpoint, which is its own base.
+fn open_base(
+    common: &Common,
+    named: Option<Location>,
+    models: &[OpenedModel],
+    arguments: &Eval,
+) -> Result<Option<OpenedModel>> {
+    if let Some(location) = named {
+        let base = OpenedModel::open(location, None, &Companions::default(), common)?;
+        // The previous command's file may be just another quant.
+        ensure!(arguments.base.is_some() || Recipe::default().check(&*base.tensors_to_quantize()).is_ok(), no_base());
+        return Ok(Some(base));
+    }
+    let origin = |model: &OpenedModel| {
+        let Provenance { repository, commit, source_files, recipe, .. } = model.manifest()?.provenance.clone();
+        Some((repository, commit, source_files, recipe.get(ADAPTER).cloned()))
     };
-    let model = OpenedModel::open(location, None, &arguments.companions.read(), common)?;
-    let base = open(common, base)?;
-    // The previous command's file may be just another quant.
-    ensure!(arguments.base.is_some() || Recipe::default().check(&*base.tensors_to_quantize()).is_ok(), missing);
-    model.gguf().map_or(Ok(()), |gguf| gguf.check_made_from(&*base.tensors))?;
-    // The base's tokenizer serves for both, so that a file is measured even if its own cannot be rebuilt.
-    let quality = compare(common, &WithTextOf { weights: &*model.tensors, text: &*base.tensors }, &base, &arguments)?;
-    settings::remember_model(&model.location);
-    let outline = Manifest::outline(&*model.tensors, Provenance::default());
-    let bytes = outline.language_bytes();
-    let bits = outline.bits_per_weight();
-    let mut fields = serde_json::to_value(&quality)?;
-    fields["language_bytes"] = bytes.into();
-    fields["bits_per_weight"] = bits.into();
-    let mut table = Table::default();
-    summary::add_sizes(&mut table, bytes, bits, 0);
-    summary::add_quality(&mut table, &quality);
-    common.print(fields, table)
+    let hint = "name what to compare them with by --base";
+    let mut artifacts = models.iter().filter(|model| model.manifest().is_some());
+    let Some(first) = artifacts.next() else {
+        ensure!(models.len() == 1, invalid!("none of these models says what it was made from", hint = hint));
+        return Ok(None);
+    };
+    if let Some(other) = artifacts.find(|other| origin(other) != origin(first)) {
+        bail!(invalid!("`{}` and `{}` were made from different sources", first.location, other.location, hint = hint));
+    }
+    first.own_source(settings::default_source, common)
 }
 
-fn compare(common: &Common, model: &dyn TensorSource, base: &OpenedModel, arguments: &Eval) -> Result<Quality> {
-    let file = arguments.text.clone().map(|name| evaluation_text(name, arguments.chunks, common)).transpose()?;
-    let text = EvaluationText { file, chunks: arguments.chunks };
-    let device = common.hardware.for_job(GpuBytes::to_evaluate(model, &*base.tensors), false, common)?.remove(0);
+fn compare(common: &Common, models: &[OpenedModel], base: &OpenedModel, arguments: &Eval) -> Result<Vec<Quality>> {
+    // The base's tokenizer serves for a GGUF model, so that it is measured even if its own cannot be rebuilt.
+    let borrowing =
+        Vec::from_iter(models.iter().map(|model| WithTextOf { weights: &*model.tensors, text: &*base.tensors }));
+    let mut sources: Vec<&dyn TensorSource> = Vec::new();
+    for (model, borrowing) in models.iter().zip(&borrowing) {
+        let source: &dyn TensorSource = if model.gguf().is_some() { borrowing } else { &*model.tensors };
+        let checked = model.gguf().map_or(Ok(()), |gguf| gguf.check_made_from(&*base.tensors));
+        let checked = checked.and_then(|()| check_comparable(source, &*base.tensors));
+        if models.len() == 1 { checked } else { checked.with_context(|| format!("`{}`", model.location)) }?;
+        sources.push(source);
+    }
+    let text = EvaluationText {
+        file: arguments.text.clone().map(|name| evaluation_text(name, arguments.chunks, common)).transpose()?,
+        chunks: arguments.chunks,
+        long_context: arguments.long_context.map(|tokens| tokens as usize),
+    };
+    let bytes = GpuBytes::to_evaluate(&[&sources[..], &[&*base.tensors]].concat(), &text);
+    let device = common.hardware.for_job(bytes, false, common)?.remove(0);
     require_room_to_evaluate(&*device, &*base.tensors, free_host_memory())?;
     note(format_args!("comparing with {} on {}", base.location, device.name()));
-    let quality = evaluate(&device, model, &*base.tensors, &text, &progress::job())?;
-    if quality.is_damaged() && arguments.base.is_some() {
-        note(format_args!("what follows holds only if {} is the model's source", base.location));
+    let qualities = evaluate(&device, &sources, &*base.tensors, &text, &progress::job())?;
+    for (model, quality) in models.iter().zip(&qualities).filter(|(_, quality)| quality.is_damaged()) {
+        if arguments.base.is_some() || models.len() > 1 {
+            let owner = if models.len() == 1 { "the model".into() } else { model.location.to_string() };
+            note(format_args!("what follows holds only if {} is {owner}'s source", base.location));
+        }
+        summary::warn_of_damage(Some(quality));
     }
-    summary::warn_of_damage(Some(&quality));
-    Ok(quality)
+    Ok(qualities)
+}
+
+/// Adds a model's size and quality to a JSON object.
+fn fields(model: &Measured, mut object: Value) -> Value {
+    object["language_bytes"] = model.bytes.into();
+    object["bits_per_weight"] = model.bits_per_weight.into();
+    json!(model.quality).as_object().into_iter().flatten().for_each(|(key, value)| object[key] = value.clone());
+    object
+}
+
+fn print_one(common: &Common, model: &OpenedModel, measured: &Measured) -> Result<()> {
+    let mut table = Table::default();
+    // Of an artifact, the size is known from its making.
+    let object = if model.gguf().is_some() {
+        settings::remember_model(&model.location);
+        summary::add_sizes(&mut table, measured.bytes, measured.bits_per_weight, 0);
+        fields(measured, json!({}))
+    } else {
+        settings::remember(model);
+        json!(measured.quality)
+    };
+    measured.quality.iter().for_each(|quality| summary::add_quality(&mut table, quality));
+    common.print(object, table)
 }

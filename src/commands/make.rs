@@ -1,27 +1,23 @@
-//! `qconv convert`, `calibrate`, `quantize` and `generate`.
+//! `qconv convert`, `calibrate` and `generate`, and the steps that they share with `quantize`.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::slice;
 use std::sync::Arc;
 
 use qconv_convert::synthetic::Synthetic;
-use qconv_error::{Result, bail, invalid};
-use qconv_format::{Free, Provenance, TensorSource, size};
+use qconv_error::Result;
+use qconv_format::{Free, Provenance, TensorSource};
 use qconv_model::{ChatTemplate, Tokenizer};
-use qconv_quantize::{
-    Codec, Effort, GpuBytes, Job, Quantization, Recipe, Report, ResourceEstimate, Target, TextSource, trellis_advice,
-};
-use qconv_runtime::{
-    Location, OpenedModel, destination, fitting_bits, free_host_memory, parse_text, prepare_text, store,
-};
-use serde_json::json;
+use qconv_quantize::{Effort, GpuBytes, Job, Recipe, Report, TextSource};
+use qconv_runtime::{Location, OpenedModel, destination, free_host_memory, parse_text, prepare_text, store};
+use serde_json::{Value, json};
 
 use super::{Common, summary};
-use crate::arguments::{Calibrate, CalibrationText, CompanionFlags, Convert, Generate, Quantize};
-use crate::output::{Table, note, warn};
+use crate::arguments::{Calibrate, CalibrationText, CompanionFlags, Convert, Generate};
+use crate::output::{Table, note};
 use crate::recipe::{self, RecipeFile};
 use crate::settings::{self, Previous};
-use crate::{own_program, progress, units};
+use crate::{own_program, progress};
 
 /// Enough to tell how well a borrowed MTP head drafts.
 const BORROWED_HEAD_CHUNKS: usize = 8;
@@ -32,7 +28,7 @@ pub(super) fn convert(common: &Common, arguments: Convert) -> Result<()> {
     let recipe = Recipe { evaluation_chunks, ..Recipe::default() };
     let job = job_from(common, &source, source.tensors.clone(), arguments, "exact", recipe)?;
     note(format_args!("converting on {}", job.device.name()));
-    finish(common, &source, &job, qconv_quantize::convert(&job)?)
+    finish(common, &source, &job, &qconv_quantize::convert(&job)?)
 }
 
 pub(super) fn generate(common: &Common, Generate { shape, layers, output, force }: Generate) -> Result<()> {
@@ -52,7 +48,7 @@ pub(super) fn calibrate(
     let companions = CompanionFlags { adapter, ..CompanionFlags::default() };
     let arguments = Convert { source, output: Some(output), companions, force };
     let (source, mut job) =
-        open_job(common, arguments, false, "imatrix", Recipe { effort: Effort::Fast, ..recipe_for(text) })?;
+        open_job(common, arguments, false, "imatrix", &[Recipe { effort: Effort::Fast, ..recipe_for(text) }])?;
     let bytes = GpuBytes::to_calibrate(&*job.source, &job.recipe);
     let text = prepare_text(slice::from_mut(&mut job), &common.hardware, bytes, false, common)?;
     job.device = common.hardware.for_job(bytes, false, common)?.remove(0);
@@ -67,59 +63,9 @@ pub(super) fn calibrate(
     common.print(fields, Table::default().add("path", path).add("tensors", tensors).add("tokens", tokens.unwrap_or(0)))
 }
 
-pub(super) fn quantize(common: &Common, mut arguments: Quantize) -> Result<()> {
-    RecipeFile::for_source(arguments.artifact.source.as_deref())?.complete(&mut arguments)?;
-    let Quantize { artifact, fit, set, text, imatrix, eval_chunks, dry_run, server, .. } = arguments;
-    if let Some(flag) = server.given_flag().filter(|_| !fit) {
-        bail!(invalid!("{flag} describes the server that --fit is for", hint = "add --fit"));
-    }
-    let (target, mut label) = match (arguments.bits, arguments.size, arguments.dtype) {
-        (Some(bits), ..) => (Target::Bits(bits), format!("{bits}bit")),
-        (_, Some(bytes), _) => (Target::Size(bytes), size(bytes).replace(' ', "")),
-        (.., Some(dtype)) => (Target::Type(dtype), dtype.to_string()),
-        _ => (Target::Default, if fit { "fit" } else { "default" }.into()),
-    };
-    if let (Some(codec), Some(dtype)) = (arguments.codec, arguments.dtype) {
-        codec.check_type(dtype)?;
-    }
-    let codec = arguments.codec.unwrap_or_default();
-    if codec != Codec::default() && arguments.dtype.is_none() {
-        label += &format!("-{codec}");
-    }
-    let effort = arguments.effort.unwrap_or_default();
-    if effort != Effort::default() {
-        label += &format!("-{effort}");
-    }
-    let recipe = Recipe { target, codec, set, imatrix, effort, evaluation_chunks: eval_chunks, ..recipe_for(text) };
-    let (source, mut job) = open_job(common, artifact, dry_run, &label, recipe)?;
-    job.free.memory.take_if(|_| arguments.overcommit);
-    if fit {
-        let options = server.options(&common.hardware);
-        job.recipe.target = Target::Bits(fitting_bits(&*job.source, &job.recipe, &options, common)?);
-    }
-    let bytes = GpuBytes::to_quantize(&*job.source, &job.recipe)?;
-    let text = prepare_text(slice::from_mut(&mut job), &common.hardware, bytes, dry_run, common)?;
-    let devices = common.hardware.for_job(bytes, dry_run, common)?;
-    let names = devices.iter().map(|device| device.name()).collect::<Vec<_>>().join(" + ");
-    job.device = devices[0].clone();
-    let quantization = Quantization::new(std::slice::from_ref(&job), &devices[1..])?;
-    let estimate = quantization.estimate()?.remove(0);
-    let time = units::time(estimate.time());
-    let room = if estimate.already_there { Ok(()) } else { quantization.require_room() };
-    if dry_run {
-        room.unwrap_or_else(warn);
-        return print_estimate(common, &job, &estimate, format!("about {time} on {names}"), source.missing_bytes());
-    }
-    room?;
-    if !estimate.already_there {
-        note(format_args!("quantizing to {} on {names}, which takes about {time}", size(estimate.language_bytes)));
-    }
-    let report = quantization.run()?;
-    text.discard()?;
-    finish(common, &source, &job, report)
-}
-
-fn recipe_for(CalibrationText { calibration, calibration_tokens, calibration_length }: CalibrationText) -> Recipe {
+pub(super) fn recipe_for(
+    CalibrationText { calibration, calibration_tokens, calibration_length }: CalibrationText,
+) -> Recipe {
     let calibration = calibration.into_iter().map(parse_text).collect();
     Recipe { calibration, calibration_tokens, sequence_length: calibration_length, ..Recipe::default() }
 }
@@ -144,18 +90,18 @@ fn open_source(common: &Common, arguments: &Convert, dry_run: bool) -> Result<Op
 }
 
 /// A job that calibrates or quantizes.
-fn open_job(
+pub(super) fn open_job(
     common: &Common,
     arguments: Convert,
     dry_run: bool,
     label: &str,
-    recipe: Recipe,
+    recipes: &[Recipe],
 ) -> Result<(OpenedModel, Job)> {
     let source = open_source(common, &arguments, dry_run)?;
     let tensors = source.tensors_to_quantize();
     // Before the hashing, which takes minutes for a large folder.
-    recipe.check(&*tensors)?;
-    let job = job_from(common, &source, tensors, arguments, label, recipe)?;
+    recipes.iter().try_for_each(|recipe| recipe.check(&*tensors))?;
+    let job = job_from(common, &source, tensors, arguments, label, recipes[0].clone())?;
     Ok((source, job))
 }
 
@@ -171,11 +117,15 @@ fn job_from(
     check_text_files(&*tensors)?;
     let name = format!("{}-{label}", source.name().replace(['/', ':'], "--"));
     let destination = arguments.output.map_or_else(|| store::models_folder().map(|models| models.join(name)), Ok)?;
-    let mut inputs = source.paths();
-    inputs.extend(recipe.calibration.iter().flat_map(TextSource::paths).chain(&recipe.imatrix).cloned());
-    destination::check(&destination, &inputs, Some(arguments.force))?;
+    check_destination(&destination, source, &recipe, arguments.force)?;
     let provenance = source.provenance(Some(&destination), common)?;
     Ok(Job { provenance, recipe, ..cpu_job(common, tensors, destination, arguments.force) })
+}
+
+pub(super) fn check_destination(output: &Path, source: &OpenedModel, recipe: &Recipe, force: bool) -> Result<()> {
+    let mut inputs = source.paths();
+    inputs.extend(recipe.calibration.iter().flat_map(TextSource::paths).chain(&recipe.imatrix).cloned());
+    destination::check(output, &inputs, Some(force))
 }
 
 /// Refuses a template or a tokenizer that would keep an artifact from being served.
@@ -185,56 +135,28 @@ fn check_text_files(source: &dyn TensorSource) -> Result<()> {
     source.file("tokenizer.json")?.map_or(Ok(()), |_| Tokenizer::from_source(source).map(drop))
 }
 
-fn finish(common: &Common, source: &OpenedModel, job: &Job, Report { manifest, already_there }: Report) -> Result<()> {
+pub(super) fn finish(common: &Common, source: &OpenedModel, job: &Job, report: &Report) -> Result<()> {
     let model = Location::folder(&job.destination)?;
-    if already_there {
+    common.repeat_fallback_warning();
+    let fields = announce(&model, report);
+    let table = summary::of_artifact(&model.to_string(), &report.manifest);
+    Previous { source: Some(source.location.clone()), model: Some(model) }.save();
+    common.print(fields, table)
+}
+
+/// Says what is unusual about a finished artifact, and gives its JSON.
+pub(super) fn announce(model: &Location, Report { manifest, already_there }: &Report) -> Value {
+    if *already_there {
         note(format_args!("{model} is already there, and whole"));
     }
-    common.repeat_fallback_warning();
     summary::warn_of_damage(manifest.quality.as_ref());
-    let path = model.to_string();
-    Previous { source: Some(source.location.clone()), model: Some(model) }.save();
-    let fields = json!({
-        "path": path,
+    json!({
+        "path": model.to_string(),
         "already_there": already_there,
         "language_bytes": manifest.language_bytes(),
         "vision_bytes": manifest.vision_bytes(),
         "bits_per_weight": manifest.bits_per_weight(),
         "calibration": manifest.provenance.calibration,
         "quality": manifest.quality,
-    });
-    common.print(fields, summary::of_artifact(&path, &manifest))
-}
-
-fn print_estimate(
-    common: &Common,
-    job: &Job,
-    estimate: &ResourceEstimate,
-    time: String,
-    download_bytes: u64,
-) -> Result<()> {
-    estimate.warnings.iter().for_each(warn);
-    if !job.recipe.has_trellis() {
-        trellis_advice(job.source.architecture(), estimate.bits_per_weight).into_iter().for_each(note);
-    }
-    let mut fields = serde_json::to_value(estimate)?;
-    fields["download_bytes"] = download_bytes.into();
-    let mut table = Table::default();
-    table.add("path", job.destination.display());
-    summary::add_sizes(&mut table, estimate.language_bytes, estimate.bits_per_weight, estimate.vision_bytes);
-    let types = summary::type_counts(&estimate.types);
-    let condition = if estimate.gpu_seconds.is_some() { "" } else { " if it ran on a GPU; on the CPU, none" };
-    table
-        .add("types", if types.is_empty() { "chosen by measured sensitivity" } else { &types })
-        .add("calibration", summary::calibration_amount(estimate.calibration_tokens, estimate.tokens_per_column))
-        .add("memory", format_args!("about {}", size(estimate.memory_bytes)))
-        .add("GPU memory", format_args!("about {}{condition}", size(estimate.gpu_bytes)))
-        .add("disk", format_args!("about {}", size(estimate.disk_bytes)));
-    if download_bytes > 0 {
-        table.add("download", size(download_bytes));
-    }
-    common.print(
-        fields,
-        table.add("time", if estimate.already_there { "none: the artifact is already there" } else { &time }),
-    )
+    })
 }

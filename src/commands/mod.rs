@@ -10,6 +10,7 @@ mod kernels;
 mod make;
 mod plan;
 mod publish;
+mod quantize;
 mod quants;
 mod serve;
 mod summary;
@@ -98,7 +99,7 @@ fn dispatch(common: &Common, command: Command) -> Result<()> {
         Command::Pull(arguments) => disk::pull(common, arguments),
         Command::Convert(arguments) => make::convert(common, arguments),
         Command::Calibrate(arguments) => make::calibrate(common, arguments),
-        Command::Quantize(arguments) => make::quantize(common, arguments),
+        Command::Quantize(arguments) => quantize::quantize(common, arguments),
         Command::Eval(arguments) => eval::eval(common, arguments),
         Command::Inspect(arguments) => artifact::inspect(common, arguments),
         Command::Verify(arguments) => artifact::verify(common, arguments),

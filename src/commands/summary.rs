@@ -6,7 +6,9 @@ use qconv_error::error;
 use qconv_format::{FeedForward, Manifest, Quality, Section, size};
 use qconv_kernels::DType;
 
+use crate::comparison::{kld, with_error};
 use crate::output::{Table, warn};
+use crate::report::percent;
 
 pub fn of_artifact(path: &str, manifest: &Manifest) -> Table {
     let architecture = &manifest.architecture;
@@ -73,14 +75,19 @@ pub fn calibration_amount(tokens: usize, per_column: f64) -> String {
 }
 
 pub fn add_quality(table: &mut Table, quality: &Quality) {
-    let Quality { kld, kld_p99, top1, perplexity, base_perplexity, tokens, .. } = quality;
+    let Quality { kld_p99, perplexity, base_perplexity, tokens, .. } = quality;
     let verdict = if quality.is_damaged() { ": the model is damaged" } else { "" };
+    let mean = kld(quality.kld, quality.kld_error);
+    table.add(
+        "KL divergence",
+        format_args!("{mean} over {tokens} tokens, {kld_p99:.4} at the 99th percentile{verdict}"),
+    );
+    if let Some(long) = &quality.long_context {
+        let mean = kld(long.kld, long.kld_error);
+        table.add("at long context", format_args!("{mean} over the last {} of {} tokens", long.tokens, long.context));
+    }
     table
-        .add(
-            "KL divergence",
-            format_args!("{kld:.5} over {tokens} tokens, {kld_p99:.4} at the 99th percentile{verdict}"),
-        )
-        .add("same best token", format_args!("{:.1}%", 100.0 * top1))
+        .add("same best token", with_error(quality.top1, quality.top1_error, percent))
         .add("perplexity", format_args!("{perplexity:.3}; the source has {base_perplexity:.3}"));
     if let Some(share) = quality.mtp_acceptance {
         let base = quality.base_mtp_acceptance.map(|base| format!("; the source has {:.1}%", 100.0 * base));

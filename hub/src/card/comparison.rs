@@ -1,6 +1,6 @@
 //! A plot of KL divergence against size, as SVG.
 
-use qconv_format::Quality;
+use qconv_format::{Manifest, Quality};
 
 use super::text::xml;
 
@@ -23,6 +23,14 @@ pub struct Measured {
     pub bytes: u64,
     pub bits_per_weight: f64,
     pub quality: Option<Quality>,
+}
+
+impl Measured {
+    /// With the quality that the manifest records.
+    pub fn of(name: String, manifest: &Manifest) -> Self {
+        let quality = manifest.quality.clone();
+        Self { name, bytes: manifest.language_bytes(), bits_per_weight: manifest.bits_per_weight(), quality }
+    }
 }
 
 /// KL divergence on a log axis against size, with a bar of one standard error each way. A model that has no place on

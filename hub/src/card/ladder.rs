@@ -42,12 +42,7 @@ impl LadderCard<'_> {
 
     /// The contents of [`PLOT_FILE`], if there are sizes to compare.
     pub fn plot(&self) -> Option<String> {
-        let measured = |size: &PublishedSize| Measured {
-            name: size.label.clone(),
-            bytes: size.manifest.language_bytes(),
-            bits_per_weight: size.manifest.bits_per_weight(),
-            quality: size.manifest.quality.clone(),
-        };
+        let measured = |size: &PublishedSize| Measured::of(size.label.clone(), size.manifest);
         (self.qualities().count() > 1).then(|| kld_plot(&Vec::from_iter(self.sizes.iter().map(measured))))
     }
 

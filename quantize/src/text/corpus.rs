@@ -94,7 +94,6 @@ impl Corpus {
 
     /// One sequence of `length` tokens, or as many as the context and the texts allow. It is the start of the longest
     /// text, and goes on with the next longest only where that ends.
-    #[cfg_attr(not(test), expect(dead_code, reason = "the probes of sensitivity are yet to call it"))]
     pub fn long_sequence(&self, length: usize) -> Vec<u32> {
         let mut texts = Vec::from_iter(&self.texts);
         texts.sort_by_key(|text| std::cmp::Reverse(text.len()));

@@ -6,7 +6,7 @@ use crate::*;
 
 #[test]
 fn damage_is_found_where_it_was_done() {
-    let Trial { job, .. } = Trial::new(fixture(), Target::Default, Effort::Fast);
+    let trial = Trial::new(fixture(), Target::Default, Effort::Fast);
     let report = |section: Section, factor: f32| {
         let model = edited(fixture(), move |spec, row, values| {
             let is_target = spec.section == section && matches!(spec.role, Role::Down | Role::OutputNorm);

@@ -49,7 +49,10 @@ fn each_size_has_the_bytes_that_it_has_alone_however_the_ladder_is_stopped() {
     remove_snapshots(trial.folder.path());
     assert!(interrupt_ladder(&ladder, 3, |event| matches!(event, Event::Advanced { stage: Stage::Evaluation, .. })));
     assert!(interrupt_ladder(&ladder, 2, |event| matches!(event, Event::Started { stage: Stage::Writing, .. })));
-    assert!(!interrupt_ladder(&ladder, 1, |event| matches!(event, Event::Started { stage: Stage::Rounding | Stage::Evaluation, .. })));
+    assert!(!interrupt_ladder(&ladder, 1, |event| matches!(
+        event,
+        Event::Started { stage: Stage::Rounding | Stage::Evaluation, .. }
+    )));
     assert_eq!(checksums(&ladder), checksums(&alone));
     assert_eq!(trial.folder.path().join("ladder").read_dir().unwrap().count(), BITS.len());
 }

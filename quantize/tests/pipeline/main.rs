@@ -27,7 +27,7 @@ use qconv_convert::Checkpoint;
 use qconv_convert::synthetic::{Synthetic, tiny_moe};
 use qconv_format::{Architecture, LayerKind, Manifest, Provenance, Quality, TensorSource, TensorSpec};
 use qconv_kernels::{Cpu, DType, blocks};
-use qconv_quantize::{Codec, Effort, Event, EvaluationText, Job, Quantization, Recipe, Target, evaluate, quantize};
+use qconv_quantize::{Codec, Effort, EvaluationText, Event, Job, Quantization, Recipe, Target, evaluate, quantize};
 use tempfile::TempDir;
 
 type Source = Arc<dyn TensorSource>;

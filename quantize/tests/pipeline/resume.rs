@@ -53,9 +53,7 @@ fn threads_change_no_byte_of_the_tiny_mixture() {
 #[test]
 fn a_job_stopped_after_every_section_ends_the_same() {
     let (trial, expected) = (trial(), trial().run());
-    let is_saved = |event: &Event| {
-        matches!(event, Event::Advanced { stage, .. } if !matches!(stage, Stage::Fingerprint | Stage::Writing))
-    };
+    let is_saved = |event: &Event| matches!(event, Event::Advanced { stage, .. } if !matches!(stage, Stage::Fingerprint | Stage::Writing));
     // Five sections in each of five stages, and the logits. A run that repeated one would never get through.
     for _ in 0..26 {
         assert!(interrupt(&trial, 1, is_saved) && !trial.job.destination.exists());

@@ -20,10 +20,13 @@ const TOKENS: usize = 16_384;
 fn a_layers_weights_reach_a_gpu_once_in_each_stage_and_calibration_runs_on_tensor_cores() {
     emulated("80:81920").with("EMULATED_EXECUTE", "0").traced(|mut gpus| {
         let real = Outline::open(configs().join("Qwen3.6-27B")).unwrap().architecture().clone();
-        let architecture = Architecture { layers: vec![LayerKind::DeltaNet], vocab_size: 512, mtp: None, vision: None, ..real };
-        let layer_bytes: usize = architecture.section_tensors(Section::Layer(0)).iter().map(|spec| 2 * spec.elements()).sum();
+        let architecture =
+            Architecture { layers: vec![LayerKind::DeltaNet], vocab_size: 512, mtp: None, vision: None, ..real };
+        let layer_bytes: usize =
+            architecture.section_tensors(Section::Layer(0)).iter().map(|spec| 2 * spec.elements()).sum();
         let mut trial = Trial::new(Arc::new(Flat(Synthetic::new(architecture, 1))), Target::Bits(4.5), Effort::Normal);
-        trial.job.recipe.calibration_tokens = Some(std::env::var("QCONV_TOKENS").map_or(TOKENS, |count| count.parse().unwrap()));
+        trial.job.recipe.calibration_tokens =
+            Some(std::env::var("QCONV_TOKENS").map_or(TOKENS, |count| count.parse().unwrap()));
         let gpu = gpus.remove(0);
         gpu.reserve(GpuBytes::to_quantize(&*trial.job.source, &trial.job.recipe).unwrap().lead).unwrap();
         trial.job.device = Arc::new(Idle { gpu: Arc::new(gpu), experts: 1 });
@@ -47,7 +50,8 @@ fn a_layers_weights_reach_a_gpu_once_in_each_stage_and_calibration_runs_on_tenso
         let mut all_bytes = 0;
         for (stage, span) in spans.lock().unwrap().iter() {
             let events = &events[span.clone()];
-            let copies = events.iter().filter(|event| event["kind"] == "host_to_device" || event["kind"] == "device_to_host");
+            let copies =
+                events.iter().filter(|event| event["kind"] == "host_to_device" || event["kind"] == "device_to_host");
             let bytes: u64 = copies.map(|event| event["bytes"].as_u64().unwrap()).sum();
             let has = |kernel: &str| events.iter().any(|event| event["kernel"] == kernel);
             println!("{stage}: {bytes} bytes");
