@@ -15,10 +15,11 @@ use crate::publish::online;
 use crate::*;
 
 /// Those with `--force` replace an older output.
-const COMMANDS: [&str; 10] = [
+const COMMANDS: [&str; 11] = [
     "pull test/tiny",
     "convert tiny -o out --force",
     "quantize source -o out --force --type q4_k --calibration-tokens 64 --eval-chunks 1",
+    "quantize source -o sizes --bits 6,8 --calibration-tokens 64 --eval-chunks 1",
     "export made -o out.gguf --force",
     "export tiny -o ported --format compressed-tensors",
     "publish made --to out --gguf --force",
@@ -150,7 +151,7 @@ impl World {
         for (name, hash) in before.iter().filter(|(name, hash)| after.get(*name) == Some(hash)) {
             assert!(now.values().any(|found| found == hash), "{event}: {name} is lost");
         }
-        for folder in ["out/", "ported/", "sizes/4bit/", "sizes/6bit/", "hub/"] {
+        for folder in ["out/", "ported/", "sizes/4bit/", "sizes/6bit/", "sizes/8bit/", "hub/"] {
             let inside = |files: &Files| -> Files {
                 files.clone().into_iter().filter(|(name, _)| name.starts_with(folder) && name != NOTES).collect()
             };

@@ -23,6 +23,7 @@ mod gpu_run;
 mod gpu_setup;
 mod gpus;
 mod images;
+mod ladders;
 mod main_job;
 mod messages;
 mod overwrites;
