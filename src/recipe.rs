@@ -67,7 +67,7 @@ pub struct RecipeFile {
 }
 
 #[derive(Deserialize, JsonSchema)]
-#[serde(untagged, expecting = "expected a number such as 4.5, for `size` also \"16GiB\" in quotes, or a list of them")]
+#[serde(untagged, expecting = "expected a number, a size in quotes such as \"16GiB\", or a list of them")]
 #[schemars(inline)]
 enum OneOrMore<T> {
     One(T),

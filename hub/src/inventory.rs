@@ -10,6 +10,7 @@ use qconv_format::{bytes_in, is_gguf_name, labels_among};
 
 use crate::cache::{RepoCache, disk_error, remove_file};
 use crate::pull::files_in;
+use crate::select::INDEX_FILES;
 use crate::store::Store;
 use crate::{HubConfig, RepoId};
 
@@ -81,7 +82,7 @@ impl CachedRepo {
         self.blobs_only_of(labels).into_iter().chain(folders).map(|path| bytes_in(&path)).sum()
     }
 
-    /// Removes one size from every snapshot, and the repository with its last file. Gives the bytes that this freed in
+    /// Removes one size from every snapshot, and the repository with its last size. Gives the bytes that this freed in
     /// the shared store.
     pub fn remove_size(&self, label: &str) -> Result<u64> {
         self.ensure_idle()?;
@@ -94,7 +95,9 @@ impl CachedRepo {
         for folder in self.snapshots().iter().map(|snapshot| snapshot.join(label)).filter(|folder| folder.exists()) {
             fs::remove_dir_all(&folder).map_err(|error| disk_error("remove", &folder, &error))?;
         }
-        let is_empty = self.snapshots().iter().all(|snapshot| files_in(snapshot).is_empty());
+        // Listing a ladder fetches every size's manifest.
+        let is_index = |name: String| INDEX_FILES.iter().any(|index| name.rsplit('/').next() == Some(index));
+        let is_empty = self.snapshots().iter().all(|snapshot| files_in(snapshot).into_keys().all(is_index));
         Ok(freed + if is_empty { self.remove()? } else { 0 })
     }
 

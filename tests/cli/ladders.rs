@@ -45,7 +45,7 @@ fn what_cannot_be_a_ladder_or_share_a_table_is_refused() {
     let many = Vec::from_iter((0..33).map(|step| format!("4.{step:02}"))).join(",");
     for (flags, cause) in [
         ("--bits 4,6 -o old", "is an artifact, and cannot hold a ladder"),
-        ("--bits 4,6 -o tiny", "cannot hold a ladder"),
+        ("--bits 4,6 -o tiny", "is an input"),
         ("--size 2000000,2000001", "would both be named"),
         ("--bits 4,nan", "is no size"),
         (&format!("--bits {many}"), "too long"),
