@@ -59,7 +59,7 @@ pub struct RecipeFile {
     /// How many chunks of held-out text the closing evaluation scores.
     eval_chunks: Option<NonZeroU32>,
     /// A PEFT LoRA adapter to merge into the source.
-    adapter: Option<String>,
+    pub adapter: Option<String>,
     /// The model to take the MTP head from.
     mtp_from: Option<String>,
     /// The model to take the vision tower from.

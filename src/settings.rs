@@ -21,10 +21,17 @@ fn from_project(key: &str, text: Option<&str>) -> Result<Option<Location>> {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Previous {
     pub source: Option<Location>,
+    /// What was merged into the source.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub adapter: Option<Location>,
     pub model: Option<Location>,
 }
 
 impl Previous {
+    pub fn of(source: &OpenedModel, model: Option<Location>) -> Self {
+        Self { source: Some(source.location.clone()), adapter: source.named_adapter().cloned(), model }
+    }
+
     /// A record that is missing or damaged is as good as none.
     pub fn read() -> Self {
         let read = || serde_json::from_slice(&fs::read(home().ok()?.join(PREVIOUS_FILE)).ok()?).ok();
@@ -45,11 +52,11 @@ pub fn remember_model(model: &Location) {
 
 /// Makes a checkpoint or a repository that was pulled both the SOURCE and the MODEL of the next command.
 pub fn remember_source(source: &Location) {
-    Previous { source: Some(source.clone()), model: None }.save();
+    Previous { source: Some(source.clone()), ..Previous::default() }.save();
 }
 
 pub fn remember(opened: &OpenedModel) {
-    if opened.manifest().is_some() { remember_model(&opened.location) } else { remember_source(&opened.location) }
+    if opened.manifest().is_some() { remember_model(&opened.location) } else { Previous::of(opened, None).save() }
 }
 
 fn announced(location: Location, origin: &str) -> Location {
@@ -62,6 +69,16 @@ pub fn default_source() -> Result<Option<Location>> {
         return Ok(Some(announced(source, RECIPE_FILE)));
     }
     Ok(Previous::read().source.map(|source| announced(source, "the previous command")))
+}
+
+/// The adapter that goes with the [`default_source`], which without it would be another model.
+pub fn default_adapter() -> Result<Option<String>> {
+    let project = RecipeFile::read()?;
+    let (adapter, origin) = match project.source {
+        Some(_) => (project.adapter, RECIPE_FILE),
+        None => (Previous::read().adapter.map(|adapter| adapter.to_string()), "the previous command"),
+    };
+    Ok(adapter.inspect(|adapter| note(format_args!("using the adapter {adapter}, from {origin}"))))
 }
 
 pub fn source(given: Option<&str>) -> Result<Location> {

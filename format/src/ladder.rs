@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use qconv_error::Result;
 
 use crate::checksums::is_plain_name;
-use crate::{Artifact, MANIFEST_FILE, Manifest, cannot_read};
+use crate::{ADAPTER_CONFIG, Artifact, EXPORT_FILE, MANIFEST_FILE, Manifest, cannot_read};
 
 /// The label and the folder of each size, the smallest first. Empty if `folder` is no ladder.
 pub fn ladder_sizes(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
@@ -19,10 +19,20 @@ pub fn ladder_sizes(folder: &Path) -> Result<Vec<(String, PathBuf)>> {
     Ok(sizes.into_iter().map(|(_, label, path)| (label, path)).collect())
 }
 
+/// What keeps a folder from being a ladder, whatever is written into it.
+pub fn other_contents(folder: &Path) -> Option<&'static str> {
+    let kinds = [
+        (MANIFEST_FILE, "an artifact"),
+        ("config.json", "a checkpoint"),
+        (ADAPTER_CONFIG, "an adapter"),
+        (EXPORT_FILE, "an export"),
+    ];
+    kinds.into_iter().find(|(name, _)| folder.join(name).exists()).map(|(_, kind)| kind)
+}
+
 /// In alphabetical order. It reads no manifest, so it finds a damaged size too.
 pub fn ladder_labels(folder: &Path) -> Result<Vec<String>> {
-    // A checkpoint stays one, whatever was written into its folder.
-    if !folder.is_dir() || Artifact::is_artifact(folder) || folder.join("config.json").exists() {
+    if !folder.is_dir() || other_contents(folder).is_some() {
         return Ok(Vec::new());
     }
     let unreadable = cannot_read(folder, "check the folder's permissions");

@@ -25,7 +25,7 @@ pub use files::{CHECKSUMS_FILE, EXPORT_FILE, MANIFEST_FILE, SIGNATURE_FILE, cann
 pub use fingerprint::{Fingerprint, LayerSummary, TopLogits};
 pub use gguf_files::{FileStart, GgufFiles, GgufListing, gguf_parts, gguf_title, is_gguf_name};
 pub use input::{InputFile, SafetensorsHeader};
-pub use ladder::{labels_among, ladder_labels, ladder_sizes, states_a_size};
+pub use ladder::{labels_among, ladder_labels, ladder_sizes, other_contents, states_a_size};
 pub use manifest::{
     ADAPTER, Calibration, FORMAT_VERSION, FileEntry, MTP_FROM, Manifest, Provenance, SOURCE_GGUF, TensorEntry,
     VISION_FROM,

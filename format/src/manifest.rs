@@ -136,6 +136,14 @@ impl Provenance {
         self.recipe.contains_key("effort")
     }
 
+    /// The repository that the model goes by. A fine-tune does not pass for its base.
+    pub fn own_repository(&self) -> Option<&str> {
+        match self.recipe.contains_key(ADAPTER) {
+            true => self.adapter_repository().map(|(name, _)| name),
+            false => self.repository.as_deref(),
+        }
+    }
+
     /// The repository and the commit of the adapter that was merged, unless there was none or it was a local folder.
     pub fn adapter_repository(&self) -> Option<(&str, &str)> {
         let adapter = self.recipe.get(ADAPTER)?;

@@ -98,7 +98,7 @@ impl CachedRepo {
         // Listing a ladder fetches every size's manifest.
         let is_index = |name: String| INDEX_FILES.iter().any(|index| name.rsplit('/').next() == Some(index));
         let is_empty = self.snapshots().iter().all(|snapshot| files_in(snapshot).into_keys().all(is_index));
-        Ok(freed + if is_empty { self.remove()? } else { 0 })
+        Ok(freed + if is_empty && self.folder().exists() { self.remove()? } else { 0 })
     }
 
     /// The beginnings of files whose download was interrupted, or is under way.

@@ -37,13 +37,19 @@ pub fn prepare_text(
 ) -> Result<PreparedText> {
     let Some(job) = jobs.first().cloned() else { return Ok(PreparedText(None)) };
     let mut sources = job.recipe.calibration.clone();
+    let is_costly = |source: &TextSource| matches!(source, TextSource::Generated(_) | TextSource::Dataset { .. });
+    if job.recipe.effort == Effort::Fast && job.recipe.imatrix.is_some() && sources.iter().any(is_costly) {
+        observer.note(&"with --effort fast the imatrix takes the place of the text, so none is fetched or written");
+        jobs.iter_mut().for_each(|job| job.recipe.calibration.retain(|source| !is_costly(source)));
+        return Ok(PreparedText(None));
+    }
     let amount_on = |is_gpu| job.recipe.tokens_wanted(job.source.architecture(), is_gpu);
     let is_asked_for = sources.iter().any(|source| matches!(source, TextSource::Generated(_)));
     let may_top_up = sources.is_empty()
         && job.recipe.effort != Effort::Fast
         && !job.recipe.rounds_to_nearest()
         && amount_on(true) > SURELY_BUILT_IN;
-    if !(is_asked_for || may_top_up || sources.iter().any(|source| matches!(source, TextSource::Dataset { .. }))) {
+    if !may_top_up && !sources.iter().any(is_costly) {
         return Ok(PreparedText(None));
     }
     // The choice of devices that follows warns of whatever is wrong with them.

@@ -3,7 +3,9 @@
 use std::path::{Component, Path, PathBuf};
 
 use qconv_error::{Result, bail, ensure, invalid};
-use qconv_format::{Artifact, EXPORT_FILE, MAX_KEY_BYTES, PrivateKey, SIGNATURE_FILE, partial_path, replaced_files};
+use qconv_format::{
+    Artifact, EXPORT_FILE, MAX_KEY_BYTES, PrivateKey, SIGNATURE_FILE, ladder_labels, partial_path, replaced_files,
+};
 use same_file::is_same_file;
 
 /// The recipe, in the working folder.
@@ -29,7 +31,12 @@ pub fn check(output: &Path, inputs: &[PathBuf], force: Option<bool>) -> Result<(
     if real.metadata().is_ok_and(|file| file.len() < MAX_KEY_BYTES) && PrivateKey::read(&real).is_ok() {
         bail!(invalid!("`{shown}` is a private key, which is never replaced", hint = "choose another output"));
     }
-    let is_signed = |folder: &&Path| folder.join(SIGNATURE_FILE).is_file() && Artifact::is_artifact(folder);
+    let is_release = |folder: &Path| {
+        Artifact::is_artifact(folder)
+            || folder.join(EXPORT_FILE).is_file()
+            || ladder_labels(folder).is_ok_and(|labels| !labels.is_empty())
+    };
+    let is_signed = |folder: &&Path| folder.join(SIGNATURE_FILE).is_file() && is_release(folder);
     if let Some(release) = real.ancestors().skip(1).find(is_signed) {
         // An output that is there is left alone if it is the same, and needs force if not.
         let is_there = real.is_file() || Artifact::is_artifact(&real) || real.join(EXPORT_FILE).is_file();

@@ -74,9 +74,9 @@ impl Location {
         }
         match &ggufs_in(path)[..] {
             [_, ..] if Artifact::is_artifact(path) || safetensors_bytes(path).is_some() => Self::folder(path),
-            [_, ..] if !ladder_labels(path)?.is_empty() => Self::folder(path),
             [] => Self::folder(path),
-            [only] => Self::file(only),
+            [only] if ladder_labels(path)?.len() < 2 => Self::file(only),
+            _ if !ladder_labels(path)?.is_empty() => Self::folder(path),
             several => {
                 let lines = String::from_iter(several.iter().map(|file| format!("\n  {}", file.display())));
                 bail!(invalid!("`{}` holds several GGUF models:{lines}", path.display(), hint = "name one of them"))

@@ -118,7 +118,7 @@ pub(super) fn export(common: &Common, arguments: Export) -> Result<()> {
     let tensors = if arguments.dequantize { &dequantized } else { &*model.tensors };
     own_program::isolate_templates();
     // A folder's name would make the bytes depend on where the model lies.
-    let mut name = model.repository();
+    let mut name = model.own_repository();
     let mut origin = arguments.origin.read()?;
     if arguments.format == ExportFormat::Gguf {
         let commit = match (model.manifest(), &model.location) {
@@ -126,7 +126,7 @@ pub(super) fn export(common: &Common, arguments: Export) -> Result<()> {
             (None, Location::Repository { commit, .. }) => commit.as_deref(),
             (None, _) => None,
         };
-        origin = origin.complete(tensors, (name.as_deref(), commit), common)?;
+        origin = origin.complete(tensors, (model.repository().as_deref(), commit), common)?;
         name = name.or_else(|| Some(arguments.output.file_stem()?.to_string_lossy().into_owned()));
     } else {
         let misplaced = invalid!("--license and --base-model are for a GGUF export", hint = "leave them out");

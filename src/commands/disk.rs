@@ -120,14 +120,16 @@ fn is_named(item: &Item, name: &str) -> bool {
 /// The next command must not take a removed model for its default, or it would fail or download it again.
 fn forget(item: &Item) {
     let is_other = |location: &Location| match location {
+        Location::Folder(path) if item.ladder.as_ref() == Some(path) => path.exists(),
         Location::Folder(path) | Location::File(path) => !path.starts_with(&item.path),
         Location::Repository { name, .. } => {
             name.split(['@', ':']).next() != Some(&item.name)
                 && !location.without_revision().eq_ignore_ascii_case(&item.name)
         }
     };
-    let Previous { source, model } = Previous::read();
-    Previous { source: source.filter(is_other), model: model.filter(is_other) }.save();
+    let Previous { source, adapter, model } = Previous::read();
+    let source = source.filter(|source| is_other(source) && adapter.as_ref().is_none_or(is_other));
+    Previous { adapter: adapter.filter(|_| source.is_some()), source, model: model.filter(is_other) }.save();
 }
 
 fn table(items: &[Item]) -> String {

@@ -2,7 +2,7 @@
 
 use qconv_convert::WithTextOf;
 use qconv_error::{Context, Result, bail, ensure, invalid};
-use qconv_format::{ADAPTER, Manifest, Provenance, Quality, TensorSource, ladder_sizes};
+use qconv_format::{ADAPTER, Artifact, Manifest, Provenance, Quality, TensorSource, ladder_sizes};
 use qconv_hub::Measured;
 use qconv_quantize::{EvaluationText, GpuBytes, Recipe, check_comparable, evaluate, require_room_to_evaluate};
 use qconv_runtime::{Companions, Location, OpenedModel, destination, evaluation_text, fetch, free_host_memory};
@@ -20,11 +20,16 @@ pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
     };
     let (names, locations): (Vec<_>, Vec<_>) = with_ladders_unfolded(&given, &arguments.models)?.into_iter().unzip();
     let is_one_model = given.len() == 1 && locations[0].to_string() == given[0].to_string();
-    let companions = arguments.companions.read();
+    let mut companions = arguments.companions.read();
+    // Nothing is merged into an artifact or a GGUF model, so with those the adapter is the base's.
+    let are_ggufs = locations.iter().map(|model| fetch::is_gguf(model, common)).collect::<Result<Vec<_>>>()?;
+    let is_artifact = |model: &Location| matches!(model, Location::Folder(folder) if Artifact::is_artifact(folder));
+    let are_finished = locations.iter().zip(&are_ggufs).all(|(model, &is_gguf)| is_gguf || is_artifact(model));
+    let base_adapter = companions.adapter.take_if(|_| are_finished && arguments.base.is_some());
     let for_one =
         invalid!("parts from other files are for one model", hint = "convert each model with its parts first");
     ensure!(locations.len() == 1 || companions == Companions::default(), for_one);
-    let base = named_base(common, &locations, &arguments)?;
+    let base = named_base(&locations, !are_ggufs.contains(&false), base_adapter, &arguments)?;
     let open = |location| OpenedModel::open(location, None, &companions, common);
     let models = locations.into_iter().map(open).collect::<Result<Vec<_>>>()?;
     let base = open_base(common, base, &models, &arguments)?;
@@ -55,7 +60,14 @@ pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
 fn with_ladders_unfolded(given: &[Location], typed: &[String]) -> Result<Vec<(String, Location)>> {
     let mut models = Vec::new();
     for (index, location) in given.iter().enumerate() {
-        let name = typed.get(index).map_or_else(|| location.to_string(), |name| name.trim_end_matches('/').into());
+        let name = match (typed.get(index), location) {
+            (Some(name), _) => name.trim_end_matches('/').into(),
+            // The page may be published, and a whole path is nobody else's business.
+            (_, Location::Folder(path) | Location::File(path)) => {
+                path.file_name().unwrap_or_default().to_string_lossy().into_owned()
+            }
+            _ => location.to_string(),
+        };
         let sizes = if let Location::Folder(folder) = location { ladder_sizes(folder)? } else { Vec::new() };
         if sizes.is_empty() {
             models.push((name.clone(), location.clone()));
@@ -73,28 +85,32 @@ fn no_base() -> qconv_error::Error {
 }
 
 /// The base, if it can be told before any model is opened: from `--base`, or for GGUF models the usual SOURCE.
-fn named_base(common: &Common, models: &[Location], arguments: &Eval) -> Result<Option<Location>> {
-    if let Some(base) = &arguments.base {
-        return Location::parse(base).map(Some);
-    }
-    for model in models {
-        if !fetch::is_gguf(model, common)? {
-            return Ok(None);
+fn named_base(
+    models: &[Location],
+    are_ggufs: bool,
+    adapter: Option<String>,
+    arguments: &Eval,
+) -> Result<Option<(Location, Companions)>> {
+    let (base, adapter) = match &arguments.base {
+        Some(base) => (Location::parse(base)?, adapter),
+        None if are_ggufs => {
+            let is_other = |source: &Location| models.iter().all(|model| model.to_string() != source.to_string());
+            (settings::default_source()?.filter(is_other).ok_or_else(no_base)?, settings::default_adapter()?)
         }
-    }
-    let is_other = |source: &Location| models.iter().all(|model| model.to_string() != source.to_string());
-    Ok(Some(settings::default_source()?.filter(is_other).ok_or_else(no_base)?))
+        None => return Ok(None),
+    };
+    Ok(Some((base, Companions { adapter, ..Companions::default() })))
 }
 
 /// `None` for a lone checkpoint, which is its own base.
 fn open_base(
     common: &Common,
-    named: Option<Location>,
+    named: Option<(Location, Companions)>,
     models: &[OpenedModel],
     arguments: &Eval,
 ) -> Result<Option<OpenedModel>> {
-    if let Some(location) = named {
-        let base = OpenedModel::open(location, None, &Companions::default(), common)?;
+    if let Some((location, companions)) = named {
+        let base = OpenedModel::open(location, None, &companions, common)?;
         // The previous command's file may be just another quant.
         ensure!(arguments.base.is_some() || Recipe::default().check(&*base.tensors_to_quantize()).is_ok(), no_base());
         return Ok(Some(base));

@@ -55,7 +55,7 @@ pub(super) fn calibrate(
     note(format_args!("calibrating on {}", job.device.name()));
     let imatrix = qconv_quantize::calibrate(&job)?;
     text.discard()?;
-    settings::remember_source(&source.location);
+    Previous::of(&source, None).save();
     let tensors = imatrix.entries.len();
     let tokens =
         imatrix.entries.values().filter(|entry| entry.counts.len() == 1).map(|entry| entry.counts[0] as u64).max();
@@ -81,7 +81,13 @@ fn cpu_job(common: &Common, source: Arc<dyn TensorSource>, destination: PathBuf,
 fn open_source(common: &Common, arguments: &Convert, dry_run: bool) -> Result<OpenedModel> {
     arguments.output.iter().filter(|_| !dry_run).for_each(|output| store::record_output(output));
     let location = settings::source(arguments.source.as_deref())?;
-    let companions = &arguments.companions.read();
+    let companions = &mut arguments.companions.read();
+    if companions.adapter.is_none() {
+        companions.adapter = match arguments.source.as_deref() {
+            None => settings::default_adapter()?,
+            given => RecipeFile::for_source(given)?.adapter.inspect(|_| recipe::announce(vec![Some("adapter")])),
+        };
+    }
     if dry_run {
         OpenedModel::open_for_planning(location, companions, common)
     } else {
@@ -140,7 +146,7 @@ pub(super) fn finish(common: &Common, source: &OpenedModel, job: &Job, report: &
     common.repeat_fallback_warning();
     let fields = announce(&model, report);
     let table = summary::of_artifact(&model.to_string(), &report.manifest);
-    Previous { source: Some(source.location.clone()), model: Some(model) }.save();
+    Previous::of(source, Some(model)).save();
     common.print(fields, table)
 }
 

@@ -76,12 +76,11 @@ fn check_folder(release: &Release, output: &Path, location: &Location, arguments
     if let Location::Folder(folder) = location {
         inputs.push(folder.clone());
     }
-    let mut outputs = vec![output.to_owned()];
-    if let Layout::Ladder(labels) = release.layout {
-        let earlier = ladder_labels(output)?;
-        outputs.extend(labels.iter().chain(&earlier).map(|label| output.join(label)));
-    }
-    outputs.iter().try_for_each(|output| destination::check(output, &inputs, Some(arguments.force)))
+    destination::check(output, &inputs, Some(arguments.force))?;
+    let Layout::Ladder(labels) = release.layout else { return Ok(()) };
+    // A size may go into a signed ladder, which this command signs anew or is refused for.
+    let earlier = ladder_labels(output)?;
+    labels.iter().chain(&earlier).try_for_each(|label| destination::check(&output.join(label), &inputs, Some(true)))
 }
 
 fn commit_summary(release: &Release) -> String {

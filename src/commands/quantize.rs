@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use qconv_error::{Result, bail, ensure, invalid};
-use qconv_format::{Artifact, size};
+use qconv_format::{ladder_labels, other_contents, size};
 use qconv_hub::Measured;
 use qconv_quantize::{
     Codec, Effort, GpuBytes, Job, Quantization, Recipe, Report, ResourceEstimate, Target, trellis_advice,
@@ -40,6 +40,10 @@ pub(super) fn quantize(common: &Common, mut arguments: Quantize) -> Result<()> {
         job.recipe.target = Target::Bits(fitting_bits(&*job.source, &job.recipe, &options, common)?);
     }
     let output = job.destination.clone();
+    if recipes.len() == 1 && !ladder_labels(&output)?.is_empty() {
+        let hint = format!("give one size its own subfolder, as in `-o {}`", output.join(label).display());
+        bail!("`{}` is not empty and not an artifact, but a ladder", output.display(), hint = hint);
+    }
     let mut jobs = if recipes.len() == 1 { vec![job] } else { ladder_jobs(&source, &job, recipes, &labels)? };
 
     let mut bytes = GpuBytes::to_quantize(&*jobs[0].source, &jobs[0].recipe)?;
@@ -111,13 +115,7 @@ fn targets(arguments: &Quantize) -> Result<Vec<(Target, String)>> {
 /// A job for each recipe, in a subfolder of `whole`'s destination.
 fn ladder_jobs(source: &OpenedModel, whole: &Job, recipes: Vec<Recipe>, labels: &[String]) -> Result<Vec<Job>> {
     let folder = &whole.destination;
-    let obstacle = match () {
-        () if folder.is_file() => Some("a file"),
-        () if Artifact::is_artifact(folder) => Some("an artifact"),
-        () if folder.join("config.json").exists() => Some("a checkpoint"),
-        () => None,
-    };
-    if let Some(obstacle) = obstacle {
+    if let Some(obstacle) = folder.is_file().then_some("a file").or_else(|| other_contents(folder)) {
         let hint = "choose another output, which gets a subfolder for each size";
         bail!(invalid!("`{}` is {obstacle}, and cannot hold a ladder", folder.display(), hint = hint));
     }
@@ -145,7 +143,7 @@ fn finish_ladder(
     }
     let ladder = Location::folder(folder)?;
     let path = ladder.to_string();
-    Previous { source: Some(source.location.clone()), model: Some(ladder) }.save();
+    Previous::of(source, Some(ladder)).save();
     common.print(json!({"path": path, "sizes": sizes}), format_args!("{path}\n{}", comparison::table(&measured)))
 }
 

@@ -32,6 +32,10 @@ fn the_built_in_text_mixes_with_a_file_by_flag_or_by_recipe() {
         (&recipe["calibration_sources"], &recipe["calibration_bytes"][1]),
         (&json!(["built-in", "file"]), &json!(1400))
     );
+    user.run("publish mixed --to out");
+    assert!(
+        fs::read_to_string(user.path("out/README.md")).unwrap().contains("--calibration built-in --calibration TEXT1")
+    );
     user.refused(&format!("{quantize} --calibration built-in --calibration built-in"), 2, "`built-in` twice");
     user.refused("eval mixed --base source --text generated", 2, "only for calibration");
 
@@ -77,7 +81,7 @@ fn a_gpu_writes_text_and_tops_up_the_built_in_one_only_if_the_source_fits() {
     assert!(logged.contains("loading the source on cuda:0") && logged.contains("quantizing"), "{logged}");
 
     user.run("generate tiny --layers 48 -o deep");
-    let many = "--type q4_0 --calibration-tokens 400000 --calibration-length 512";
+    let many = "--type q4_0 --calibration-tokens 400000 --calibration-length 512 --eval-chunks 1";
     assert_eq!(user.json(&format!("quantize source {many} --dry-run"))["calibration_tokens"], 400_000);
     let user = user.on(emulated("86:96"));
     let [printed, logged] = user.run(&format!("quantize deep {many} --dry-run"));

@@ -39,6 +39,14 @@ fn a_local_adapter_is_merged_recorded_and_found_again() {
     assert!(manifest.contains("adapter_model.safetensors") && !manifest.contains(user.path("").to_str().unwrap()));
     assert!(divergence(&user, "") < 1e-9 && divergence(&user, "tiny-lora-exact --base tiny") > 1e-3);
 
+    user.run("export tiny-lora-exact -o tuned.gguf");
+    assert!(
+        ["tuned.gguf", "tuned.gguf --base tiny --adapter lora"].iter().all(|model| divergence(&user, model) < 1e-9)
+    );
+    assert_eq!(user.json("convert")["already_there"], true, "the previous source keeps its adapter");
+    user.run("quantize tiny-lora-exact --type q8_0 -o small");
+    assert!(divergence(&user, "small") < 1e-3);
+
     let again = format!("convert lora -o {}", made.display());
     assert_eq!(user.json(&again)["already_there"], true);
     user.run("plan lora --gpu-memory 8GiB");

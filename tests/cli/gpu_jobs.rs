@@ -24,8 +24,10 @@ fn both_gpus_round_and_eval_repeats_the_recorded_quality() {
     for gpu in [0, 1] {
         let on_gpu = || events.iter().filter(move |event| event["device"] == gpu);
         assert!(on_gpu().any(|event| event["kernel"] == "round_panels"), "{gpu}");
-        assert_eq!(on_gpu().filter(|event| event["event"] == "alloc").count(), 1, "the reservation serves everything");
     }
+    // The main GPU also lends its spare memory to activations.
+    let allocations = events.iter().filter(|event| event["device"] == 1 && event["event"] == "alloc");
+    assert_eq!(allocations.count(), 1, "the reservation serves everything");
     let [printed, logged] = user.run("eval small --base source --chunks 1 --device cuda:1 --json");
     assert!(logged.contains("on cuda:1"), "{logged}");
     assert_eq!(serde_json::from_str::<Value>(&printed).unwrap(), made["quality"]);

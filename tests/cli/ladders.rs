@@ -35,6 +35,7 @@ fn a_ladder_is_made_extended_and_compared_with_a_gguf_file() {
     assert!(alone["context"] == 600 && alone == column("long_context")[0], "{alone}");
     let page = fs::read_to_string(user.path("page.html")).unwrap();
     assert!(page.contains("<svg") && page.contains(&kld) && page.contains("&lt;b&gt;.gguf") && !page.contains("<b>"));
+    user.refused("quantize tiny --bits 5", 1, "-o sizes/5bit");
     user.refused("eval sizes --html tiny/config.json --force", 2, "is an input");
 }
 
@@ -58,4 +59,17 @@ fn what_cannot_be_a_ladder_or_share_a_table_is_refused() {
     user.refused("eval exact tiny --mtp-from tiny", 2, "are for one model");
     fs::write(user.path("qconv.toml"), "bits = []").unwrap();
     user.refused("quantize tiny", 2, "is empty");
+}
+
+#[cfg(unix)]
+#[test]
+fn text_from_a_pipe_serves_every_size_and_the_long_context() {
+    let user = User::with_checkpoint();
+    fs::write(user.path("text"), "The 12 boxers jumped quickly over five wet logs. ".repeat(120)).unwrap();
+    let piped = |command: &str| {
+        let [printed, _] = finish(&mut user.shell(&format!("cat text | \"$0\" {command} /dev/stdin --json")), 0);
+        assert_eq!(serde_json::from_str::<Value>(&printed).unwrap(), user.json(&format!("{command} text")));
+    };
+    piped(&format!("quantize tiny --bits 4,6 {OPTIONS} --dry-run --calibration"));
+    piped("eval tiny --chunks 1 --long-context 520 --text");
 }

@@ -95,7 +95,7 @@ fn with_trained(hub: &TestHub, model: &str) -> (User, PathBuf) {
 fn llama_cpp_picks_a_size_by_the_cards_name_and_drafts_for_its_split_file() {
     let hub = TestHub::start();
     let (user, chats) = with_trained(&hub, "tiny-dense");
-    user.run("publish ladder --to test/tiny-GGUF --gguf-only --split-size 3MB");
+    user.run("publish ladder --to test/tiny-GGUF --gguf-only --split-size 1.5MB");
     let card = card(&hub, "test/tiny-GGUF");
     let name = card.lines().find_map(|line| line.strip_prefix("llama-server -hf ")?.split(' ').next()).unwrap();
     for (name, label) in [(name, "-8bit-"), ("test/tiny-GGUF:4.8bit", "-4.8bit-"), ("test/tiny-GGUF:Q8_0", "-8bit-")] {

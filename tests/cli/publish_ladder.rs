@@ -155,6 +155,7 @@ fn what_is_unfinished_mixed_or_would_be_lost_is_refused() {
 
     let sign = "--sign keys/private.pem";
     user.run(&format!("publish ladder --to out {sign}"));
+    user.refused("inspect ladder/4.5bit --html out/page.html", 1, "inside the signed release");
     user.run(PUBLISH);
     user.refused("publish ladder/4.5bit --to test/small", 1, "its size `8.5bit` would be removed");
     fs::remove_dir_all(user.path("ladder/4.5bit")).unwrap();
@@ -174,6 +175,8 @@ fn what_is_unfinished_mixed_or_would_be_lost_is_refused() {
         assert!(!user.path("out").join(gone).exists() && held.keys().all(|name| !name.starts_with(gone)), "{gone}");
     }
     assert_eq!(user.json("list")["items"][0]["name"], json!(user.path("out/4.5bit").canonicalize().unwrap()));
+    user.run("rm out");
+    assert!(contents(user.path("out")).keys().eq(["README.md.kept"]));
 }
 
 #[test]

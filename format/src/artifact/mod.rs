@@ -21,7 +21,7 @@ pub use card::{CARD_FILE, with_own_hash};
 pub use changes::{Changes, Destination};
 pub use export_folder::{ExportFolder, Sink};
 pub use layout::Layout;
-pub use ownership::{remove_artifact, replaced_files};
+pub use ownership::{remove_artifact, remove_empty_ladder, replaced_files};
 pub use reader::Artifact;
 pub use release::{ReleaseFile, refuse_private_keys, release_files, seal};
 pub use shard::safetensors_header;

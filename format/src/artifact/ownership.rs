@@ -16,6 +16,21 @@ pub fn remove_artifact(folder: &Path) -> io::Result<()> {
     if entry_names(folder)?.is_empty() { fs::remove_dir(folder) } else { Ok(()) }
 }
 
+/// Once a ladder has no size left, deletes what `publish` wrote beside them, and the folder unless that leaves some.
+pub fn remove_empty_ladder(folder: &Path) -> io::Result<()> {
+    if entry_names(folder)?.iter().any(|name| folder.join(name).is_dir()) {
+        return Ok(());
+    }
+    let listed = checksums_in(folder);
+    if listed.contains_key(CARD_FILE) {
+        let is_shared = |name: &str| [CARD_FILE, "kld.svg"].contains(&name) || MODEL_FILES.contains(&name);
+        let unedited = listed.into_iter().filter(|(name, hash)| is_shared(name) && has_hash(&folder.join(name), hash));
+        let indexes = [SIGNATURE_FILE, CHECKSUMS_FILE].into_iter().filter(|name| folder.join(name).is_file());
+        remove_files(folder, unedited.map(|(name, _)| name).chain(indexes.map(String::from)).collect())?;
+    }
+    if entry_names(folder)?.is_empty() { fs::remove_dir(folder) } else { Ok(()) }
+}
+
 /// The files that go when the artifact or export in `folder` is replaced. The user's own move into the new one.
 pub fn replaced_files(folder: &Path) -> Vec<PathBuf> {
     owned_names(folder, &|_| true).unwrap_or_default().iter().map(|name| folder.join(name)).collect()

@@ -61,11 +61,25 @@ pub(super) fn reproduce(provenance: &Provenance, built_in_calibration: &str) -> 
     let list = |key: &str| recipe.get(key).and_then(Value::as_array).into_iter().flatten();
     list("set").for_each(|rule| option("set", &plain(rule)));
     if let Some(hash) = recipe.get("calibration_sha256").filter(|hash| *hash != built_in_calibration) {
-        for (number, bytes) in (1..).zip(list("calibration_bytes")) {
-            option("calibration", &format!("TEXT{number}"));
-            inputs.push(format!("`TEXT{number}` is calibration text of {} bytes.", code(&plain(bytes))));
+        let names = list("calibration_sources").map(plain).chain(std::iter::repeat("file".into()));
+        let mut files = 0;
+        for (name, bytes) in names.zip(list("calibration_bytes")) {
+            if name != "file" {
+                option("calibration", &name);
+                continue;
+            }
+            files += 1;
+            option("calibration", &format!("TEXT{files}"));
+            inputs.push(format!("`TEXT{files}` is calibration text of {} bytes.", code(&plain(bytes))));
         }
-        inputs.push(format!("The calibration text, joined, has the SHA-256 {}.", code(&plain(hash))));
+        if files > 0 {
+            inputs.push(format!("The calibration text, joined, has the SHA-256 {}.", code(&plain(hash))));
+        }
+    } else if let Some((calibration, wanted)) = provenance.calibration.as_ref().zip(recipe.get("calibration_tokens"))
+        && wanted.as_u64() > Some((calibration.tokens + calibration.tokens / 100) as u64)
+    {
+        // Otherwise a GPU with room would have the model write the rest.
+        option("calibration", "built-in");
     }
     if let Some(hash) = recipe.get("imatrix_sha256") {
         option("imatrix", "IMATRIX");

@@ -61,7 +61,9 @@ impl ModelCard<'_> {
     fn metadata(&self, library: &str, is_quantized: bool, has_gguf: bool) -> String {
         let mut lines = vec!["---".to_owned()];
         if let Some(base) = self.base_model {
-            lines.extend([format!("base_model: {}", base.full_name()), "base_model_relation: quantized".into()]);
+            let is_tuned = self.manifest.provenance.recipe.contains_key(qconv_format::ADAPTER);
+            let relation = if is_tuned { "finetune" } else { "quantized" };
+            lines.extend([format!("base_model: {}", base.full_name()), format!("base_model_relation: {relation}")]);
         }
         if let Some(Licence { id, name, link }) = self.licence {
             lines.push(format!("license: {}", quoted(id)));

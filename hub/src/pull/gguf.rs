@@ -6,7 +6,7 @@ use std::io::Read;
 use std::path::Path;
 
 use qconv_error::{Result, bail, error};
-use qconv_format::{FileStart, GgufFiles, GgufListing, SIGNATURE_FILE};
+use qconv_format::{FileStart, GgufFiles, GgufListing, MANIFEST_FILE, SIGNATURE_FILE};
 
 use super::job::Weights;
 use super::offline::Cached;
@@ -147,8 +147,14 @@ impl Cached<'_> {
     pub(super) fn choose_gguf(&self) -> Result<Option<GgufFiles<String>>> {
         let files = files_in(&self.folder);
         let is_marked = |mark: &str| self.job.cache.absence_marker(&self.commit, mark).exists();
-        let chosen =
-            choose(self.job.repo, files.keys().map(String::as_str), |name| files.get(name).copied(), is_marked);
+        // Inspecting a size fetches only its manifest.
+        let is_bare_manifest = |name: &str| {
+            let has_shards =
+                |size| files.keys().any(|other| other.starts_with(size) && other.ends_with(".safetensors"));
+            name.strip_suffix(MANIFEST_FILE).is_some_and(|size| !has_shards(size))
+        };
+        let names = files.keys().map(String::as_str).filter(|name| !is_bare_manifest(name));
+        let chosen = choose(self.job.repo, names, |name| files.get(name).copied(), is_marked);
         // The hub may well have the size.
         chosen.map_err(|error| match error.downcast_ref().and_then(QuantNeeded::labels) {
             Some(labels) if self.job.repo.quant().is_some() => {

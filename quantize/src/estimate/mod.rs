@@ -70,8 +70,7 @@ impl ResourceEstimate {
         let job = &ladder.jobs[0];
         let to_make = ladder.setups.iter().zip(&missing).filter(|&(_, &is_missing)| is_missing);
         let workload = Workload::of_ladder(job, &Vec::from_iter(to_make.map(|(setup, _)| setup)), devices)?;
-        let whole =
-            Self::of_job(job, &ladder.setups[0].budget, &HostBytes::to_quantize(ladder)?, gpu_bytes, &workload)?;
+        let whole = Self::of_job(job, &ladder.setups[0].budget, &HostBytes::to_quantize(ladder)?, gpu_bytes, &workload);
         let of_size = |(setup, is_missing): (&crate::setup::Setup, bool)| Self {
             language_bytes: setup.budget.bytes,
             bits_per_weight: setup.budget.bits(setup.budget.bytes),
@@ -88,14 +87,14 @@ impl ResourceEstimate {
     pub(crate) fn without_calibration(job: &Job, model: &Nearest) -> Result<Self> {
         let gpu_bytes = GpuBytes::to_quantize(&*job.source, &job.recipe)?.lead;
         let workload = Workload::without_calibration(job)?;
-        let estimate = Self::of_job(job, &model.budget, &HostBytes::to_copy(job, model), gpu_bytes, &workload)?;
+        let estimate = Self::of_job(job, &model.budget, &HostBytes::to_copy(job, model), gpu_bytes, &workload);
         Ok(Self { already_there: existing(job, &model.provenance, None)?.is_some(), ..estimate })
     }
 
     /// With no calibration, and no artifact in place.
-    fn of_job(job: &Job, budget: &Budget, needs: &HostBytes, gpu_bytes: usize, workload: &Workload) -> Result<Self> {
-        let (seconds, core_seconds) = workload.time(job)?;
-        Ok(Self {
+    fn of_job(job: &Job, budget: &Budget, needs: &HostBytes, gpu_bytes: usize, workload: &Workload) -> Self {
+        let (seconds, core_seconds) = workload.time(job);
+        Self {
             language_bytes: budget.bytes,
             vision_bytes: vision_bytes(&*job.source),
             bits_per_weight: budget.bits(budget.bytes),
@@ -110,7 +109,7 @@ impl ResourceEstimate {
             gpu_bytes: gpu_bytes as u64,
             gpu_seconds: job.is_on_gpu().then_some(seconds),
             seconds,
-        })
+        }
     }
 }
 

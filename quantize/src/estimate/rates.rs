@@ -35,6 +35,16 @@ impl Amounts {
         streamed: 1e9,
     };
 
+    /// The same for a GPU. They are assumed: about half of an RTX 3060's peak.
+    pub const USUAL_GPU: Self = Self {
+        fast_products: 6e12,
+        exact_products: 3e12,
+        block_products: 8e12,
+        rounded: 300e6,
+        rounded_quickly: 1e9,
+        streamed: 20e9,
+    };
+
     pub fn seconds(&self, rates: &Self) -> f64 {
         self.fast_products / rates.fast_products
             + self.exact_products / rates.exact_products

@@ -2,7 +2,7 @@
 
 use qconv_error::Result;
 use qconv_format::{Architecture, FeedForward, Role, TensorSpec};
-use qconv_kernels::{Cpu, DType};
+use qconv_kernels::{Cpu, DType, Device};
 use qconv_model::streaming::language_sections;
 
 use super::rates::Amounts;
@@ -13,7 +13,7 @@ use crate::tensors::{host_section, matrices};
 use crate::text::ScoredText;
 use crate::{Effort, Job};
 
-/// A job that would take a usual core less than this many seconds is not timed first.
+/// A job that would take a usual core or GPU less than this many seconds is not timed first.
 const WORTH_TIMING: f64 = 60.0;
 /// Weights that the host reads, hashes and writes in a second. More threads or a GPU do not help with that.
 const WEIGHTS_COPIED: f64 = 250e6;
@@ -210,16 +210,18 @@ impl Workload {
     }
 
     /// The seconds on the job's devices, and on one core.
-    pub fn time(&self, job: &Job) -> Result<(f64, f64)> {
+    pub fn time(&self, job: &Job) -> (f64, f64) {
         let seconds = |rates: &Amounts| self.on_device.seconds(rates) + self.weights_copied / WEIGHTS_COPIED;
-        let usual = seconds(&Amounts::USUAL_CORE);
-        if usual < WORTH_TIMING {
-            return Ok((usual, usual));
+        let usual = if job.is_on_gpu() { Amounts::USUAL_GPU } else { Amounts::USUAL_CORE };
+        if seconds(&usual) < WORTH_TIMING {
+            return (seconds(&usual), seconds(&Amounts::USUAL_CORE));
         }
         let dtype = if job.recipe.has_trellis() { DType::Trellis4 } else { DType::Q4K };
-        let search = job.recipe.effort.search();
-        let own = Amounts::measure(&*job.device, dtype, search)?;
+        // A dry run must answer even if other programs have filled the GPU.
+        let measure =
+            |device: &dyn Device, usual| Amounts::measure(device, dtype, job.recipe.effort.search()).unwrap_or(usual);
+        let own = measure(&*job.device, usual);
         eprintln!("SCRATCH {:?}\n{own:?}", self.on_device);
-        Ok((seconds(&own), seconds(&Amounts::measure(&Cpu::new(1), dtype, search)?)))
+        (seconds(&own), seconds(&measure(&Cpu::new(1), Amounts::USUAL_CORE)))
     }
 }

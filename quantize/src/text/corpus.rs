@@ -128,15 +128,11 @@ fn record(sources: &[TextSource], lengths: &[Vec<usize>]) -> Vec<(&'static str, 
     ]
 }
 
-/// How many of `amount` tokens each source but a generated one could supply. A pipe can be read only once, so it is
-/// taken to have them all.
+/// How many of `amount` tokens each source but a generated one could supply.
 pub fn available_tokens(model: &dyn TensorSource, sources: &[TextSource], amount: usize) -> Result<Vec<usize>> {
     check_distinct(sources)?;
     let encoder = Encoder::new(model)?;
     let available = |source: &TextSource| {
-        if source.paths().iter().any(|path| path.exists() && !path.is_file()) {
-            return Ok(amount);
-        }
         let count = |file: &TextFile| Ok(encoder.encode_enough(file, amount, spread)?.0.len());
         Ok(files(source, amount)?.iter().map(count).sum::<Result<usize>>()?.min(amount))
     };

@@ -1,7 +1,10 @@
 //! Reads text as people save it: plain or JSON records, with any line ends, or Parquet.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::{fs, io};
 
 use qconv_error::{Error, Result, bail, ensure, error};
 use serde::de::{DeserializeOwned, IgnoredAny};
@@ -122,8 +125,8 @@ impl TextFile {
 pub fn read_text(path: &Path) -> Result<String> {
     const HINT: &str = "save it as UTF-8 text";
     let name = path.display();
-    let bytes = std::fs::read(path)
-        .map_err(|error| error!("cannot read `{name}`: {error}", hint = "give the path of a text file"))?;
+    let hint = "give the path of a text file, or hf:owner/name for a dataset";
+    let bytes = read_bytes(path).map_err(|error| error!("cannot read `{name}`: {error}", hint = hint))?;
     let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     ensure!(!text.contains('\0'), "`{name}` is not text: it holds NUL characters", hint = HINT);
     if is_malformed {
@@ -131,6 +134,19 @@ pub fn read_text(path: &Path) -> Result<String> {
         bail!("`{name}`, line {line}: this is not valid {}", encoding.name(), hint = HINT);
     }
     Ok(if text.contains('\r') { text.replace("\r\n", "\n").replace('\r', "\n") } else { text.into_owned() })
+}
+
+/// A pipe gives its bytes only once, and a job reads its text for several purposes.
+fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
+    static PIPED: Mutex<BTreeMap<PathBuf, Vec<u8>>> = Mutex::new(BTreeMap::new());
+    if path.is_file() {
+        return fs::read(path);
+    }
+    let mut piped = PIPED.lock().unwrap_or_else(PoisonError::into_inner);
+    if !piped.contains_key(path) {
+        piped.insert(path.into(), fs::read(path)?);
+    }
+    Ok(piped[path].clone())
 }
 
 fn line_of(text: &str, at: usize) -> usize {
@@ -236,7 +252,7 @@ mod tests {
 
     fn read(name: &str, bytes: &[u8]) -> Result<Vec<Document>> {
         let folder = tempfile::tempdir()?;
-        std::fs::write(folder.path().join(name), bytes)?;
+        fs::write(folder.path().join(name), bytes)?;
         let file = TextFile::read(&folder.path().join(name), Amount::to_calibrate(0))?;
         Ok((0..file.count()).map(|index| file.document(index)).collect())
     }

@@ -45,8 +45,13 @@ pub(super) fn document(record: Value) -> Result<Document> {
         _ => bail!("`{record}` is not a record"),
     };
     let names = quoted(fields.keys().map(String::as_str));
+    let is_null_row = fields.keys().any(|name| is_field(name))
+        && fields.iter().all(|(name, value)| value.is_null() || !is_field(name));
     // A table's export has every column in every record.
     fields.retain(|_, value| !value.is_null());
+    if is_null_row {
+        return Ok(Document::Text(String::new()));
+    }
     let turns = match (take(&mut fields, &CHATS).map(list), fields.remove("text")) {
         (Some(Some(turns)), _) => turns,
         (_, Some(Value::String(text))) => return Ok(Document::Text(text + "\n\n")),

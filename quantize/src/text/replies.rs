@@ -63,7 +63,9 @@ impl Replies {
 
 /// A message's reasoning, and its content if that began with the reasoning.
 fn reasoning(message: &Value) -> Option<(&str, Option<&str>)> {
-    let named = ["reasoning_content", "reasoning", "thinking"].iter().find_map(|key| message[key].as_str());
+    let named = ["reasoning_content", "reasoning", "thinking"]
+        .iter()
+        .find_map(|key| message[key].as_str().filter(|text| !text.is_empty()));
     named.map(|text| (text, None)).or_else(|| {
         let (text, answer) = message["content"].as_str()?.split_once("</think>")?;
         Some((text.trim().trim_start_matches("<think>").trim_start(), Some(answer.trim_start())))

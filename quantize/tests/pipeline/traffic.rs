@@ -65,3 +65,19 @@ fn a_layers_weights_reach_a_gpu_once_in_each_stage_and_calibration_runs_on_tenso
         assert!((4 * layer_bytes..7 * layer_bytes).contains(&all_bytes));
     });
 }
+
+#[test]
+#[ignore = "needs NVRTC and QCONV_SHARED"]
+fn a_long_job_is_timed_on_its_gpu_and_estimated_even_on_a_full_one() {
+    for (gpu, has_room) in [("80:8192", true), ("80:4", false)] {
+        emulated(gpu).with("EMULATED_EXECUTE", "0").traced(|mut gpus| {
+            let real = Outline::open(configs().join("Qwen3.6-27B")).unwrap().architecture().clone();
+            let mut trial = Trial::new(Arc::new(Flat(Synthetic::new(real, 1))), Target::Bits(4.5), Effort::Normal);
+            trial.job.device = Arc::new(gpus.remove(0));
+            let jobs = [trial.job.clone()];
+            let estimate = Quantization::new(&jobs, &[]).unwrap().estimate().unwrap().remove(0);
+            assert!(estimate.gpu_seconds.is_some_and(f64::is_normal));
+            assert_eq!(events().iter().any(|event| event["kernel"] == "matmul_tf32"), has_room);
+        });
+    }
+}

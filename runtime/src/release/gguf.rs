@@ -98,7 +98,7 @@ impl<'a> Exporter<'a> {
 
     fn options(&self, artifact: &Artifact) -> ExportOptions<'static> {
         ExportOptions {
-            name: Some(artifact.manifest().provenance.repository.clone().unwrap_or_else(|| self.name.into())),
+            name: Some(artifact.manifest().provenance.own_repository().unwrap_or(self.name).into()),
             credits: self.origin.credits(),
             max_file_bytes: Some(self.max_file_bytes),
             end_of_turn: qconv_model::end_of_turn(artifact),

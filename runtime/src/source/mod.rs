@@ -14,8 +14,7 @@ use std::sync::Arc;
 use qconv_convert::{Checkpoint, GgufModel, NO_MTP_HEAD, NO_VISION_TOWER, Outline, Widened};
 use qconv_error::{Error, Result, ensure, invalid};
 use qconv_format::{
-    ADAPTER, Artifact, CHECKSUMS_FILE, MANIFEST_FILE, Manifest, PublicKey, Quality, SOURCE_GGUF, TensorSource,
-    gguf_title,
+    Artifact, CHECKSUMS_FILE, MANIFEST_FILE, Manifest, PublicKey, Quality, SOURCE_GGUF, TensorSource, gguf_title,
 };
 use qconv_hub::Snapshot;
 
@@ -238,14 +237,25 @@ impl OpenedModel {
         }
     }
 
+    /// The adapter that was named beside its location.
+    pub fn named_adapter(&self) -> Option<&Location> {
+        self.adapter.as_ref().map(|adapter| &adapter.location).filter(|&adapter| *adapter != self.location)
+    }
+
+    /// The `owner/name` that the model goes by, which for a fine-tune is its adapter's.
+    pub fn own_repository(&self) -> Option<String> {
+        match (self.manifest(), &self.adapter) {
+            (Some(manifest), _) => manifest.provenance.own_repository().map(String::from),
+            (_, Some(adapter)) => matches!(adapter.location, Location::Repository { .. }).then(|| adapter.name()),
+            _ => self.repository(),
+        }
+    }
+
     /// The repository that it is in or came from, or else the folder's or the file's own name. A fine-tune does not
     /// pass for its base.
     pub fn name(&self) -> String {
         let own_name = |path: &Path| path.file_name().unwrap_or("model".as_ref()).to_string_lossy().into_owned();
-        let origin = match self.manifest().map(|manifest| &manifest.provenance) {
-            Some(made) if made.recipe.contains_key(ADAPTER) => made.adapter_repository().map(|(name, _)| name.into()),
-            _ => self.repository(),
-        };
+        let origin = self.manifest().and_then(|_| self.own_repository());
         let name = match &self.location {
             Location::Folder(path) => origin.unwrap_or_else(|| own_name(path)),
             Location::File(path) => gguf_title(&own_name(path)).into(),

@@ -1,7 +1,7 @@
 //! Finds again what an artifact was made from. It records repositories, and of local files only the hashes.
 
 use qconv_error::{Error, Result, bail, invalid};
-use qconv_format::{ADAPTER, Provenance, gguf_parts};
+use qconv_format::{ADAPTER, Artifact, Provenance, gguf_parts};
 
 use super::adapter::{OpenedAdapter, is_adapter, last_folder};
 use super::{Companions, OpenedModel};
@@ -30,10 +30,18 @@ impl OpenedModel {
             Some(Location::Folder(folder)) if is_adapter(&folder, None) => (Some(Location::Folder(folder)), None),
             other => (None, other),
         };
-        let adapter = has_adapter.then(|| self.own_adapter(recorded, local_adapter, observer)).transpose()?;
-
         let alone = &Companions::default();
         let open = |base, adapter| Self::whole(base, None, alone, adapter, observer)?.complete(alone, observer);
+        // A converted artifact has its adapter inside.
+        let is_artifact = |base: &Location| matches!(base, Location::Folder(folder) if Artifact::is_artifact(folder));
+        if let Some(source) = local_base.clone().filter(|base| has_adapter && is_artifact(base))
+            && let Ok(source) = open(source, None)
+            && !source.manifest().is_some_and(|manifest| manifest.provenance.is_quantized())
+            && is_same_source(&source.provenance(None, observer)?, recorded)
+        {
+            return Ok(Some(source));
+        }
+        let adapter = has_adapter.then(|| self.own_adapter(recorded, local_adapter, observer)).transpose()?;
         if let Some(base) = base {
             return open(base, adapter).map(Some);
         }

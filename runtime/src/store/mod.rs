@@ -12,7 +12,7 @@ use qconv_error::{Error, Result, ensure, error, invalid};
 use qconv_format::lock::is_locked;
 use qconv_format::{
     Artifact, EXPORT_FILE, PARTIAL_SUFFIX, bytes_in, discard_partial_folder, ladder_labels, partial_path,
-    remove_artifact,
+    remove_artifact, remove_empty_ladder,
 };
 use qconv_hub::{CachedRepo, HubConfig};
 use qconv_quantize::WORK_SUFFIX;
@@ -145,7 +145,7 @@ impl Item {
             _ => fs::remove_dir_all(path).map_err(failed)?,
         }
         // A ladder's folder goes with the last thing in it.
-        let _ = self.ladder.as_ref().map(fs::remove_dir);
+        let _ = self.ladder.as_deref().map(remove_empty_ladder);
         Ok(before.saturating_sub(bytes_in(path)) + shared)
     }
 }
