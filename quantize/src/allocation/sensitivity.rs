@@ -69,7 +69,7 @@ fn record_name(section: Section) -> String {
 fn left_by_feedback(architecture: &Architecture, role: Role) -> f64 {
     let of_heads = match role {
         Role::Query if architecture.attention.gated => 0.75,
-        Role::Query | Role::Key => f64::from(crate::gptq::knob("QA", 0.5)),
+        Role::Query | Role::Key => 0.5,
         _ => 1.0,
     };
     of_heads * if matches!(Input::of(role), Some(Input::Mixer | Input::Mixed)) { 0.8 } else { 1.0 }

@@ -221,7 +221,6 @@ impl Workload {
         let measure =
             |device: &dyn Device, usual| Amounts::measure(device, dtype, job.recipe.effort.search()).unwrap_or(usual);
         let own = measure(&*job.device, usual);
-        eprintln!("SCRATCH {:?}\n{own:?}", self.on_device);
         (seconds(&own), seconds(&measure(&Cpu::new(1), Amounts::USUAL_CORE)))
     }
 }

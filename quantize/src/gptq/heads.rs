@@ -97,9 +97,6 @@ impl HeadHessians {
     /// `None` for any other matrix.
     pub fn feedback(&self, role: Role, dtype: DType) -> Option<HeadFeedback> {
         let Attention { heads, kv_heads, head_size, gated, .. } = self.attention;
-        if super::hessian::knob("QH", 1.0) == 0.0 {
-            return None;
-        }
         let (hessians, owners) = match role {
             Role::Key => (&self.of_keys, Vec::from_iter((0..kv_heads).map(Some))),
             Role::Query => {

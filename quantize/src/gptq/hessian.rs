@@ -173,7 +173,7 @@ impl<'a> Statistics<'a> {
         // usual, and it lowers the divergence on unseen text of every kind.
         let scarcity = hessian.columns() as f32 / (hessian.columns() + tokens) as f32;
         // The inputs of attention and DeltaNet differ less from one kind of text to the next.
-        let least = if matches!(input, Some(Input::Mixer | Input::Mixed)) { knob("QM", 0.1) } else { knob("QF", 0.3) };
+        let least = if matches!(input, Some(Input::Mixer | Input::Mixed)) { 0.1 } else { 0.3 };
         let shrink = (least + (0.9 - least) * scarcity).min(0.75);
         let damping = 0.1 + 0.3 * scarcity;
         let mut factors = BTreeMap::new();
@@ -196,10 +196,6 @@ impl<'a> Statistics<'a> {
         };
         Ok(Some(FactoredHessian { device, factors, importance, trust: 1.0 - shrink, added, cross_term, held_out }))
     }
-}
-
-pub(crate) fn knob(name: &str, default: f32) -> f32 {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
 }
 
 /// Every batch holds out a few tokens, too few to keep a GPU busy.

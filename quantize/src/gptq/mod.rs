@@ -33,7 +33,7 @@ use crate::weights::SourceWeights;
 use crate::work::Work;
 use crate::{Effort, Stage};
 pub(crate) use experts::VISITS_AT_ONCE;
-pub(crate) use hessian::{MAX_HELD_OUT, knob};
+pub(crate) use hessian::MAX_HELD_OUT;
 use layer::Original;
 use rounder::Rounder;
 pub(crate) use stored::Stored;
