@@ -111,7 +111,7 @@ fn llama_cpp_picks_a_size_by_the_cards_name_and_drafts_for_its_split_file() {
 
     let first = PathBuf::from(user.json("pull test/tiny-GGUF:8bit")["path"].as_str().unwrap());
     let mut check = python(&user, "peers/llama_chats.py");
-    check.args([&setting("QCONV_LLAMA_CPP"), &first, &chats]).args(["--mtp", "--raw", "--mmproj"]);
+    check.args([&setting("QCONV_LLAMA_CPP"), &first, &chats]).args(["--mtp", "--mmproj"]);
     check.arg(first.with_file_name("mmproj-BF16.gguf"));
     print!(
         "{}",
