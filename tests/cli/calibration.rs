@@ -59,8 +59,9 @@ fn generated_text_is_counted_kept_and_the_same_after_an_interruption() {
     let [_, logged] = user.run(&format!("{quantize} -o whole"));
     assert!(logged.contains("already there") && !logged.contains(WRITES), "{logged}");
 
-    // The missing imatrix stops the job once its text is written.
-    let interrupted = || finish(&mut user.qconv(&format!("{quantize} -o resumed --imatrix missing")), 1)[1].clone();
+    // The missing imatrix stops the job once its text is written. With `fast`, it would stand in for the text.
+    let failing = format!("{} -o resumed --imatrix missing", quantize.replace("fast", "normal"));
+    let interrupted = || finish(&mut user.qconv(&failing), 1)[1].clone();
     assert!(interrupted().contains(WRITES) && !interrupted().contains(WRITES));
     let kept = user.path("resumed.qconv-work").read_dir().unwrap().map(|entry| entry.unwrap().path());
     let torn = kept.map(|folder| folder.join("document 1")).find(|path| path.exists()).unwrap();

@@ -1,7 +1,5 @@
 //! Several sizes from one command, and several models in one table.
 
-use serde_json::json;
-
 use crate::*;
 
 const OPTIONS: &str = "--effort fast --calibration-tokens 64 --eval-chunks 1";
@@ -53,7 +51,7 @@ fn what_cannot_be_a_ladder_or_share_a_table_is_refused() {
     ] {
         user.refused(&format!("quantize tiny {flags}"), 2, cause);
     }
-    assert_eq!(user.json("list")["items"], json!([]));
+    assert_eq!(user.json("list")["items"].as_array().unwrap().len(), 1, "only `old` is there");
     user.run("convert tiny -o exact");
     user.refused("eval exact old", 2, "were made from different sources");
     user.refused("eval exact tiny --mtp-from tiny", 2, "are for one model");
