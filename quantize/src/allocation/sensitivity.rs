@@ -2,9 +2,9 @@
 //!
 //! Each tensor is rounded alone, to [`STAND_IN`], and the error is read off its layer's output: on short sequences, and
 //! late in a long one. A second stream runs through the model with every layer so rounded. Its KL divergence turns
-//! layer errors into nats, the unit in which the output head is measured. Further streams, each rounded in one group of
-//! layers only, tell how that rate changes with depth. A sample of rows then tells what each type's error is beside
-//! the stand-in's.
+//! layer errors into nats, the unit in which the output head is measured. Further streams, each rounded in one layer
+//! only, tell how that rate changes with depth. A sample of rows then tells what each type's error is beside the
+//! stand-in's.
 
 use std::collections::BTreeMap;
 
@@ -48,8 +48,8 @@ struct Ending {
     head_kld: f64,
     /// With all but the head rounded.
     layers_kld: f64,
-    /// With each of [`depth::layer_groups`] rounded alone. Empty at the lowest effort.
-    group_klds: Vec<f64>,
+    /// With each layer rounded alone. Empty at the lowest effort.
+    klds_by_layer: Vec<f64>,
     /// The source's final states at the scored positions.
     states: Vec<f32>,
 }
@@ -96,7 +96,7 @@ impl Sensitivities {
         let nats_per_error = Some(ending.layers_kld / all_errors).filter(|rate| rate.is_normal()).unwrap_or(1.0);
         let of_layer = |index| error_of(&mut tensors.iter().filter(|spec| spec.section == Section::Layer(index)));
         let rates =
-            depth::relative_rates(&Vec::from_iter((0..architecture.layers.len()).map(of_layer)), &ending.group_klds);
+            depth::relative_rates(&Vec::from_iter((0..architecture.layers.len()).map(of_layer)), &ending.klds_by_layer);
         let nats = |spec: &TensorSpec| {
             let weight = match spec.section {
                 Section::Mtp => MTP_WEIGHT,
@@ -143,7 +143,7 @@ impl Probe<'_> {
     }
 
     /// The streams are the source's on the long sequence and on the short ones, the rounded model's, and one for each
-    /// group that has begun.
+    /// layer so far.
     fn examine(
         &self,
         source: &dyn TensorSource,
@@ -156,8 +156,7 @@ impl Probe<'_> {
         let trial = Trial { run, source, importance, types: self.types };
         let examined = Examined::new(run, section, SourceWeights { source, layer: exact.layer.as_ref() })?;
         let mut findings = Findings { type_errors: self.type_errors(&examined, &trial)?, ..Findings::default() };
-        let groups = depth::layer_groups(run.architecture().layers.len());
-        if run.effort != Effort::Fast && groups.iter().any(|group| section == Section::Layer(group.start)) {
+        if run.effort != Effort::Fast && matches!(section, Section::Layer(_)) {
             streams.push(streams[1].duplicate(run.work.folder())?);
         }
         match (&exact.layer, &mut streams[..]) {
@@ -280,7 +279,7 @@ impl Probe<'_> {
         Ok(mean(relative.map(|error| if error.is_finite() { error } else { 0.0 })))
     }
 
-    /// `others` are the rounded model's stream, and then the groups'.
+    /// `others` are the rounded model's stream, and then those with one layer rounded.
     fn ending(&self, trial: &Trial, original: &mut ActivationStore, others: &mut [ActivationStore]) -> Result<Ending> {
         let survey = self.survey;
         let original = survey.scored_states(original)?;
@@ -291,7 +290,7 @@ impl Probe<'_> {
         Ok(Ending {
             head_kld: klds[0],
             layers_kld: klds[1],
-            group_klds: klds[2..].to_vec(),
+            klds_by_layer: klds[2..].to_vec(),
             states: original.values()?,
         })
     }

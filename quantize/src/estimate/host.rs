@@ -135,7 +135,11 @@ impl Activations {
         }
         let (spilled, held): (Vec<usize>, Vec<usize>) =
             widths.iter().map(|width| 4 * tokens * width).partition(|&bytes| bytes > MAX_BYTES_IN_MEMORY);
-        let snapshots = 3 * streams * 4 * tokens * hidden;
-        Self { held: held.iter().sum(), on_disk: snapshots + spilled.iter().sum::<usize>() }
+        // Measuring sensitivity comes first, and ends with a short stream for each layer.
+        let is_surveyed = effort != Effort::Fast && !setup.budget.open.is_empty();
+        let surveyed =
+            if is_surveyed { 4 * (2 + architecture.layers.len()) * count(&setup.survey) * hidden } else { 0 };
+        let snapshots = 3 * surveyed.max(streams * 4 * tokens * hidden);
+        Self { held: surveyed.max(held.iter().sum()), on_disk: snapshots + spilled.iter().sum::<usize>() }
     }
 }

@@ -118,13 +118,15 @@ impl Tally<'_> {
         let probed = probe_tokens(effort) as f64 * (1 + setup.long_survey.len()) as f64;
         self.amounts.rounded_quickly += (1.0 + 1.5 * checked) * self.weights();
         self.load(2.0 + 2.0 * checked);
+        // The streams that have one layer rounded. Each goes through the layers after that one.
+        let streams = if effort == Effort::Fast { 0.0 } else { self.architecture.layers.len() as f64 };
         if self.is_head() {
-            self.amounts.streamed += 12.0 * (8.0 + 2.0 * checked) * short.count / 2.0 * self.spec.rows() as f64;
-            return self.forward(short.times(5.0 + checked), Arithmetic::Fast);
+            let models = 2.0 + streams + 2.0 * checked;
+            self.amounts.streamed += 12.0 * models * short.count / 2.0 * self.spec.rows() as f64;
+            return self.forward(short.times(1.0 + models / 2.0), Arithmetic::Fast);
         }
-        let groups = if effort == Effort::Fast { 0.0 } else { 2.5 };
         let is_in_mixer = matches!(Input::of(self.spec.role), Some(Input::Mixer | Input::Mixed));
-        self.forward(short.times(1.0 + groups), Arithmetic::Fast);
+        self.forward(short.times(1.0 + streams / 2.0), Arithmetic::Fast);
         self.forward(short.times(2.0 + 2.0 * checked), Arithmetic::Blocks);
         self.forward(long.times(if is_in_mixer { 3.5 } else { 1.0 }), Arithmetic::Fast);
         self.forward(Tokens { count: probed * if is_in_mixer { 2.0 } else { 7.5 }, pairs: 0.0 }, Arithmetic::Fast);
