@@ -110,13 +110,15 @@ fn llama_cpp_picks_a_size_by_the_cards_name_and_drafts_for_its_split_file() {
     }
 
     let first = PathBuf::from(user.json("pull test/tiny-GGUF:8bit")["path"].as_str().unwrap());
-    let mut check = python(&user, "peers/llama_chats.py");
-    check.args([&setting("QCONV_LLAMA_CPP"), &first, &chats]).args(["--mtp", "--mmproj"]);
-    check.arg(first.with_file_name("mmproj-BF16.gguf"));
-    print!(
-        "{}",
-        finish(check.env("LLAMA_ARG_SPEC_DRAFT_MODEL", first.with_file_name("mtp-tiny-8bit-Q8_0.gguf")), 0)[0]
-    );
+    let check = |flag: &str| {
+        let mut check = python(&user, "peers/llama_chats.py");
+        check.args([&setting("QCONV_LLAMA_CPP"), &first, &chats]).arg(flag);
+        check
+    };
+    // Two runs, because llama-server crashes on an image while it drafts.
+    let head = first.with_file_name("mtp-tiny-8bit-Q8_0.gguf");
+    print!("{}", finish(check("--mtp").env("LLAMA_ARG_SPEC_DRAFT_MODEL", head), 0)[0]);
+    print!("{}", finish(check("--mmproj").arg(first.with_file_name("mmproj-BF16.gguf")), 0)[0]);
 }
 
 #[test]
