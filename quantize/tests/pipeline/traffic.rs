@@ -12,7 +12,7 @@ use crate::gpus::configs;
 use crate::idle::{Flat, Idle};
 use crate::*;
 
-/// Its activations would be some ten times its weights, if they went through the host. `QCONV_TOKENS` sets another count.
+/// Through the host, their activations would be several times the weights. `QCONV_TOKENS` sets another count.
 const TOKENS: usize = 16_384;
 
 #[test]
@@ -53,12 +53,15 @@ fn a_layers_weights_reach_a_gpu_once_in_each_stage_and_calibration_runs_on_tenso
             let copies =
                 events.iter().filter(|event| event["kind"] == "host_to_device" || event["kind"] == "device_to_host");
             let bytes: u64 = copies.map(|event| event["bytes"].as_u64().unwrap()).sum();
-            let has = |kernel: &str| events.iter().any(|event| event["kernel"] == kernel);
+            let has_tf32 = events.iter().any(|event| event["kernel"] == "matmul_tf32");
+            // The quantized types' kernel of this name has 128 threads, and does use tensor cores.
+            let has_f32 = events.iter().any(|event| event["kernel"] == "matmul_64" && event["block"][0] == 256);
             println!("{stage}: {bytes} bytes");
             all_bytes += bytes as usize;
-            let is_exact = [Stage::Evaluation, Stage::Fingerprint].iter().any(|exact| exact.to_string() == *stage);
-            let has_floats = !is_exact && *stage != Stage::AllocationCheck.to_string();
-            assert!(has("matmul_tf32") == has_floats && (is_exact || !has("matmul_64")), "{stage}");
+            let is = |other: Stage| other.to_string() == *stage;
+            let runs_source = !is(Stage::AllocationCheck) && !is(Stage::Fingerprint);
+            let is_exact = is(Stage::Evaluation);
+            assert_eq!((has_tf32, has_f32), (runs_source && !is_exact, is_exact), "{stage}");
         }
         println!("{all_bytes} bytes in all, for {layer_bytes} of weights");
         // Five stages load the source. The rounded layer is under a third of that, and crosses four times.
