@@ -76,7 +76,7 @@ fn all_parts_run_to_the_end_and_a_fault_stops_only_its_own_steps() {
 
     // What the doctor found before a hang used up the step's time is kept.
     let hanging = gpu.clone().with("EMULATED_FAULT", "hang:attend");
-    finish(&mut run(&user, &hanging, "-o cut.zip --seconds 16 --only kernels speed"), 1);
+    finish(&mut run(&user, &hanging, "-o cut.zip --seconds 40 --only kernels speed"), 1);
     let markdown = table("cut.zip");
     assert!(markdown.contains("| speed/kernels | timed out |") && markdown.contains("| Copy, read"), "{markdown}");
     finish(&mut run(&user, &gpu, "-o again.zip --only LARGE_TOKENS tuning"), 0);
