@@ -42,7 +42,12 @@ def lora(*modules: str, **options: Any) -> dict[str, Any]:
 
 PATTERNS = {
     "rank_pattern": {"in_proj_[ab]": 2, r"^model\.layers\.1\..*down_proj": 6, "proj": 7, "experts.gate_up_proj": 3},
-    "alpha_pattern": {"layers.2.linear_attn.out_proj": 20, "out_proj": 3.5, "gate.weight": 30, r"layers\.(?!0)\d\..*_z": 1},
+    "alpha_pattern": {
+        "layers.2.linear_attn.out_proj": 20,
+        "out_proj": 3.5,
+        "gate.weight": 30,
+        r"layers\.(?!0)\d\..*_z": 1,
+    },
 }
 SAVE_ENDS = {"save_embedding_layers": True}
 DENSE, MOE = ("dense",), ("moe",)
