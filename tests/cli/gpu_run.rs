@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::process::Command;
 
-use qconv_test_gpus::{Gpus, emulated};
+use qconv_test_gpus::{Gpus, emulated, is_exhaustive};
 
 use crate::{User, finish, in_tests, setting};
 
@@ -74,12 +74,14 @@ fn all_parts_run_to_the_end_and_a_fault_stops_only_its_own_steps() {
     let [printed, _] = finish(&mut run(&user, &hanging, "-o hanging.zip --seconds 4 --only tiny-moe correctness"), 1);
     assert!(steps(&printed).iter().map(|step| step.0).take(2).eq(["timed out", "not reached"]), "{printed}");
 
-    // What the doctor found before a hang used up the step's time is kept.
-    let hanging = gpu.clone().with("EMULATED_FAULT", "hang:attend");
-    finish(&mut run(&user, &hanging, "-o cut.zip --seconds 40 --only kernels speed"), 1);
-    let markdown = table("cut.zip");
-    assert!(markdown.contains("| speed/kernels | timed out |") && markdown.contains("| Copy, read"), "{markdown}");
-    finish(&mut run(&user, &gpu, "-o again.zip --only LARGE_TOKENS tuning"), 0);
+    if is_exhaustive() {
+        // What the doctor found before a hang used up the step's time is kept.
+        let hanging = gpu.clone().with("EMULATED_FAULT", "hang:attend");
+        finish(&mut run(&user, &hanging, "-o cut.zip --seconds 16 --only kernels speed"), 1);
+        let markdown = table("cut.zip");
+        assert!(markdown.contains("| speed/kernels | timed out |") && markdown.contains("| Copy, read"), "{markdown}");
+        finish(&mut run(&user, &gpu, "-o again.zip --only LARGE_TOKENS tuning"), 0);
+    }
 
     let replay =
         |gpus: &Gpus| finish(python(&user, gpus, script("replay.py"), "").args([QCONV, "healthy.zip"]), 0)[0].clone();

@@ -28,7 +28,7 @@ fn type_of(check: &Check) -> Option<DType> {
 }
 
 fn is_common(dtype: DType) -> bool {
-    [DType::F32, DType::Bf16, DType::Q8_0, DType::Q6K, DType::Q4K].contains(&dtype)
+    [DType::F32, DType::Bf16, DType::Q8_0, DType::Q4K].contains(&dtype)
 }
 
 fn pass_every_check(gpus: Vec<Cuda>) {
@@ -134,7 +134,7 @@ fn a_gpu_that_the_compiler_does_not_know_gets_kernels_that_fit_its_shared_memory
 #[test]
 #[ignore = "needs NVRTC"]
 fn the_timed_launches_are_within_the_limits_at_full_size() {
-    emulated("60:8192,86:8192").with("EMULATED_EXECUTE", "0").run(|gpus| {
+    emulated(if is_exhaustive() { "60:8192,86:8192" } else { "86:8192" }).with("EMULATED_EXECUTE", "0").run(|gpus| {
         for gpu in &gpus {
             let dtype = |name: &str| name.trim_start_matches("linear ").parse().ok();
             let is_wanted = |name: &str| dtype(name).is_none_or(|dtype| is_tried(dtype, gpu.info().capability));
