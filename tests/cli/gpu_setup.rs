@@ -5,7 +5,7 @@ use std::io::{BufRead, BufReader};
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::process::Stdio;
 
-use qconv_test_gpus::{emulated, is_exhaustive};
+use qconv_test_gpus::emulated;
 use serde_json::Value;
 
 use crate::gpus::REPLY;
@@ -99,23 +99,7 @@ fn auto_says_why_it_takes_the_cpu_and_says_it_again_once_it_serves() {
 #[ignore = "needs NVRTC"]
 fn kernels_compiled_ahead_of_time_need_no_nvrtc() {
     let mut user = User::with_model().on(emulated("86:256"));
-    // No other test compiles the rarer types for this generation, and they take a minute.
-    let needed = [
-        "rows",
-        "experts",
-        "sampling",
-        "attention",
-        "DeltaNet",
-        "f32",
-        "bf16",
-        "q8_0",
-        "q6_k",
-        "q4_k",
-        "q5_0",
-        "iq4_nl",
-    ];
-    let only = if is_exhaustive() { String::new() } else { needed.map(|text| format!(" --only {text}")).concat() };
-    let listed = user.json(&format!("compile 8.6 small -o kernels{only}"));
+    let listed = user.json("compile 8.6 small -o kernels");
     assert_eq!(listed["programs"].as_array().unwrap().len(), user.path("kernels").read_dir().unwrap().count());
     user.refused("compile sm_86 --only nothing", 2, "no program has that text");
     user.refused("compile sm_52", 2, "from sm_60 on");
