@@ -1,5 +1,7 @@
 //! How a model is to be planned, loaded and served.
 
+use std::path::PathBuf;
+
 use qconv_error::{Error, Kind, Result};
 use qconv_format::{Architecture, PublicKey};
 use qconv_kernels::KvType;
@@ -36,6 +38,12 @@ pub struct ModelOptions {
     pub prefill_chunk: Option<usize>,
     pub kv_memory: Option<u64>,
     pub prompt_cache: Option<u64>,
+    /// Where the prompt cache is kept across restarts.
+    pub prompt_cache_dir: Option<PathBuf>,
+    /// The most bytes in that folder.
+    pub prompt_cache_disk: Option<u64>,
+    /// The text of a chat template that replaces the model's own.
+    pub chat_template: Option<String>,
     /// Flags that the user cannot set here, which no hint may name.
     pub absent_flags: &'static [&'static str],
 }

@@ -85,6 +85,24 @@ pub struct Run {
 pub struct Serve {
     #[command(flatten)]
     pub flags: ModelFlags,
+    /// Further models. A request's `model` picks one, which is loaded when it is needed
+    #[arg(value_name = "MORE")]
+    pub more_models: Vec<String>,
+    /// Serve every model that `qconv list` shows
+    #[arg(long, conflicts_with_all = ["model", "name"])]
+    pub all: bool,
+    /// The name that clients see; repeat it for each of several models [default: the folder's or repository's]
+    #[arg(long)]
+    pub name: Vec<String>,
+    /// The most models that are loaded at once [default: as many as memory holds]
+    #[arg(long, value_name = "N", value_parser = count(1024))]
+    pub max_loaded: Option<usize>,
+    /// Unload a model that has had no request for so long
+    #[arg(long, value_name = "SECONDS", value_parser = count(1 << 30))]
+    pub idle_unload: Option<usize>,
+    /// A Jinja template to use in place of the model's own
+    #[arg(long, value_name = "FILE")]
+    pub chat_template: Option<PathBuf>,
     #[command(flatten)]
     pub limits: TokenLimits,
     /// The address to listen on. Beyond loopback clients need a key, which is made if none is given
@@ -123,12 +141,47 @@ pub struct Serve {
     /// Memory kept for later prompts; 0 turns the cache off [default: a share of free memory; 2GiB on GPUs]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub prompt_cache: Option<u64>,
+    /// Keep the prompt cache in this folder too, so that it outlasts restarts and unloading
+    #[arg(long, value_name = "DIR")]
+    pub prompt_cache_dir: Option<PathBuf>,
+    /// The most that this folder may hold [default: 16GiB]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size, requires = "prompt_cache_dir")]
+    pub prompt_cache_disk: Option<u64>,
     /// Draft from every token, not only the likely ones
     #[arg(long)]
     pub full_draft_vocabulary: bool,
     /// How long running replies may go on after SIGTERM
     #[arg(long, value_name = "SECONDS", default_value_t = 30)]
     pub shutdown_grace: u32,
+    #[command(flatten)]
+    pub defaults: ReplyDefaults,
+}
+
+/// What a request gets for a field that it leaves out.
+#[derive(Args)]
+#[command(next_help_heading = "Defaults for requests")]
+pub struct ReplyDefaults {
+    /// Whether the model reasons before it answers
+    #[arg(long, value_name = "on|off", value_parser = ["on", "off"], ignore_case = true, hide_possible_values = true)]
+    pub reasoning: Option<String>,
+    /// 0 always takes the best token
+    #[arg(long, value_name = "T", value_parser = between(0.0, 100.0))]
+    pub temperature: Option<f64>,
+    /// Sample from so many of the likeliest tokens; 0 is all
+    #[arg(long, value_name = "K")]
+    pub top_k: Option<u32>,
+    /// Sample from the likeliest tokens that together have this probability
+    #[arg(long, value_name = "P", value_parser = between(0.0, 1.0))]
+    pub top_p: Option<f64>,
+    /// Drop tokens with less than this share of the likeliest one's probability
+    #[arg(long, value_name = "P", value_parser = between(0.0, 1.0))]
+    pub min_p: Option<f64>,
+    /// Lower the tokens that the reply already has
+    #[arg(long, value_name = "P", allow_negative_numbers = true, value_parser = between(-2.0, 2.0))]
+    pub presence_penalty: Option<f64>,
+    /// `[serve.defaults]` of qconv.toml, which the flags overrule.
+    #[arg(skip)]
+    pub from_file: serde_json::Map<String, serde_json::Value>,
 }
 
 #[derive(Args)]

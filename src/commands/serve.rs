@@ -41,6 +41,8 @@ pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
         prefill_chunk: arguments.prefill_chunk,
         kv_memory: arguments.kv_memory,
         prompt_cache: arguments.prompt_cache,
+        prompt_cache_dir: arguments.prompt_cache_dir,
+        prompt_cache_disk: arguments.prompt_cache_disk,
         ..limits.apply(flags.options(&common.hardware)?)
     };
     let service = common.start_service(flags.model.as_deref(), &model)?.fetch_images_from(image_hosts);
