@@ -10,6 +10,7 @@
 pub mod artifact;
 mod backend;
 mod calibration;
+pub mod catalog;
 pub mod destination;
 mod devices;
 pub mod doctor;
@@ -31,7 +32,7 @@ mod writer;
 pub use backend::compile_kernels;
 pub use calibration::{PreparedText, prepare_text};
 pub use devices::{Hardware, free_host_memory};
-pub use load::{LoadedModel, load, load_weights};
+pub use load::{LoadedModel, load, load_opened, load_weights};
 pub use location::Location;
 pub use observer::Observer;
 pub use options::ModelOptions;

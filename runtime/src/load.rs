@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use qconv_convert::GgufModel;
-use qconv_error::{Error, Result, bail, ensure};
+use qconv_error::{Error, Kind, Result, bail, ensure, error};
 use qconv_format::{Family, Fingerprint, Section, TensorSource, size};
 use qconv_kernels::Inference;
 use qconv_model::plan::{MemoryPlan, ServingNeeds};
@@ -24,11 +24,17 @@ pub struct LoadedModel {
     model: Model,
     config: EngineConfig,
     image_tokens: Option<usize>,
+    chat_template: Option<String>,
 }
 
 /// Fetches a model if need be, hashes its files, loads it, and compares what its devices compute with its fingerprint.
 pub fn load(location: Location, options: &ModelOptions, observer: &dyn Observer) -> Result<LoadedModel> {
     let source = OpenedModel::open(location, options.key.as_ref(), &options.companions, observer)?;
+    load_opened(source, options, observer)
+}
+
+/// [`load`] for a model that is already fetched and hashed.
+pub fn load_opened(source: OpenedModel, options: &ModelOptions, observer: &dyn Observer) -> Result<LoadedModel> {
     source.gguf().map_or(Ok(()), GgufModel::check_tokenizer)?;
     let tensors = &*source.tensors;
     let stored = tensors.architecture();
@@ -62,7 +68,8 @@ pub fn load(location: Location, options: &ModelOptions, observer: &dyn Observer)
     }
     // Only now, since the fingerprint is of the model as it is stored.
     options.yarn.map_or(Ok(()), |factor| model.scale_rope(stored.yarn(factor)))?;
-    Ok(LoadedModel { source, model, config, image_tokens: options.image_tokens })
+    let chat_template = options.chat_template.clone();
+    Ok(LoadedModel { source, model, config, image_tokens: options.image_tokens, chat_template })
 }
 
 impl LoadedModel {
@@ -72,7 +79,8 @@ impl LoadedModel {
         self.config.host_memory = FreeMemory::now().map(|free| free.resident as usize);
         let context = self.config.context_for(&self.model)?;
         self.model.limit_image_tokens(self.image_tokens.unwrap_or(default_image_tokens(context)));
-        Service::new(self.source.name(), Arc::new(self.model), &*self.source.tensors, self.config)
+        let template = self.chat_template.as_deref();
+        Service::with_template(self.source.name(), Arc::new(self.model), &*self.source.tensors, self.config, template)
     }
 }
 
@@ -137,23 +145,27 @@ fn weight_bytes(tensors: &dyn TensorSource, is_loaded: impl Fn(Section) -> bool)
 fn check_host_memory(weights: u64, context: usize, token_bytes: usize, free: Option<u64>) -> Result<()> {
     let Some(free) = free else { return Ok(()) };
     let Some(left) = free.checked_sub(weights) else {
-        bail!(
+        let error = error!(
             "the weights take {} of memory, and {} is free",
             size(weights),
             size(free),
             hint = "make a smaller model with `qconv quantize --size`"
         );
+        bail!(error.with_kind(Kind::OutOfMemory));
     };
     let needed = context as u64 * token_bytes as u64;
     ensure!(
         needed <= left,
-        "a context of {context} tokens takes {} of memory, and the weights leave {}",
-        size(needed),
-        size(left),
-        hint = format!(
-            "keep the context below {} tokens; `--kv-cache q8` holds about twice as many as bf16",
-            left / token_bytes as u64
+        error!(
+            "a context of {context} tokens takes {} of memory, and the weights leave {}",
+            size(needed),
+            size(left),
+            hint = format!(
+                "keep the context below {} tokens; `--kv-cache q8` holds about twice as many as bf16",
+                left / token_bytes as u64
+            )
         )
+        .with_kind(Kind::OutOfMemory)
     );
     Ok(())
 }

@@ -28,17 +28,27 @@ impl ChatTemplate {
     /// `None` for a model that has no template. It runs in this process, unless
     /// [`isolate_templates`](crate::isolate_templates) came first.
     pub fn from_source(source: &dyn TensorSource) -> Result<Option<Self>> {
-        Self::compile(source, Program::default())
+        Self::compile(source, None, Program::default())
+    }
+
+    /// A template with this `text` in place of the model's own, and with the model's special tokens.
+    pub fn from_text(source: &dyn TensorSource, text: &str) -> Result<Self> {
+        let template = Self::compile(source, Some(text), Program { is_tried: true, ..Program::default() })?;
+        Ok(template.expect("the text is the default template"))
     }
 
     /// Refuses a template that cannot be parsed, or that needs what the engine lacks for the simplest chat.
     pub fn check(source: &dyn TensorSource) -> Result<()> {
-        Self::compile(source, Program { is_tried: true, ..Program::default() }).map(drop)
+        Self::compile(source, None, Program { is_tried: true, ..Program::default() }).map(drop)
     }
 
-    fn compile(source: &dyn TensorSource, mut program: Program) -> Result<Option<Self>> {
+    fn compile(source: &dyn TensorSource, replacement: Option<&str>, mut program: Program) -> Result<Option<Self>> {
         let config = read_json(source, "tokenizer_config.json")?;
-        for (name, text) in template_texts(source, &config)? {
+        let texts = match replacement {
+            Some(text) => vec![(DEFAULT.into(), text.into())],
+            None => template_texts(source, &config)?,
+        };
+        for (name, text) in texts {
             // Jinja reads any line end as `\n`, and the model has seen no other.
             program.templates.push((name, without_generation_tags(&text).replace("\r\n", "\n").replace('\r', "\n")));
         }

@@ -78,17 +78,17 @@ impl Memory {
         Self { limits, pages, slots, cache: PromptCache::default(), leases: 0 }
     }
 
-    /// How many of `tokens` a new sequence would not have to compute. The last is always computed, for its logits.
-    pub(super) fn cached(&self, tokens: &[u32]) -> usize {
-        self.cache.find(&tokens[..tokens.len() - 1]).map_or(0, |(_, saved)| saved)
+    /// How many of the `reusable` tokens a new sequence would not have to compute.
+    pub(super) fn cached(&self, reusable: &[u32]) -> usize {
+        self.cache.find(reusable).map_or(0, |(_, saved)| saved)
     }
 
-    /// Finds room for all of `tokens`, if that leaves each running sequence a page to grow into.
-    pub(super) fn admit(&mut self, tokens: &[u32]) -> Option<(Lease, Restore)> {
-        let reusable = &tokens[..tokens.len() - 1];
+    /// Finds room for `length` tokens, if that leaves each running sequence a page to grow into. The first of them are
+    /// `reusable`, and may come from the cache.
+    pub(super) fn admit(&mut self, reusable: &[u32], length: usize) -> Option<(Lease, Restore)> {
         let hit = self.cache.find(reusable);
         let shared = hit.map_or(&[][..], |(entry, saved)| &entry.pages[..saved / PAGE_TOKENS]);
-        let needed = pages_for(tokens.len()) - shared.iter().filter(|&&page| self.pages.is_running(page)).count();
+        let needed = pages_for(length) - shared.iter().filter(|&&page| self.pages.is_running(page)).count();
         let is_full = self.pages.running + needed + self.leases > self.limits.running_pages;
         if is_full || self.leases == self.limits.parallel {
             return None;
@@ -104,7 +104,7 @@ impl Memory {
         self.pages.retain(&lease.pages, Holder::Running);
         self.cache.visit(reusable);
         // This may evict the entry itself, but nothing overwrites its page or slot before they are copied.
-        assert!(self.grow(&mut lease, tokens.len()), "the pages were counted");
+        assert!(self.grow(&mut lease, length), "the pages were counted");
         let page = partial.map(|from| (from, lease.pages[saved / PAGE_TOKENS])).filter(|(from, to)| from != to);
         Some((lease, Restore { tokens: saved, page, slot, last_state }))
     }

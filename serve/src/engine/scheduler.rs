@@ -25,6 +25,13 @@ pub(super) struct Scheduled {
     pub depth: usize,
 }
 
+impl Sequence {
+    /// What it may take from the prompt cache. The last token is always computed, for its logits.
+    pub(super) fn reusable(&self) -> &[u32] {
+        if self.may_reuse_cache() { &self.cache_ids[..self.cache_ids.len() - 1] } else { &[] }
+    }
+}
+
 pub(super) struct Scheduler {
     pub running: Vec<Sequence>,
     /// In order of arrival.
@@ -63,7 +70,8 @@ impl Scheduler {
             return None;
         }
         let index = self.waiting.iter().position(|sequence| !self.gains_by_waiting(sequence))?;
-        let (lease, mut restore) = self.memory.admit(&self.waiting[index].cache_ids)?;
+        let next = &self.waiting[index];
+        let (lease, mut restore) = self.memory.admit(next.reusable(), next.tokens.len())?;
         let mut sequence = self.waiting.remove(index)?;
         sequence.lease = lease;
         sequence.computed = restore.tokens;
@@ -81,14 +89,14 @@ impl Scheduler {
         let coming = self.running.iter().filter_map(|other| {
             let mut ahead = other.save_points.iter().map(|&(length, _)| length).filter(|&at| at > other.computed);
             let end = ahead.clone().next_back()?;
-            let common = common_prefix(&other.cache_ids[..end], &sequence.cache_ids[..sequence.cache_ids.len() - 1]);
+            let common = common_prefix(&other.cache_ids[..end], sequence.reusable());
             if needs_snapshot {
                 return ahead.rfind(|&length| length <= common);
             }
             // Waiting lasts for the rest of the other prompt, so that must be mostly shared.
             (2 * common >= other.computed + end).then_some(common)
         });
-        coming.max().is_some_and(|length| length >= self.memory.cached(&sequence.cache_ids) + PAGE_TOKENS)
+        coming.max().is_some_and(|length| length >= self.memory.cached(sequence.reusable()) + PAGE_TOKENS)
     }
 
     /// Gives each running sequence room for its newest token, or names the one to preempt first: the youngest.

@@ -94,6 +94,11 @@ impl Sequence {
         (sequence, Reply(Some(receiver)))
     }
 
+    /// Whether it may start from a prefix that the prompt cache holds.
+    pub(super) fn may_reuse_cache(&self) -> bool {
+        true
+    }
+
     /// Whether it cannot go on before an image has been through the tower.
     pub(super) fn waits_for_image(&self) -> bool {
         self.next_stop() == self.computed

@@ -50,9 +50,23 @@ impl Service {
         name: impl Into<String>,
         model: Arc<Model>,
         source: &dyn TensorSource,
-        mut config: EngineConfig,
+        config: EngineConfig,
     ) -> anyhow::Result<Self> {
-        let template = ChatTemplate::from_source(source)?;
+        Self::with_template(name, model, source, config, None)
+    }
+
+    /// As [`new`](Self::new), with the text of a chat `template` that replaces the model's own.
+    pub fn with_template(
+        name: impl Into<String>,
+        model: Arc<Model>,
+        source: &dyn TensorSource,
+        mut config: EngineConfig,
+        template: Option<&str>,
+    ) -> anyhow::Result<Self> {
+        let template = match template {
+            Some(text) => Some(ChatTemplate::from_text(source, text)?),
+            None => ChatTemplate::from_source(source)?,
+        };
         let tokenizer = Arc::new(Tokenizer::from_source(source)?.stopping_at_end_of_turn(template.as_ref()));
         let ids = 0..tokenizer.vocab_size() as u32;
         config.ids_without_token = ids.filter(|&id| tokenizer.token_bytes(id).is_none()).collect();

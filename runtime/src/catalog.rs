@@ -1,0 +1,1 @@
+//! The models that a server was started with.
