@@ -8,10 +8,12 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use qconv_error::{Context, Result, bail};
+use qconv_format::embedding::PIPELINE_FILE;
 use qconv_format::{Architecture, Artifact, MODEL_FILES, Manifest, TensorSource, TensorSpec, cannot_read};
 use qconv_kernels::DType;
 
 use crate::Adapter;
+use crate::checkpoint::pipeline;
 use crate::config::{parse_config, without_bom};
 
 /// Takes a checkpoint's config at its word about the MTP head and the vision tower, and its weights to be `bf16`.
@@ -29,7 +31,10 @@ impl Outline {
         let path = folder.join("config.json");
         let config = std::fs::read(&path).map_err(cannot_read(&path, "give a folder that holds a config.json"))?;
         let architecture = parse_config(&config).with_context(|| format!("cannot use {}", path.display()))?;
-        Ok(Self { architecture, folder, types: HashMap::new(), adapter: None })
+        let mut outline = Self { architecture, folder, types: HashMap::new(), adapter: None };
+        // An embedding model is saved without its output head.
+        outline.architecture.tied_embeddings |= outline.own_file(PIPELINE_FILE)?.is_some();
+        Ok(outline)
     }
 
     /// Reads an artifact's manifest, or else does as [`open`](Self::open).
@@ -52,11 +57,14 @@ impl Outline {
     }
 
     fn own_file(&self, name: &str) -> Result<Option<Vec<u8>>> {
-        match MODEL_FILES.contains(&name).then(|| std::fs::read(self.folder.join(name))) {
-            Some(Ok(bytes)) => Ok(Some(without_bom(&bytes).to_vec())),
-            Some(Err(error)) if error.kind() != ErrorKind::NotFound => {
-                bail!("cannot read `{name}`: {error}", hint = "check its permissions")
-            }
+        let saved = |name: &str| match std::fs::read(self.folder.join(name)) {
+            Ok(bytes) => Ok(Some(without_bom(&bytes).to_vec())),
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+            Err(error) => bail!("cannot read `{name}`: {error}", hint = "check its permissions"),
+        };
+        match name {
+            PIPELINE_FILE => pipeline::file(saved),
+            _ if MODEL_FILES.contains(&name) => saved(name),
             _ => Ok(None),
         }
     }

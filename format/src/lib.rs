@@ -3,6 +3,7 @@
 mod architecture;
 mod artifact;
 mod checksums;
+pub mod embedding;
 mod files;
 mod fingerprint;
 mod gguf_files;

@@ -6,10 +6,11 @@ use std::ops::Range;
 use qconv_error::Result;
 use qconv_kernels::{DType, blocks};
 
+use crate::embedding::PIPELINE_FILE;
 use crate::{Architecture, TensorSpec};
 
 /// The small files that travel with the weights, where the source has them.
-pub const MODEL_FILES: [&str; 10] = [
+pub const MODEL_FILES: [&str; 12] = [
     "config.json",
     "generation_config.json",
     "tokenizer.json",
@@ -18,6 +19,8 @@ pub const MODEL_FILES: [&str; 10] = [
     "preprocessor_config.json",
     "video_preprocessor_config.json",
     "processor_config.json",
+    "config_sentence_transformers.json",
+    PIPELINE_FILE,
     "LICENSE",
     "NOTICE",
 ];

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use qconv_error::{Result, bail, ensure, error};
+use qconv_format::embedding::{MODULES_FILE, PIPELINE_FILE, POOLING_FILE};
 use qconv_format::{ADAPTER_CONFIG, ADAPTER_WEIGHTS, CHECKSUMS_FILE, MANIFEST_FILE, SIGNATURE_FILE};
 use serde::Deserialize;
 
@@ -20,7 +21,8 @@ pub(crate) const INDEX_FILES: [&str; 3] = [MANIFEST_FILE, CHECKSUMS_FILE, SIGNAT
 
 /// The small files to take where they exist, besides the config and the index.
 pub(crate) fn optional_files<'a>(model_files: &[&'a str]) -> BTreeSet<&'a str> {
-    let all = model_files.iter().copied().chain([QUANTIZATION_CONFIG]);
+    let pooling = [MODULES_FILE, POOLING_FILE].into_iter().filter(|_| model_files.contains(&PIPELINE_FILE));
+    let all = model_files.iter().copied().chain([QUANTIZATION_CONFIG]).chain(pooling);
     all.filter(|name| ![CONFIG, INDEX, SINGLE_WEIGHTS].contains(name)).collect()
 }
 

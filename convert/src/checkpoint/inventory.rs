@@ -58,6 +58,10 @@ impl Inventory {
         name.starts_with(prefix).then_some(tensor)
     }
 
+    pub fn has_head(&self) -> bool {
+        self.tensors.contains_key(HEAD)
+    }
+
     /// Lets the tensors decide on the optional parts, since savers drop those and leave the config as it was.
     pub fn settle(&mut self, architecture: &mut Architecture, warnings: &mut Vec<String>) -> Result<()> {
         let has_mtp = architecture.family == Family::Qwen35 && self.first_with_prefix(MTP_PREFIX).is_some();

@@ -6,6 +6,7 @@ mod inverse;
 mod matrix;
 mod names;
 mod part;
+pub(crate) mod pipeline;
 mod reader;
 mod shards;
 mod small_files;
@@ -21,6 +22,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use qconv_error::{Context, Result, bail, ensure};
+use qconv_format::embedding::PIPELINE_FILE;
 use qconv_format::{
     Architecture, ByteProgress, InputFile, PROCESSOR_FILES, Role, Section, TensorSource, TensorSpec, hash_inputs,
 };
@@ -118,6 +120,11 @@ impl Checkpoint {
                 refuse_quantizer_files(dir, &["quantize_config.json", "quant_config.json"]).and(Err(error))
             })?;
         let mut inventory = Inventory::new(shards.tensors, fp8_block).with_context(|| cannot_use(dir))?;
+        let mut small_files = SmallFiles::open(dir, |name| name != CONFIG && scope.has_file(name))?;
+        if small_files.read(PIPELINE_FILE).with_context(|| cannot_use(dir))?.is_some() {
+            // An embedding model is saved without its output head, whatever the config says.
+            architecture.tied_embeddings |= !inventory.has_head();
+        }
         inventory.settle(&mut architecture, &mut warnings).with_context(|| cannot_use(dir))?;
         let edits = adapter.as_ref().map(|adapter| adapter.edits(&architecture)).transpose()?;
         let readers = bind(inventory, &architecture, scope, edits.as_ref()).with_context(|| cannot_use(dir))?;
@@ -125,7 +132,6 @@ impl Checkpoint {
             architecture = edits.architecture;
             warnings.extend(edits.warnings);
         }
-        let mut small_files = SmallFiles::open(dir, |name| name != CONFIG && scope.has_file(name))?;
         small_files.files.insert(0, config);
         let files = [&small_files.files[..], &shards.files].concat();
         Ok(Self { dir: dir.to_owned(), architecture, readers, small_files, files, adapter, warnings })

@@ -4,8 +4,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use qconv_error::{Context, Result};
+use qconv_format::embedding::{MODULES_FILE, PIPELINE_FILE, POOLING_FILE};
 use qconv_format::{InputFile, MODEL_FILES, OTHER_LICENCE_FILES};
 
+use super::pipeline;
 use super::shards::{cannot_use, is_present, open_file, refuse_pointer};
 use super::templates::{self, OTHER_TEMPLATE_FILES};
 use crate::config::without_bom;
@@ -26,7 +28,8 @@ impl SmallFiles {
             refuse_pointer(&file).with_context(|| cannot_use(&path))?;
             Ok(Arc::new(file))
         };
-        let names = MODEL_FILES.into_iter().chain(OTHER_TEMPLATE_FILES).filter(|name| is_wanted(name));
+        let names = MODEL_FILES.into_iter().chain(OTHER_TEMPLATE_FILES).chain([MODULES_FILE, POOLING_FILE]);
+        let names = names.filter(|name| is_wanted(name));
         let paths = names.filter_map(|name| places(dir, name).find(|path| is_present(path)));
         Ok(Self { dir: dir.to_owned(), files: paths.map(open).collect::<Result<_>>()? })
     }
@@ -37,7 +40,11 @@ impl SmallFiles {
             let file = places(&self.dir, name).find_map(|path| self.files.iter().find(|file| file.path() == path));
             file.map(|file| Ok(without_bom(&file.read_all()?).to_vec())).transpose()
         };
-        if MODEL_FILES.contains(&name) { templates::file(name, saved) } else { Ok(None) }
+        match name {
+            PIPELINE_FILE => pipeline::file(saved),
+            _ if MODEL_FILES.contains(&name) => templates::file(name, saved),
+            _ => Ok(None),
+        }
     }
 }
 

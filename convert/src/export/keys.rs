@@ -3,6 +3,7 @@
 use std::f64::consts::TAU;
 
 use qconv_error::{Result, ensure};
+use qconv_format::embedding::Pooling;
 use qconv_format::{Architecture, Family, FeedForward, LayerKind, Rope, RopeScaling, Vision};
 use qconv_kernels::DType;
 use serde_json::Value as Json;
@@ -59,7 +60,10 @@ pub fn sampling(generation_config: &Json) -> Metadata {
     prefixed("general.sampling", SAMPLING_FIELDS.into_iter().filter_map(float).chain(top_k))
 }
 
-pub fn language_model(architecture: &Architecture) -> Result<Metadata> {
+/// llama.cpp's number for [`Pooling::LastToken`].
+pub const LAST_TOKEN_POOLING: u32 = 3;
+
+pub fn language_model(architecture: &Architecture, pooling: Option<Pooling>) -> Result<Metadata> {
     let Architecture { family, attention, rope, .. } = architecture;
     let has_experts = matches!(architecture.feed_forward, FeedForward::Experts { .. });
     let name = match family {
@@ -80,6 +84,7 @@ pub fn language_model(architecture: &Architecture) -> Result<Metadata> {
         ("attention.value_length", count(attention.head_size)),
         ("attention.layer_norm_rms_epsilon", Value::F32(architecture.norm_eps)),
     ];
+    keys.extend(pooling.map(|Pooling::LastToken| ("pooling_type", Value::U32(LAST_TOKEN_POOLING))));
     keys.extend(feed_forward(architecture.feed_forward));
     keys.extend(rotary(rope, *family)?);
     if *family == Family::Qwen35 {

@@ -9,13 +9,13 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use qconv_error::{Result, bail, error};
-use qconv_format::{Architecture, ByteProgress, Free, Outcome, Role, Section, TensorSource, TensorSpec};
+use qconv_format::{Architecture, ByteProgress, Free, Outcome, Role, Section, TensorSource, TensorSpec, embedding};
 use qconv_kernels::{DType, blocks};
 
 use crate::config::without_bom;
 use crate::gguf::{self, Metadata, TensorInfo, Value};
 pub use keys::Credits;
-pub(crate) use keys::{SAMPLING_FIELDS, language_model as language_model_keys, rope_factors};
+pub(crate) use keys::{LAST_TOKEN_POOLING, SAMPLING_FIELDS, language_model as language_model_keys, rope_factors};
 pub(crate) use tokenizer::{LLAMA3_WORDS, TokenType, WELL_KNOWN_STOPS};
 
 #[derive(Clone)]
@@ -121,7 +121,7 @@ fn plan(source: &dyn TensorSource, path: &Path, options: &ExportOptions) -> Resu
         |specs: &[TensorSpec]| keys::general(options.name.as_deref(), &options.credits, source.main_type(specs));
     let sampling = keys::sampling(&json_file(source, "generation_config.json")?);
     let metadata = [
-        keys::language_model(&architecture)?,
+        keys::language_model(&architecture, embedding::pooling(source)?)?,
         general(&specs),
         sampling,
         tokenizer::keys(source, options.end_of_turn)?,

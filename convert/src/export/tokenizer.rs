@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use qconv_error::{Result, bail, ensure};
-use qconv_format::{QWEN2_WORDS, QWEN35_WORDS, Splitting, TensorSource};
+use qconv_format::{QWEN2_WORDS, QWEN35_WORDS, Splitting, TensorSource, embedding};
 use serde_json::Value as Json;
 
 use super::{json_file, prefixed, unsupported};
@@ -196,8 +196,11 @@ fn special_tokens(
 
     let bos = before.or(ids("bos").first().copied());
     let mut stops = ids("eos");
+    let is_for_embeddings = embedding::pooling(source)?.is_some();
+    // llama.cpp can append only this token to a text, and Qwen3-Embedding's config names another than it appends.
+    let eos = after.filter(|_| is_for_embeddings).or(stops.first().copied());
     // llama.cpp would take token 11 as the end of a reply.
-    let eos = stops.first().copied().or(end_of_turn);
+    let eos = eos.or(end_of_turn);
     let eos = eos.ok_or_else(|| unsupported("none of its files names an end-of-text token"))?;
     stops.retain(|&id| id != eos && !WELL_KNOWN_STOPS.contains(&vocabulary.text(id).unwrap_or_default()));
     stops.sort_unstable();

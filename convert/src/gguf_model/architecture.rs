@@ -7,6 +7,7 @@ use super::files::Files;
 use super::keys::Keys;
 use super::rope;
 use crate::config::MAX_LAYERS;
+use crate::export::LAST_TOKEN_POOLING;
 
 /// Under the architecture's name: keys that say nothing which the others and the tensors do not.
 const REDUNDANT: [&str; 5] =
@@ -15,7 +16,8 @@ const REDUNDANT: [&str; 5] =
 /// Likewise, keys that change nothing at these values.
 const NEUTRAL: [(&str, &[f64]); 10] = [
     ("attention.causal", &[1.0]),
-    ("pooling_type", &[0.0]),
+    // Pooling by the last token only chooses among the outputs.
+    ("pooling_type", &[0.0, LAST_TOKEN_POOLING as f64]),
     ("expert_count", &[0.0]),
     ("expert_used_count", &[0.0]),
     ("expert_shared_count", &[0.0, 1.0]),
@@ -113,6 +115,11 @@ pub(super) fn read(files: &Files) -> Result<Architecture> {
     architecture.validate()?;
     refuse_the_rest(keys, name, architecture.context_length)?;
     Ok(architecture)
+}
+
+pub(super) fn is_for_embeddings(keys: &Keys) -> Result<bool> {
+    let (name, ..) = family(keys)?;
+    Ok(keys.number(&format!("{name}.pooling_type"))? == Some(LAST_TOKEN_POOLING.into()))
 }
 
 fn layer_kinds(keys: &Keys, name: &str, count: usize) -> Result<Vec<LayerKind>> {

@@ -13,7 +13,7 @@ const FREE_KEYS: [&str; 2] = [".context_length", ".dimension_sections"];
 
 pub(super) fn check(architecture: &Architecture, keys: &Keys, base: &dyn TensorSource) -> Result<()> {
     let [ours, theirs] = [architecture, base.architecture()]
-        .map(|architecture| language_model_keys(&Architecture { mtp: None, ..architecture.clone() }));
+        .map(|architecture| language_model_keys(&Architecture { mtp: None, ..architecture.clone() }, None));
     let ours = ours?;
     for (key, expected) in theirs? {
         let found = ours.iter().find(|(own, _)| *own == key).map(|(_, value)| value);

@@ -3,9 +3,11 @@
 use std::collections::HashSet;
 
 use qconv_error::{Context, Result, bail, ensure};
+use qconv_format::embedding::{PIPELINE_FILE, Pipeline};
 use qconv_format::{QWEN2_WORDS, QWEN35_WORDS, Splitting};
 use serde_json::{Map, Value, json};
 
+use super::architecture::is_for_embeddings;
 use super::keys::Keys;
 use crate::export::{LLAMA3_WORDS, SAMPLING_FIELDS, TokenType, WELL_KNOWN_STOPS};
 
@@ -21,6 +23,7 @@ pub(super) fn file(keys: &Keys, name: &str) -> Result<Option<Vec<u8>>> {
         "generation_config.json" => Vocabulary::read(keys)?.generation_config()?,
         // It would win over the config, which then holds both templates.
         "chat_template.jinja" if keys.text(TOOL_TEMPLATE)?.is_none() => return Ok(keys.text(TEMPLATE)?.map(Vec::from)),
+        PIPELINE_FILE if is_for_embeddings(keys)? => return Pipeline::last_token().to_file().map(Some),
         _ => return Ok(None),
     };
     Ok(Some(serde_json::to_vec(&json)?))
@@ -130,7 +133,23 @@ impl<'a> Vocabulary<'a> {
             "model": {"type": "BPE", "ignore_merges": self.words == Words::Llama3, "merges": merges},
         });
         tokenizer["model"]["vocab"] = vocab.into();
+        if let Some(eos) = self.named("eos")?
+            && self.keys.flag("tokenizer.ggml.add_eos_token")? == Some(true)
+        {
+            tokenizer["post_processor"] = self.appending(eos);
+        }
         Ok(tokenizer)
+    }
+
+    /// The post-processor that puts one token after a text.
+    fn appending(&self, id: usize) -> Value {
+        let name = &self.tokens[id];
+        let [first, second] = ["A", "B"].map(|text| json!({"Sequence": {"id": text, "type_id": 0}}));
+        let token = json!({"SpecialToken": {"id": name, "type_id": 0}});
+        json!({
+            "type": "TemplateProcessing", "single": [first, token], "pair": [first, second, token],
+            "special_tokens": {name: {"id": name, "ids": [id], "tokens": [name]}},
+        })
     }
 
     fn config(&self) -> Result<Value> {
