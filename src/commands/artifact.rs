@@ -19,31 +19,39 @@ pub(super) fn inspect(common: &Common, arguments: Inspect) -> Result<()> {
     let mut location = settings::model(arguments.model.as_deref())?;
     let companions = arguments.companions.read();
     let is_gguf = fetch::is_gguf(&location, common)?;
-    let (manifest, inputs) = if is_gguf {
+    let (name, manifest, inputs) = if is_gguf {
         let model = OpenedModel::open_for_planning(location.clone(), &companions, common)?;
         let provenance = Provenance { repository: model.repository(), ..Provenance::default() };
-        (Manifest::outline(&*model.tensors, provenance), model.paths())
+        (model.name(), Manifest::outline(&*model.tensors, provenance), model.paths())
     } else {
         let misplaced = invalid!("parts from other files are for inspecting a GGUF model", hint = "leave them out");
         ensure!(companions == Companions::default(), misplaced);
         let folder = artifact::folder(&mut location, Download::Outline, common)?;
         let manifest = Manifest::read(&folder)?;
         let inputs = artifact::paths(&folder, &manifest);
-        (manifest, inputs)
+        (artifact_name(&location, &manifest), manifest, inputs)
     };
     settings::remember_model(&location);
     summary::warn_of_damage(manifest.quality.as_ref());
+    let page = || report::page(&name, &summary::traits(&manifest), &manifest);
     match arguments.html {
         Some(Some(path)) => {
-            report::save(&path, &report::page(&manifest), &inputs, arguments.force)?;
+            report::save(&path, &page(), &inputs, arguments.force)?;
             print(format_args!("{}\n", path.display()))
         }
-        Some(None) => print(report::page(&manifest)),
+        Some(None) => print(page()),
         None => {
             let summary = summary::of_artifact(&location.to_string(), &manifest);
             if is_gguf { common.print(gguf_fields(&manifest), summary) } else { common.print(&manifest, summary) }
         }
     }
+}
+
+/// A folder's own name stands beside its source's, since one source is made into many sizes.
+fn artifact_name(location: &Location, manifest: &Manifest) -> String {
+    let Location::Folder(path) = location else { return location.without_revision() };
+    let folder = path.file_name().unwrap_or(path.as_os_str()).to_string_lossy();
+    manifest.provenance.own_repository().map_or_else(|| folder.to_string(), |source| format!("{source} ({folder})"))
 }
 
 /// Those of a manifest's fields that a GGUF model has too.

@@ -11,7 +11,6 @@ use crate::output::{Table, warn};
 use crate::report::percent;
 
 pub fn of_artifact(path: &str, manifest: &Manifest) -> Table {
-    let architecture = &manifest.architecture;
     let provenance = &manifest.provenance;
     let mut table = Table::default();
     table.add("path", path);
@@ -25,16 +24,7 @@ pub fn of_artifact(path: &str, manifest: &Manifest) -> Table {
     if let Some((file, dtype)) = provenance.source_gguf() {
         table.add("source file", format_args!("{file}, mostly {dtype}"));
     }
-    let mut traits = vec![
-        architecture.family.to_string(),
-        format!("{:.1}M weights", manifest.language_weights() as f64 / 1e6),
-        format!("{} layers", architecture.layers.len()),
-    ];
-    if let FeedForward::Experts { count, active, .. } = architecture.feed_forward {
-        traits.push(format!("{active} of {count} experts"));
-    }
-    traits.extend(architecture.mtp.map(|_| "MTP head".into()));
-    table.add("model", traits.join(", "));
+    table.add("model", traits(manifest));
     add_sizes(&mut table, manifest.language_bytes(), manifest.bits_per_weight(), manifest.vision_bytes());
 
     let mut types = BTreeMap::new();
@@ -57,6 +47,20 @@ pub fn of_artifact(path: &str, manifest: &Manifest) -> Table {
         add_quality(&mut table, quality);
     }
     table
+}
+
+pub fn traits(manifest: &Manifest) -> String {
+    let architecture = &manifest.architecture;
+    let mut traits = vec![
+        architecture.family.to_string(),
+        format!("{:.1}M weights", manifest.language_weights() as f64 / 1e6),
+        format!("{} layers", architecture.layers.len()),
+    ];
+    if let FeedForward::Experts { count, active, .. } = architecture.feed_forward {
+        traits.push(format!("{active} of {count} experts"));
+    }
+    traits.extend(architecture.mtp.map(|_| "MTP head".into()));
+    traits.join(", ")
 }
 
 pub fn add_sizes(table: &mut Table, language_bytes: u64, bits_per_weight: f64, vision_bytes: u64) {
