@@ -43,6 +43,7 @@ pub struct Arguments {
 }
 
 #[derive(Subcommand)]
+#[allow(clippy::large_enum_variant, reason = "there is one in a process")]
 pub enum Command {
     /// Download a checkpoint, a GGUF model or an artifact into the Hugging Face cache, checking every file
     Pull(Pull),

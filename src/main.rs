@@ -7,6 +7,7 @@ mod comparison;
 mod output;
 mod own_program;
 mod progress;
+mod prompt;
 mod recipe;
 mod report;
 mod settings;
@@ -14,7 +15,6 @@ mod units;
 
 use std::process::ExitCode;
 
-use clap::Parser;
 use qconv_error::Error;
 use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::layer::SubscriberExt;
@@ -27,9 +27,8 @@ fn start_log() {
 }
 
 fn main() -> ExitCode {
-    let arguments = arguments::Arguments::parse();
     start_log();
-    match commands::run(arguments) {
+    match recipe::arguments().and_then(commands::run) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             let error = Error::from(error);

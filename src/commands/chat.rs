@@ -2,10 +2,12 @@
 
 use std::io::{BufRead, IsTerminal, stdin};
 use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use qconv_error::{Context, Error, Result, bail, error, invalid};
+use qconv_error::{Context, Error, Kind, Result, bail, error, invalid};
 use qconv_model::vision::EncodedImage;
 use qconv_runtime::ModelOptions;
 use qconv_serve::engine::Usage;
@@ -15,6 +17,7 @@ use serde_json::{Value, json};
 use super::Common;
 use crate::arguments::Run;
 use crate::output::{note, note_piece, print_piece};
+use crate::prompt::{Entry, Prompt};
 
 struct Chat {
     service: Service,
@@ -23,6 +26,8 @@ struct Chat {
     /// Content parts that go with the next message.
     images: Vec<Value>,
     json: bool,
+    /// Set by Ctrl-C during a reply.
+    interrupted: Arc<AtomicBool>,
 }
 
 pub(super) fn run(common: &Common, arguments: Run) -> Result<()> {
@@ -41,7 +46,7 @@ pub(super) fn run(common: &Common, arguments: Run) -> Result<()> {
         "reasoning_effort": arguments.no_think.then_some("none"),
     });
     let service = common.start_service(arguments.flags.model.as_deref(), &options)?;
-    let mut chat = Chat { service, request, images, json: common.json };
+    let mut chat = Chat { service, request, images, json: common.json, interrupted: Arc::default() };
     if !chat.images.is_empty() && !chat.service.takes_images() {
         bail!(invalid!(
             "--image needs a model with a vision tower and a chat template",
@@ -53,7 +58,8 @@ pub(super) fn run(common: &Common, arguments: Run) -> Result<()> {
     }
     match arguments.prompt {
         Some(prompt) => chat.answer(&prompt).map(drop),
-        None => chat.converse(),
+        None if stdin().is_terminal() => chat.converse(),
+        None => chat.answer_lines(),
     }
 }
 
@@ -68,31 +74,69 @@ fn image_part(path: &Path) -> Result<Value> {
 }
 
 impl Chat {
-    fn converse(&mut self) -> Result<()> {
-        let ask = || note_piece(if stdin().is_terminal() { "> " } else { "" });
-        if stdin().is_terminal() {
-            note("Type a message and press Enter. Ctrl-D ends the chat.");
-        }
-        ask();
+    /// Each line of a pipe or a file is a message, and a refusal ends the run.
+    fn answer_lines(&mut self) -> Result<()> {
         for line in stdin().lock().split(b'\n') {
             let line = line.context("cannot read standard input")?;
             let line = String::from_utf8_lossy(&line);
-            if !line.trim().is_empty() && !self.answer(line.trim_end_matches('\r'))? {
-                break;
+            match line.trim() {
+                "" => {}
+                "/clear" => self.clear(),
+                _ if !self.answer(line.trim_end_matches('\r'))? => break,
+                _ => {}
             }
-            ask();
         }
         Ok(())
     }
 
-    fn append(&mut self, message: Value) {
-        self.request["messages"].as_array_mut().expect("a list from the start").push(message);
+    fn converse(&mut self) -> Result<()> {
+        let mut prompt = Prompt::new(&self.interrupted)?;
+        while let Some(entry) = prompt.read()? {
+            match entry {
+                Entry::Clear => {
+                    self.clear();
+                    note("[a new conversation]");
+                }
+                Entry::Message(text) if !self.answer_or_explain(&text)? => break,
+                Entry::Message(_) => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// A message that is refused leaves the conversation as it was.
+    fn answer_or_explain(&mut self, text: &str) -> Result<bool> {
+        let earlier = self.messages().len();
+        let error = match self.answer(text) {
+            Err(error) => Error::from(error),
+            answered => return answered,
+        };
+        self.messages().truncate(earlier);
+        let has_history = self.messages().iter().any(|message| message["role"] != "system");
+        let error = match error.kind {
+            Kind::ContextExceeded if has_history => error.with_hint("/clear starts a new conversation"),
+            _ if error.kind.http_status().0 >= 500 => bail!(error),
+            _ if !self.images.is_empty() => error.with_hint("/clear drops the images"),
+            Kind::ContextExceeded => error.with_hint("shorten the message, or start again with a larger --context"),
+            _ => error,
+        };
+        note(format_args!("error: {error}"));
+        Ok(true)
+    }
+
+    fn messages(&mut self) -> &mut Vec<Value> {
+        self.request["messages"].as_array_mut().expect("a list from the start")
+    }
+
+    fn clear(&mut self) {
+        self.messages().retain(|message| message["role"] == "system");
+        self.images.clear();
     }
 
     fn start(&mut self, text: &str) -> Result<Generation> {
         let started = if self.service.can_chat() {
-            let content: Value = self.images.drain(..).chain([text.into()]).collect();
-            self.append(json!({"role": "user", "content": content}));
+            let content: Value = self.images.iter().cloned().chain([text.into()]).collect();
+            self.messages().push(json!({"role": "user", "content": content}));
             self.service.chat(&self.request)
         } else {
             self.request["prompt"] = text.into();
@@ -118,8 +162,12 @@ impl Chat {
                 }
             }
             reply.append(delta);
+            if self.interrupted.load(Ordering::Relaxed) {
+                break;
+            }
         }
-        self.append(reply.to_message());
+        self.images.clear();
+        self.messages().push(reply.to_message());
         let Usage { prompt, cached, completion, accepted, rejected } = generation.usage();
         if self.json {
             let usage = json!({
@@ -133,7 +181,11 @@ impl Chat {
             return print_piece(&format!("{fields}\n"));
         }
         let is_read = print_piece("\n")?;
-        let cut = if reply.finish == Some(Finish::Length) { "; cut off at the limit" } else { "" };
+        let cut = match reply.finish {
+            Some(Finish::Length) => "; cut off at the limit",
+            Some(_) => "",
+            None => "; stopped",
+        };
         let seconds = began.elapsed().as_secs_f64();
         let drafts = accepted + rejected;
         note(format_args!("[{completion} tokens in {seconds:.1} s, {accepted} of {drafts} drafts accepted{cut}]"));

@@ -1,9 +1,14 @@
-//! `./qconv.toml`: which model a folder is about, and how to quantize it.
+//! `./qconv.toml`: which model a folder is about, and how to quantize and serve it.
+
+mod command_line;
+mod serve;
+mod serve_schema;
 
 use std::fmt::Display;
 use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
+pub use command_line::arguments;
 use qconv_error::{Error, Result, bail, invalid};
 use qconv_kernels::DType;
 use qconv_quantize::{Codec, Effort, SetRule, parse_type, read_text};
@@ -64,6 +69,10 @@ pub struct RecipeFile {
     mtp_from: Option<String>,
     /// The model to take the vision tower from.
     vision_from: Option<String>,
+    /// The flags of `qconv serve`. The command line and the environment overrule them.
+    #[serde(default, skip_serializing)]
+    #[schemars(schema_with = "serve_schema::schema")]
+    serve: toml::Table,
 }
 
 #[derive(Deserialize, JsonSchema)]
@@ -116,6 +125,38 @@ fn wrong(cause: impl Display, hint: impl Display) -> Error {
     invalid!("{FILE}: {cause}", hint = hint)
 }
 
+fn top_level_keys() -> Vec<String> {
+    let schema = schemars::schema_for!(RecipeFile);
+    schema.as_value()["properties"].as_object().into_iter().flatten().map(|(key, _)| key.clone()).collect()
+}
+
+/// Names the line and its key. toml's own message would quote the whole line, which may hold an API key.
+fn explain(error: &toml::de::Error, text: &str) -> Error {
+    let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or_default();
+    let index = before.matches('\n').count();
+    let key = text.lines().nth(index).and_then(|line| line.split_once('=')).map(|(key, _)| key.trim());
+    let key = key.filter(|key| key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c)));
+    let place = format!("line {}", index + 1);
+    let Some((unknown, _)) = error.message().strip_prefix("unknown field `").and_then(|rest| rest.split_once('`'))
+    else {
+        return wrong(
+            format_args!("{place}{}: {}", key.map(|key| format!(", `{key}`")).unwrap_or_default(), error.message()),
+            r#"write lines such as `source = "owner/name"`, `bits = 4.5` and `set = ["attn_v=q8_0"]`"#,
+        );
+    };
+    let cause = format!("{place}: unknown key `{unknown}`");
+    if unknown == serve::DEFAULTS {
+        return wrong(cause, "call that table `[serve.defaults]`");
+    }
+    if serve::Definition::new().keys().any(|(key, _)| key == unknown) {
+        return wrong(cause, "that is a setting of the server; put a line `[serve]` above it");
+    }
+    let keys = top_level_keys();
+    let nearest = did_you_mean(unknown, keys.iter().map(String::as_str));
+    let plain = Vec::from_iter(keys.into_iter().filter(|key| key != "serve")).join(", ");
+    wrong(cause, format_args!("{nearest}The keys, which go in no table, are {plain}. The server's go under `[serve]`"))
+}
+
 fn count(value: Option<NonZeroU32>) -> Option<usize> {
     value.map(|value| value.get() as usize)
 }
@@ -127,23 +168,7 @@ impl RecipeFile {
     }
 
     fn parse(text: &str) -> Result<Self> {
-        let recipe: Self = toml::from_str(text).map_err(|error| {
-            let schema = schemars::schema_for!(Self);
-            let keys =
-                || schema.as_value()["properties"].as_object().into_iter().flatten().map(|(key, _)| key.as_str());
-            let unknown = error.message().strip_prefix("unknown field `").and_then(|rest| rest.split_once('`'));
-            let shown = error.to_string();
-            match unknown.zip(shown.rsplit_once(", expected one of")) {
-                Some(((key, _), (cause, _))) => {
-                    let all = keys().collect::<Vec<_>>().join(", ");
-                    wrong(cause, format_args!("{}The keys, which go in no table, are {all}", did_you_mean(key, keys())))
-                }
-                None => wrong(
-                    shown.trim_end(),
-                    r#"write lines such as `source = "owner/name"`, `bits = 4.5` and `set = ["attn_v=q8_0"]`"#,
-                ),
-            }
-        })?;
+        let recipe: Self = toml::from_str(text).map_err(|error| explain(&error, text))?;
         if [recipe.bits.is_some(), recipe.size.is_some(), recipe.dtype.is_some()].iter().filter(|&&set| set).count() > 1
         {
             bail!(wrong("`bits`, `size` and `type` each say how large the model is", "keep one of them"));
