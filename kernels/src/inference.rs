@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use qconv_error::Error;
 
+use crate::cache_copies::CacheCopies;
 use crate::sampling::Sampling;
 use crate::vision::VisionOps;
 use crate::{DType, KvCache, Matrix, Memo, Precision, RecurrentCache, Routing, WeightShape, Weights};
@@ -271,6 +272,16 @@ pub trait Inference: Send + Sync {
     /// Marks the first `rows` tentative rows of the slot's latest span as accepted: its next span replays them into the
     /// state before its own rows. The others, and all of them without this call, never reach the state.
     fn accept(&self, cache: &mut RecurrentCache, slot: usize, rows: usize);
+
+    /// Equal for devices that give the same bits and lay out their caches alike.
+    fn numerics(&self) -> String {
+        self.name()
+    }
+
+    /// `None` if the device cannot hand over what its caches hold.
+    fn cache_copies(&self) -> Option<&dyn CacheCopies> {
+        None
+    }
 
     /// `None` for a device that uses the host's memory.
     fn memory(&self) -> Option<Memory> {

@@ -1,6 +1,7 @@
 //! The table of types ([`DType`]), and the operations a model is made of, behind [`Device`].
 
 pub mod blocks;
+pub mod cache_copies;
 pub mod codebook;
 mod cpu;
 mod dtype;

@@ -12,9 +12,9 @@ use crate::layer::StepState;
 use crate::rope::Rotary;
 use crate::section::{Tensors, one_each};
 use crate::selection::Selection;
-use crate::sharded_layer::ShardedLayer;
+use crate::sharded_layer::{LayerPart, ShardedLayer};
 use crate::vision::{Position, Tower};
-use crate::{Cache, CacheSize, Capacity, Layer, Placement, Segment};
+use crate::{Cache, CacheSize, Capacity, Layer, Placement, Segment, Share};
 
 #[derive(Clone, Copy, Debug)]
 pub struct LoadOptions {
@@ -33,6 +33,7 @@ impl Default for LoadOptions {
 pub struct Model {
     architecture: Architecture,
     pub(crate) devices: Vec<Arc<dyn Inference>>,
+    precision: Precision,
     piece_rows: Option<usize>,
     room: Option<Capacity>,
     rotary: Rotary,
@@ -97,6 +98,7 @@ impl Model {
             layers: placement.layers.iter().enumerate().map(layer).collect::<Result<_>>()?,
             mtp: architecture.mtp.map(|_| Layer::load(main(), source, Section::Mtp, precision)).transpose()?,
             tower: None,
+            precision,
             piece_rows: placement.piece_rows,
             room: placement.room,
             architecture,
@@ -145,6 +147,19 @@ impl Model {
     /// What to call its devices in messages.
     pub fn device_names(&self) -> String {
         self.devices.iter().map(|device| device.name()).collect::<Vec<_>>().join(" + ")
+    }
+
+    /// All that decides the bits and the layout of its cache, beside the weights, the KV type and qconv's version.
+    /// Threads, tuning and the size of batches change neither.
+    pub fn numerics(&self) -> String {
+        let part = |part: &LayerPart| {
+            let Share { heads, width, experts, .. } = &part.layer.share;
+            format!("{} heads {heads:?} width {width:?} experts {experts:?}", part.layer.device().numerics())
+        };
+        let layers = self.layers.iter().map(|layer| Vec::from_iter(layer.0.iter().map(part)).join(" + "));
+        let Self { precision, architecture: Architecture { rope, .. }, .. } = self;
+        let whole = format!("{}, precision {precision:?}, {rope:?}, MTP {}", self.device().numerics(), self.has_mtp());
+        Vec::from_iter([whole].into_iter().chain(layers)).join("\n")
     }
 
     /// The cache and the batch that its placement has left room for, if that was planned.

@@ -30,10 +30,14 @@ impl Pages {
         Self { shape, kv_type, count, pool: gpu.allocate(count * shape.page_bytes(kv_type), "keys and values") }
     }
 
+    pub(super) fn address(&self, page: usize, bytes: usize) -> u64 {
+        assert!(page < self.count && bytes == self.shape.page_bytes(self.kv_type), "a page to copy");
+        self.pool.at(page * bytes)
+    }
+
     pub(super) fn copy(&self, from: usize, to: usize) {
-        assert!(from.max(to) < self.count, "pages to copy");
         let bytes = self.shape.page_bytes(self.kv_type);
-        self.pool.gpu.copy(self.pool.at(to * bytes), self.pool.at(from * bytes), bytes);
+        self.pool.gpu.copy(self.address(to, bytes), self.address(from, bytes), bytes);
     }
 }
 

@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use qconv_kernels::cache_copies::Drafts;
 use qconv_kernels::{DeltaInputs, DeltaShape, MAX_TENTATIVE, Matrix, Span};
 
 use crate::runtime::{Buffer, Gpu, Table, arguments};
@@ -14,14 +15,7 @@ const MOST_DECODED_HEADS: usize = 1024;
 pub(super) struct Slots {
     shape: DeltaShape,
     pool: Buffer,
-    drafts: Vec<Drafts>,
-}
-
-/// The tentative rows of a slot's latest span.
-#[derive(Clone, Copy, Default)]
-struct Drafts {
-    count: usize,
-    accepted: usize,
+    pub(super) drafts: Vec<Drafts>,
 }
 
 impl Slots {
@@ -30,10 +24,15 @@ impl Slots {
         Self { shape, pool, drafts: vec![Drafts::default(); count] }
     }
 
+    pub(super) fn address(&self, slot: usize, bytes: usize) -> u64 {
+        assert!(slot < self.drafts.len() && bytes == self.shape.padded_slot_bytes(), "a slot to copy");
+        self.pool.at(slot * bytes)
+    }
+
     pub(super) fn copy(&mut self, from: usize, to: usize) {
         self.drafts[to] = self.drafts[from];
         let bytes = self.shape.padded_slot_bytes();
-        self.pool.gpu.copy(self.pool.at(to * bytes), self.pool.at(from * bytes), bytes);
+        self.pool.gpu.copy(self.address(to, bytes), self.address(from, bytes), bytes);
     }
 
     pub(super) fn accept(&mut self, slot: usize, rows: usize) {

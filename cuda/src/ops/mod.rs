@@ -1,6 +1,7 @@
 //! The operations, each as the launches of its kernels.
 
 mod attention;
+mod cache_copies;
 mod delta_net;
 mod experts;
 mod linear;
@@ -17,6 +18,7 @@ mod weights;
 use std::ops::Range;
 
 use qconv_error::{Error, Kind, error};
+use qconv_kernels::cache_copies::CacheCopies;
 use qconv_kernels::sampling::Sampling;
 use qconv_kernels::vision::VisionOps;
 use qconv_kernels::{
@@ -26,7 +28,7 @@ use qconv_kernels::{
 };
 use values::{Values, changed, count, floats, matrix_of, places};
 
-use crate::runtime::{Recordings, arguments, send};
+use crate::runtime::{Recordings, arguments, lock, send};
 use crate::{Cuda, Program};
 
 /// With more rows than this, a few blocks for each already fill the GPU.
@@ -57,6 +59,14 @@ impl Cuda {
 impl Inference for Cuda {
     fn name(&self) -> String {
         self.gpu.info.to_string()
+    }
+
+    fn numerics(&self) -> String {
+        format!("cuda sm_{} ({})", self.gpu.info.capability, lock(&self.gpu.modules).toolchain())
+    }
+
+    fn cache_copies(&self) -> Option<&dyn CacheCopies> {
+        Some(self)
     }
 
     fn memory(&self) -> Option<Memory> {

@@ -135,6 +135,14 @@ impl Modules {
         Ok(function)
     }
 
+    /// The compiler's release and target, as the program that is loaded first states them.
+    pub(crate) fn toolchain(&self) -> String {
+        let lines = self.modules.get(&Program::Rows).into_iter().flat_map(|module| module.ptx.lines());
+        let prefixes = ["// Cuda compilation tools, ", ".target "];
+        let facts = lines.filter_map(|line| prefixes.iter().find_map(|prefix| line.strip_prefix(prefix)));
+        Vec::from_iter(facts.take(prefixes.len())).join(", ")
+    }
+
     pub(crate) fn used(&self) -> Vec<UsedKernel> {
         let used = |&(program, name): &Kernel| UsedKernel { program, name, is_cubin: self.modules[&program].is_cubin };
         self.functions.keys().map(used).collect()

@@ -3,13 +3,16 @@
 //! Draft rows run on a copy of one strip of the state at a time, and their inputs are kept. Those that are accepted
 //! are replayed into the state by the slot's next span, while the strip is in cache anyway.
 
+use qconv_error::Error;
+
 use super::Cpu;
 use super::pool::Disjoint;
 use super::rowwise::{apply_silu_gate, normalize};
 use super::simd::{LANES, Simd, dispatch};
 use super::tile::Line;
+use crate::cache_copies::Drafts;
 use crate::host::sigmoid;
-use crate::{DeltaInputs, DeltaShape, Matrix, Span};
+use crate::{DeltaInputs, DeltaShape, MAX_TENTATIVE, Matrix, Span};
 
 /// A head's state is stored in strips of this many value columns, which are independent and fit the first-level cache.
 const STRIP: usize = 2 * LANES;
@@ -59,6 +62,47 @@ impl Slots {
         assert!(rows * prepared_width(self.shape) <= slot.drafts.len(), "more rows accepted than drafted");
         slot.accepted = rows;
     }
+
+    pub(super) fn copied_bytes(shape: DeltaShape) -> usize {
+        Drafts::BYTES + 4 * part_lengths(shape, MAX_TENTATIVE).iter().sum::<usize>()
+    }
+
+    /// A slot that was never used gives zeros, which is how it would start.
+    pub(super) fn read(&self, slot: usize, out: &mut [u8]) -> Result<(), Error> {
+        assert_eq!(out.len(), Self::copied_bytes(self.shape), "bytes of a slot");
+        let Slot { state, history, drafts, accepted } = &self.slots[slot];
+        let mut out = Drafts { count: drafts.len() / prepared_width(self.shape), accepted: *accepted }.write(out)?;
+        for part in [bytemuck::cast_slice(state), &history[..], &drafts[..]] {
+            let (bytes, rest) = out.split_at_mut(size_of_val(part));
+            bytes.copy_from_slice(bytemuck::cast_slice(part));
+            out = rest;
+        }
+        out.fill(0);
+        Ok(())
+    }
+
+    pub(super) fn write(&mut self, slot: usize, bytes: &[u8]) -> Result<(), Error> {
+        assert_eq!(bytes.len(), Self::copied_bytes(self.shape), "bytes of a slot");
+        let (Drafts { count, accepted }, mut rest) = Drafts::read(bytes)?;
+        let [state, history, drafts] = part_lengths(self.shape, count).map(|length| {
+            let part;
+            (part, rest) = rest.split_at(4 * length);
+            part
+        });
+        self.slots[slot] = Slot {
+            state: bytemuck::pod_collect_to_vec(state),
+            history: bytemuck::pod_collect_to_vec(history),
+            drafts: bytemuck::pod_collect_to_vec(drafts),
+            accepted,
+        };
+        Ok(())
+    }
+}
+
+/// The values in a used slot's state, history and drafts.
+fn part_lengths(shape: DeltaShape, drafts: usize) -> [usize; 3] {
+    let state = shape.value_heads * shape.head_size * shape.head_size;
+    [state, (shape.conv_kernel - 1 + drafts) * shape.channels(), drafts * prepared_width(shape)]
 }
 
 /// A prepared row holds queries, keys and values, then each value head's decay, then its write strength.

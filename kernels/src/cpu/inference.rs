@@ -8,6 +8,7 @@ use super::kv_pages::KvPages;
 use super::panels::Panels;
 use super::rowwise::{apply_silu_gate, normalize};
 use super::simd::dispatch;
+use crate::cache_copies::CacheCopies;
 use crate::handles::Opaque;
 use crate::host::{self, sigmoid};
 use crate::vision::VisionOps;
@@ -20,6 +21,14 @@ impl Inference for Cpu {
     fn name(&self) -> String {
         let threads = self.pool.threads();
         format!("cpu ({}, {threads} thread{})", self.instruction_set(), if threads == 1 { "" } else { "s" })
+    }
+
+    fn numerics(&self) -> String {
+        format!("cpu {}", self.instruction_set())
+    }
+
+    fn cache_copies(&self) -> Option<&dyn CacheCopies> {
+        Some(self)
     }
 
     fn vision(&self) -> Option<&dyn VisionOps> {
@@ -134,5 +143,29 @@ impl Inference for Cpu {
 
     fn accept(&self, cache: &mut RecurrentCache, slot: usize, rows: usize) {
         cache.0.get_mut::<Slots>().accept(slot, rows);
+    }
+}
+
+impl CacheCopies for Cpu {
+    fn read_page(&self, cache: &KvCache, page: u32, out: &mut [u8]) -> Result<(), Error> {
+        out.copy_from_slice(cache.0.get::<KvPages>().page(page));
+        Ok(())
+    }
+
+    fn write_page(&self, cache: &mut KvCache, page: u32, bytes: &[u8]) -> Result<(), Error> {
+        cache.0.get_mut::<KvPages>().page_mut(page).copy_from_slice(bytes);
+        Ok(())
+    }
+
+    fn copied_slot_bytes(&self, shape: DeltaShape) -> usize {
+        Slots::copied_bytes(shape)
+    }
+
+    fn read_slot(&self, cache: &RecurrentCache, slot: usize, out: &mut [u8]) -> Result<(), Error> {
+        cache.0.get::<Slots>().read(slot, out)
+    }
+
+    fn write_slot(&self, cache: &mut RecurrentCache, slot: usize, bytes: &[u8]) -> Result<(), Error> {
+        cache.0.get_mut::<Slots>().write(slot, bytes)
     }
 }

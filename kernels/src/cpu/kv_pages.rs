@@ -43,6 +43,16 @@ impl KvPages {
         self.memory.copy_within(from as usize * bytes..(from as usize + 1) * bytes, to as usize * bytes);
     }
 
+    pub(super) fn page(&self, page: u32) -> &[u8] {
+        let bytes = self.shape.page_bytes(self.kv_type);
+        &self.memory[page as usize * bytes..][..bytes]
+    }
+
+    pub(super) fn page_mut(&mut self, page: u32) -> &mut [u8] {
+        let bytes = self.shape.page_bytes(self.kv_type);
+        &mut self.memory[page as usize * bytes..][..bytes]
+    }
+
     fn offset(&self, page: u32, head: usize, side: Side) -> usize {
         ((page as usize * self.shape.kv_heads + head) * 2 + side as usize) * self.part_bytes
     }

@@ -1,13 +1,16 @@
 //! Models spread over several devices. Here the devices are CPUs; `gpus` runs the same cases on CUDA.
 
+use std::collections::HashSet;
 use std::ops::Range;
 use std::sync::Arc;
 
 use fastrand::Rng;
 use qconv_convert::synthetic::{Synthetic, tiny};
-use qconv_format::{Architecture, Attention, DeltaNet, Family, FeedForward, LayerKind, Section, TensorSource};
-use qconv_kernels::{Cpu, Inference, KvType};
-use qconv_model::{CacheSize, LoadOptions, Model, Placement, Segment, Share};
+use qconv_format::{
+    Architecture, Attention, DeltaNet, Family, FeedForward, LayerKind, RopeScaling, Section, TensorSource,
+};
+use qconv_kernels::{Cpu, Inference, KvType, Precision};
+use qconv_model::{Cache, CacheSize, LoadOptions, Model, Placement, Segment, Share};
 use qconv_serve::engine::{Draft, EngineConfig};
 
 use crate::support::*;
@@ -112,6 +115,46 @@ pub fn check_replies(model: &Arc<Model>, name: &str) {
     assert!(outcomes[2].usage.cached > 0 && outcomes[0].usage.accepted + outcomes[0].usage.rejected > 0, "{name}");
 }
 
+/// A sequence with pending drafts goes through the host to another page and slot of another cache, and on from there.
+pub fn check_host_copies(model: &Model, kv_type: KvType) {
+    let tokens = random_ids(&mut Rng::with_seed(5), 9);
+    let step = |cache: &mut Cache, rows: Range<usize>, place: usize, tentative| {
+        let pages = &[place as u32];
+        let segments = [Segment { start: rows.start, tokens: &tokens[rows], pages, slot: place, tentative }];
+        let states = model.forward(cache, &segments, model.inputs(&segments)).unwrap();
+        // The MTP head has no row at index 0.
+        let segments = [Segment { start: segments[0].start + 1, ..segments[0] }];
+        let drafted = model.draft(cache, &segments, &model.inputs(&segments), &states);
+        model.download(&[&states, &drafted]).unwrap()
+    };
+    let [mut first, mut second] = [1, 2].map(|n| model.new_cache(CacheSize { pages: n, slots: n, kv_type }).unwrap());
+    step(&mut first, 0..8, 0, 3);
+    first.accept(0, 2);
+    let (mut page, mut slot) = (vec![1; first.page_bytes()], vec![1; first.slot_bytes()]);
+    first.read_page(0, &mut page).unwrap();
+    first.read_slot(0, &mut slot).unwrap();
+    assert!(second.write_page(1, &page[1..]).is_err() && second.write_slot(1, &vec![0xff; slot.len()]).is_err());
+    second.write_page(1, &page).unwrap();
+    second.write_slot(1, &slot).unwrap();
+    assert!(step(&mut second, 7..9, 1, 0) == step(&mut first, 7..9, 0, 0), "{kv_type:?}");
+}
+
+#[test]
+fn numerics_tell_apart_what_changes_a_bit_and_nothing_else() {
+    let source = Cached::new(many_heads(true));
+    let on_one = |threads, options| Model::load(Arc::new(Cpu::new(threads)), &source, options).unwrap();
+    let usual = LoadOptions::default();
+    assert_eq!(on_one(1, usual).numerics(), on_one(2, usual).numerics());
+    let mut scaled = on_one(1, usual);
+    scaled.scale_rope(RopeScaling::Linear { factor: 2.0 }).unwrap();
+    let options = [usual, LoadOptions { mtp: false, ..usual }, LoadOptions { precision: Precision::Full, ..usual }];
+    let mut all = Vec::from(options.map(|options| on_one(1, options).numerics()));
+    all.push(scaled.numerics());
+    let splits = placements(source.architecture()).into_iter().skip(1);
+    all.extend(splits.map(|(_, placement)| load_placed(&cpus(), &placement, &source).numerics()));
+    assert_eq!(HashSet::<&String>::from_iter(&all).len(), 7, "{all:#?}");
+}
+
 pub fn check_every_placement(devices: &[Arc<dyn Inference>], sources: &[Quantized<Synthetic>]) {
     for source in sources {
         let expected = logits(&load_on(devices[0].clone(), source));
@@ -121,6 +164,7 @@ pub fn check_every_placement(devices: &[Arc<dyn Inference>], sources: &[Quantize
             println!("{name}: {error:e}");
             assert!(error <= TOLERANCE, "{name}: {error}");
             check_replies(&model, name);
+            check_host_copies(&model, KvType::default());
         }
     }
 }

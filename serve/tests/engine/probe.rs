@@ -110,6 +110,8 @@ impl Inference for Probe {
 
     pass_on! {
         fn name() -> String;
+        fn numerics() -> String;
+        fn cache_copies() -> Option<&dyn cache_copies::CacheCopies>;
         fn vision() -> Option<&dyn VisionOps>;
         fn upload(rows: usize, columns: usize, values: Vec<f32>) -> Matrix;
         fn download(matrix: &Matrix) -> Result<Vec<f32>, Error>;
