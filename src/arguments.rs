@@ -9,7 +9,7 @@ mod sharing;
 use clap::builder::{PossibleValuesParser, RangedU64ValueParser, TypedValueParser};
 use clap::{Parser, Subcommand};
 pub use companions::CompanionFlags;
-pub use decoding::{Bench, Run, Serve};
+pub use decoding::{Bench, ReplyDefaults, Run, Serve};
 pub use gpus::{Compile, Doctor, Generate, Plan};
 pub use making::{Calibrate, CalibrationText, Convert, Eval, Export, Inspect, Pull, Quantize, Verify};
 pub use sharing::{ExportFormat, Keygen, Publish, Rm, whole_repository};

@@ -18,6 +18,10 @@ pub enum Kind {
     /// The queue is full. The same request can succeed later.
     Busy,
     ShuttingDown,
+    /// A request names none of the server's models.
+    UnknownModel,
+    /// The model that a request names failed to load.
+    NotLoaded,
     /// An artifact's files do not match its manifest.
     Damaged,
     /// The machine has neither an NVIDIA GPU nor a driver.
@@ -44,6 +48,8 @@ impl Kind {
             Self::Invalid => (400, "invalid_value"),
             Self::Unsupported => (400, "unsupported_value"),
             Self::ContextExceeded => (400, "context_length_exceeded"),
+            Self::UnknownModel => (404, "model_not_found"),
+            Self::NotLoaded => (500, "model_load_failed"),
             Self::Busy => (429, "queue_full"),
             Self::ShuttingDown => (503, "shutting_down"),
             _ => (500, "engine_failure"),

@@ -9,7 +9,7 @@ use qconv_format::{MODEL_FILES, OTHER_LICENCE_FILES, PROCESSOR_FILES, PublicKey,
 use qconv_hub::{GgufReader, HubConfig, Progress, RepoId, Snapshot, Weights};
 
 use crate::location::Location;
-use crate::observer::Observer;
+use crate::observer::{Observer, Silent};
 use crate::prequantized;
 
 /// How much of a repository to fetch.
@@ -80,7 +80,21 @@ pub fn is_gguf(location: &Location, observer: &dyn Observer) -> Result<bool> {
 }
 
 pub fn pull(name: &str, commit: Option<&str>, part: Download, observer: &dyn Observer) -> Result<Snapshot> {
-    let config = HubConfig::from_env()?;
+    pull_with(HubConfig::from_env()?, name, commit, part, observer)
+}
+
+/// What the cache has of a repository, without asking the hub or hashing the weights.
+pub(crate) fn cached_outline(name: &str) -> Result<Snapshot> {
+    pull_with(HubConfig { offline: true, ..HubConfig::from_env()? }, name, None, Download::Outline, &Silent)
+}
+
+fn pull_with(
+    config: HubConfig,
+    name: &str,
+    commit: Option<&str>,
+    part: Download,
+    observer: &dyn Observer,
+) -> Result<Snapshot> {
     let repo = &pinned(&config, name, commit)?;
     let progress = &*observer.download_progress();
     let small_files = &[&MODEL_FILES[..], &OTHER_LICENCE_FILES, &OTHER_TEMPLATE_FILES].concat();

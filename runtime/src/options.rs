@@ -13,7 +13,7 @@ use crate::devices::Hardware;
 use crate::source::Companions;
 
 /// What is `None` gets a default that suits the model and its devices. [`EngineConfig`] explains the engine's settings.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct ModelOptions {
     pub hardware: Hardware,
     /// Refuses a model that this key did not sign.

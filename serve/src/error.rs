@@ -24,6 +24,13 @@ impl RequestError {
         Self::new(field, Error { kind, message: format!("`{field}` {}", problem.message), ..problem })
     }
 
+    /// One line, without any of the prompt. What a template, a grammar's compiler or a decoder says of a field follows
+    /// a colon, and may quote that field.
+    pub(crate) fn for_log(&self) -> String {
+        let own_words = self.message.split_once(": ").filter(|_| self.field.is_some()).map(|(own, _)| own);
+        format!("{:.400}", own_words.unwrap_or(&self.message)).replace(char::is_control, " ")
+    }
+
     pub(crate) fn with_hint(self, hint: &str) -> Self {
         Self { error: self.error.with_hint(hint), ..self }
     }

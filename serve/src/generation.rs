@@ -4,12 +4,13 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use parking_lot::Mutex;
 use qconv_model::Tokenizer;
 
-use crate::engine::{Event, FinishReason, Reply, Token, Usage};
+use crate::engine::{Event, FinishReason, Progress, Record, Reply, Token, Usage};
 use crate::error::{RequestError, Result};
 use crate::reply::ReplyParser;
-use crate::sampling::Constraint;
+use crate::sampling::{Constraint, Logprobs};
 use crate::{Delta, Finish, TokenLogprob, TokenLogprobs, grammar};
 
 /// A piece of one of the request's replies.
@@ -34,23 +35,32 @@ pub struct Generation {
 struct Choice {
     /// `None` once it has ended.
     reply: Option<Reply>,
+    record: Arc<Mutex<Record>>,
+    /// The prompt, until it has been repeated.
+    echo: Option<Vec<u32>>,
+    is_echoed: bool,
     parser: ReplyParser,
     usage: Usage,
     reasoning_tokens: usize,
 }
 
 impl Generation {
-    /// Each reply comes with the length of its prompt.
+    /// Each reply comes with the length of its prompt, and with the prompt itself if it is to begin with that.
     pub(crate) fn new(
-        replies: impl Iterator<Item = (Reply, usize)>,
+        replies: impl Iterator<Item = (Reply, (usize, Option<Vec<u32>>))>,
         choices_per_prompt: usize,
         parser: &ReplyParser,
         tokenizer: &Arc<Tokenizer>,
         constraint: Option<Arc<Constraint>>,
     ) -> Self {
-        let choice = |(reply, prompt)| {
-            let usage = Usage { prompt, ..Usage::default() };
-            Choice { reply: Some(reply), parser: parser.clone(), usage, reasoning_tokens: 0 }
+        let choice = |(reply, (prompt, echo)): (Reply, (usize, Option<Vec<u32>>))| Choice {
+            record: reply.record.clone(),
+            reply: Some(reply),
+            is_echoed: echo.is_some(),
+            echo,
+            parser: parser.clone(),
+            usage: Usage { prompt, ..Usage::default() },
+            reasoning_tokens: 0,
         };
         let choices = replies.map(choice).collect();
         Self { tokenizer: tokenizer.clone(), choices, choices_per_prompt, turn: 0, constraint }
@@ -74,6 +84,26 @@ impl Generation {
             }
         }
         total
+    }
+
+    /// Over all replies, as the [`usage`](Self::usage) is.
+    pub fn progress(&self) -> Progress {
+        let each = self.choices.iter().enumerate().map(|(index, choice)| {
+            let progress = choice.record.lock().progress;
+            if index.is_multiple_of(self.choices_per_prompt) { progress } else { progress.of_reply_alone() }
+        });
+        each.fold(Progress::default(), Progress::beside)
+    }
+
+    /// The counts and the rates, in words.
+    pub fn summary(&self) -> String {
+        let Usage { prompt, completion, accepted, rejected, .. } = self.usage();
+        let progress = self.progress();
+        let cached = progress.cached;
+        let at = |rate: Option<f64>| rate.map(|rate| format!(" at {rate:.1} tokens/s")).unwrap_or_default();
+        let prefill = format!("{prompt} prompt tokens ({cached} cached){}", at(progress.prefill_rate()));
+        let decode = format!("{completion} generated{}", at(progress.decode_rate()));
+        format!("{prefill}, {decode}, {accepted} of {} drafts accepted", accepted + rejected)
     }
 
     /// How many of the generated tokens were reasoning, over all replies.
@@ -123,10 +153,11 @@ impl Choice {
                 Event::Token(token) => self.token(token, tokenizer),
                 Event::Finished { reason, usage } => {
                     self.usage = usage;
-                    self.parser.finish(if reason == FinishReason::Length { Finish::Length } else { Finish::Stop })
+                    self.finish(reason, tokenizer)
                 }
                 Event::Failed(failure) => return Some(Err(failure.into())),
             };
+            let delta = self.after_echo(delta, tokenizer);
             if delta.finish.is_some() {
                 // After a stop string, this is what ends the engine's work.
                 self.reply = None;
@@ -138,14 +169,39 @@ impl Choice {
     }
 
     fn token(&mut self, token: Token, tokenizer: &Tokenizer) -> Delta {
-        let bytes = |id| tokenizer.token_bytes(id).unwrap_or_default();
-        let entry = |(id, logprob)| TokenLogprob { bytes: bytes(id).to_vec(), logprob };
-        let logprobs = token.logprobs.map(|logprobs| TokenLogprobs {
-            chosen: entry((token.id, logprobs.logprob)),
-            top: logprobs.top.into_iter().map(entry).collect(),
-        });
         self.usage = token.usage;
         self.reasoning_tokens += usize::from(self.parser.is_reasoning());
-        Delta { logprobs: logprobs.into_iter().collect(), ..self.parser.push(bytes(token.id)) }
+        let logprobs = token.logprobs.map(|logprobs| with_texts(token.id, Some(logprobs), tokenizer));
+        let bytes = tokenizer.token_bytes(token.id).unwrap_or_default();
+        Delta { logprobs: Vec::from_iter(logprobs), ..self.parser.push(bytes) }
+    }
+
+    fn finish(&mut self, reason: FinishReason, tokenizer: &Tokenizer) -> Delta {
+        let FinishReason::Stop(id) = reason else { return self.parser.finish(Finish::Length) };
+        // lm-evaluation-harness takes the last entry for the generated token, and would drop one of the prompt's.
+        let logprobs = self.record.lock().stop_logprobs.take().filter(|_| self.is_echoed);
+        let logprobs = logprobs.map(|logprobs| with_texts(id, Some(logprobs), tokenizer));
+        Delta { logprobs: Vec::from_iter(logprobs), ..self.parser.finish(Finish::Stop) }
+    }
+
+    /// Puts the prompt before the first piece, if the request asked for that.
+    fn after_echo(&mut self, delta: Delta, tokenizer: &Tokenizer) -> Delta {
+        let Some(prompt) = self.echo.take() else { return delta };
+        let mut echo = Delta { content: tokenizer.decode(&prompt), ..Delta::default() };
+        if let Some(scores) = self.record.lock().prompt_logprobs.take() {
+            let scores = [None].into_iter().chain(scores.into_iter().map(Some));
+            echo.logprobs =
+                prompt.into_iter().zip(scores).map(|(id, score)| with_texts(id, score, tokenizer)).collect();
+        }
+        echo.append(delta);
+        echo
+    }
+}
+
+fn with_texts(id: u32, logprobs: Option<Logprobs>, tokenizer: &Tokenizer) -> TokenLogprobs {
+    let entry = |id, logprob| TokenLogprob { bytes: tokenizer.token_bytes(id).unwrap_or_default().to_vec(), logprob };
+    TokenLogprobs {
+        chosen: entry(id, logprobs.as_ref().map(|logprobs| logprobs.logprob)),
+        top: logprobs.into_iter().flat_map(|it| it.top).map(|(id, logprob)| entry(id, Some(logprob))).collect(),
     }
 }

@@ -1,5 +1,6 @@
-//! Serving, in three layers: `http` speaks the APIs, [`Service`] turns a request's JSON into tokens and tokens into
-//! text, and [`engine`] runs the model, with batching, speculative decoding and the prompt cache.
+//! Serving, in four layers: `http` speaks the APIs, [`Models`] loads the model that a request names, [`Service`] turns
+//! the request's JSON into tokens and tokens into text, and [`engine`] runs the model, with batching, speculative
+//! decoding and the prompt cache.
 
 pub mod bench;
 pub mod engine;
@@ -8,6 +9,7 @@ mod generation;
 mod grammar;
 mod http;
 mod images;
+mod models;
 mod reply;
 mod request;
 pub mod sampling;
@@ -17,5 +19,7 @@ pub use error::RequestError;
 pub use generation::{Generation, Update};
 pub use http::{ServerOptions, Shutdown, serve};
 pub use images::ImageHosts;
+pub use models::{Listing, LoadLimits, Loadable, Loader, Models};
 pub use reply::{Delta, Finish, TokenLogprob, TokenLogprobs, ToolCall};
-pub use service::Service;
+pub use request::RequestDefaults;
+pub use service::{Description, Service};

@@ -16,7 +16,7 @@ mod serve;
 mod summary;
 
 use std::fmt::Display;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
 use qconv_error::{Error, Result};
 use qconv_format::Architecture;
@@ -28,10 +28,11 @@ use crate::output::{note, note_piece, print, warn};
 use crate::{allocator, own_program, progress, settings};
 
 /// The options that every command takes, and the terminal as the runtime's observer.
+#[derive(Clone)]
 struct Common {
     hardware: Hardware,
     json: bool,
-    cpu_fallback: OnceLock<Error>,
+    cpu_fallback: Arc<OnceLock<Error>>,
 }
 
 impl Common {
@@ -86,7 +87,7 @@ pub fn run(Arguments { command, device, threads, json }: Arguments) -> Result<()
     if !matches!(command, Command::TemplateWorker) {
         rayon::ThreadPoolBuilder::new().num_threads(hardware.threads()).build_global()?;
     }
-    let common = &Common { hardware, json, cpu_fallback: OnceLock::new() };
+    let common = &Common { hardware, json, cpu_fallback: Arc::default() };
     let server = quants::server_of(&command, &common.hardware);
     dispatch(common, command).or_else(|error| match error.downcast_ref() {
         Some(needed) => quants::offer(common, needed, &server),

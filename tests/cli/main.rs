@@ -42,6 +42,7 @@ mod room;
 mod serve_table;
 mod server;
 mod serving;
+mod several_models;
 mod signatures;
 mod templates;
 mod trellis;

@@ -15,6 +15,12 @@ pub struct Server {
     pub greeting: Value,
 }
 
+fn client() -> Client {
+    #[allow(deprecated)]
+    let _ = rustls::crypto::ring::default_provider().install_default();
+    Client::builder().no_proxy().timeout(None).build().unwrap()
+}
+
 impl Server {
     pub fn start(user: &User, arguments: &str) -> Self {
         Self::spawn(user.qconv(&format!("serve --port 0 --json {arguments}")))
@@ -29,10 +35,11 @@ impl Server {
     }
 
     pub fn send(&self, route: &str, request: &Value) -> Response {
-        #[allow(deprecated)]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-        let client = Client::builder().no_proxy().timeout(None).build().unwrap();
-        client.post(format!("{}/{route}", self.url)).json(request).send().unwrap()
+        client().post(format!("{}/{route}", self.url)).json(request).send().unwrap()
+    }
+
+    pub fn get(&self, route: &str) -> Value {
+        client().get(format!("{}/{route}", self.url)).send().unwrap().error_for_status().unwrap().json().unwrap()
     }
 
     pub fn post(&self, route: &str, request: &Value) -> Value {

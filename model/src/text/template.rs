@@ -75,6 +75,11 @@ impl ChatTemplate {
         self
     }
 
+    /// The source of the default template.
+    pub fn text(&self) -> &str {
+        self.program.templates.iter().find(|(name, _)| name == DEFAULT).map_or("", |(_, source)| source)
+    }
+
     /// Whether the template's source has this text, which tells how it writes such things as tool calls.
     pub fn mentions(&self, text: &str) -> bool {
         self.program.templates.iter().any(|(_, source)| source.contains(text))

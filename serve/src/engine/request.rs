@@ -4,10 +4,11 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use parking_lot::Mutex;
 use qconv_error::{Error, Kind, error};
 use tokio::sync::mpsc::UnboundedReceiver;
 
-use super::PromptImages;
+use super::{Progress, PromptImages};
 use crate::sampling::{Constraint, Logprobs, SamplingParams};
 
 /// A prompt to continue.
@@ -15,7 +16,8 @@ use crate::sampling::{Constraint, Logprobs, SamplingParams};
 pub struct Request {
     pub prompt: Vec<u32>,
     pub images: PromptImages,
-    /// `None` lets the reply run to the end of the context, which also cuts a larger number short.
+    /// `None` lets the reply run to the end of the context, which also cuts a larger number short. With 0,
+    /// only the prompt is computed.
     pub max_tokens: Option<usize>,
     pub sampling: SamplingParams,
     pub constraint: Option<Arc<Constraint>>,
@@ -26,6 +28,30 @@ pub struct Request {
     pub save_points: Vec<usize>,
     /// Report each token's log-probability, and this many of the likeliest tokens.
     pub logprobs: Option<usize>,
+    pub readout: Readout,
+}
+
+/// What to report about the prompt.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Readout {
+    #[default]
+    Nothing,
+    /// Each token's log-probability, and this many of the likeliest tokens. The whole prompt is then computed, since
+    /// the prompt cache keeps no logits.
+    Logprobs(usize),
+    /// The last token's hidden state, after the final norm.
+    LastState,
+}
+
+/// What the engine notes about a request besides its events. The readout is whole by the first event.
+#[derive(Debug, Default)]
+pub(crate) struct Record {
+    pub progress: Progress,
+    /// From the prompt's second token on, if they were asked for.
+    pub prompt_logprobs: Option<Vec<Logprobs>>,
+    /// Of the stop token, which is sent as no [`Token`].
+    pub stop_logprobs: Option<Logprobs>,
+    pub last_state: Vec<f32>,
 }
 
 /// Token counts of one request.
@@ -68,15 +94,18 @@ pub enum Event {
 
 /// The events of one request. The engine never waits for them to be read, and dropping this cancels the request.
 #[derive(Debug)]
-pub struct Reply(pub(super) Option<UnboundedReceiver<Event>>);
+pub struct Reply {
+    pub(super) events: Option<UnboundedReceiver<Event>>,
+    pub(crate) record: Arc<Mutex<Record>>,
+}
 
 impl Reply {
     /// The next event, or `None` after the last. There is a last event even if the engine's thread is gone.
     pub fn poll_recv(&mut self, context: &mut Context<'_>) -> Poll<Option<Event>> {
-        let Some(events) = &mut self.0 else { return Poll::Ready(None) };
+        let Some(events) = &mut self.events else { return Poll::Ready(None) };
         let event = ready!(events.poll_recv(context));
         let event = event.unwrap_or_else(|| Event::Failed(engine_failure(error!("the engine has stopped"))));
-        self.0.take_if(|_| !matches!(event, Event::Token(_)));
+        self.events.take_if(|_| !matches!(event, Event::Token(_)));
         Poll::Ready(Some(event))
     }
 

@@ -16,7 +16,7 @@ use super::prompt_cache::SavePoint;
 use super::scheduler::Scheduled;
 use super::sequence::Sequence;
 use super::verify::{BatchEntry, Prediction, device_sampling, predict, verify_drafts};
-use super::{MAX_DRAFTS, images, lookup};
+use super::{MAX_DRAFTS, Readout, images, lookup, scoring};
 use crate::sampling::all_finite;
 
 /// While nothing is drafted, the MTP head reads this many states at once, for about the price of a few.
@@ -37,6 +37,7 @@ impl Runner {
     }
 
     pub(super) fn restore(&mut self, sequence: &Sequence, restore: &Restore) {
+        sequence.record_prefill(sequence.computed);
         if let Some((from, to)) = restore.page {
             self.cache.copy_page(from, to);
         }
@@ -73,6 +74,11 @@ impl Runner {
         let started = Instant::now();
         let guesses = self.draft(&mut batch)?;
         let states = self.forward(&batch, guesses.as_ref())?;
+        let mut first = 0;
+        for entry in &mut batch {
+            scoring::score(&self.model, entry.sequence, &states, first, entry.rows)?;
+            first += entry.len();
+        }
         let (states, predictions) = predict(&self.model, &mut batch, &states, guesses)?;
         let mut outcome = self.verify_and_record(&mut batch, &states, predictions);
         outcome.sequences = sequences;
@@ -146,6 +152,15 @@ impl Runner {
             if let Some(row) = states.chunks(width).take(*rows).position(|state| !all_finite(state)) {
                 sequence.fail_as_non_finite(sequence.computed + row);
                 continue;
+            }
+            if sequence.output.ending.is_some() {
+                continue;
+            }
+            sequence.record_prefill(sequence.computed + *rows);
+            if sequence.output.readout == Readout::LastState
+                && sequence.computed + *rows == sequence.output.usage.prompt
+            {
+                sequence.output.record.lock().last_state = states[(*rows - 1) * width..][..width].to_vec();
             }
             let before = sequence.output.usage;
             let kept_drafts = verify_drafts(sequence, prediction, drafts).saturating_sub(1);

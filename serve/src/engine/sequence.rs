@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use parking_lot::Mutex;
 use qconv_error::{Error, error};
 use qconv_model::Segment;
 use tokio::sync::mpsc::{self, UnboundedSender};
@@ -9,7 +10,7 @@ use tokio::sync::mpsc::{self, UnboundedSender};
 use super::images::PendingImages;
 use super::memory::{Lease, Prefix};
 use super::prompt_cache::SavePoint;
-use super::{Event, FinishReason, Reply, Request, Token, Usage};
+use super::{Event, FinishReason, Readout, Record, Reply, Request, Token, Usage};
 use crate::sampling::{Columns, Logprobs, Sampler};
 
 /// `computed < tokens.len()` always holds: the newest token is the next step's input.
@@ -42,6 +43,8 @@ pub(super) struct ReplyState {
     max_tokens: usize,
     stop_tokens: Vec<u32>,
     logprobs: Option<usize>,
+    pub readout: Readout,
+    pub record: Arc<Mutex<Record>>,
     events: UnboundedSender<Event>,
     pub ending: Option<Result<FinishReason, Error>>,
 }
@@ -75,9 +78,12 @@ impl Sequence {
             max_tokens,
             stop_tokens: request.stop_tokens,
             logprobs: request.logprobs,
+            readout: request.readout,
+            record: Arc::default(),
             events,
-            ending: (max_tokens == 0).then_some(Ok(FinishReason::Length)),
+            ending: None,
         };
+        let reply = Reply { events: Some(receiver), record: output.record.clone() };
         let sequence = Self {
             id,
             cache_ids: request.images.keys(&request.prompt),
@@ -91,12 +97,20 @@ impl Sequence {
             suspect_until: None,
             output,
         };
-        (sequence, Reply(Some(receiver)))
+        (sequence, reply)
     }
 
     /// Whether it may start from a prefix that the prompt cache holds.
     pub(super) fn may_reuse_cache(&self) -> bool {
-        true
+        !matches!(self.output.readout, Readout::Logprobs(_)) || self.output.usage.completion > 0
+    }
+
+    /// Notes that the prompt is computed up to `length`, unless that was done before a preemption.
+    pub(super) fn record_prefill(&self, length: usize) {
+        let Usage { cached, completion, .. } = self.output.usage;
+        if completion == 0 {
+            self.output.record.lock().progress.record_prefill(cached, length);
+        }
     }
 
     /// Whether it cannot go on before an image has been through the tower.
@@ -162,6 +176,11 @@ impl ReplyState {
 
     /// Sends the next token, for which the first of `drafts` was a guess.
     pub(super) fn emit(&mut self, id: u32, logprobs: Option<Logprobs>, drafts: &[u32]) {
+        if self.max_tokens == 0 {
+            self.ending = Some(Ok(FinishReason::Length));
+            return;
+        }
+        self.record.lock().progress.record_token();
         self.sampler.record(id);
         self.usage.completion += 1;
         if drafts.first() == Some(&id) {
@@ -170,6 +189,7 @@ impl ReplyState {
             self.usage.rejected += drafts.len();
         }
         if self.is_stop(id) {
+            self.record.lock().stop_logprobs = logprobs;
             self.ending = Some(Ok(FinishReason::Stop(id)));
             return;
         }

@@ -1,5 +1,7 @@
 //! What the engine is doing, and where its memory is.
 
+use std::ops::Add;
+
 /// The pages or state slots of a pool: `total` is `free + running + cached`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PoolStats {
@@ -26,4 +28,34 @@ pub struct Stats {
     pub rows: u64,
     /// Times that a running request gave up its memory and went back to the queue.
     pub preemptions: u64,
+}
+
+impl Add for PoolStats {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            total: self.total + other.total,
+            free: self.free + other.free,
+            running: self.running + other.running,
+            cached: self.cached + other.cached,
+            touched: self.touched + other.touched,
+        }
+    }
+}
+
+impl Add for Stats {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self {
+            running: self.running + other.running,
+            waiting: self.waiting + other.waiting,
+            pages: self.pages + other.pages,
+            slots: self.slots + other.slots,
+            steps: self.steps + other.steps,
+            rows: self.rows + other.rows,
+            preemptions: self.preemptions + other.preemptions,
+        }
+    }
 }

@@ -1,6 +1,5 @@
 //! Reads a request's JSON within limits.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use axum::body::{BodyDataStream, HttpBody};
@@ -8,15 +7,15 @@ use axum::extract::Request;
 use axum::http::{StatusCode, header};
 use axum::response::Response;
 use futures_util::StreamExt;
-use qconv_error::{Error, ensure, error};
+use qconv_error::{Error, ensure, error, invalid};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use serde_json::Value;
-use tokio::sync::{Semaphore, SemaphorePermit, oneshot};
+use tokio::sync::{Semaphore, SemaphorePermit};
 
 use super::client::Client;
 use super::error::{HttpError, dialect_of};
-use crate::error::Result;
-use crate::request::{Dialect, Field};
-use crate::service::{Preparation, Service};
+use crate::error::{RequestError, Result};
 
 const MAX_BODY_MIB: usize = 32;
 /// All that the parser takes.
@@ -35,31 +34,24 @@ static LARGE_TURNS: Semaphore = Semaphore::const_new(LARGE_AT_ONCE);
 pub(super) struct Body {
     bytes: Vec<u8>,
     /// Held by a large one.
-    turn: Option<SemaphorePermit<'static>>,
+    _turn: Option<SemaphorePermit<'static>>,
 }
 
-/// Has `work` look at the request's JSON on a thread where it may take its time. Dropping the future cancels it.
-pub(super) async fn handle<T: Send + 'static>(
-    Body { bytes, turn }: Body,
-    service: Arc<Service>,
-    dialect: Dialect,
-    work: impl FnOnce(&Preparation) -> Result<T> + Send + 'static,
-) -> Result<T, HttpError> {
-    let (sender, result) = oneshot::channel();
-    tokio::task::spawn_blocking(move || {
-        let check_wanted: &dyn Fn() -> Result<()> =
-            &|| if sender.is_closed() { Err(error!("the client has left").into()) } else { Ok(()) };
-        let prepare = || {
-            let _turn = turn;
-            check_wanted()?;
-            Ok(work(&Preparation { service: &service, request: Field::root(&parse(bytes)?)?, dialect, check_wanted })?)
-        };
-        let prepared = prepare();
-        // Nobody reads it if the client has left.
-        let _ = sender.send(prepared);
-    });
-    let panicked = error!("cannot prepare the prompt");
-    result.await.map_err(|_| HttpError::new(StatusCode::INTERNAL_SERVER_ERROR, "internal_error", panicked))?
+impl Body {
+    /// Takes the bytes. The turn lasts until the body is dropped.
+    pub fn parse(&mut self) -> Result<Value, HttpError> {
+        parse(&mut std::mem::take(&mut self.bytes))
+    }
+
+    /// The request's `model`, without building the rest.
+    pub fn model(&mut self) -> Result<Option<String>, HttpError> {
+        #[derive(Deserialize)]
+        #[serde(expecting = "an object")]
+        struct Named {
+            model: Option<String>,
+        }
+        parse(&mut self.bytes).map(|Named { model }| model)
+    }
 }
 
 /// Answers a request whose body has not been read.
@@ -94,7 +86,7 @@ pub(super) async fn read(request: Request) -> Result<Body, HttpError> {
         }
         bytes.extend_from_slice(&piece);
     }
-    Ok(Body { bytes, turn })
+    Ok(Body { bytes, _turn: turn })
 }
 
 fn unreadable(client: &Client, error: axum::Error) -> HttpError {
@@ -123,14 +115,18 @@ fn too_large(problem: String) -> HttpError {
     HttpError::new(StatusCode::PAYLOAD_TOO_LARGE, "request_too_large", error)
 }
 
-fn parse(mut bytes: Vec<u8>) -> Result<Value, HttpError> {
+fn parse<T: DeserializeOwned>(bytes: &mut [u8]) -> Result<T, HttpError> {
     let invalid = |error: Error| HttpError::new(StatusCode::BAD_REQUEST, "invalid_json", error);
-    let Outline { depth, values, numbers } = outline(&mut bytes);
+    let Outline { depth, values, numbers } = outline(bytes);
     let too_deep = || error!("the request nests more than {MAX_DEPTH} levels deep", hint = "flatten it");
     ensure!(depth <= MAX_DEPTH, invalid(too_deep()));
     let count = values + numbers / NUMBERS_PER_VALUE;
     ensure!(count <= MAX_VALUES, too_large(format!("has more than {MAX_VALUES} JSON values")));
-    serde_json::from_slice(&bytes).map_err(|error| invalid(error!("the request is not valid JSON: {error}")))
+    serde_json::from_slice(bytes).map_err(|error| match error.is_data() {
+        // serde's message would quote the request.
+        true => RequestError::new("model", invalid!("the request must be an object with one string as `model`")).into(),
+        false => invalid(error!("the request is not valid JSON: {error}")),
+    })
 }
 
 #[derive(Debug, Default, PartialEq)]
@@ -210,7 +206,7 @@ mod tests {
         for _ in 0..500 {
             let units: Vec<u16> = (0..6).map(|_| [0xD83D, 0xDC4B, 0x5C, 0x22][random.usize(..4)]).collect();
             let escaped: String = units.iter().map(|unit| format!(r"\u{unit:04X}")).collect();
-            let parsed = parse(format!(r#""\\ud83d{escaped}""#).into_bytes()).ok();
+            let parsed = parse::<Value>(&mut format!(r#""\\ud83d{escaped}""#).into_bytes()).ok();
             assert_eq!(parsed, Some(format!(r"\ud83d{}", String::from_utf16_lossy(&units)).into()));
         }
     }

@@ -1,9 +1,10 @@
 //! Errors, in the shape of each dialect.
 
-use axum::Json;
 use axum::extract::Request;
 use axum::http::{StatusCode, header};
+use axum::middleware::Next;
 use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use qconv_error::{Error, Kind};
 use serde_json::{Value, json};
 
@@ -31,7 +32,8 @@ impl HttpError {
     pub fn response(&self, dialect: Dialect) -> Response {
         let retry =
             (self.status == StatusCode::TOO_MANY_REQUESTS).then_some([(header::RETRY_AFTER, RETRY_AFTER_SECONDS)]);
-        (self.status, retry, Json(self.to_json(dialect))).into_response()
+        let cause = Cause(format!("{}: {}", self.code, self.cause.for_log()));
+        (self.status, retry, Extension(cause), Json(self.to_json(dialect))).into_response()
     }
 
     fn to_anthropic(&self) -> Value {
@@ -69,10 +71,24 @@ impl From<RequestError> for HttpError {
     }
 }
 
+/// Why a request was refused, on its way to the log.
+#[derive(Clone)]
+struct Cause(String);
+
+pub(super) async fn log_refusal(request: Request, next: Next) -> Response {
+    let target = format!("{} {:.200}", request.method(), request.uri().path());
+    let response = next.run(request).await;
+    if let Some(Cause(cause)) = response.extensions().get() {
+        tracing::warn!("{target} refused with {} {cause}", response.status().as_u16());
+    }
+    response
+}
+
 /// The dialect in which to refuse a request that has not reached a dialect's route.
 pub(super) fn dialect_of(request: &Request) -> Dialect {
     let path = request.uri().path();
-    let is_anthropic = path.starts_with("/v1/messages")
-        || (request.headers().contains_key("anthropic-version") && path.starts_with("/v1/models"));
+    let path = path.strip_prefix("/v1").unwrap_or(path);
+    let is_anthropic = path.starts_with("/messages")
+        || (request.headers().contains_key("anthropic-version") && path.starts_with("/models"));
     if is_anthropic { Dialect::Anthropic } else { Dialect::Chat }
 }

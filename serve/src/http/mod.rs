@@ -4,8 +4,11 @@ mod auth;
 mod body;
 mod client;
 mod connections;
+mod dispatch;
+mod embeddings;
 mod error;
 mod exchange;
+mod listing;
 mod metrics;
 mod options;
 mod origin;
@@ -27,7 +30,7 @@ pub use options::ServerOptions;
 use qconv_error::{Context, Error, Result, bail};
 use tokio::sync::{oneshot, watch};
 
-use crate::Service;
+use crate::Models;
 use crate::engine::Stats;
 
 /// How many prompts are rendered and tokenized at once, which bounds the memory that takes.
@@ -56,28 +59,30 @@ impl Shutdown {
 }
 
 /// Answers requests until it is told to stop, then lets running replies finish. Blocks.
-pub fn serve(service: impl Into<Arc<Service>>, listener: TcpListener, options: ServerOptions) -> Result<()> {
+pub fn serve(models: impl Into<Models>, listener: TcpListener, options: ServerOptions) -> Result<()> {
     // One thread moves all the bytes, which leaves the cores to the engine.
     let mut builder = tokio::runtime::Builder::new_current_thread();
     let runtime = builder.max_blocking_threads(PREPARING_THREADS).enable_all().build()?;
-    let result = runtime.block_on(run(service.into(), listener, options));
+    let models = Arc::new(models.into());
+    let result = runtime.block_on(run(models.clone(), listener, options));
     runtime.shutdown_timeout(FLUSH_TIME);
+    models.unload_all();
     result
 }
 
-async fn run(service: Arc<Service>, listener: TcpListener, options: ServerOptions) -> Result<()> {
+async fn run(models: Arc<Models>, listener: TcpListener, options: ServerOptions) -> Result<()> {
     let shutdown =
         options.shutdown.clone().map_or_else(shutdown_on_signals, Ok).context("cannot listen for signals")?;
     let policy = options.policy(listener.local_addr()?)?;
     let connections = Connections::new(listener, &options)?;
-    let router = routes::router(service.clone(), &options, policy).layer(middleware::from_fn(client::attend));
+    let router = routes::router(models.clone(), &options, policy).layer(middleware::from_fn(client::attend));
     let (stop_accepting, stopped) = oneshot::channel::<()>();
     let server = axum::serve(connections, router.into_make_service_with_connect_info::<Client>());
     let mut server = pin!(server.with_graceful_shutdown(async { drop(stopped.await) }).into_future());
     tokio::select! {
         result = &mut server => return Ok(result?),
         () = shutdown.requested(1) => {}
-        failure = failure_of(&service) => {
+        failure = failure_of(&models) => {
             // Until then `/health` and every request say that the server has failed.
             let _ = tokio::time::timeout(FLUSH_TIME, server).await;
             bail!(failure);
@@ -86,31 +91,31 @@ async fn run(service: Arc<Service>, listener: TcpListener, options: ServerOption
 
     let grace = options.shutdown_grace;
     tracing::info!("stopping; running replies have {} s to finish", grace.as_secs());
-    service.engine().close(grace);
+    models.close(grace);
     drop(stop_accepting);
     tokio::select! {
         result = &mut server => return Ok(result?),
         () = tokio::time::sleep(grace) => {}
-        () = shutdown.requested(2) => service.engine().close(Duration::ZERO),
+        () = shutdown.requested(2) => models.close(Duration::ZERO),
     }
     tokio::select! {
         result = server => Ok(result?),
-        () = last_replies_of(&service) => Ok(()),
+        () = last_replies_of(&models) => Ok(()),
     }
 }
 
 /// The engine fails its replies only between steps, and a step can take longer than the time to flush them.
-async fn last_replies_of(service: &Service) {
+async fn last_replies_of(models: &Models) {
     let has_work = |stats: Stats| stats.running + stats.waiting > 0;
-    while has_work(service.engine().stats()) {
+    while has_work(models.stats()) {
         tokio::time::sleep(ENGINE_POLL).await;
     }
     tokio::time::sleep(FLUSH_TIME).await;
 }
 
-async fn failure_of(service: &Service) -> Error {
+async fn failure_of(models: &Models) -> Error {
     loop {
-        match service.engine().failure() {
+        match models.failure() {
             Some(failure) => return failure,
             None => tokio::time::sleep(ENGINE_POLL).await,
         }

@@ -7,6 +7,7 @@ use qconv_error::{Result, ensure};
 
 use super::Shutdown;
 use super::origin::Policy;
+use crate::RequestDefaults;
 
 #[derive(Clone)]
 pub struct ServerOptions {
@@ -18,6 +19,8 @@ pub struct ServerOptions {
     pub allowed_origins: Vec<String>,
     /// Names by which a server on loopback without a key may be called, such as a proxy's. `*` is any.
     pub allowed_hosts: Vec<String>,
+    /// What a request gets for the fields that it leaves out.
+    pub defaults: RequestDefaults,
     /// How long a client may keep the server waiting: for a request, for the rest of one, or to read a reply.
     pub client_timeout: Duration,
     /// With more connections than this that keep the server waiting, the slowest are closed before their time.
@@ -37,6 +40,7 @@ impl Default for ServerOptions {
             open: false,
             allowed_origins: Vec::new(),
             allowed_hosts: Vec::new(),
+            defaults: RequestDefaults::default(),
             client_timeout: Duration::from_secs(30),
             // Half of Linux's usual limit on open files.
             max_idle_connections: 512,

@@ -8,34 +8,41 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{MethodRouter, get, post};
 use axum::{Json, Router, middleware};
 use qconv_error::error;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::error::HttpError;
-use super::exchange::ServerState;
+use super::dispatch::{ServerState, dispatch};
+use super::error::{HttpError, log_refusal};
 use super::metrics::{self, Metrics};
-use super::writers::unix_time;
-use super::{ServerOptions, auth, body, exchange, origin, page, tokens};
+use super::{ServerOptions, auth, body, embeddings, exchange, listing, origin, page, tokens};
+use crate::Models;
 use crate::error::Result;
 use crate::request::Dialect;
-use crate::service::{Preparation, Service};
+use crate::service::Preparation;
 
 const OPENAPI: &str = include_str!("../../../schemas/openapi.json");
 
-pub(super) fn router(service: Arc<Service>, options: &ServerOptions, origins: origin::Policy) -> Router {
-    let (model, list) = models(&service);
-    let state = ServerState { service, metrics: Arc::new(Metrics::new()), keep_alive: options.keep_alive };
+pub(super) fn router(models: Arc<Models>, options: &ServerOptions, origins: origin::Policy) -> Router {
+    let defaults = Arc::new(options.defaults.clone());
+    let state = ServerState { models, defaults, metrics: Arc::new(Metrics::new()), keep_alive: options.keep_alive };
     let generate = |dialect| post(move |State(state), request| exchange::generate(state, dialect, request));
+    // Clients disagree on whether the base URL has the /v1.
+    let versioned = Router::new()
+        .route("/chat/completions", generate(Dialect::Chat))
+        .route("/completions", generate(Dialect::Completion))
+        .route("/responses", generate(Dialect::Responses))
+        .route("/responses/input_tokens", compute(Dialect::Responses, tokens::count))
+        .route("/messages", generate(Dialect::Anthropic))
+        .route("/messages/count_tokens", compute(Dialect::Anthropic, tokens::count))
+        .route("/embeddings", post(embeddings::embed))
+        .route("/models", get(listing::all))
+        .route("/models/{*name}", get(listing::one));
     let mut guarded = Router::new()
-        .route("/v1/chat/completions", generate(Dialect::Chat))
-        .route("/v1/completions", generate(Dialect::Completion))
-        .route("/v1/responses", generate(Dialect::Responses))
-        .route("/v1/responses/input_tokens", compute(Dialect::Responses, tokens::count))
-        .route("/v1/messages", generate(Dialect::Anthropic))
-        .route("/v1/messages/count_tokens", compute(Dialect::Anthropic, tokens::count))
+        .nest("/v1", versioned.clone())
+        .merge(versioned)
+        .route("/infill", generate(Dialect::Infill))
         .route("/tokenize", compute(Dialect::Chat, tokens::tokenize))
         .route("/detokenize", compute(Dialect::Chat, tokens::detokenize))
-        .route("/v1/models", get(Json(list)))
-        .route("/v1/models/{*name}", get(Json(model)))
+        .route("/props", get(listing::properties))
         .route("/metrics", get(metrics))
         .route("/openapi.json", get(([(header::CONTENT_TYPE, "application/json")], OPENAPI)))
         .method_not_allowed_fallback(wrong_method)
@@ -48,46 +55,26 @@ pub(super) fn router(service: Arc<Service>, options: &ServerOptions, origins: or
         .merge(open)
         .layer(middleware::from_fn_with_state(Arc::new(origins), origin::check))
         .layer(middleware::from_fn_with_state(state.metrics.clone(), metrics::count_request))
+        .layer(middleware::from_fn(log_refusal))
         .with_state(state)
 }
 
 /// A route that needs no engine, and answers with JSON text.
 fn compute(dialect: Dialect, work: fn(&Preparation) -> Result<String>) -> MethodRouter<ServerState> {
     post(move |State(state): State<ServerState>, request| async move {
-        match async { body::handle(body::read(request).await?, state.service, dialect, work).await }.await {
-            Ok(json) => ([(header::CONTENT_TYPE, "application/json")], json).into_response(),
+        match async { dispatch(&state, request, false).await?.handle(dialect, work).await }.await {
+            Ok((json, _)) => ([(header::CONTENT_TYPE, "application/json")], json).into_response(),
             Err(error) => error.response(dialect),
         }
     })
 }
 
-/// The model and the list of it, each with the fields of both OpenAI and Anthropic.
-fn models(service: &Service) -> (Value, Value) {
-    let name = service.name();
-    let model = json!({
-        "id": name,
-        "object": "model",
-        "created": unix_time(),
-        "owned_by": "qconv",
-        "max_model_len": service.engine().context(),
-        "thinks_by_default": service.thinks_by_default(),
-        "type": "model",
-        "display_name": name,
-        "max_input_tokens": service.engine().context(),
-        // Anthropic's value for a release date that is not known.
-        "created_at": "1970-01-01T00:00:00Z",
-        "lifecycle": "active",
-    });
-    let list = json!({"object": "list", "data": [model], "has_more": false, "first_id": name, "last_id": name});
-    (model, list)
-}
-
 async fn metrics(State(state): State<ServerState>) -> Response {
-    state.metrics.report(state.service.engine().stats())
+    state.metrics.report(state.models.stats())
 }
 
 async fn health(State(state): State<ServerState>) -> Response {
-    if !state.service.engine().is_healthy() {
+    if !state.models.is_healthy() {
         let error = error!("the engine is not taking work");
         return HttpError::new(StatusCode::SERVICE_UNAVAILABLE, "unavailable", error).response(Dialect::Chat);
     }

@@ -7,7 +7,7 @@ pub struct Delta {
     pub reasoning: String,
     pub content: String,
     pub tool_calls: Vec<ToolCall>,
-    /// One entry for each generated token, if the request asked for them.
+    /// One entry for each token, if the request asked for them.
     pub logprobs: Vec<TokenLogprobs>,
     /// Set in the last piece only.
     pub finish: Option<Finish>,
@@ -35,7 +35,8 @@ pub struct ToolCall {
 #[derive(Clone, Debug, PartialEq)]
 pub struct TokenLogprob {
     pub bytes: Vec<u8>,
-    pub logprob: f32,
+    /// `None` for the first token of a prompt, which nothing predicts.
+    pub logprob: Option<f32>,
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -97,7 +97,7 @@ impl Chat {
         if !instructions.is_empty() {
             messages.insert(0, json!({"role": "system", "content": instructions.join("\n\n")}));
         }
-        let mut options = self.reasoning.template_options.clone();
+        let mut options = self.reasoning.template_options();
         if self.opening.is_some() {
             options.insert("enable_thinking".into(), false.into());
         }

@@ -26,6 +26,14 @@ const FIELDS: [(&str, Reader); 15] = [
     ("ebnf", grammar),
 ];
 
+/// Where Responses and Messages have their formats.
+pub(super) const DIALECT_PATHS: [&str; 3] = ["text.format", "output_config.format", "output_format"];
+
+/// Where every dialect takes a format.
+pub(super) fn paths() -> impl Iterator<Item = &'static str> {
+    FIELDS.into_iter().map(|(path, _)| path).chain(["response_format"])
+}
+
 /// Their other demands on a reply, each with what to do instead.
 const UNSUPPORTED: [(&str, &str); 16] = [
     ("structural_tag", "use strict tools"),

@@ -4,8 +4,11 @@ mod anthropic;
 mod builtin;
 mod chat;
 mod completion;
+mod defaults;
+mod embeddings;
 mod field;
 mod format;
+mod infill;
 mod message;
 mod openai;
 mod reasoning;
@@ -18,11 +21,15 @@ mod tests;
 mod tools;
 
 pub(crate) use chat::Chat;
-pub(crate) use completion::{filling_stop_tokens, prompts, token_ids};
+pub(crate) use completion::{prompts, token_ids};
+pub use defaults::RequestDefaults;
+pub(crate) use embeddings::EmbeddingRequest;
 pub(crate) use field::Field;
 pub(crate) use format::{Format, Language};
+pub(crate) use infill::{can_fill_gaps, filling_stop_tokens, infill_prompt};
 pub(crate) use message::Image;
 pub(crate) use openai::chat_tools;
+pub(crate) use reasoning::SWITCH as REASONING_SWITCH;
 pub(crate) use response_tools::response_tools;
 pub(crate) use sampling::{Mode, SamplingDefaults};
 use stop::Stops;
@@ -32,6 +39,7 @@ use crate::error::Result;
 
 /// The most replies to one request.
 pub(crate) const MAX_CHOICES: usize = 128;
+const LENGTHS: [&str; 4] = ["max_completion_tokens", "max_tokens", "max_output_tokens", "n_predict"];
 const MAX_TOP_LOGPROBS: usize = 20;
 /// OpenAI's default. Raw text seldom ends by itself.
 const DEFAULT_COMPLETION_TOKENS: usize = 16;
@@ -46,6 +54,8 @@ pub(crate) enum Dialect {
     Responses,
     /// Anthropic's Messages.
     Anthropic,
+    /// llama.cpp's fill-in-the-middle.
+    Infill,
 }
 
 impl Dialect {
@@ -54,12 +64,13 @@ impl Dialect {
             Self::Chat | Self::Anthropic => "messages",
             Self::Completion => "prompt",
             Self::Responses => "input",
+            Self::Infill => "input_prefix",
         }
     }
 
     pub fn read_chat(self, request: &Field) -> Result<Chat> {
         let chat = match self {
-            Self::Chat | Self::Completion => openai::read(request),
+            Self::Chat | Self::Completion | Self::Infill => openai::read(request),
             Self::Responses => responses::read(request),
             Self::Anthropic => anthropic::read(request),
         };
@@ -74,34 +85,43 @@ pub(crate) struct ReplyOptions {
     pub stop: Stops,
     pub ignore_eos: bool,
     pub logprobs: Option<usize>,
+    /// Whether a reply begins with its prompt.
+    pub echo: bool,
 }
 
 impl ReplyOptions {
     pub fn read(request: &Field, dialect: Dialect, vocabulary: usize) -> Result<Self> {
-        let limit = match dialect {
-            Dialect::Responses => request.get("max_output_tokens"),
-            _ => request.either("max_completion_tokens", "max_tokens"),
-        };
+        let limit = length_limit(request, dialect);
         let default_limit = (dialect == Dialect::Completion).then_some(DEFAULT_COMPLETION_TOKENS);
         let (choices, logprobs) = match dialect {
             Dialect::Chat => (choices(request)?, openai::logprobs(request)?),
             Dialect::Completion => (choices(request)?, completion::logprobs(request)?),
-            Dialect::Responses | Dialect::Anthropic => (1, None),
+            Dialect::Responses | Dialect::Anthropic | Dialect::Infill => (1, None),
         };
-        let max_tokens = match dialect {
-            _ if limit.is_unlimited() => None,
-            // That asks only to fill the prompt cache. The writer leaves the one token out.
-            Dialect::Anthropic if limit.value.as_f64() == Some(0.0) => Some(1),
-            _ => limit.count(1..=usize::MAX)?.or(default_limit),
-        };
+        // 0 asks only for the prompt to be read, to score it or to fill the prompt cache.
+        let takes_zero = !matches!(dialect, Dialect::Chat | Dialect::Responses) || limit.path == "n_predict";
+        let least = usize::from(!takes_zero);
+        let max_tokens = if limit.is_unlimited() { None } else { limit.count(least..=usize::MAX)?.or(default_limit) };
         Ok(Self {
             max_tokens,
             choices,
             stop: Stops::read(request, dialect, vocabulary)?,
             ignore_eos: request.either("ignore_eos", "ban_eos_token").flag()?.unwrap_or(false),
             logprobs,
+            echo: dialect == Dialect::Completion && completion::echo(request)?,
         })
     }
+}
+
+/// The field that limits a reply's tokens: the dialect's own, or else another's.
+pub(crate) fn length_limit<'a>(request: &Field<'a>, dialect: Dialect) -> Field<'a> {
+    let own = match dialect {
+        Dialect::Responses => "max_output_tokens",
+        Dialect::Infill => "n_predict",
+        _ => LENGTHS[0],
+    };
+    let given = [own].into_iter().chain(LENGTHS).map(|name| request.get(name)).find(|field| !field.is_absent());
+    given.unwrap_or_else(|| request.get(own))
 }
 
 fn choices(request: &Field) -> Result<usize> {

@@ -4,12 +4,32 @@ use serde_json::{Map, Value};
 
 use super::{Field, Result};
 
-const SWITCH: &str = "enable_thinking";
+pub(crate) const SWITCH: &str = "enable_thinking";
 const EFFORT: &str = "reasoning_effort";
 
+/// All that [`Reasoning::read`] looks at.
+pub(super) const FIELDS: [&str; 13] = [
+    SWITCH,
+    EFFORT,
+    "chat_template_kwargs",
+    "reasoning.effort",
+    "reasoning.enabled",
+    "reasoning.max_tokens",
+    "thinking.type",
+    "thinking.budget_tokens",
+    "output_config.effort",
+    "thinking_budget",
+    "thinking_budget_tokens",
+    "thinking_token_budget",
+    "reasoning_budget",
+];
+
+#[derive(Clone, Default)]
 pub(crate) struct Reasoning {
-    pub template_options: Map<String, Value>,
-    /// The most tokens of reasoning.
+    options: Map<String, Value>,
+    /// The dialect's, for when neither the request nor the server says.
+    default: Option<bool>,
+    /// The most tokens of reasoning. `usize::MAX` if the request asks for no limit.
     pub budget: Option<usize>,
 }
 
@@ -31,7 +51,6 @@ impl Reasoning {
             }
         };
         let switches = [
-            default,
             reasoning.get("effort").text()?.map(|effort| effort != "none"),
             // Programs send this with any model, also one that answers at once unless it is told to think.
             (request.get(EFFORT).text()? == Some("none")).then_some(false),
@@ -64,7 +83,29 @@ impl Reasoning {
             reasoning.get("max_tokens"),
             kwargs.get("thinking_budget"),
         ];
-        let budget = budgets.iter().find(|field| !field.is_absent()).filter(|field| !field.is_unlimited());
-        Ok(Self { template_options: options, budget: budget.map_or(Ok(None), |field| field.count(0..=usize::MAX))? })
+        let budget = match budgets.iter().find(|field| !field.is_absent()) {
+            Some(field) if field.is_unlimited() => Some(usize::MAX),
+            Some(field) => field.count(0..=usize::MAX)?,
+            None => None,
+        };
+        Ok(Self { options, default, budget })
+    }
+
+    /// Takes from `others` what this leaves open.
+    pub fn complete(&mut self, others: &Self) {
+        for (name, value) in &others.options {
+            self.options.entry(name).or_insert_with(|| value.clone());
+        }
+        self.budget = self.budget.or(others.budget);
+    }
+
+    /// Whether the model is told to think, or not to.
+    pub fn switch(&self) -> Option<bool> {
+        self.options.get(SWITCH).and_then(Value::as_bool).or(self.default)
+    }
+
+    /// The template's variables.
+    pub fn template_options(&self) -> Map<String, Value> {
+        self.switch().map(|on| (SWITCH.into(), on.into())).into_iter().chain(self.options.clone()).collect()
     }
 }

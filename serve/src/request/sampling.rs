@@ -28,6 +28,7 @@ enum Advice {
     Other,
 }
 
+#[derive(Clone)]
 pub(crate) struct SamplingDefaults {
     advice: Advice,
     /// `generation_config.json`, known to be in range.
@@ -54,7 +55,7 @@ impl SamplingDefaults {
     /// The engine checks the ranges.
     pub fn read(&self, request: &Field, mode: Mode, tokenizer: &Tokenizer) -> Result<SamplingParams> {
         Ok(SamplingParams {
-            dry: dry(request, tokenizer)?,
+            dry: dry(request, |texts| breaker_tokens(texts, tokenizer))?,
             logit_bias: logit_bias(&request.get("logit_bias"))?,
             seed: seed(&request.get("seed"))?,
             ..self.under(request, mode)?
@@ -62,7 +63,7 @@ impl SamplingDefaults {
     }
 
     /// Each number is the request's, else the file's, else the one that is recommended for the model.
-    fn under(&self, request: &Field, mode: Mode) -> Result<SamplingParams> {
+    pub fn under(&self, request: &Field, mode: Mode) -> Result<SamplingParams> {
         let over = |recommended| numbers(request, numbers(&Field::root(&self.file)?, recommended)?);
         let sampling = over(self.recommended(mode))?;
         // Who asks for the best token wants the model's own, with no penalty that nobody named.
@@ -81,6 +82,14 @@ impl SamplingDefaults {
         };
         SamplingParams { temperature, top_k, top_p, presence_penalty, ..SamplingParams::default() }
     }
+}
+
+/// Checks a request's values as far as that needs no model.
+pub(super) fn check(request: &Field) -> Result<()> {
+    seed(&request.get("seed"))?;
+    let dry = dry(request, |_| Vec::new())?;
+    let logit_bias = logit_bias(&request.get("logit_bias"))?;
+    numbers(request, SamplingParams { dry, logit_bias, ..SamplingParams::default() })?.validate(usize::MAX)
 }
 
 fn checked(file: &[u8], architecture: &Architecture) -> anyhow::Result<Value> {
@@ -110,7 +119,7 @@ fn numbers(request: &Field, mut sampling: SamplingParams) -> Result<SamplingPara
     Ok(sampling)
 }
 
-fn dry(request: &Field, tokenizer: &Tokenizer) -> Result<Dry> {
+fn dry(request: &Field, tokens_of: impl FnOnce(&[&str]) -> Vec<u32>) -> Result<Dry> {
     let defaults = Dry::default();
     let window = request.get("dry_penalty_last_n");
     let breakers = request.get("dry_sequence_breakers");
@@ -125,7 +134,7 @@ fn dry(request: &Field, tokenizer: &Tokenizer) -> Result<Dry> {
         base: request.get("dry_base").number()?.unwrap_or(defaults.base),
         allowed_length: request.get("dry_allowed_length").count(0..=usize::MAX)?.unwrap_or(defaults.allowed_length),
         window: if window.is_unlimited() { None } else { window.count(0..=usize::MAX)? },
-        breakers: if multiplier > 0.0 { breaker_tokens(&texts, tokenizer) } else { Vec::new() },
+        breakers: if multiplier > 0.0 { tokens_of(&texts) } else { Vec::new() },
     })
 }
 

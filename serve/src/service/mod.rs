@@ -1,12 +1,15 @@
 //! Text in, text out, with no transport: what the HTTP routes and the terminal chat both call.
 
+mod description;
+mod embeddings;
 mod preparation;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+pub use description::Description;
 pub(crate) use preparation::Preparation;
-use qconv_format::TensorSource;
+use qconv_format::{TensorSource, embedding};
 use qconv_model::{ChatTemplate, Model, Tokenizer};
 use serde_json::Value;
 
@@ -15,8 +18,8 @@ use crate::error::Result;
 use crate::grammar::{CallForm, Compiler};
 use crate::images::Images;
 use crate::reply::{CALL_CLOSE, FUNCTION_OPEN};
-use crate::request::{Dialect, Field, SamplingDefaults};
-use crate::{Generation, ImageHosts};
+use crate::request::{Dialect, Field};
+use crate::{Generation, ImageHosts, RequestDefaults};
 
 /// A running model. Requests are OpenAI's JSON objects, as `docs/api.md` describes them.
 ///
@@ -29,8 +32,11 @@ pub struct Service {
     template: Option<ChatTemplate>,
     grammars: Compiler,
     images: Images,
-    defaults: SamplingDefaults,
-    thinks_by_default: bool,
+    description: Description,
+    /// Of a hidden state.
+    width: usize,
+    /// What an embedding model expects after each text.
+    appended_token: Option<u32>,
     /// How many requests have an [`Admission`].
     preparing: Arc<AtomicUsize>,
 }
@@ -63,27 +69,35 @@ impl Service {
         mut config: EngineConfig,
         template: Option<&str>,
     ) -> anyhow::Result<Self> {
-        let template = match template {
-            Some(text) => Some(ChatTemplate::from_text(source, text)?),
-            None => ChatTemplate::from_source(source)?,
-        };
+        let template = chat_template(source, template)?;
         let tokenizer = Arc::new(Tokenizer::from_source(source)?.stopping_at_end_of_turn(template.as_ref()));
         let ids = 0..tokenizer.vocab_size() as u32;
         config.ids_without_token = ids.filter(|&id| tokenizer.token_bytes(id).is_none()).collect();
         let writes_xml = template.as_ref().is_some_and(|template| template.mentions(FUNCTION_OPEN));
         let call_form = if writes_xml { CallForm::Xml(tokenizer.added_token(CALL_CLOSE)) } else { CallForm::Json };
-        let thinks_by_default = template.as_ref().is_some_and(ChatTemplate::thinks_by_default);
+        let images = Images::new(&model, &tokenizer);
+        let description = Description::new(source, &tokenizer, template.as_ref())?;
+        let appended_token = if description.embeds() { embedding::appended_token(source)? } else { None };
+        let parallel = Some(config.parallel);
+        let engine = Engine::start(model, config)?;
+        let context = Some(engine.context());
         Ok(Self {
             name: name.into(),
+            engine,
             grammars: Compiler::new(tokenizer.clone(), call_form),
-            images: Images::new(&model, &tokenizer),
             tokenizer,
             template,
-            defaults: SamplingDefaults::new(source, thinks_by_default)?,
-            thinks_by_default,
+            description: Description { context, parallel, takes_images: images.reader.is_some(), ..description },
+            images,
+            width: source.architecture().hidden_size,
+            appended_token,
             preparing: Arc::default(),
-            engine: Engine::start(model, config)?,
         })
+    }
+
+    /// Under another name.
+    pub fn named(self, name: impl Into<String>) -> Self {
+        Self { name: name.into(), ..self }
     }
 
     /// Lets requests give an image by a URL on one of these hosts, and not only as a data URL.
@@ -105,9 +119,8 @@ impl Service {
         self.template.is_some()
     }
 
-    /// Whether the model reasons before it answers if a request does not say.
-    pub fn thinks_by_default(&self) -> bool {
-        self.thinks_by_default
+    pub fn description(&self) -> &Description {
+        &self.description
     }
 
     /// Whether a chat can have images.
@@ -134,7 +147,13 @@ impl Service {
     }
 
     fn start(&self, request: &Value, dialect: Dialect) -> Result<Generation> {
-        Preparation { service: self, request: Field::root(request)?, dialect, check_wanted: &|| Ok(()) }
-            .start(self.admit()?)
+        let request = Field::root(request)?;
+        let defaults = &RequestDefaults::default();
+        Preparation { service: self, request, dialect, defaults, check_wanted: &|| Ok(()) }.start(self.admit()?)
     }
+}
+
+fn chat_template(source: &dyn TensorSource, replacement: Option<&str>) -> anyhow::Result<Option<ChatTemplate>> {
+    replacement
+        .map_or_else(|| ChatTemplate::from_source(source), |text| ChatTemplate::from_text(source, text).map(Some))
 }

@@ -5,14 +5,14 @@ use std::sync::{Arc, OnceLock};
 use qconv_error::{Kind, bail, error, invalid};
 
 use super::{Admission, Service};
-use crate::Generation;
-use crate::engine::{PromptImages, Request};
+use crate::engine::{PromptImages, Readout, Request};
 use crate::error::{RequestError, Result};
 use crate::grammar::Grammar;
 use crate::images::Files;
 use crate::reply::{CALL_OPEN, ReasoningSplitter, ReplyParser, THINK_CLOSE, THINK_OPEN, ToolCallParser};
 use crate::request::{self, Chat, Dialect, Field, Format, MAX_CHOICES, Mode, ReplyOptions, Tools};
 use crate::sampling::{Constraint, SamplingParams, Thinking};
+use crate::{Generation, RequestDefaults};
 
 /// The most tokens from the end of one message to the end of the next one's header, or in an opened `<think>` block.
 const HEADER_TOKENS: usize = 8;
@@ -22,6 +22,8 @@ pub(crate) struct Preparation<'a> {
     pub service: &'a Service,
     pub request: Field<'a>,
     pub dialect: Dialect,
+    /// The request has all but those of the reasoning.
+    pub defaults: &'a RequestDefaults,
     /// Fails once the client has left. It is asked before each costly step.
     pub check_wanted: &'a dyn Fn() -> Result<()>,
 }
@@ -40,11 +42,15 @@ struct TokenizedRequest {
 
 impl Preparation<'_> {
     pub fn start(&self, admission: Admission) -> Result<Generation> {
-        let Service { tokenizer, defaults, .. } = self.service;
+        let Service { name, tokenizer, description, .. } = self.service;
+        if description.embeds() {
+            let error = error!("`{name}` is an embedding model, and writes no text", hint = "use /v1/embeddings");
+            bail!(RequestError::new("model", error.with_kind(Kind::Unsupported)));
+        }
         let options = ReplyOptions::read(&self.request, self.dialect, tokenizer.vocab_size())?;
-        let tokenized =
-            if self.dialect == Dialect::Completion { self.completion(&options) } else { self.chat(&options) }?;
-        let sampling = defaults.read(&self.request, tokenized.mode, tokenizer)?;
+        let is_raw = matches!(self.dialect, Dialect::Completion | Dialect::Infill);
+        let tokenized = if is_raw { self.completion(&options) } else { self.chat(&options) }?;
+        let sampling = description.sampling.read(&self.request, tokenized.mode, tokenizer)?;
         (self.check_wanted)()?;
         // The engine counts it from here on.
         drop(admission);
@@ -59,6 +65,7 @@ impl Preparation<'_> {
 
     fn read_chat(&self) -> Result<(Chat, Files)> {
         let mut chat = self.dialect.read_chat(&self.request)?;
+        chat.reasoning.complete(&self.defaults.reasoning);
         let files = self.service.images.open(&mut chat, self.check_wanted)?;
         (self.check_wanted)().map(|()| (chat, files))
     }
@@ -137,10 +144,15 @@ impl Preparation<'_> {
     fn completion(&self, options: &ReplyOptions) -> Result<TokenizedRequest> {
         let Self { service, request, .. } = self;
         let format = Format::read(request, &request.get("response_format"), false)?;
+        let context = service.engine.context();
+        let prompts = match self.dialect {
+            Dialect::Infill => vec![request::infill_prompt(request, &service.tokenizer, context)?],
+            _ => request::prompts(request, &service.tokenizer, context)?,
+        };
         Ok(TokenizedRequest {
-            prompts: request::prompts(request, &service.tokenizer, service.engine.context())?,
+            prompts,
             images: PromptImages::default(),
-            more_stop_tokens: request::filling_stop_tokens(request, &service.tokenizer)?,
+            more_stop_tokens: request::filling_stop_tokens(request, self.dialect, &service.tokenizer)?,
             mode: Mode::Completion,
             parser: ReplyParser::new(None, None, &options.stop.texts),
             constraint: constraint(None, service.grammars.compile(format.as_ref(), &Tools::default())?),
@@ -182,10 +194,13 @@ impl Preparation<'_> {
                 stop_tokens: stop_tokens.clone(),
                 save_points: save_points.clone(),
                 logprobs: options.logprobs,
+                readout: options.logprobs.filter(|_| options.echo).map_or(Readout::Nothing, Readout::Logprobs),
             }));
         }
-        let lengths: Vec<usize> = requests.iter().map(|request| request.prompt.len()).collect();
-        let replies = engine.submit(requests)?.into_iter().zip(lengths);
+        let prompts =
+            requests.iter().map(|Request { prompt, .. }| (prompt.len(), options.echo.then(|| prompt.clone())));
+        let prompts = Vec::from_iter(prompts);
+        let replies = engine.submit(requests)?.into_iter().zip(prompts);
         Ok(Generation::new(replies, options.choices, &parser, tokenizer, constraint))
     }
 }

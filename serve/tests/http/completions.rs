@@ -1,8 +1,9 @@
 use std::collections::HashSet;
 
+use qconv_serve::engine::EngineConfig;
 use serde_json::{Value, json};
 
-use crate::server::{SHARED, fixture};
+use crate::server::{SHARED, Server, config, fixture};
 use crate::{COMPLETIONS, read_json, with};
 
 const PROMPT: &str = "When a program reads a file,";
@@ -102,4 +103,60 @@ fn a_suffix_makes_the_prompt_a_gap_to_fill() {
     assert_eq!(texts(with(filling, file_ends)), [""]);
     let mention = run(json!({"prompt": "", "suffix": "<|fim_middle|>"}));
     assert!(mention["usage"]["prompt_tokens"].as_u64().unwrap() > 4);
+}
+
+#[test]
+fn infill_takes_llama_cpps_fields_and_lays_out_other_files() {
+    let server = Server::with(EngineConfig { context: Some(512), ..config() }, Default::default());
+    let request = json!({
+        "input_prefix": "def add(a, b):\n", "prompt": "    re", "input_suffix": "",
+        "input_extra": [{"text": "far too long ".repeat(200)}, {"filename": "lib.py", "text": "import os\n"}],
+        "n_predict": 6, "seed": 1,
+    });
+    let prompt = "<|repo_name|>project\n<|file_sep|>lib.py\nimport os\n<|file_sep|>file\n\
+                  <|fim_prefix|>def add(a, b):\n    re<|fim_suffix|><|fim_middle|>";
+    let expected = server.post(COMPLETIONS, &json!({"prompt": prompt, "max_tokens": 6, "seed": 1})).json(200);
+    let reply = server.post("/infill", &request).json(200);
+    assert_eq!(reply["content"], expected["choices"][0]["text"]);
+    assert_eq!(reply["tokens_evaluated"], expected["usage"]["prompt_tokens"]);
+
+    let mut stream = server.post("/infill", &with(request.clone(), json!({"stream": true})));
+    let parse = |event: String| serde_json::from_str(event.strip_prefix("data: ")?).ok();
+    let pieces: Vec<Value> = std::iter::from_fn(|| stream.event()).filter_map(parse).collect();
+    assert_eq!(String::from_iter(pieces.iter().flat_map(|piece| piece["content"].as_str())), reply["content"]);
+    assert_eq!(pieces.last().unwrap()["stop_type"], "limit");
+
+    let warming = json!({"n_predict": 0, "response_fields": ["content", "timings/predicted_n"]});
+    let warmed = server.post("/infill", &with(request, warming)).json(200);
+    assert_eq!(warmed, json!({"content": "", "timings/predicted_n": 0}));
+}
+
+#[test]
+fn echo_scores_the_prompt_as_transformers_does_whatever_is_cached() {
+    let file = std::fs::read(fixture().join("expected/logits.safetensors")).unwrap();
+    let tensors = safetensors::SafeTensors::deserialize(&file).unwrap();
+    let words = |name| Vec::from_iter(tensors.tensor(name).unwrap().data().as_chunks::<4>().0.iter().copied());
+    let ids = Vec::from_iter(words("input_ids").into_iter().map(u32::from_le_bytes));
+    let logits = Vec::from_iter(words("logits").into_iter().map(|word| f64::from(f32::from_le_bytes(word))));
+
+    let request = json!({"prompt": ids, "echo": true, "logprobs": 1, "max_tokens": 0});
+    let whole = SHARED.both_ways(COMPLETIONS, &request);
+    let scores = whole["choices"][0]["logprobs"]["token_logprobs"].as_array().unwrap();
+    assert_eq!(whole["choices"][0]["text"], SHARED.post("/detokenize", &json!({"tokens": ids})).json(200)["prompt"]);
+    assert_eq!((scores.len(), &scores[0]), (ids.len(), &Value::Null));
+    for ((row, &id), score) in logits.chunks(2048).zip(&ids[1..]).zip(&scores[1..]) {
+        let expected = row[id as usize] - row.iter().map(|logit| logit.exp()).sum::<f64>().ln();
+        assert!((score.as_f64().unwrap() - expected).abs() < 0.05, "{score} against {expected}");
+    }
+    let in_pieces = Server::with(EngineConfig { prefill_chunk: 7, ..config() }, Default::default());
+    let beside_another = in_pieces.post(COMPLETIONS, &with(request, json!({"prompt": [&ids[..20], &ids]}))).json(200);
+    assert_eq!(beside_another["choices"][1]["logprobs"], whole["choices"][0]["logprobs"]);
+}
+
+#[test]
+fn an_echo_ends_with_the_generated_token_even_if_that_stops_it() {
+    let request =
+        json!({"prompt": [39], "echo": true, "logprobs": 1, "logit_bias": {"68": 100}, "stop_token_ids": [68]});
+    let choice = &SHARED.both_ways(COMPLETIONS, &request)["choices"][0];
+    assert_eq!((&choice["text"], &choice["logprobs"]["tokens"]), (&json!("H"), &json!(["H", "e"])));
 }

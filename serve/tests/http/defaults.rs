@@ -3,10 +3,11 @@
 use std::fs;
 
 use qconv_convert::Checkpoint;
+use qconv_serve::{RequestDefaults, ServerOptions};
 use serde_json::{Value, json};
 
 use crate::server::{SHARED, Server, config, fixture, service};
-use crate::{CHAT, with};
+use crate::{CHAT, MESSAGES, RESPONSES, ask, with};
 
 /// Serves a copy of the fixture that is unsure of every token, so that each setting shows in its replies.
 fn serve(generation_config: Value, template_opening: &str) -> Server {
@@ -64,4 +65,25 @@ fn a_small_model_whose_template_does_not_think_is_followed() {
     assert_defaults(&small, false, json!({"temperature": 1, "top_k": 20, "top_p": 1, "presence_penalty": 2}));
     let thinks = |server: &Server| server.get("/v1/models").json(200)["data"][0]["thinks_by_default"].take();
     assert_eq!([thinks(&small), thinks(&SHARED)], [false, true]);
+}
+
+#[test]
+fn the_servers_defaults_yield_to_the_request_in_every_dialect() {
+    let with_defaults = |fields: Value| {
+        let defaults = RequestDefaults::new(serde_json::from_value(fields).unwrap()).unwrap();
+        Server::with(config(), ServerOptions { defaults, ..Default::default() })
+    };
+    let fields = json!({"temperature": 2, "top_k": 0, "seed": 3, "max_tokens": 9, "enable_thinking": false});
+    let server = with_defaults(fields.clone());
+    let bare = json!({"messages": [{"role": "user", "content": "Hello!"}]});
+    let choices = |server: &Server, request: Value| server.post(CHAT, &request).json(200)["choices"].take();
+    assert_eq!(choices(&server, bare.clone()), choices(&SHARED, with(bare.clone(), fields)));
+    let own = ask("Hello!", json!({"max_completion_tokens": 12, "thinking": {"type": "enabled"}}));
+    assert_eq!(choices(&server, own.clone()), choices(&SHARED, own));
+    let response = server.post(RESPONSES, &json!({"input": "Hello!", "ignore_eos": true})).json(200);
+    assert_eq!((&response["usage"]["output_tokens"], &response["output"][0]["type"]), (&json!(9), &json!("message")));
+
+    let thinker = with_defaults(json!({"reasoning": {"effort": "low"}, "temperature": 0, "max_tokens": 4}));
+    let kind = |request: Value| thinker.post(MESSAGES, &request).json(200)["content"][0]["type"].take();
+    assert_eq!([kind(bare.clone()), kind(with(bare, json!({"thinking": {"type": "disabled"}})))], ["thinking", "text"]);
 }

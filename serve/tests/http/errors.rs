@@ -74,7 +74,7 @@ fn what_cannot_be_honoured_is_refused() {
         (RESPONSES, json!({"input": audio}), "input[0].content[0]"),
         (RESPONSES, json!({"input": "a", "previous_response_id": "resp_1"}), "previous_response_id"),
         (RESPONSES, json!({"input": [{"type": "item_reference", "id": "1"}]}), "input[0]"),
-        (COMPLETIONS, json!({"prompt": "a", "echo": true}), "echo"),
+        (COMPLETIONS, json!({"prompt": "a", "suffix": "b", "echo": true}), "echo"),
         (COMPLETIONS, json!({"prompt": "a", "best_of": 2}), "best_of"),
     ] {
         let error = &SHARED.post(path, &ask("Hello!", extra)).json(400)["error"];
@@ -95,7 +95,7 @@ fn requests_that_are_not_understood_get_json_errors() {
     let tools = json!([{"function": {"name": "f", "parameters": {"const": deepest[0]}}}]);
     SHARED.post(CHAT, &ask("Hello!", json!({"tools": tools, "max_tokens": 1}))).json(200);
     assert_eq!(SHARED.get(CHAT).json(405)["error"]["code"], "method_not_allowed");
-    assert_eq!(SHARED.get("/v1/embeddings").json(404)["error"]["code"], "not_found");
+    assert_eq!(SHARED.get("/v1/moderations").json(404)["error"]["code"], "not_found");
 }
 
 #[test]

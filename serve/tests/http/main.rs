@@ -12,8 +12,8 @@ mod errors;
 mod history;
 mod images;
 mod lifecycle;
+mod models;
 mod peers;
-#[expect(dead_code, reason = "these tests only hold the engine")]
 #[path = "../engine/probe.rs"]
 mod probe;
 mod reference;

@@ -1,6 +1,7 @@
 //! A server of our own on a free port.
 
 use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::ops::{Deref, DerefMut};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock};
 use std::thread::{self, JoinHandle};
@@ -11,7 +12,7 @@ use qconv_format::TensorSource;
 use qconv_kernels::{Cpu, Inference};
 use qconv_model::{LoadOptions, Model, vision};
 use qconv_serve::engine::{Draft, EngineConfig, Stats};
-use qconv_serve::{ServerOptions, Service, Shutdown};
+use qconv_serve::{Models, ServerOptions, Service, Shutdown};
 use serde_json::{Value, json};
 
 use crate::client::{PATIENCE, Response, send};
@@ -48,38 +49,24 @@ pub fn service_on(
 /// For the tests that do not depend on what else the server is doing.
 pub static SHARED: LazyLock<Server> = LazyLock::new(|| Server::with(config(), ServerOptions::default()));
 
-pub struct Server {
+/// In front of any models.
+pub struct Listener {
     pub address: SocketAddr,
-    pub service: Arc<Service>,
     pub shutdown: Shutdown,
     thread: Option<JoinHandle<anyhow::Result<()>>>,
 }
 
-impl Server {
-    pub fn start(service: Service, options: ServerOptions) -> Self {
-        Self::on(TcpListener::bind("127.0.0.1:0").unwrap(), service, options)
+impl Listener {
+    pub fn start(models: Models, options: ServerOptions) -> Self {
+        Self::on(TcpListener::bind("127.0.0.1:0").unwrap(), models, options)
     }
 
-    pub fn on(listener: TcpListener, service: Service, options: ServerOptions) -> Self {
+    fn on(listener: TcpListener, models: Models, options: ServerOptions) -> Self {
         let address = listener.local_addr().unwrap();
-        let service = Arc::new(service);
         let shutdown = Shutdown::default();
-        let served = service.clone();
         let options = ServerOptions { shutdown: Some(shutdown.clone()), ..options };
-        let thread = thread::spawn(move || qconv_serve::serve(served, listener, options));
-        Self { address, service, shutdown, thread: Some(thread) }
-    }
-
-    /// Serves the fixture.
-    pub fn with(config: EngineConfig, options: ServerOptions) -> Self {
-        Self::start(service(&Checkpoint::open(fixture()).unwrap(), config), options)
-    }
-
-    /// Serves the fixture with an engine that stays in its first pass until the turnstile is dropped.
-    pub fn held(image_tokens: usize, config: EngineConfig, options: ServerOptions) -> (Self, Turnstile) {
-        let (turnstile, probe) = Turnstile::new();
-        let source = Checkpoint::open(fixture()).unwrap();
-        (Self::start(service_on(probe, &source, image_tokens, config), options), turnstile)
+        let thread = thread::spawn(move || qconv_serve::serve(models, listener, options));
+        Self { address, shutdown, thread: Some(thread) }
     }
 
     pub fn get(&self, path: &str) -> Response {
@@ -93,6 +80,62 @@ impl Server {
 
     pub fn post(&self, path: &str, request: &Value) -> Response {
         Response::read(self.begin(path, request))
+    }
+
+    /// Waits for `serve` to return.
+    pub fn join(&mut self) -> anyhow::Result<()> {
+        self.thread.take().unwrap().join().unwrap()
+    }
+}
+
+/// In front of one model.
+pub struct Server {
+    listener: Listener,
+    pub service: Arc<Service>,
+}
+
+impl Deref for Server {
+    type Target = Listener;
+
+    fn deref(&self) -> &Listener {
+        &self.listener
+    }
+}
+
+impl DerefMut for Server {
+    fn deref_mut(&mut self) -> &mut Listener {
+        &mut self.listener
+    }
+}
+
+pub fn wait_until(condition: impl Fn() -> bool) {
+    let start = Instant::now();
+    while !condition() {
+        assert!(start.elapsed() < PATIENCE);
+        thread::sleep(Duration::from_millis(2));
+    }
+}
+
+impl Server {
+    pub fn start(service: Service, options: ServerOptions) -> Self {
+        Self::on(TcpListener::bind("127.0.0.1:0").unwrap(), service, options)
+    }
+
+    pub fn on(listener: TcpListener, service: Service, options: ServerOptions) -> Self {
+        let service = Arc::new(service);
+        Self { listener: Listener::on(listener, service.clone().into(), options), service }
+    }
+
+    /// Serves the fixture.
+    pub fn with(config: EngineConfig, options: ServerOptions) -> Self {
+        Self::start(service(&Checkpoint::open(fixture()).unwrap(), config), options)
+    }
+
+    /// Serves the fixture with an engine that stays in its first pass until the turnstile is dropped.
+    pub fn held(image_tokens: usize, config: EngineConfig, options: ServerOptions) -> (Self, Turnstile) {
+        let (turnstile, probe) = Turnstile::new();
+        let source = Checkpoint::open(fixture()).unwrap();
+        (Self::start(service_on(probe, &source, image_tokens, config), options), turnstile)
     }
 
     /// The whole response, after checking that the streamed one says the same. Tool calls lose their random ids.
@@ -109,20 +152,11 @@ impl Server {
     }
 
     pub fn wait_for(&self, condition: impl Fn(Stats) -> bool) {
-        let start = Instant::now();
-        while !condition(self.service.engine().stats()) {
-            assert!(start.elapsed() < PATIENCE, "{:?}", self.service.engine().stats());
-            thread::sleep(Duration::from_millis(2));
-        }
-    }
-
-    /// Waits for `serve` to return.
-    pub fn join(&mut self) -> anyhow::Result<()> {
-        self.thread.take().unwrap().join().unwrap()
+        wait_until(|| condition(self.service.engine().stats()));
     }
 }
 
-impl Drop for Server {
+impl Drop for Listener {
     fn drop(&mut self) {
         self.shutdown.request();
         self.shutdown.request();

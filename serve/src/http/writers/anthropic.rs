@@ -6,9 +6,9 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 
 use super::blocks::{BlockKind, Blocks, Change};
-use super::{Header, Writer, typed};
+use super::{Header, Writer, timings, typed};
 use crate::http::error::HttpError;
-use crate::request::{Dialect, Field};
+use crate::request::{Dialect, Field, length_limit};
 use crate::{Delta, Finish, Generation, RequestError, Update};
 
 /// Clients keep a thinking block only if it has a signature. Nothing checks it here.
@@ -22,16 +22,16 @@ pub(super) struct Messages {
 
 impl Messages {
     pub fn new(header: Header, request: &Field) -> Self {
-        let max_tokens =
-            request.either("max_completion_tokens", "max_tokens").value.as_f64().filter(|&count| count >= 0.0);
+        let max_tokens = length_limit(request, Dialect::Anthropic).value.as_f64().filter(|&count| count >= 0.0);
         Self { header, blocks: Blocks::default(), max_tokens: max_tokens.map_or(usize::MAX, |count| count as usize) }
     }
 
+    /// A request that only fills the prompt cache gets no block, not even an empty one.
     fn push(&mut self, delta: Delta) -> Vec<Change> {
         if self.max_tokens > 0 {
             return self.blocks.push(delta);
         }
-        self.blocks.finish = Some(Finish::Length);
+        self.blocks.finish = delta.finish;
         Vec::new()
     }
 
@@ -41,7 +41,7 @@ impl Messages {
             "input_tokens": usage.prompt.saturating_sub(usage.cached),
             "cache_read_input_tokens": usage.cached,
             "cache_creation_input_tokens": 0,
-            "output_tokens": usage.completion.min(self.max_tokens),
+            "output_tokens": usage.completion,
         })
     }
 
@@ -116,7 +116,9 @@ impl Writer for Messages {
         // `input` is an object, so a call that was cut off would look like one that can be run.
         let finished = self.blocks.all.iter().filter(|block| !block.is_unfinished());
         let content = finished.map(|finished| block(&finished.kind, Some(&finished.text))).collect();
-        Json(self.message(content, generation)).into_response()
+        let mut message = self.message(content, generation);
+        message["timings"] = timings(generation);
+        Json(message).into_response()
     }
 
     fn opening(&mut self, generation: &Generation) -> Vec<Event> {
@@ -130,7 +132,8 @@ impl Writer for Messages {
     fn closing(&mut self, generation: &Generation) -> Vec<Event> {
         let (reason, sequence) = self.stop(generation);
         let delta = json!({"stop_reason": reason, "stop_sequence": sequence});
-        let last = json!({"type": "message_delta", "delta": delta, "usage": self.usage(generation)});
+        let usage = self.usage(generation);
+        let last = json!({"type": "message_delta", "delta": delta, "usage": usage, "timings": timings(generation)});
         vec![typed(last), typed(json!({"type": "message_stop"}))]
     }
 

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::custom_calls::ChatCalls;
 use super::logprobs::Logprobs;
-use super::{Header, Writer};
+use super::{Header, Writer, milliseconds, timings};
 use crate::http::error::HttpError;
 use crate::request::{self, Dialect, Field};
 use crate::{Delta, Finish, Generation, RequestError, ToolCall, Update};
@@ -22,6 +22,7 @@ pub(super) struct Completions {
     is_chat: bool,
     usage_at_end: bool,
     usage_in_every_chunk: bool,
+    reports_progress: bool,
     calls: ChatCalls,
     /// For each choice, how many characters its tokens have had so far.
     text_offsets: HashMap<usize, usize>,
@@ -37,6 +38,8 @@ struct Envelope<'a> {
     model: &'a str,
     choices: Vec<Choice<'a>>,
     usage: Option<Value>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    timings: Option<Value>,
 }
 
 #[derive(Serialize)]
@@ -80,7 +83,9 @@ impl Writer for Completions {
     fn update(&mut self, update: Update, generation: &Generation) -> Vec<Event> {
         self.finished.extend(update.delta.finish.map(|_| update.choice));
         let choice = self.choice(update.choice, &update.delta, Self::delta);
-        vec![event(&self.envelope(CHUNK, vec![choice], self.usage_in_every_chunk.then_some(generation)))]
+        let mut chunk = self.envelope(CHUNK, vec![choice], self.usage_in_every_chunk.then_some(generation));
+        chunk.timings = update.delta.finish.map(|_| timings(generation));
+        vec![event(&chunk)]
     }
 
     fn closing(&mut self, generation: &Generation) -> Vec<Event> {
@@ -92,8 +97,24 @@ impl Writer for Completions {
         vec![event(&HttpError::from(error).to_json(Dialect::Chat)), done()]
     }
 
+    /// llama-server's `prompt_progress`.
+    fn progress(&mut self, generation: &Generation) -> Option<Event> {
+        let index = self.first_unfinished().filter(|_| self.reports_progress)?;
+        let content = if self.is_chat { Content::Delta(json!({})) } else { Content::Text(String::new()) };
+        let choice = Choice { index, content, logprobs: None, finish_reason: None };
+        let mut chunk = json!(self.envelope(CHUNK, vec![choice], None));
+        let progress = generation.progress();
+        chunk["prompt_progress"] = json!({
+            "total": generation.usage().prompt,
+            "cache": progress.cached,
+            "processed": progress.cached + progress.prefilled,
+            "time_ms": milliseconds(progress.prefill_time()),
+        });
+        Some(event(&chunk))
+    }
+
     fn keep_alive(&mut self) -> Event {
-        match (0..).find(|index| !self.finished.contains(index)).filter(|_| self.is_chat) {
+        match self.first_unfinished().filter(|_| self.is_chat) {
             Some(index) => self.bare_chunk(index, json!({})),
             // Benchmarks take a text completion's first chunk for its first token.
             None => Event::default().comment(""),
@@ -110,10 +131,15 @@ impl Completions {
             is_chat,
             usage_at_end: option("include_usage")?,
             usage_in_every_chunk: option("continuous_usage_stats")?,
+            reports_progress: request.get("return_progress").flag()? == Some(true),
             calls: ChatCalls::new(&if is_chat { request::chat_tools(request)? } else { Vec::new() }),
             text_offsets: HashMap::new(),
             finished: Vec::new(),
         })
+    }
+
+    fn first_unfinished(&self) -> Option<usize> {
+        (0..).find(|index| !self.finished.contains(index))
     }
 
     fn envelope<'a>(
@@ -124,7 +150,15 @@ impl Completions {
     ) -> Envelope<'a> {
         let Header { id, created, model } = &self.header;
         let object = if self.is_chat { chat_object } else { "text_completion" };
-        Envelope { id, object, created: *created, model, choices, usage: counted.map(usage_json) }
+        Envelope {
+            id,
+            object,
+            created: *created,
+            model,
+            choices,
+            usage: counted.map(usage_json),
+            timings: counted.map(timings),
+        }
     }
 
     fn bare_chunk(&self, index: usize, delta: Value) -> Event {

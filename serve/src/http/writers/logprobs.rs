@@ -40,17 +40,21 @@ impl<'a> Logprobs<'a> {
             let characters = token.chosen.bytes.iter().filter(|&byte| byte & 0xC0 != 0x80).count();
             std::mem::replace(offset, *offset + characters)
         };
+        let top = |token: &TokenLogprobs| match token.chosen.logprob {
+            Some(_) => token.top.iter().map(|token| (name(token), logprob(token))).collect(),
+            None => Value::Null,
+        };
         Self::Completion {
             tokens: Each(tokens, |token| name(&token.chosen).into()),
             token_logprobs: Each(tokens, |token| logprob(&token.chosen)),
-            top_logprobs: Each(tokens, |token| token.top.iter().map(|token| (name(token), logprob(token))).collect()),
+            top_logprobs: Each(tokens, top),
             text_offset: tokens.iter().map(advance).collect(),
         }
     }
 }
 
 fn logprob(token: &TokenLogprob) -> Value {
-    token.logprob.max(LOWEST).into()
+    token.logprob.map(|logprob| logprob.max(LOWEST)).into()
 }
 
 fn entry(token: &TokenLogprob) -> Value {

@@ -8,7 +8,7 @@ use serde_json::{Map, Value, json};
 
 use super::blocks::{Block, BlockKind, Blocks, Change};
 use super::custom_calls::custom_input;
-use super::{Header, Writer, typed};
+use super::{Header, Writer, timings, typed};
 use crate::request::{self, Field, ItemShape, Tool, ToolKind};
 use crate::{Delta, Finish, Generation, RequestError, Update};
 
@@ -59,6 +59,7 @@ impl Responses {
             "incomplete_details": (status == "incomplete").then(|| json!({"reason": "max_output_tokens"})),
             "output": output,
             "usage": counted.map(usage),
+            "timings": counted.map(timings),
             "store": false,
         });
         joined(response, self.settings.clone().into())

@@ -132,7 +132,7 @@ fn every_spelling_switches_thinking_and_explicit_template_options_win() {
             json!({"reasoning_effort": "xhigh"}),
             Some(5),
         ),
-        (Dialect::Chat, json!({"reasoning_effort": "none", "reasoning_budget": -1}), off.clone(), None),
+        (Dialect::Chat, json!({"reasoning_effort": "none", "reasoning_budget": -1}), off.clone(), Some(usize::MAX)),
         (Dialect::Chat, overruled, on.clone(), None),
         (Dialect::Responses, json!({"reasoning": {"effort": "minimal", "max_tokens": 0}}), at("low"), Some(0)),
         (Dialect::Anthropic, json!({"thinking": {"type": "between_tools"}}), off.clone(), None),
@@ -147,6 +147,6 @@ fn every_spelling_switches_thinking_and_explicit_template_options_win() {
     ] {
         request[dialect.prompt_field()] = json!([{"role": "user"}]);
         let reasoning = read(dialect, &request).reasoning;
-        assert_eq!((json!(reasoning.template_options), reasoning.budget), (options, budget), "{request}");
+        assert_eq!((json!(reasoning.template_options()), reasoning.budget), (options, budget), "{request}");
     }
 }

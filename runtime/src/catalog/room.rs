@@ -1,0 +1,96 @@
+//! Whether memory holds one more model.
+//!
+//! A model joins others only if it gets what it would get alone, so its context and its speed do not depend on what
+//! else is loaded. GPU memory is taken when a model loads, so there the test is a plan for what is free. The host gives
+//! pages only as they are touched, so there each model gets a fixed share, and the shares are added up.
+
+use qconv_error::Result;
+use qconv_format::TensorSource;
+use qconv_kernels::PAGE_TOKENS;
+use qconv_model::plan::{self, Gpu, MemoryPlan, ServingNeeds, Sizes, Split};
+use qconv_serve::engine::{EngineConfig, FreeMemory};
+
+use crate::observer::Silent;
+use crate::options::ModelOptions;
+use crate::plan::place;
+
+/// What a model has when it is alone.
+pub(super) struct Room {
+    pub context: Option<usize>,
+    /// Its part of the host's free memory, from 0 to 1.
+    host_share: f64,
+    host_bytes: usize,
+    /// Its plan, if it is on GPUs.
+    on_gpus: Option<MemoryPlan>,
+}
+
+/// A tenth is left for requests and other programs.
+fn usable_host_memory() -> Option<usize> {
+    FreeMemory::now().map(|free| (free.resident - free.resident / 10) as usize)
+}
+
+fn plan_for_gpus(tensors: &dyn TensorSource, options: &ModelOptions) -> Result<Option<(usize, MemoryPlan)>> {
+    let architecture = options.architecture(tensors.architecture());
+    let needs = ServingNeeds { host_memory: usable_host_memory(), ..options.needs(&architecture) };
+    Ok(place(tensors, &architecture, &needs, options, &Silent)?.map(|(gpus, plan)| (gpus.len(), plan)))
+}
+
+impl Room {
+    /// For a model that cannot be planned, and so is loaded only alone.
+    pub const ALL: Self = Self { context: None, host_share: f64::INFINITY, host_bytes: 0, on_gpus: None };
+
+    /// While no model is loaded. On the CPU, it limits `options` to the model's share.
+    pub fn plan(tensors: &dyn TensorSource, options: &mut ModelOptions) -> Result<Self> {
+        let Some(free) = usable_host_memory() else { return Ok(Self::ALL) };
+        let room = |context, host_bytes: usize, on_gpus| Self {
+            context,
+            host_share: host_bytes as f64 / free as f64,
+            host_bytes,
+            on_gpus,
+        };
+        if let Some((gpus, plan)) = plan_for_gpus(tensors, options)? {
+            return Ok(room(
+                Some(plan.context),
+                plan.devices[gpus..].iter().map(|host| host.total()).sum(),
+                Some(plan),
+            ));
+        }
+        Ok(share_host(tensors, options, free).map_or(Self::ALL, |bytes| room(options.context, bytes, None)))
+    }
+
+    pub fn is_left_by(&self, others: &[&Self], tensors: &dyn TensorSource, options: &ModelOptions) -> bool {
+        let shares: f64 = others.iter().map(|other| other.host_share).sum();
+        if shares + self.host_share > 1.0 || usable_host_memory().is_none_or(|free| free < self.host_bytes) {
+            return false;
+        }
+        let Some(alone) = self.on_gpus.as_ref().filter(|_| others.iter().any(|other| other.on_gpus.is_some())) else {
+            return true;
+        };
+        let is_as_good = |now: &MemoryPlan| {
+            now.to_avoid_offload.is_none() && now.context >= alone.context && now.parallel >= alone.parallel
+        };
+        plan_for_gpus(tensors, options).is_ok_and(|now| now.is_some_and(|(_, now)| is_as_good(&now)))
+    }
+}
+
+/// Plans the host as one GPU, with pages for one whole context and the prompt cache. Sets the engine's limits to that,
+/// and gives the bytes that the model can then come to.
+fn share_host(tensors: &dyn TensorSource, options: &mut ModelOptions, free: usize) -> Option<usize> {
+    let architecture = options.architecture(tensors.architecture());
+    let needs = ServingNeeds { parallel: 1, split: Split::Layer, host_memory: Some(0), ..options.needs(&architecture) };
+    let host = Gpu { name: "cpu".into(), memory: free };
+    let plan = plan::plan(&architecture, Sizes::Stored(tensors), &[host], &needs).ok()?;
+    let pools = plan.placement.room?;
+    let footprint = &plan.devices[0];
+    let slot_bytes = footprint.states / pools.slots;
+    let running = (plan.context.div_ceil(PAGE_TOKENS) + 1) * footprint.kv_pages.div_ceil(pools.pages);
+    let cached = (footprint.kv_pages + footprint.states).saturating_sub(running + slot_bytes);
+    let fixed = footprint.total() - footprint.kv_pages - footprint.states;
+
+    // A limit on the KV cache may shorten the context, which then is known only once the model is loaded.
+    options.context = options.context.or(options.kv_memory.is_none().then_some(plan.context));
+    let running = *options.kv_memory.get_or_insert(running as u64);
+    let cached = *options.prompt_cache.get_or_insert(cached as u64);
+    let parallel = options.parallel.unwrap_or(EngineConfig::default().parallel);
+    Some((running.saturating_add(cached) as usize).saturating_add(fixed + parallel * slot_bytes))
+}
