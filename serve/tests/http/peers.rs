@@ -54,8 +54,10 @@ fn every_member_of_the_official_request_types_is_served_or_refused_as_documented
 #[test]
 #[ignore = "needs QCONV_PYTHON and Chromium"]
 fn the_page_works_in_a_browser() {
-    let server = Server::with(config(), ServerOptions { api_key: Some("secret".into()), ..ServerOptions::default() });
-    run("chat_page.py", &server, &["--api-key", "secret"]).unwrap();
+    let key = "secret-ключ";
+    let options = ServerOptions { api_key: Some(key.into()), ..ServerOptions::default() };
+    let server = Server::with(EngineConfig { context: Some(16_384), ..config() }, options);
+    run("chat_page", &server, &["--api-key", key]).unwrap();
     server.wait_for(|stats| stats.running == 0);
 }
 
