@@ -50,9 +50,12 @@ async fn answer(state: ServerState, request: Request) -> Result<Response, HttpEr
     let vectors = service.embed(&request).await?;
 
     let model = service.name();
-    let texts = vectors.len();
     let tokens = request.inputs.iter().map(|(_, input)| input.len()).sum();
-    tracing::info!("{model}: embedded {texts} texts of {tokens} tokens in {:.2} s", began.elapsed().as_secs_f64());
+    tracing::info!(
+        "{model}: embedded {tokens} tokens in {:.2} s, as a batch of {}",
+        began.elapsed().as_secs_f64(),
+        vectors.len()
+    );
     state.metrics.count_tokens(Usage::default(), Usage { prompt: tokens, ..Usage::default() });
     let encode = |vector: Vec<f32>| match request.is_base64 {
         true => Vector::Base64(BASE64_STANDARD.encode(Vec::from_iter(vector.iter().flat_map(|it| it.to_le_bytes())))),

@@ -44,6 +44,7 @@ pub(super) fn router(models: Arc<Models>, options: &ServerOptions, origins: orig
         .route("/detokenize", compute(Dialect::Chat, tokens::detokenize))
         .route("/props", get(listing::properties))
         .route("/metrics", get(metrics))
+        .merge(page::guarded_router())
         .route("/openapi.json", get(([(header::CONTENT_TYPE, "application/json")], OPENAPI)))
         .method_not_allowed_fallback(wrong_method)
         .fallback(unknown_path);
