@@ -121,6 +121,12 @@ impl TensorEntry {
         TensorSpec { name: self.name.clone(), section: self.section, role: self.role, shape: self.shape.clone() }
     }
 
+    /// The KL divergence that rounding it was predicted to cause, where that chose its type. The `reason` says so.
+    pub fn predicted_kld(&self) -> Option<f64> {
+        let (before, _) = self.reason.split_once(" nats")?;
+        before.rsplit(' ').next()?.parse().ok().filter(|kld: &f64| kld.is_finite())
+    }
+
     pub fn elements(&self) -> u64 {
         self.shape.iter().product::<usize>() as u64
     }

@@ -136,7 +136,8 @@ fn explain(error: &toml::de::Error, text: &str) -> Error {
     let index = before.matches('\n').count();
     let key = text.lines().nth(index).and_then(|line| line.split_once('=')).map(|(key, _)| key.trim());
     let key = key.filter(|key| key.chars().all(|c| c.is_ascii_alphanumeric() || "_-.".contains(c)));
-    let place = format!("line {}", index + 1);
+    let column = before.chars().rev().take_while(|&c| c != '\n').count();
+    let place = format!("line {}, column {}", index + 1, column + 1);
     let Some((unknown, _)) = error.message().strip_prefix("unknown field `").and_then(|rest| rest.split_once('`'))
     else {
         return wrong(

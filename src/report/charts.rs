@@ -28,15 +28,14 @@ pub fn of_types(tensors: &[&TensorEntry]) -> String {
         let of_type = || tensors.iter().filter(|tensor| tensor.dtype == dtype);
         let bytes: u64 = of_type().map(|tensor| tensor.bytes()).sum();
         let bits = 8.0 * bytes as f64 / of_type().map(|tensor| tensor.elements()).sum::<u64>() as f64;
-        let label =
-            format!("{dtype}, {bits:.1} bits per weight, {} of the bytes", percent(bytes as f64 / total as f64));
+        let label = format!("{dtype}, {bits:.2} bits, {} of the bytes", percent(bytes as f64 / total as f64));
         (bytes > 0).then_some((type_colour(dtype), label))
     };
     let legend: Vec<_> = DType::ALL.into_iter().filter_map(key).collect();
     let chart = chart("Type of each tensor", tensors, |tensor| type_colour(tensor.dtype), &legend);
     format!(
-        "<h2>Type of each tensor</h2>\n<p>A type is the way in which weights are stored. Each column is a layer, and \
-         each row a kind of tensor.</p>\n{chart}"
+        "<h2>Type of each tensor</h2>\n<p>A type is the way in which weights are stored, with so many bits for each. \
+         Each column is a layer, and each row a kind of tensor.</p>\n{chart}"
     )
 }
 
@@ -56,7 +55,11 @@ pub fn of_errors(tensors: &[&TensorEntry]) -> String {
     let mut legend = vec![(UNMEASURED, "exact or not measured".to_owned())];
     legend.extend((0..steps).map(|step| (ERROR_COLOURS[step], format!("up to {}", error_percent(bound(step))))));
     let rounded: Vec<_> = tensors.iter().copied().filter(|tensor| tensor.role.is_quantizable()).collect();
-    format!("<h2>{HEADING}</h2>\n{}", chart(HEADING, &rounded, colour, &legend))
+    format!(
+        "<h2>{HEADING}</h2>\n<p>The root mean square of what rounding changed, as a share of the original's. It is taken \
+         of a matrix's output where GPTQ rounded it, and otherwise of its weights.</p>\n{}",
+        chart(HEADING, &rounded, colour, &legend)
+    )
 }
 
 fn section_label(section: Section) -> String {

@@ -177,9 +177,9 @@ mod tests {
         let page = page(&manifest);
         let items = Vec::from_iter(page.lines().filter(|line| line.starts_with("<li>")));
         assert_eq!(items.len(), 20);
-        assert!(items[0].contains("<b>20.0%</b>blk.3.attn_v.weight") && items[0].contains("width: 100.0%"));
-        assert!(items[1].contains("<b>2.00%</b>blk.1.ffn_up_exps.weight") && items[1].contains("width: 10.0%"));
-        assert!(items[10].contains("blk.2.ffn_down_exps.weight"), "{}", items[10]);
+        assert!(items[0].contains("<b>20.0%</b>blk.3.attn_v ") && items[0].contains("width: 100.0%"));
+        assert!(items[1].contains("<b>2.00%</b>blk.1.ffn_up_exps ") && items[1].contains("width: 10.0%"));
+        assert!(items[10].contains("blk.2.ffn_down_exps "), "{}", items[10]);
     }
 
     #[test]

@@ -1,11 +1,14 @@
 //! Embedding models, from sentence-transformers' folders to GGUF files and served vectors.
 
+use base64::prelude::{BASE64_STANDARD, Engine};
 use qconv_convert::{Checkpoint, GgufModel};
 use qconv_format::embedding::{Pooling, appended_token, pooling};
 use qconv_format::{Artifact, TensorSource};
 use qconv_test_hub::TestHub;
 use serde_json::json;
 
+use crate::peers::python;
+use crate::server::Server;
 use crate::*;
 
 /// `<|endoftext|>` in the fixture, whose config calls another token its end.
@@ -83,4 +86,57 @@ fn a_model_whose_vectors_would_be_wrong_is_refused_by_name() {
     assert!(refusal().contains("does not say how it pools"));
     fs::write(user.path("tiny/modules.json"), "{}").unwrap();
     user.refused("convert tiny", 1, "`modules.json` is no list of modules");
+}
+
+/// The greatest distance between a response's vectors and the expected ones, which have length 1.
+fn distance(response: &Value, cases: &[Value], field: &str) -> f64 {
+    let numbers = |vector: &Value| -> Vec<f32> {
+        let Some(packed) = vector.as_str() else { return serde_json::from_value(vector.clone()).unwrap() };
+        BASE64_STANDARD.decode(packed).unwrap().as_chunks().0.iter().map(|&bytes| f32::from_le_bytes(bytes)).collect()
+    };
+    let found = response["data"].as_array().unwrap();
+    assert_eq!(found.len(), cases.len());
+    let of_one = |(found, case): (&Value, &Value)| {
+        let [found, expected] = [&found["embedding"], &case[field]].map(numbers);
+        assert_eq!(found.len(), expected.len());
+        found.iter().zip(expected).map(|(one, other)| f64::from(one - other).powi(2)).sum::<f64>().sqrt()
+    };
+    found.iter().zip(cases).map(of_one).map(f64::abs).max_by(f64::total_cmp).unwrap()
+}
+
+#[test]
+#[ignore = "needs QCONV_TORCH_PYTHON, QCONV_PYTHON and QCONV_LLAMA_CPP"]
+fn served_vectors_are_those_of_sentence_transformers() {
+    /// Both sides compute in f32 throughout. Different texts are more than 0.9 apart.
+    const EXACT: f64 = 1e-4;
+    const IN_EIGHT_BITS: f64 = 0.05;
+    let user = User::new();
+    let mut generate = user.program(setting("QCONV_TORCH_PYTHON"), "");
+    generate.args(["peers/sentence_embeddings.py", "fixtures/tiny-dense/tokenizer.json"].map(in_tests));
+    finish(generate.arg("random"), 0);
+    let cases: Vec<Value> = serde_json::from_slice(&fs::read(user.path("random/expected.json")).unwrap()).unwrap();
+    let [texts, tokens] =
+        ["text", "tokens"].map(|field| Value::from_iter(cases.iter().map(|case| case[field].clone())));
+    let token_count: usize = cases.iter().map(|case| case["tokens"].as_array().unwrap().len()).sum();
+    let check = |name: &str, response: Value, field: &str, limit: f64| {
+        let distance = distance(&response, &cases, field);
+        println!("{name}: {distance:.1e}");
+        assert!(distance < limit, "{name}: {distance}");
+        assert_eq!(response["usage"]["prompt_tokens"], token_count, "{name}");
+    };
+
+    user.run("convert random -o stored");
+    user.run("export random/saved-again -o exported.gguf");
+    user.run("quantize random -o small --type q8_0 --calibration-tokens 256 --eval-chunks 1");
+    for (model, limit) in [("random", EXACT), ("stored", EXACT), ("exported.gguf", EXACT), ("small", IN_EIGHT_BITS)] {
+        let server = Server::start(&user, &format!("{model} --kv-cache f32"));
+        check(model, server.post("embeddings", &json!({"input": texts})), "vector", limit);
+        if model == "random" {
+            let request = json!({"input": tokens, "dimensions": 48, "encoding_format": "base64"});
+            check("shortened", server.post("embeddings", &request), "short", limit);
+        }
+    }
+    let mut llama = python(&user, "peers/llama_embeddings.py");
+    llama.arg(setting("QCONV_LLAMA_CPP")).args(["exported.gguf", "random/expected.json"]);
+    check("llama.cpp", serde_json::from_str(&finish(&mut llama, 0)[0]).unwrap(), "vector", EXACT);
 }

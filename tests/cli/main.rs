@@ -37,6 +37,7 @@ mod publish_ladder;
 mod publish_peers;
 mod publish_xet;
 mod recipes;
+mod report;
 #[cfg(target_os = "linux")]
 mod room;
 mod serve_table;

@@ -108,7 +108,9 @@ fn the_schema_accepts_the_examples_and_rejects_mistakes() {
         );
     };
     check(&examples(), 0);
-    for mistake in ["bit = 4", "bits = 4\ntype = 'q4_k'", "effort = 'most'", "type = 'q4'"] {
+    let of_serve = ["[serve]\nprot = 1", "[serve]\nkv_cache = 'q9'", "[serve]\nport = [1]"];
+    for mistake in ["bit = 4", "bits = 4\ntype = 'q4_k'", "effort = 'most'", "type = 'q4'"].into_iter().chain(of_serve)
+    {
         fs::write(user.path("wrong.toml"), mistake).unwrap();
         check(&[user.path("wrong.toml")], 3);
     }

@@ -71,7 +71,7 @@ fn a_mistake_is_named_without_the_secret_beside_it() {
         ("[server]\nport = 1", "did you mean `serve`?"),
         ("[defaults]\ntop_k = 1", "call that table `[serve.defaults]`"),
         ("api_key = 'hush'", "put a line `[serve]` above it"),
-        ("[serve]\napi_key = hush", "line 2, `api_key`"),
+        ("[serve]\napi_key = hush", "line 2, column 11, `api_key`"),
         ("[serve]\napi_key = ['hush']", "takes one value"),
         ("[serve]\napi_key = 'hush'\nno_api_key = true", "conflict"),
         ("[serve]\nall = true\nmodels = ['a']", "conflict"),
