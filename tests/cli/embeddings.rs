@@ -55,6 +55,8 @@ fn the_pooling_and_the_appended_token_survive_pulling_quantizing_and_exporting()
     user.run(&quantize);
     user.run("export small -o small.gguf");
     user.run("convert small.gguf -o back");
+    user.run("publish small --to ./release");
+    assert!(fs::read_to_string(user.path("release/README.md")).unwrap().contains("pipeline_tag: feature-extraction"));
 
     let small = Artifact::open(user.path("small")).unwrap();
     assert_eq!(planned["language_bytes"], small.manifest().language_bytes());

@@ -165,7 +165,7 @@ impl LadderCard<'_> {
     fn llama_cpp(&self) -> Option<String> {
         let exported = Vec::from_iter(self.sizes.iter().filter_map(|size| Some((&size.label, size.gguf.as_ref()?))));
         let (label, gguf) = *exported.get(exported.len() / 2)?;
-        let mut line = "llama-server".to_owned();
+        let mut line = self.common.llama_server().to_owned();
         match self.common.repo.filter(|repo| repo.revision() == crate::RepoId::DEFAULT_REVISION) {
             Some(repo) => {
                 // llama.cpp takes the first file with the tag anywhere in its name, so `5bit` may find `4.5bit`.

@@ -9,6 +9,7 @@ mod text;
 
 use std::collections::BTreeMap;
 
+use qconv_format::embedding::PIPELINE_FILE;
 use qconv_format::{Architecture, LayerKind, Manifest, Quality, Section, size, with_own_hash};
 use qconv_kernels::DType;
 
@@ -54,6 +55,14 @@ impl ModelCard<'_> {
         self.manifest.tensors.iter().any(|tensor| tensor.dtype.is_quantized())
     }
 
+    fn is_for_embeddings(&self) -> bool {
+        self.manifest.files.iter().any(|file| file.name == PIPELINE_FILE)
+    }
+
+    fn llama_server(&self) -> &'static str {
+        if self.is_for_embeddings() { "llama-server --embeddings" } else { "llama-server" }
+    }
+
     fn has_licence_file(&self) -> bool {
         self.manifest.files.iter().any(|file| file.name == "LICENSE")
     }
@@ -72,7 +81,9 @@ impl ModelCard<'_> {
             lines.extend(link.map(|link| format!("license_link: {}", quoted(link))));
         }
         lines.push(format!("library_name: {library}"));
-        lines.extend(["pipeline_tag: text-generation", "tags:", "- qconv"].map(String::from));
+        let task = if self.is_for_embeddings() { "feature-extraction" } else { "text-generation" };
+        lines.push(format!("pipeline_tag: {task}"));
+        lines.extend(["tags:", "- qconv"].map(String::from));
         lines.extend(is_quantized.then(|| "- quantized".into()));
         lines.extend(has_gguf.then(|| "- gguf".into()));
         lines.join("\n") + "\n---\n"
@@ -157,7 +168,7 @@ impl ModelCard<'_> {
         text += &self.signature_note();
         if let Some((model, tower)) = self.exports.split_first() {
             let tower: String = tower.iter().map(|name| format!(" --mmproj {}", command::word(name))).collect();
-            let line = format!("llama-server -m {}{tower}", command::word(model));
+            let line = format!("{} -m {}{tower}", self.llama_server(), command::word(model));
             text += &format!("\nThe same weights are here as GGUF, for llama.cpp:\n\n{}", block(&line));
         }
         text
