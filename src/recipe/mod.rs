@@ -145,7 +145,7 @@ fn explain(error: &toml::de::Error, text: &str) -> Error {
             r#"write lines such as `source = "owner/name"`, `bits = 4.5` and `set = ["attn_v=q8_0"]`"#,
         );
     };
-    let cause = format!("{place}: unknown key `{unknown}`");
+    let cause = format!("{place}: unknown field `{unknown}`");
     if unknown == serve::DEFAULTS {
         return wrong(cause, "call that table `[serve.defaults]`");
     }

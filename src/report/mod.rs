@@ -169,7 +169,8 @@ mod tests {
     #[test]
     fn the_ten_tensors_with_the_most_error_and_the_most_bytes_are_ranked() {
         let mut manifest = manifest();
-        for (name, error) in [("blk.1.ffn_up_exps.weight", 0.02), ("blk.3.attn_v.weight", 0.2)] {
+        let of_mtp_head = ("blk.3.attn_v.weight", 0.5);
+        for (name, error) in [("blk.1.ffn_up_exps.weight", 0.02), ("blk.2.attn_v.weight", 0.2), of_mtp_head] {
             manifest.tensors.iter_mut().find(|tensor| tensor.name == name).unwrap().error = Some(error);
         }
         manifest.tensors.iter_mut().find(|tensor| tensor.name == "blk.2.ffn_down_exps.weight").unwrap().dtype =
@@ -177,7 +178,7 @@ mod tests {
         let page = page(&manifest);
         let items = Vec::from_iter(page.lines().filter(|line| line.starts_with("<li>")));
         assert_eq!(items.len(), 20);
-        assert!(items[0].contains("<b>20.0%</b>blk.3.attn_v ") && items[0].contains("width: 100.0%"));
+        assert!(items[0].contains("<b>20.0%</b>blk.2.attn_v ") && items[0].contains("width: 100.0%"));
         assert!(items[1].contains("<b>2.00%</b>blk.1.ffn_up_exps ") && items[1].contains("width: 10.0%"));
         assert!(items[10].contains("blk.2.ffn_down_exps "), "{}", items[10]);
     }
@@ -207,7 +208,7 @@ mod tests {
             ..Provenance::default()
         };
         let page = page(&manifest);
-        assert_eq!(page.matches("&lt;script&gt;&quot;&amp;").count(), 15);
+        assert_eq!(page.matches("&lt;script&gt;&quot;&amp;").count(), 14);
         assert!(["<script", "src=", "href=", "url(", "://"].iter().all(|markup| !page.contains(markup)));
     }
 }

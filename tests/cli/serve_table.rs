@@ -23,17 +23,17 @@ fn said(user: &User, arguments: &str) -> String {
 fn the_file_sets_up_a_server_and_the_command_line_and_the_environment_overrule_it() {
     let mut user = with_file(
         "[serve]\nmodels = ['~/tiny']\ncontext = 96\nport = 1\nthreads = 1\nskip_check = true\napi_key = 'of-file'\n\
-         kv_cache = 'Q8'\nfull_draft_vocabulary = false",
+         kv_cache = 'Q8'\nfull_draft_vocabulary = false\n[serve.defaults]\nmax_tokens = 3\nlogit_bias = { 64 = 100 }",
     );
     user.variables.push(("HOME", user.path("").display().to_string()));
-    let request = json!({"prompt": "Hello", "max_tokens": 1});
+    let request = json!({"prompt": "Hello"});
     let server = Server::start(&user, "");
     assert_eq!((&server.greeting["model"], &server.greeting["context"]), (&json!("tiny"), &json!(96)));
     assert_eq!(server.send("completions", &request).status(), 401);
 
     let server = Server::start(&user, "--context 64 --no-api-key --");
     assert_eq!(server.greeting["context"], 64);
-    assert_eq!(server.send("completions", &request).status(), 200);
+    assert_eq!(server.post("completions", &request)["choices"][0]["text"], "aaa");
 
     fs::write(user.path("qconv.toml"), "[serve]\nno_api_key = true\nall = true\nskip_check = true").unwrap();
     user.variables.push(("QCONV_API_KEY", "of-environment".into()));
