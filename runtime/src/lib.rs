@@ -13,6 +13,7 @@ mod calibration;
 pub mod catalog;
 pub mod destination;
 mod devices;
+mod disk_cache;
 pub mod doctor;
 pub mod fetch;
 mod load;

@@ -29,6 +29,8 @@ pub struct LoadedModel {
 
 /// Fetches a model if need be, hashes its files, loads it, and compares what its devices compute with its fingerprint.
 pub fn load(location: Location, options: &ModelOptions, observer: &dyn Observer) -> Result<LoadedModel> {
+    // Before a download that can take an hour.
+    options.cache_folder()?;
     let source = OpenedModel::open(location, options.key.as_ref(), &options.companions, observer)?;
     load_opened(source, options, observer)
 }
@@ -39,6 +41,7 @@ pub fn load_opened(source: OpenedModel, options: &ModelOptions, observer: &dyn O
     let tensors = &*source.tensors;
     let stored = tensors.architecture();
     let mut config = options.engine_config(stored)?;
+    config.disk_cache = options.disk_cache(&source, observer)?;
     let (mut model, plan, recorded) =
         load_named(tensors, &source.location.to_string(), Some(&source), options, observer)?;
     if source.gguf().is_some()

@@ -30,6 +30,8 @@ mod main_job;
 mod messages;
 mod overwrites;
 mod peers;
+#[cfg(unix)]
+mod prompt_cache_dir;
 mod pruned;
 mod publish;
 mod publish_gguf;

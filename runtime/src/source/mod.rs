@@ -5,6 +5,7 @@ mod companions;
 mod donor;
 mod fingerprint;
 mod gguf;
+mod identity;
 mod origin;
 mod provenance;
 

@@ -5,6 +5,8 @@ use std::str::FromStr;
 
 use qconv_kernels::KvType;
 
+use super::DiskCacheConfig;
+
 /// The most drafts that one step verifies for one reply.
 pub const MAX_DRAFTS: usize = 8;
 
@@ -57,7 +59,9 @@ pub struct EngineConfig {
     /// Bytes of keys, values and recurrent states kept for later prompts. 0 turns the prompt cache off, and
     /// `None` is a share of `host_memory`.
     pub prompt_cache_memory: Option<usize>,
-    /// The free bytes that those defaults come from on the CPU. `None` is what the machine has when the engine starts.
+    /// Keeps the prompt cache on disk too. It is written from the one in memory, which must be on.
+    pub disk_cache: Option<DiskCacheConfig>,
+    /// The free bytes that the defaults come from on the CPU. `None` is what the machine has when the engine starts.
     pub host_memory: Option<usize>,
     /// Whether the MTP head chooses among all tokens, not only the common ones and those of the context.
     pub full_draft_vocabulary: bool,
@@ -76,6 +80,7 @@ impl Default for EngineConfig {
             prefill_chunk: 256,
             kv_memory: None,
             prompt_cache_memory: None,
+            disk_cache: None,
             host_memory: None,
             full_draft_vocabulary: false,
             ids_without_token: Vec::new(),

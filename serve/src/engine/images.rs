@@ -9,6 +9,7 @@ use qconv_error::Result;
 use qconv_kernels::{Inference, Matrix};
 use qconv_model::vision::{Encoding, Layout, Position, Tower};
 use qconv_model::{Inputs, Segment};
+use sha2::{Digest, Sha256};
 
 use super::image_scaling::{BackgroundScaler, ScalableImage};
 
@@ -24,11 +25,13 @@ pub struct PromptImages {
 }
 
 impl PromptImages {
-    /// What the prompt cache knows a prompt by: its tokens, with pieces of each image's digest for its placeholders.
+    /// What the prompt cache knows a prompt by: its tokens, with pieces of a digest for each image's placeholders.
+    /// That is of its file and of the size that it is scaled to, which another run of the server may choose otherwise.
     pub(super) fn keys(&self, prompt: &[u32]) -> Vec<u32> {
         let mut keys = prompt.to_vec();
         for (&(start, grid), file) in self.layout.0.iter().zip(&self.files) {
-            let digest = file.image.digest();
+            let sides = [grid.rows, grid.columns].map(|side| (side as u64).to_le_bytes());
+            let digest = Sha256::new().chain_update(file.image.digest()).chain_update(sides.as_flattened()).finalize();
             let words = digest.as_chunks().0.iter().map(|word| u32::from_le_bytes(*word) | IMAGE_KEY);
             keys[start..][..grid.tokens()].iter_mut().zip(words.cycle()).for_each(|(key, word)| *key = word);
         }

@@ -6,8 +6,9 @@
 use qconv_kernels::PAGE_TOKENS;
 
 use super::PoolStats;
+use super::disk_cache::DiskProgress;
 use super::pool::{FreeList, Holder, Pages};
-use super::prompt_cache::{Entry, PromptCache, SavePoint, Snapshot};
+use super::prompt_cache::{Entry, PromptCache, SavePoint, Snapshot, common_prefix};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct PoolLimits {
@@ -38,6 +39,7 @@ impl PoolLimits {
 pub(super) struct Lease {
     pub pages: Vec<u32>,
     pub slot: usize,
+    pub disk: DiskProgress,
 }
 
 /// How to start a sequence from the cache.
@@ -99,7 +101,7 @@ impl Memory {
         let slot = snapshot.map(|snapshot| snapshot.slot);
         let last_state = snapshot.map_or_else(Vec::new, |snapshot| snapshot.last_state.clone());
 
-        let mut lease = Lease { pages: shared.to_vec(), slot: self.slots.take() };
+        let mut lease = Lease { pages: shared.to_vec(), slot: self.slots.take(), disk: DiskProgress::default() };
         self.leases += 1;
         self.pages.retain(&lease.pages, Holder::Running);
         self.cache.visit(reusable);
@@ -145,6 +147,16 @@ impl Memory {
         let snapshot = slot.map(|slot| Snapshot { slot, last_state: prefix.last_state.to_vec() });
         self.cache.insert(Entry { tokens: prefix.tokens.to_vec(), pages, snapshot, place, owner: prefix.owner });
         slot
+    }
+
+    pub(super) fn entries(&self) -> impl Iterator<Item = &Entry> {
+        self.cache.entries()
+    }
+
+    /// As many of the whole pages of `tokens` as the cache has, whether or not it has their snapshot.
+    pub(super) fn whole_pages_of(&self, tokens: &[u32]) -> &[u32] {
+        let shared = self.entries().map(|entry| &entry.pages[..common_prefix(&entry.tokens, tokens) / PAGE_TOKENS]);
+        shared.max_by_key(|pages| pages.len()).unwrap_or_default()
     }
 
     /// Drops entries from the cache.

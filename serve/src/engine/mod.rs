@@ -7,7 +7,7 @@
 //!    of the prompts in prefill.
 //! 4. **Verify** (`verify.rs`): sample a token at each position, and accept drafts for as long as they equal it.
 //! 5. **Record** (`runner.rs`): keep the accepted tokens' state, leave the rejected drafts' keys and values to be
-//!    overwritten, and save prefixes for later prompts (`prompt_cache.rs`).
+//!    overwritten, and save prefixes for later prompts (`prompt_cache.rs`, and `disk_cache/` across restarts).
 //!
 //! Steps 2 to 4 are speculative decoding. It never changes a reply, and neither do batching and the prompt cache: every
 //! token is sampled from the main model's logits, which do not depend on the batch, with noise that depends only on
@@ -15,6 +15,7 @@
 
 mod budget;
 mod config;
+mod disk_cache;
 mod draft_count;
 mod free_memory;
 mod image_scaling;
@@ -43,6 +44,8 @@ use std::time::{Duration, Instant};
 
 pub use budget::SHORT_CONTEXT;
 pub use config::{Draft, EngineConfig, MAX_DRAFTS};
+use disk_cache::DiskCache;
+pub use disk_cache::{CacheFolder, DiskCacheConfig};
 pub(crate) use draft_count::WARM_UP_STEPS;
 pub use free_memory::FreeMemory;
 use image_scaling::BackgroundScaler;
@@ -61,7 +64,8 @@ use worker::{Mailbox, Worker};
 
 use crate::RequestError;
 
-/// A model at work on a thread of its own. Dropping it fails the replies that are unfinished.
+/// A model at work on a thread of its own. Dropping it fails the replies that are unfinished, and waits until the
+/// prompt cache is on disk, if it has a folder.
 pub struct Engine {
     mailbox: Arc<Mailbox>,
     thread: Option<JoinHandle<()>>,
@@ -85,7 +89,13 @@ impl Engine {
         let scheduler = Scheduler::new(limits, config.prefill_chunk);
         let full_draft_vocabulary = config.full_draft_vocabulary;
         let runner = Runner { model, cache, uses_mtp, full_draft_vocabulary, background: BackgroundScaler::default() };
-        let worker = Worker::new(mailbox.clone(), scheduler, runner, config.draft);
+        if config.disk_cache.is_some() && limits.cache_entries == 0 {
+            let warning = error!("nothing is kept in --prompt-cache-dir, as the prompt cache in memory is off");
+            tracing::warn!("{}", warning.with_hint("raise --prompt-cache; on GPUs, lower --context or --parallel"));
+        }
+        let disk = config.disk_cache.filter(|_| limits.cache_entries > 0);
+        let disk = disk.map(|disk| DiskCache::start(disk, &runner, config.kv_type, limits.snapshots)).transpose()?;
+        let worker = Worker::new(mailbox.clone(), scheduler, runner, disk, config.draft);
         let thread = thread::Builder::new().name("engine".into()).spawn(|| worker.run());
         Ok(Self {
             mailbox,

@@ -30,6 +30,14 @@ impl Sequence {
     pub(super) fn reusable(&self) -> &[u32] {
         if self.may_reuse_cache() { &self.cache_ids[..self.cache_ids.len() - 1] } else { &[] }
     }
+
+    /// Notes that its memory has got this many tokens from the prompt cache.
+    pub(super) fn resume_at(&mut self, tokens: usize) {
+        self.computed = tokens;
+        if self.output.usage.completion == 0 {
+            self.output.usage.cached = tokens;
+        }
+    }
 }
 
 pub(super) struct Scheduler {
@@ -74,11 +82,8 @@ impl Scheduler {
         let (lease, mut restore) = self.memory.admit(next.reusable(), next.tokens.len())?;
         let mut sequence = self.waiting.remove(index)?;
         sequence.lease = lease;
-        sequence.computed = restore.tokens;
+        sequence.resume_at(restore.tokens);
         sequence.unread_states = mem::take(&mut restore.last_state);
-        if sequence.output.usage.completion == 0 {
-            sequence.output.usage.cached = restore.tokens;
-        }
         self.running.push(sequence);
         Some(restore)
     }
@@ -135,9 +140,14 @@ impl Scheduler {
         outputs
     }
 
+    /// The running sequences that do not wait for the disk.
+    fn ready(&self) -> impl Iterator<Item = usize> {
+        (0..self.running.len()).filter(|&index| !self.running[index].lease.disk.is_loading())
+    }
+
     /// The sequence whose image the tower works on next. Memory is planned for one image at a time.
     pub(super) fn next_to_encode(&self) -> Option<usize> {
-        let waiting = (0..self.running.len()).filter(|&index| self.running[index].waits_for_image());
+        let waiting = self.ready().filter(|&index| self.running[index].waits_for_image());
         waiting.min_by_key(|&index| (self.running[index].pending_images.encoding.is_none(), self.running[index].id))
     }
 
@@ -148,7 +158,7 @@ impl Scheduler {
     /// The next step, by ascending index: every decoding sequence with up to `depth` drafts, and a chunk of prompts.
     pub(super) fn plan(&mut self, depth: usize) -> Vec<Scheduled> {
         let (suspects, mut members): (Vec<_>, Vec<_>) =
-            (0..self.running.len()).partition(|&index| self.running[index].is_suspect());
+            self.ready().partition(|&index| self.running[index].is_suspect());
         // A suspect takes turns with everyone else.
         if !suspects.is_empty() && (members.is_empty() || self.counts.steps.is_multiple_of(2)) {
             members = vec![suspects[0]];

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::{Condvar, Mutex};
 use qconv_error::{Error, Kind, Result, ensure, error};
 
+use super::disk_cache::DiskCache;
 use super::draft_count::{DepthControl, DraftOutcome, WARM_UP_STEPS};
 use super::prompt_cache::SavePoint;
 use super::request::engine_failure;
@@ -19,8 +20,11 @@ use super::{Draft, Stats};
 /// The MTP head is reported as broken if, after this many checked drafts, under one in `BROKEN_RATIO` was right.
 const CHECKS_BEFORE_WARNING: usize = 16;
 const BROKEN_RATIO: usize = 20;
-/// How long an engine with nothing else to do waits for an image's pixels before it looks for new requests.
-const IMAGE_POLL: Duration = Duration::from_millis(5);
+/// How long an engine with nothing else to do waits for an image's pixels or for the disk, before it looks for new
+/// requests.
+const POLL: Duration = Duration::from_millis(5);
+/// Loading from disk, and saving to it, each get a step's time divided by this between two steps.
+const DISK_SHARE: u32 = 4;
 
 /// What the handle and the thread share.
 #[derive(Default)]
@@ -54,28 +58,41 @@ pub(super) struct Worker {
     mailbox: Arc<Mailbox>,
     scheduler: Scheduler,
     runner: Runner,
+    disk: Option<DiskCache>,
     depth: DepthControl,
     /// Right and checked MTP drafts, until the warning has been given.
     head_record: Option<(usize, usize)>,
 }
 
 impl Worker {
-    pub(super) fn new(mailbox: Arc<Mailbox>, scheduler: Scheduler, runner: Runner, draft: Draft) -> Self {
+    pub(super) fn new(
+        mailbox: Arc<Mailbox>,
+        scheduler: Scheduler,
+        runner: Runner,
+        disk: Option<DiskCache>,
+        draft: Draft,
+    ) -> Self {
         mailbox.contents.lock().stats = scheduler.stats();
         let head_record = runner.uses_mtp.then_some((0, 0));
         let warm_up_steps = if runner.model.device().memory().is_some() { WARM_UP_STEPS } else { 0 };
-        Self { mailbox, scheduler, runner, depth: DepthControl::new(draft, warm_up_steps), head_record }
+        Self { mailbox, scheduler, runner, disk, depth: DepthControl::new(draft, warm_up_steps), head_record }
     }
 
     pub(super) fn run(mut self) {
+        let mut disk_time = POLL;
         while self.receive() {
             self.retire();
             while let Some(index) = self.scheduler.make_room() {
                 self.stop(index);
             }
             self.admit();
-            let patience = if self.step() { Duration::ZERO } else { IMAGE_POLL };
+            self.load_from_disk(Instant::now() + disk_time);
+            let started = Instant::now();
+            let has_stepped = self.step();
+            let patience = if has_stepped { Duration::ZERO } else { POLL };
+            disk_time = if has_stepped { started.elapsed() / DISK_SHARE } else { POLL };
             self.retire();
+            self.save_to_disk(Instant::now() + disk_time, patience);
             if let Some(index) = self.scheduler.next_to_encode() {
                 self.guard(&[index], |runner, scheduler| runner.encode_image(&mut scheduler.running[index], patience));
             }
@@ -85,7 +102,8 @@ impl Worker {
     /// Takes new requests, waiting for one if there is nothing to do. False when it is time to end.
     fn receive(&mut self) -> bool {
         let mut contents = self.mailbox.contents.lock();
-        if self.scheduler.is_idle() {
+        let has_unsaved = self.disk.as_ref().is_some_and(DiskCache::has_unsaved);
+        if self.scheduler.is_idle() && !has_unsaved {
             debug_assert!(self.scheduler.is_accounted_for(), "a page or a slot is lost");
             self.mailbox.changed.wait_while(&mut contents, |now| now.arrivals.is_empty() && !now.closed);
         }
@@ -93,11 +111,15 @@ impl Worker {
         contents.stats = self.scheduler.stats();
         let is_late = contents.deadline.is_some_and(|deadline| Instant::now() >= deadline);
         let shut_down = || error!("the engine shut down before the reply was complete").with_kind(Kind::ShuttingDown);
-        if let Some(failure) = contents.failure.clone().map(engine_failure).or(is_late.then(shut_down)) {
-            let Scheduler { running, waiting, .. } = &mut self.scheduler;
-            running.iter_mut().chain(waiting).for_each(|sequence| sequence.fail(failure.clone()));
+        let Scheduler { running, waiting, .. } = &mut self.scheduler;
+        let sequences = running.iter_mut().chain(waiting);
+        if let Some(failure) = contents.failure.clone().map(engine_failure) {
+            sequences.for_each(|sequence| sequence.fail(failure.clone()));
+        } else if is_late {
+            // Their work is sound, and worth keeping for the next start.
+            sequences.for_each(|sequence| _ = sequence.output.ending.get_or_insert_with(|| Err(shut_down())));
         }
-        !self.scheduler.is_idle()
+        !self.scheduler.is_idle() || has_unsaved
     }
 
     fn admit(&mut self) {
@@ -110,7 +132,32 @@ impl Worker {
             if restored.is_none() {
                 return self.stop(index);
             }
+            self.disk.iter().for_each(|disk| disk.begin_load(&mut self.scheduler.running[index]));
         }
+    }
+
+    fn load_from_disk(&mut self, deadline: Instant) {
+        for index in 0..self.scheduler.running.len() {
+            let Some(disk) = self.disk.take_if(|_| self.scheduler.running[index].lease.disk.is_loading()) else {
+                continue;
+            };
+            let loaded = self.guard(&[index], |runner, scheduler| {
+                disk.load(&mut scheduler.running[index], &mut runner.cache, deadline)
+            });
+            self.disk = Some(disk);
+            match loaded {
+                // Requests with the same prefix wait for that.
+                Some(true) => self.save(index, SavePoint::Boundary),
+                Some(false) => {}
+                None => return self.retire(),
+            }
+        }
+    }
+
+    fn save_to_disk(&mut self, deadline: Instant, patience: Duration) {
+        let Some(mut disk) = self.disk.take_if(|disk| disk.has_unsaved()) else { return };
+        self.guard(&[], |runner, scheduler| disk.save(&scheduler.memory, &mut runner.cache, deadline, patience));
+        self.disk = Some(disk);
     }
 
     /// False if there was nothing to compute.
@@ -137,10 +184,13 @@ impl Worker {
     fn save(&mut self, index: usize, place: SavePoint) {
         let sequence = &self.scheduler.running[index];
         if !sequence.tainted && sequence.computed > 0 && self.scheduler.memory.limits.cache_entries > 0 {
-            self.guard(&[index], |runner, scheduler| {
+            let saved = self.guard(&[index], |runner, scheduler| {
                 runner.save(&mut scheduler.running[index], &mut scheduler.memory, place);
                 Ok(())
             });
+            if let Some(disk) = saved.and(self.disk.as_mut()) {
+                disk.note_saved(&mut self.scheduler.running[index], place);
+            }
         }
     }
 

@@ -2,6 +2,7 @@
 
 mod bench;
 mod budget;
+mod disk_cache;
 mod drafting;
 mod faults;
 mod gpus;
