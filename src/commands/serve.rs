@@ -55,6 +55,7 @@ pub(super) fn serve(common: &Common, arguments: Serve) -> Result<()> {
         chat_template: arguments.chat_template.as_deref().map(read_template).transpose()?,
         ..limits.apply(flags.options(&common.hardware)?)
     };
+    model.cache_folder()?;
     own_program::isolate_templates();
     let mut catalog = Catalog::new(image_hosts, common.clone(), allocator::give_back_freed_memory);
     let listings = match <[Choice; 1]>::try_from(choices) {

@@ -83,8 +83,9 @@ fn share_host(tensors: &dyn TensorSource, options: &mut ModelOptions, free: usiz
     let pools = plan.placement.room?;
     let footprint = &plan.devices[0];
     let slot_bytes = footprint.states / pools.slots;
-    let running = (plan.context.div_ceil(PAGE_TOKENS) + 1) * footprint.kv_pages.div_ceil(pools.pages);
-    let cached = (footprint.kv_pages + footprint.states).saturating_sub(running + slot_bytes);
+    let page_bytes = footprint.kv_pages.div_ceil(pools.pages);
+    let running = (plan.context.div_ceil(PAGE_TOKENS) + 1) * page_bytes;
+    let cached = (footprint.kv_pages + footprint.states).saturating_sub(running + slot_bytes).max(page_bytes);
     let fixed = footprint.total() - footprint.kv_pages - footprint.states;
 
     // A limit on the KV cache may shorten the context, which then is known only once the model is loaded.
