@@ -110,6 +110,7 @@ def opencode(turn: Turn) -> None:
 def aider(turn: Turn) -> None:
     limits = {"max_input_tokens": CONTEXT * 3 // 4, "max_output_tokens": CONTEXT // 4, "litellm_provider": "openai"}
     turn.write(".aider.model.metadata.json", json.dumps({"openai/qconv": limits}))
+    turn.write(".aider.model.settings.yml", "- name: openai/qconv\n  use_temperature: false\n")
     source = turn.write("add.py", "def add(a, b):\n    pass\n")
     server = ["--model", "openai/qconv", "--openai-api-base", turn.url, "--openai-api-key", KEY]
     quiet = ["--no-analytics", "--no-check-update", "--no-show-release-notes", "--no-git", "--no-pretty"]
