@@ -3,6 +3,9 @@
 lm_eval_scores.py target/debug/qconv CHECKPOINT --lm-eval PATH
 
 The two must agree on every sample. PATH is the `lm_eval` of an environment with `lm-eval[api,hf]`, and runs offline.
+
+Take a checkpoint such as SmolLM2-135M-Instruct, whose head has a row for each token and no more. qconv gives padding
+rows no probability and transformers does, which over a long text adds up to more than the tolerance.
 """
 
 import argparse
@@ -25,7 +28,7 @@ CHOICES = [
     {"text": "Hello! How can I", "options": ["swim", "help you today?", "help"], "answer": 1},
     {"text": "Water freezes when it is", "options": ["hot", "loud", "cold"], "answer": 2},
     {"text": "Hello in Chinese is", "options": ["你好 👋", "bonjour", "こんにちは"], "answer": 0},
-    # The likeliest token after this one ends the reply, and must still have its entry.
+    # The harness drops the last entry, so a stop token that follows the prompt must have one too.
     {"text": "<|im_start|>assistant\nAhoy there! Welcome", "options": ["aboard.", "home.", "back"], "answer": 0},
 ]
 TEXTS = [
@@ -99,7 +102,8 @@ def main() -> None:
             ours = evaluate(*harness, "local-completions", api, list(TASKS), "--batch_size", "4")
             api = f"model=qconv,base_url={url}/chat/completions"
             our_chats = evaluate(*harness, "local-chat-completions", api, ["answers"], "--apply_chat_template")
-        local = f"pretrained={model},dtype=float32,max_length={WINDOW},enable_thinking=False"
+        # Over a large vocabulary, torch's f32 softmax is too high by about 2e-5 for each token.
+        local = f"pretrained={model},dtype=float32,softmax_dtype=float64,max_length={WINDOW},enable_thinking=False"
         theirs = evaluate(*harness, "hf", local, list(TASKS))
         their_chats = evaluate(*harness, "hf", local, ["answers"], "--apply_chat_template")
 
