@@ -35,16 +35,16 @@ TEXTS = [
     {"text": "The river leaves the hills and crosses a plain. At the sea its fresh water mixes with the tide. " * 6},
     {"text": "def add(a, b):\n    return a + b\n\nprint(add(2, 3))  # 五 🌍\n"},
 ]
-QUESTIONS = [
-    {"text": "What is the capital of France?", "answer": "Paris"},
-    {"text": "What is 17 + 25?", "answer": "42"},
-    {"text": "Tell me a story.", "answer": "Once"},
+OPENINGS = [
+    {"text": "The capital of France is", "answer": "Paris"},
+    {"text": "The days of the week are Monday,", "answer": "Tuesday"},
+    {"text": "Once upon a time there", "answer": "was"},
 ]
 TASKS: dict[str, tuple[list[Any], dict[str, Any]]] = {
     "choices": (CHOICES, {"output_type": "multiple_choice", "doc_to_choice": "options"}),
     "perplexity": (TEXTS, {"output_type": "loglikelihood_rolling", "doc_to_text": "", "doc_to_target": "text"}),
     "answers": (
-        QUESTIONS,
+        OPENINGS,
         {
             "output_type": "generate_until",
             "generation_kwargs": {"until": ["."], "max_gen_toks": 16, "do_sample": False},
@@ -118,7 +118,7 @@ def main() -> None:
         ("chats", our_chats["answers"], their_chats["answers"]),
     ]:
         print(f"{name}: {our_side}")
-        assert our_side == their_side, their_side
+        assert all(our_side) and our_side == their_side, their_side
 
 
 if __name__ == "__main__":
