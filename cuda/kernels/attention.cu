@@ -1,6 +1,7 @@
 // Paged attention: what comes before the products with keys and values, and what comes after.
 #include "activations.cuh"
-#if __CUDA_ARCH__ >= 750 && VALUE_BYTES < 4 && (HEAD_SIZE == 64 || HEAD_SIZE == 128 || HEAD_SIZE == 256)
+#include "kv_rotation.cuh"
+#if __CUDA_ARCH__ >= 750 && VALUE_BITS < 32 && (HEAD_SIZE == 64 || HEAD_SIZE == 128 || HEAD_SIZE == 256)
 #include "flash_attention.cuh"
 #else
 #include "plain_attention.cuh"
@@ -45,14 +46,19 @@ KERNEL(128) prepare(Prepare a) {
 #pragma unroll
     for (u32 run = 0; run < RUNS; run++) {
         u32 dim = 32 * run + lane_index();
-        float value = values[run];
         if (!is_value && dim < 2 * a.pairs) {
             bool is_second = a.adjacent_pairs ? dim % 2 : dim >= a.pairs;
             u32 pair = a.adjacent_pairs ? dim / 2 : dim - is_second * a.pairs;
             float other = normed(a.adjacent_pairs ? dim ^ 1 : pair + !is_second * a.pairs);
             const float* cosines = a.rotary + row * 2 * a.pairs;
-            value = value * cosines[pair] + (is_second ? other : -other) * cosines[a.pairs + pair];
+            values[run] = values[run] * cosines[pair] + (is_second ? other : -other) * cosines[a.pairs + pair];
         }
+    }
+    if constexpr (VALUE_BITS == 4) rotate_head(values, is_value);
+#pragma unroll
+    for (u32 run = 0; run < RUNS; run++) {
+        u32 dim = 32 * run + lane_index();
+        float value = values[run];
         if (!is_query) {
             page.store(place.position % PAGE_TOKENS, dim, value);
         } else if (dim < HEAD_SIZE) {
@@ -94,7 +100,9 @@ template <u32 ROUND> DEVICE void finish(const Finish& a) {
     }
 #pragma unroll
     for (u32 chain = 1; chain < CHAINS; chain++) chains[0].merge(chains[chain]);
-    a.output.store(index, chains[0].sum / chains[0].softmax.total * (a.gated ? sigmoid(gate) : 1.0f));
+    float value = chains[0].sum / chains[0].softmax.total;
+    if constexpr (VALUE_BITS == 4) value = unrotate_value(value, dim);
+    a.output.store(index, value * (a.gated ? sigmoid(gate) : 1.0f));
 }
 
 KERNEL(128, 2) finish_few(Finish a) { finish<9 * CHAINS>(a); }

@@ -54,7 +54,7 @@ DEVICE void store_query(float* query, u32 dim, float value) { ((u16*)query)[plac
 DEVICE u32 place_in_partial(u32 dim) { return place_in_run(dim, 16); }
 
 // Otherwise they are converted on the way, through registers.
-constexpr bool STORES_OPERANDS = __CUDA_ARCH__ >= 800 && VALUE_BYTES == 2;
+constexpr bool STORES_OPERANDS = __CUDA_ARCH__ >= 800 && VALUE_BITS == 16;
 
 struct KeyStage {
     // Keys, then values. 16 bytes of padding spread eight rows over all banks.

@@ -64,7 +64,7 @@ pub fn timings() -> Vec<Timing> {
     all.push(Timing::new("batch sizes q4_k", |timer| timer.batch_sizes()));
     all.push(Timing::new("experts q4_k", |timer| timer.experts()));
     let attention = |kv_type| Timing::new(format!("attention {kv_type:?}"), move |timer| timer.attention(kv_type));
-    all.extend([KvType::Bf16, KvType::Q8].map(attention));
+    all.extend([KvType::Bf16, KvType::Q8, KvType::Q4].map(attention));
     all.push(Timing::new("DeltaNet", |timer| timer.delta_net()));
     all.push(Timing::new("sampling", |timer| timer.sampling()));
     all.push(Timing::new("solver", |timer| timer.solver()));

@@ -36,10 +36,13 @@ pub enum KvType {
     Bf16,
     /// 8 bits, with an `f32` scale for each run of up to 32 values.
     Q8,
+    /// 4 bits after a [rotation](crate::kv_rotation), with a `bf16` step for each run of up to 32 values. The step is an
+    /// eighth of the run's largest magnitude, and code `c` stands for `c - 7.5` steps.
+    Q4,
 }
 
 impl KvType {
-    pub const ALL: [Self; 3] = [Self::F32, Self::Bf16, Self::Q8];
+    pub const ALL: [Self; 4] = [Self::F32, Self::Bf16, Self::Q8, Self::Q4];
 }
 
 /// One sequence's consecutive rows in a ragged batch. A sequence appears at most once in a batch.
@@ -73,6 +76,7 @@ impl AttentionShape {
             KvType::F32 => 4 * self.head_size,
             KvType::Bf16 => 2 * self.head_size,
             KvType::Q8 => self.head_size + 4 * self.head_size.div_ceil(32),
+            KvType::Q4 => self.head_size / 2 + 2 * self.head_size.div_ceil(32),
         };
         2 * self.kv_heads * PAGE_TOKENS * vector
     }

@@ -9,6 +9,7 @@ pub mod grid;
 mod handles;
 mod host;
 mod inference;
+pub mod kv_rotation;
 mod reference;
 pub mod sampling;
 pub mod solver;

@@ -92,8 +92,8 @@ impl WholeSequences {
         Self { rotary: rotary.table(device, positions), lengths, start, pages }
     }
 
-    pub(crate) fn cache_size(&self) -> CacheSize {
-        CacheSize { pages: self.pages.len(), slots: self.lengths.len(), kv_type: KvType::F32 }
+    pub(crate) fn cache_size(&self, kv_type: KvType) -> CacheSize {
+        CacheSize { pages: self.pages.len(), slots: self.lengths.len(), kv_type }
     }
 
     pub(crate) fn batch(&self) -> Batch<'_> {

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use qconv_error::{Context, Result};
 use qconv_format::{Family, FeedForward, Role, Section, TensorSource, TensorSpec};
 use qconv_kernels::{
-    AttentionInputs, DeltaInputs, Inference, KeyInputs, Matrix, Memo, Mixture, Precision, Routing, Weights,
+    AttentionInputs, DeltaInputs, Inference, KeyInputs, KvType, Matrix, Memo, Mixture, Precision, Routing, Weights,
 };
 
 use crate::Share;
@@ -90,6 +90,8 @@ pub struct Layer {
     /// The MTP layer has no row for a sequence's first token.
     first_key: usize,
     active_experts: Option<usize>,
+    /// Of the cache that whole sequences go through.
+    pub kv_type: KvType,
 }
 
 impl Layer {
@@ -121,6 +123,7 @@ impl Layer {
             rotary: Rotary::new(&architecture.rope),
             adjacent_pairs: architecture.family == Family::Llama,
             first_key: usize::from(section == Section::Mtp),
+            kv_type: KvType::F32,
             active_experts: match architecture.feed_forward {
                 FeedForward::Dense { .. } => None,
                 FeedForward::Experts { active, .. } => Some(active),
@@ -238,7 +241,7 @@ impl Layer {
             return Ok(self.hidden(sublayer, input, StepState { sequences: None, forced }));
         }
         let sequences = WholeSequences::new(self.device(), &self.rotary, self.first_key, lengths);
-        let cache = &mut LayerCache::new(&self.tensors.device, self.mixer, sequences.cache_size())?;
+        let cache = &mut LayerCache::new(&self.tensors.device, self.mixer, sequences.cache_size(self.kv_type))?;
         Ok(self.hidden(sublayer, input, StepState { sequences: Some((&sequences.batch(), cache)), forced }))
     }
 

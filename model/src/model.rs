@@ -182,22 +182,19 @@ impl Model {
         self.architecture.layers.contains(&LayerKind::DeltaNet)
     }
 
-    fn mixers(&self) -> impl Iterator<Item = Mixer> {
-        self.layers
-            .iter()
-            .flat_map(ShardedLayer::mixers)
-            .map(|(_, mixer)| mixer)
-            .chain(self.mtp.iter().map(|head| head.mixer))
+    pub(crate) fn mixers(&self) -> impl Iterator<Item = (&Arc<dyn Inference>, Mixer)> {
+        let of_head = self.mtp.iter().map(|head| (&self.devices[0], head.mixer));
+        self.layers.iter().flat_map(ShardedLayer::mixers).chain(of_head)
     }
 
     /// Bytes of one page, over all layers.
     pub fn page_bytes(&self, kv_type: KvType) -> usize {
-        self.mixers().map(|mixer| mixer.page_bytes(kv_type)).sum()
+        self.mixers().map(|(_, mixer)| mixer.page_bytes(kv_type)).sum()
     }
 
     /// Bytes of one slot, over all layers.
     pub fn slot_bytes(&self) -> usize {
-        self.mixers().map(Mixer::slot_bytes).sum()
+        self.mixers().map(|(_, mixer)| mixer.slot_bytes()).sum()
     }
 
     pub fn new_cache(&self, size: CacheSize) -> Result<Cache> {

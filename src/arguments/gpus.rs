@@ -14,7 +14,7 @@ use super::companions::CompanionFlags;
 use super::{between, count, one_of};
 use crate::units::parse_size;
 
-const KV_TYPES: [(&str, KvType); 3] = [("bf16", KvType::Bf16), ("q8", KvType::Q8), ("f32", KvType::F32)];
+const KV_TYPES: [(&str, KvType); 4] = [("bf16", KvType::Bf16), ("q8", KvType::Q8), ("q4", KvType::Q4), ("f32", KvType::F32)];
 const SPLITS: [(&str, Split); 2] = [("layer", Split::Layer), ("tensor", Split::Tensor)];
 
 #[derive(Args, Clone)]
@@ -35,6 +35,13 @@ impl MemoryLayout {
         let Self { kv_cache: kv_type, split, gpu_memory } = self.clone();
         ModelOptions { hardware: hardware.clone(), kv_type, split, gpu_memory, ..ModelOptions::default() }
     }
+}
+
+#[derive(Args)]
+pub struct EvaluatedCaches {
+    /// Measure each model with each of these KV caches, such as q8,q4, against the base with bf16 [default: exact ones]
+    #[arg(long, value_name = "TYPES", value_delimiter = ',', value_parser = one_of(KV_TYPES), ignore_case = true)]
+    pub kv_cache: Vec<KvType>,
 }
 
 #[derive(Args)]

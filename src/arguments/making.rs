@@ -129,6 +129,8 @@ pub struct Eval {
     /// [default: 4096, or 512 for each of --chunks]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(..=1 << 20))]
     pub long_context: Option<u32>,
+    #[command(flatten)]
+    pub caches: super::gpus::EvaluatedCaches,
     /// Also write a page that plots KL divergence against size
     #[arg(long, value_name = "FILE")]
     pub html: Option<PathBuf>,

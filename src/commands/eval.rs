@@ -19,7 +19,8 @@ pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
         names => names.iter().map(|name| settings::model(Some(name))).collect::<Result<_>>()?,
     };
     let (names, locations): (Vec<_>, Vec<_>) = with_ladders_unfolded(&given, &arguments.models)?.into_iter().unzip();
-    let is_one_model = given.len() == 1 && locations[0].to_string() == given[0].to_string();
+    let kv_types = &arguments.caches.kv_cache;
+    let is_one_model = given.len() == 1 && locations[0].to_string() == given[0].to_string() && kv_types.len() <= 1;
     let mut companions = arguments.companions.read();
     // Nothing is merged into an artifact or a GGUF model, so with those the adapter is the base's.
     let are_ggufs = locations.iter().map(|model| fetch::is_gguf(model, common)).collect::<Result<Vec<_>>>()?;
@@ -42,7 +43,12 @@ pub(super) fn eval(common: &Common, arguments: Eval) -> Result<()> {
         let outline = Manifest::outline(&*model.tensors, Provenance::default());
         Measured { quality: Some(quality), ..Measured::of(name, &outline) }
     };
-    let measured = Vec::from_iter(names.into_iter().zip(&models).zip(qualities).map(measure));
+    let runs = names.iter().zip(&models).flat_map(|(name, model)| {
+        let with_cache = |kv_type| format!("{name}, {} cache", format!("{kv_type:?}").to_lowercase());
+        let names = if kv_types.is_empty() { vec![name.clone()] } else { kv_types.iter().map(with_cache).collect() };
+        names.into_iter().map(move |name| (name, model))
+    });
+    let measured = Vec::from_iter(runs.zip(qualities).map(measure));
     if is_one_model {
         print_one(common, &models[0], &measured[0])?;
     } else {
@@ -147,13 +153,16 @@ fn compare(common: &Common, models: &[OpenedModel], base: &OpenedModel, argument
         file: arguments.text.clone().map(|name| evaluation_text(name, arguments.chunks, common)).transpose()?,
         chunks: arguments.chunks,
         long_context: arguments.long_context.map(|tokens| tokens as usize),
+        kv_types: arguments.caches.kv_cache.clone(),
     };
-    let bytes = GpuBytes::to_evaluate(&[&sources[..], &[&*base.tensors]].concat(), &text);
+    let runs = text.kv_types.len().max(1);
+    let bytes = GpuBytes::to_evaluate(&[&sources.repeat(runs)[..], &[&*base.tensors]].concat(), &text);
     let device = common.hardware.for_job(bytes, false, common)?.remove(0);
     require_room_to_evaluate(&*device, &*base.tensors, free_host_memory())?;
     note(format_args!("comparing with {} on {}", base.location, device.name()));
     let qualities = evaluate(&device, &sources, &*base.tensors, &text, &progress::job())?;
-    for (model, quality) in models.iter().zip(&qualities).filter(|(_, quality)| quality.is_damaged()) {
+    let of_runs = models.iter().flat_map(|model| std::iter::repeat_n(model, runs));
+    for (model, quality) in of_runs.zip(&qualities).filter(|(_, quality)| quality.is_damaged()) {
         if arguments.base.is_some() || models.len() > 1 {
             let owner = if models.len() == 1 { "the model".into() } else { model.location.to_string() };
             note(format_args!("what follows holds only if {} is {owner}'s source", base.location));

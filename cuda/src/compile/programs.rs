@@ -1,5 +1,6 @@
 //! The kernel files, and the constants that each is compiled with.
 
+use qconv_kernels::kv_rotation::{self, KvRotation};
 use qconv_kernels::solver::SHIFT_STRIDE;
 use qconv_kernels::{AttentionShape, DType, KvType, MAX_TENTATIVE};
 
@@ -48,6 +49,7 @@ pub(super) const SOURCES: &[(&str, &str)] = sources![
     "gguf_writer.cuh",
     "group_search.cuh",
     "kv_pages.cuh",
+    "kv_rotation.cuh",
     "linear.cuh",
     "narrow_linear.cuh",
     "panel.cuh",
@@ -144,12 +146,18 @@ impl Program {
                 (if dtype.is_quantized() { "block_linear.cu" } else { "float_linear.cu" }, of_type(dtype))
             }
             Self::Attention { head_size, queries, kv_type } => {
-                let bytes = match kv_type {
-                    KvType::F32 => 4,
-                    KvType::Bf16 => 2,
-                    KvType::Q8 => 1,
+                let bits = match kv_type {
+                    KvType::F32 => 32,
+                    KvType::Bf16 => 16,
+                    KvType::Q8 => 8,
+                    KvType::Q4 => 4,
                 };
-                ("attention.cu", define(&[("HEAD_SIZE", &head_size), ("QUERIES", &queries), ("VALUE_BYTES", &bytes)]))
+                let [keys, values] = [KvRotation::of_keys, KvRotation::of_values]
+                    .map(|rotation| rotation(kv_type, head_size).map_or(1, |KvRotation(run)| run));
+                let signs = &kv_rotation::SIGNS;
+                let shape = define(&[("HEAD_SIZE", &head_size), ("QUERIES", &queries), ("VALUE_BITS", &bits)]);
+                let rotation = [("KEYS_ROTATED", &keys as _), ("VALUES_ROTATED", &values as _), ("ROTATION_SIGNS", signs as _)];
+                ("attention.cu", shape + &define(&rotation))
             }
             Self::VisionRows => ("vision_rows.cu", String::new()),
             Self::VisionAttention { head_size } => {

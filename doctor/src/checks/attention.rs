@@ -16,7 +16,7 @@ const fn shape(heads: usize, kv_heads: usize, head_size: usize, gated: bool) -> 
 fn limit(device: &dyn Device, shape: AttentionShape, kv_type: KvType) -> f64 {
     match kv_type {
         KvType::F32 => EXACT,
-        // Rounding to bf16 costs 2.7e-6. Queries and weights pay that, and so do 8-bit keys and values once scaled.
+        // Rounding to bf16 costs 2.7e-6. Queries and weights pay that, and so do quantized keys and values once scaled.
         _ if device.rounds_attention(shape, kv_type) => 1e-5,
         // Two devices' keys differ in the last bit, which now and then flips the rounding of a stored value.
         _ => 1e-8,
@@ -31,8 +31,8 @@ pub(super) fn cases() -> Vec<(AttentionShape, KvType, Range<usize>)> {
     let ragged = shape(3, 1, 80, true);
     let smallest = shape(2, 2, 16, false);
     let mut cases = Vec::from(KvType::ALL.map(|kv_type| (ragged, kv_type, 1..70)));
-    cases.extend([(smallest, KvType::F32, 0..300), (smallest, KvType::Q8, 1..40)]);
-    cases.push((shape(3, 1, 128, false), KvType::Bf16, 1..150));
+    cases.extend([(smallest, KvType::F32, 0..300), (smallest, KvType::Q8, 1..40), (smallest, KvType::Q4, 1..40)]);
+    cases.extend([KvType::Bf16, KvType::Q4].map(|kv_type| (shape(3, 1, 128, false), kv_type, 1..150)));
     for shape in [shape(9, 3, 64, false), shape(4, 1, 256, true), shape(12, 2, 256, true), shape(16, 1, 256, true)] {
         cases.extend(KvType::ALL.map(|kv_type| (shape, kv_type, usize::from(kv_type == KvType::Q8)..40)));
     }

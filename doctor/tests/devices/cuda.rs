@@ -2,7 +2,7 @@ use std::collections::BTreeSet;
 
 use qconv_cuda::{Cuda, Program};
 use qconv_doctor::{COPY, Check, checks};
-use qconv_kernels::{DType, Inference};
+use qconv_kernels::{DType, Inference, KvType};
 use qconv_test_gpus::{compiler, emulated, is_exhaustive};
 
 use crate::speeds;
@@ -31,10 +31,24 @@ fn is_common(dtype: DType) -> bool {
     [DType::F32, DType::Bf16, DType::Q8_0, DType::Q4K].contains(&dtype)
 }
 
+/// A 4-bit cache differs from an 8-bit one only in how a head is stored and loaded. So each head size runs as one
+/// generation, and that of the published models as one for each kind of attention kernel.
+fn is_q4_tried(queries: usize, head_size: usize, capability: u32) -> bool {
+    let turns = [(1, 16, 60), (3, 80, 70), (3, 64, 75), (3, 128, 86), (4, 256, 120), (6, 256, 75), (8, 256, 60)];
+    is_exhaustive() || turns.contains(&(queries, head_size, capability))
+}
+
+fn is_due(check: &Check, capability: u32) -> bool {
+    let numbers = check.name.split([' ', ',']).filter_map(|word| word.parse().ok());
+    match Vec::<usize>::from_iter(numbers)[..] {
+        [heads, kv_heads, size] if check.name.ends_with("Q4") => is_q4_tried((heads / kv_heads).min(8), size, capability),
+        _ => type_of(check).is_none_or(|dtype| is_tried(dtype, capability)),
+    }
+}
+
 fn pass_every_check(gpus: Vec<Cuda>) {
     for check in checks(&gpus[0]).iter().filter(|check| check.name.contains(&wanted())) {
-        let dtype = type_of(check);
-        for gpu in gpus.iter().filter(|gpu| dtype.is_none_or(|dtype| is_tried(dtype, gpu.info().capability))) {
+        for gpu in gpus.iter().filter(|gpu| is_due(check, gpu.info().capability)) {
             let verdict = check.run(gpu);
             println!("{} on {}: {:?}", check.name, gpu.name(), verdict.error);
             assert_eq!(verdict.failure, None, "{} on {}", check.name, gpu.name());
@@ -63,14 +77,14 @@ fn the_checks_run_every_kernel_and_pass_inside_graphs() {
         let gpu = &gpus[0];
         gpu.reserve(192 << 20).unwrap();
         gpu.always_use_graphs();
-        let is_due = |check: &&Check| type_of(check).is_none_or(|dtype| is_tried(dtype, 120));
-        for check in checks(gpu).iter().filter(|check| check.name.contains(&wanted())).filter(is_due) {
+        for check in checks(gpu).iter().filter(|check| check.name.contains(&wanted()) && is_due(check, 120)) {
             assert_eq!(check.run(gpu).failure, None, "{}", check.name);
         }
         let used: BTreeSet<_> =
             gpu.used_kernels().iter().map(|kernel| format!("{}: {}", kernel.program, kernel.name)).collect();
         let is_due = |program: &Program| match *program {
             Program::Linear(dtype) | Program::Rounding(dtype) => is_tried(dtype, 120),
+            Program::Attention { head_size, queries, kv_type: KvType::Q4 } => is_q4_tried(queries, head_size, 120),
             _ => true,
         };
         let unused = Program::usual().into_iter().filter(is_due).flat_map(|program| {
@@ -97,6 +111,9 @@ fn every_kernel_assembles_for_every_generation_without_spills() {
             _ if is_exhaustive() => [CHECKED, relatives].concat(),
             Program::Linear(dtype) | Program::Rounding(dtype) if !is_common(dtype) => {
                 CHECKED.into_iter().filter(|&it| is_tried(dtype, it)).collect()
+            }
+            Program::Attention { head_size, queries, kv_type: KvType::Q4 } => {
+                CHECKED.into_iter().filter(|&it| is_q4_tried(queries, head_size, it)).collect()
             }
             Program::Attention { .. } => vec![CHECKED[index % 5], relatives[index % 5]],
             _ => [&CHECKED[..], &[relatives[index % 5]]].concat(),

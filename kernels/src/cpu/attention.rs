@@ -16,6 +16,7 @@ use super::rowwise::normalize;
 use super::simd::{LANES, Simd, dispatch};
 use super::tile::{self, BF16, F32, Line, Tiled};
 use crate::host::places;
+use crate::kv_rotation::KvRotation;
 use crate::{AttentionInputs, AttentionShape, KeyInputs, KvType, Matrix, PAGE_TOKENS, Span};
 
 pub(super) const KV_BLOCK_PAGES: usize = 16;
@@ -50,9 +51,16 @@ impl Cpu {
     pub(super) fn store_heads(&self, inputs: &KeyInputs, cache: &mut KvPages, spans: &[Span]) {
         let size = cache.shape.head_size;
         assert_eq!(spans.iter().map(|span| span.rows).sum::<usize>(), inputs.key.rows(), "rows of an attention batch");
-        let keys = self.prepare_heads(inputs, cache.shape.kv_heads, size, 1.0);
+        let keys = self.prepare_heads(inputs, cache, cache.shape.kv_heads, 1.0);
+        let rotated = KvRotation::of_values(cache.kv_type, size).map(|rotation| {
+            self.build_rows(keys.rows(), keys.columns(), |row, values| {
+                values.copy_from_slice(inputs.value.host_row(row));
+                values.chunks_exact_mut(size).for_each(|head| rotation.rotate(head));
+            })
+        });
+        let values = rotated.as_ref().unwrap_or(inputs.value);
         for (row, (pages, index)) in places(spans).enumerate() {
-            let heads = keys.host_row(row).chunks_exact(size).zip(inputs.value.host_row(row).chunks_exact(size));
+            let heads = keys.host_row(row).chunks_exact(size).zip(values.host_row(row).chunks_exact(size));
             for (head, (key, value)) in heads.enumerate() {
                 cache.store(pages[index / PAGE_TOKENS], index % PAGE_TOKENS, head, key, value);
             }
@@ -66,7 +74,7 @@ impl Cpu {
         assert_eq!(rows, inputs.key.rows(), "rows of the queries");
         self.store_heads(&inputs.keys(), cache, spans);
         let as_keys = KeyInputs { key: inputs.query, norm: inputs.norms.map(|(query, _)| query), ..inputs.keys() };
-        let queries = self.prepare_heads(&as_keys, shape.heads, size, 1.0 / (size as f32).sqrt());
+        let queries = self.prepare_heads(&as_keys, cache, shape.heads, 1.0 / (size as f32).sqrt());
 
         let mut output = self.zero_rows(rows, shape.heads * size);
         let batch = Batch { inputs, cache, queries: &queries, output: Disjoint::new(output.host_mut()) };
@@ -87,7 +95,9 @@ impl Cpu {
     }
 
     /// Keys, or queries in their place without the gates: normalized, rotated and scaled.
-    fn prepare_heads(&self, inputs: &KeyInputs, heads: usize, size: usize, factor: f32) -> Matrix {
+    fn prepare_heads(&self, inputs: &KeyInputs, cache: &KvPages, heads: usize, factor: f32) -> Matrix {
+        let size = cache.shape.head_size;
+        let rotation = KvRotation::of_keys(cache.kv_type, size);
         let source = inputs.key;
         let norm = inputs.norm.map(Matrix::host);
         self.build_rows(source.rows(), heads * size, |row, prepared| {
@@ -100,6 +110,7 @@ impl Cpu {
                     None => head.copy_from_slice(&source[..size]),
                 }
                 rotate(head, cosines, sines, inputs.adjacent_pairs);
+                rotation.inspect(|rotation| rotation.rotate(head));
                 head.iter_mut().for_each(|value| *value *= factor);
             }
         })
@@ -253,11 +264,13 @@ impl Batch<'_> {
             let head = task.kv_head * group + query % group;
             // SAFETY: a row's head is finished once, by one task or after all tasks.
             let output = unsafe { self.output.slice((row * heads + head) * size, size) };
+            for (output, mixed) in output.as_chunks_mut().0.iter_mut().zip(mixed) {
+                *output = simd.unload(simd.div(simd.load(&mixed.0), simd.splat(*total)));
+            }
+            KvRotation::of_values(self.cache.kv_type, size).inspect(|rotation| rotation.unrotate(output));
             let gates = if gated { &self.inputs.query.host_row(row)[(2 * head + 1) * size..] } else { &[] };
-            for (panel, (output, mixed)) in output.as_chunks_mut().0.iter_mut().zip(mixed).enumerate() {
-                let value = simd.div(simd.load(&mixed.0), simd.splat(*total));
-                *output =
-                    simd.unload(if gated { simd.gated(value, simd.load_some(&gates[panel * LANES..])) } else { value });
+            for (output, gates) in output.as_chunks_mut().0.iter_mut().zip(gates.as_chunks().0) {
+                *output = simd.unload(simd.gated(simd.load(output), simd.load(gates)));
             }
         }
     }

@@ -2,6 +2,7 @@
 //!
 //! A page's keys for one head are a panel whose lanes are its sixteen tokens. Its values are one panel per sixteen
 //! dimensions, whose columns are the tokens. In `q8` both are bytes in that order, followed by scales by run and token.
+//! In `q4` a byte holds one lane of two columns, the even one in its low half.
 
 use half::bf16;
 use memmap2::MmapMut;
@@ -12,7 +13,7 @@ use super::simd::{LANES, Simd};
 use super::tile::{self, BF16, Line, STEP_BYTES};
 use crate::{AttentionShape, KvType, PAGE_TOKENS};
 
-/// Values that share a `q8` scale.
+/// Values that share a scale.
 const RUN: usize = 32;
 /// Anything larger could round to infinity in bf16.
 const LARGEST_VALUE: f32 = 1e38;
@@ -95,12 +96,25 @@ impl KvPages {
             KvType::Q8 => {
                 let (codes, scales) = part.split_at_mut(vector.len() * PAGE_TOKENS);
                 for (run, values) in vector.chunks(RUN).enumerate() {
-                    let scale =
-                        f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits()))) / 127.0;
+                    let scale = largest_magnitude(values) / 127.0;
                     scales.as_chunks_mut().0[run * PAGE_TOKENS + token] = scale.to_le_bytes();
                     for (dim, value) in (run * RUN..).zip(values) {
                         let (column, lane) = column_and_lane(dim);
                         codes[column * LANES + lane] = (value / scale).round() as i8 as u8;
+                    }
+                }
+            }
+            KvType::Q4 => {
+                let (codes, steps) = part.split_at_mut(vector.len() / 2 * PAGE_TOKENS);
+                for (run, values) in vector.chunks(RUN).enumerate() {
+                    let step = bf16::from_f32(largest_magnitude(values) / 8.0);
+                    steps.as_chunks_mut().0[run * PAGE_TOKENS + token] = step.to_le_bytes();
+                    let step = step.to_f32();
+                    for (dim, value) in (run * RUN..).zip(values) {
+                        let (column, lane) = column_and_lane(dim);
+                        let code = (((value / step).floor() + 8.0) as u8).min(15);
+                        let (byte, shift) = (&mut codes[column / 2 * LANES + lane], column % 2 * 4);
+                        *byte = *byte & (0xf0 >> shift) | code << shift;
                     }
                 }
             }
@@ -132,13 +146,41 @@ impl KvPages {
                 KvType::Bf16 => tile::widen::<S, BF16>(simd, &part[first / 2 * STEP_BYTES..], lines),
                 KvType::Q8 => {
                     let (codes, scales) = part.split_at(self.shape.head_size * PAGE_TOKENS);
-                    let scales: &[f32; PAGE_TOKENS] = &bytemuck::cast_slice(scales)[first / RUN];
-                    for ((line, codes), scale) in lines.iter_mut().zip(&codes.as_chunks().0[first..]).zip(scales) {
-                        let scale = if side == Side::Keys { simd.load(scales) } else { simd.splat(*scale) };
-                        line.0 = simd.unload(simd.mul(simd.to_float(simd.widen_bytes(codes)), scale));
+                    let scales = &bytemuck::cast_slice(scales)[first / RUN];
+                    scale_codes(simd, &codes.as_chunks().0[first..], scales, side, lines);
+                }
+                KvType::Q4 => {
+                    let (codes, steps) = part.split_at(self.shape.head_size / 2 * PAGE_TOKENS);
+                    let steps: &[u16; PAGE_TOKENS] = &bytemuck::cast_slice(steps)[first / RUN];
+                    // In half steps, the levels are integers.
+                    let mut levels = [[[0; LANES]; 2]; PAGE_TOKENS / 2];
+                    for ([even, odd], codes) in levels.iter_mut().zip(&codes.as_chunks::<LANES>().0[first / 2..]) {
+                        for lane in 0..LANES {
+                            even[lane] = (2 * (codes[lane] & 15)).wrapping_sub(15);
+                            odd[lane] = (2 * (codes[lane] >> 4)).wrapping_sub(15);
+                        }
                     }
+                    let mut scales = [0.0; PAGE_TOKENS];
+                    for (scale, &step) in scales.iter_mut().zip(steps) {
+                        *scale = 0.5 * f32::from_bits(u32::from(step) << 16);
+                    }
+                    scale_codes(simd, levels.as_flattened(), &scales, side, lines);
                 }
             }
         }
+    }
+}
+
+/// As integers, magnitudes order with NaN on top, so a NaN is not lost.
+fn largest_magnitude(values: &[f32]) -> f32 {
+    f32::from_bits(values.iter().fold(0, |most, value| most.max(value.abs().to_bits())))
+}
+
+/// Signed bytes times their tokens' scales.
+#[inline(always)]
+fn scale_codes<S: Simd>(simd: S, codes: &[[u8; LANES]], scales: &[f32; PAGE_TOKENS], side: Side, lines: &mut [Line]) {
+    for ((line, codes), scale) in lines.iter_mut().zip(codes).zip(scales) {
+        let scale = if side == Side::Keys { simd.load(scales) } else { simd.splat(*scale) };
+        line.0 = simd.unload(simd.mul(simd.to_float(simd.widen_bytes(codes)), scale));
     }
 }

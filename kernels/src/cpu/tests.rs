@@ -69,7 +69,7 @@ fn linear_layers_agree_even_where_integer_sums_are_largest() {
 fn attention_agrees() {
     let shape = AttentionShape { heads: 2, kv_heads: 1, head_size: 64, gated: true };
     let pages = Vec::from_iter(0..17);
-    for kv_type in [KvType::F32, KvType::Bf16, KvType::Q8] {
+    for kv_type in KvType::ALL {
         assert_same_bits(&format!("attention in {kv_type:?}"), |cpu, random| {
             let mut cache = cpu.kv_cache(shape, kv_type, pages.len()).unwrap();
             let attend = |(start, rows)| {

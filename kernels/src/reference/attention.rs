@@ -4,6 +4,7 @@ use half::bf16;
 
 use super::{dot, rms_norm};
 use crate::host::{places, sigmoid, softmax};
+use crate::kv_rotation::{KvRotation, SIGNS};
 use crate::{AttentionInputs, AttentionShape, KeyInputs, KvType, Matrix, PAGE_TOKENS, Span};
 
 /// One token's key and value for each KV head.
@@ -20,9 +21,11 @@ impl Pages {
         let size = self.shape.head_size;
         for (row, (pages, index)) in places(spans).enumerate() {
             let pairs = inputs.key.host_row(row).chunks(size).zip(inputs.value.host_row(row).chunks(size));
-            let entry = pairs
-                .map(|(key, value)| (self.stored(&position(inputs, row, key, inputs.norm)), self.stored(value)))
-                .collect();
+            let stored = |(key, value)| {
+                let key = self.stored(&position(inputs, row, key, inputs.norm), KvRotation::of_keys(self.kv_type, size));
+                (key, self.stored(value, KvRotation::of_values(self.kv_type, size)))
+            };
+            let entry = pairs.map(stored).collect();
             self.pages[pages[index / PAGE_TOKENS] as usize][index % PAGE_TOKENS] = entry;
         }
     }
@@ -50,8 +53,26 @@ impl Pages {
         Matrix::on_host(inputs.query.rows(), heads * size, output)
     }
 
-    /// What the cache's type keeps of a vector.
-    fn stored(&self, vector: &[f32]) -> Vec<f32> {
+    /// What the cache's type keeps of a vector. A rotation is undone at once, so queries and sums need none.
+    fn stored(&self, vector: &[f32], rotation: Option<KvRotation>) -> Vec<f32> {
+        let Some(KvRotation(run)) = rotation else { return self.rounded(vector) };
+        let entry = |row: usize, column: usize| {
+            let is_negative = ((row & column & (run - 1)).count_ones() + (SIGNS >> (column % 32) & 1)) % 2 == 1;
+            f32::from(row / run == column / run) * if is_negative { -1.0 } else { 1.0 } / (run as f32).sqrt()
+        };
+        let times = |entry: &dyn Fn(usize, usize) -> f32, vector: &[f32]| {
+            let dims = 0..vector.len();
+            Vec::from_iter(dims.clone().map(|row| dot(&Vec::from_iter(dims.clone().map(|at| entry(row, at))), vector)))
+        };
+        times(&|row, column| entry(column, row), &self.rounded(&times(&entry, vector)))
+    }
+
+    fn rounded(&self, vector: &[f32]) -> Vec<f32> {
+        let to_four_bits = |run: &[f32]| -> Vec<f32> {
+            let largest = run.iter().fold(f32::MIN_POSITIVE, |most, value| most.max(value.abs()));
+            let step = bf16::from_f32(largest / 8.0).to_f32();
+            run.iter().map(|value| ((value / step).floor() + 0.5).clamp(-7.5, 7.5) * step).collect()
+        };
         let to_eight_bits = |run: &[f32]| -> Vec<f32> {
             let scale = run.iter().fold(f32::MIN_POSITIVE, |most, value| most.max(value.abs())) / 127.0;
             run.iter().map(|value| (value / scale).round() * scale).collect()
@@ -60,6 +81,7 @@ impl Pages {
             KvType::F32 => vector.to_vec(),
             KvType::Bf16 => vector.iter().map(|&value| bf16::from_f32(value).to_f32()).collect(),
             KvType::Q8 => vector.chunks(32).flat_map(to_eight_bits).collect(),
+            KvType::Q4 => vector.chunks(32).flat_map(to_four_bits).collect(),
         }
     }
 }

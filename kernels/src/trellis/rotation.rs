@@ -27,7 +27,7 @@ fn factors(block_len: usize) -> &'static [f32; BLOCK_LEN] {
 }
 
 #[inline(always)]
-fn butterfly(low: &mut [f32], high: &mut [f32]) {
+pub(crate) fn butterfly(low: &mut [f32], high: &mut [f32]) {
     for (low, high) in low.iter_mut().zip(high) {
         (*low, *high) = (*low + *high, *low - *high);
     }

@@ -13,7 +13,7 @@ use qconv_format::{Fingerprint, LayerSummary, Section, TensorSource, TopLogits};
 use qconv_kernels::{Cpu, Inference, KvType, Precision};
 
 use super::replay::{Replay, Replayed, pick};
-use super::{BUCKETS, describe, last_rows};
+use super::{BUCKETS, coarse_cache, describe, last_rows};
 use crate::sharded_layer::ShardedLayer;
 use crate::{Model, streaming};
 
@@ -31,7 +31,13 @@ pub(super) const MOST_NUDGES: u64 = 8;
 ///
 /// With a `source`, the CPU also computes the GPUs' doubtful layers from it. That finds smaller faults, and tells which
 /// of a layer's devices is wrong.
+///
+/// A 4-bit cache is checked apart, and the model then with an 8-bit one, so that no bound has to be wider for it.
 pub fn check(model: &Model, kv_type: KvType, recorded: &Fingerprint, source: Option<&dyn TensorSource>) -> Result<()> {
+    if kv_type == KvType::Q4 {
+        coarse_cache::check(model, kv_type)?;
+        return check(model, KvType::Q8, recorded, source);
+    }
     let replay = Replay::new(model, kv_type, recorded)?;
     Check { trace: replay.run(None)?, replay, source, nudges: Vec::new() }.run()
 }
@@ -165,7 +171,7 @@ fn logit_distance(found: &[TopLogits], expected: &[TopLogits]) -> f32 {
 }
 
 /// The root mean square of the error over that of `scale`. Infinite if either is not a number.
-fn distance(found: &[f32], expected: &[f32], scale: &[f32]) -> f32 {
+pub(super) fn distance(found: &[f32], expected: &[f32], scale: &[f32]) -> f32 {
     let error: f32 = found.iter().zip(expected).map(|(found, expected)| (found - expected).powi(2)).sum();
     let size = scale.iter().map(|value| value * value).sum::<f32>().max(f32::MIN_POSITIVE) / scale.len() as f32;
     let distance = (error / found.len() as f32 / size).sqrt();

@@ -1,6 +1,7 @@
 //! Recording what a model answers to a fixed input, and checking a loaded model against the record.
 
 mod check;
+mod coarse_cache;
 mod replay;
 mod tower;
 

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use qconv_error::{Error, Result, ensure, invalid};
 use qconv_format::{Quality, Section, TensorSource};
-use qconv_kernels::Device;
+use qconv_kernels::{Device, KvType};
 use qconv_model::streaming::language_sections;
 
 use crate::forward::{ActivationStore, Batches, MAX_BYTES_IN_MEMORY, Snapshots};
@@ -35,6 +35,9 @@ pub struct EvaluationText {
     /// The most tokens of the one long sequence, whose second half is scored. It is left out unless it would be longer
     /// than a chunk.
     pub long_context: Option<usize>,
+    /// Each model is measured with each of these caches, and the base with the server's default. With none, all keep
+    /// their keys and values exactly.
+    pub kv_types: Vec<KvType>,
 }
 
 impl Recipe {
@@ -98,7 +101,7 @@ pub fn check_comparable(model: &dyn TensorSource, base: &dyn TensorSource) -> Re
 }
 
 /// Measures how far each model's predictions are from `base`'s, such as those of the checkpoint it was made from. The
-/// text goes through the first model's chat template.
+/// text goes through the first model's chat template. A model gets a result for each of the text's KV types in turn.
 pub fn evaluate(
     device: &Arc<dyn Device>,
     models: &[&dyn TensorSource],
@@ -109,13 +112,17 @@ pub fn evaluate(
     models.iter().try_for_each(|&model| check_comparable(model, base))?;
     let passages = text.tokenize(models.first().copied().unwrap_or(base))?;
     passages.text.warnings.iter().for_each(|warning| progress(Event::Warning(warning.clone())));
-    Evaluation { device, models, base, work: None, progress }.measure(&passages)
+    let runs = text.kv_types.len().max(1);
+    let models = &Vec::from_iter(models.iter().flat_map(|&model| std::iter::repeat_n(model, runs)));
+    Evaluation { device, models, base, kv_types: &text.kv_types, work: None, progress }.measure(&passages)
 }
 
 pub(crate) struct Evaluation<'a> {
     pub device: &'a Arc<dyn Device>,
     pub models: &'a [&'a dyn TensorSource],
     pub base: &'a dyn TensorSource,
+    /// The models take them in turn.
+    pub kv_types: &'a [KvType],
     /// Where it saves its place, and a name for these models there.
     pub work: Option<(&'a Work, &'a str)>,
     pub progress: &'a Progress,
@@ -125,6 +132,15 @@ impl Evaluation<'_> {
     /// The base, and then the models.
     fn sources(&self) -> impl Iterator<Item = &dyn TensorSource> {
         [self.base].into_iter().chain(self.models.iter().copied())
+    }
+
+    /// Of one of the [`sources`](Self::sources).
+    fn kv_type(&self, source: usize) -> KvType {
+        match (self.kv_types, source) {
+            ([], _) => KvType::F32,
+            (_, 0) => KvType::default(),
+            (types, _) => types[(source - 1) % types.len()],
+        }
     }
 
     /// So many sequences at a time that all streams stay in memory.
@@ -199,9 +215,12 @@ impl Evaluation<'_> {
         }
         report(start);
         for step in start..steps {
-            for (source, [main, stream]) in self.sources().zip(stores.as_chunks_mut().0) {
+            for (index, (source, [main, stream])) in self.sources().zip(stores.as_chunks_mut().0).enumerate() {
                 let Some(&section) = language_sections(source.architecture()).get(step) else { continue };
-                batches.advance(&batches.load(source, section)?, stream)?;
+                let mut loaded = batches.load(source, section)?;
+                loaded.layer.iter_mut().for_each(|layer| layer.kv_type = self.kv_type(index));
+                batches.advance(&loaded, stream)?;
+                drop(loaded);
                 match section {
                     Section::Output => *main = batches.select(section, stream, scored)?,
                     Section::Mtp => *stream = batches.select(section, stream, scored)?,

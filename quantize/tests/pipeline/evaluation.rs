@@ -32,7 +32,7 @@ fn harm_that_builds_up_in_a_recurrent_state_shows_at_the_long_context() {
         })
     });
     let Job { device, progress, .. } = Trial::new(base.clone(), Target::Default, Effort::Fast).job;
-    let text = EvaluationText { file: None, chunks: Some(2), long_context: Some(1500) };
+    let text = EvaluationText { chunks: Some(2), long_context: Some(1500), ..EvaluationText::default() };
     let quality = evaluate(&device, &[&*model], &*base, &text, &progress).unwrap().remove(0);
     let long = quality.long_context.unwrap();
     assert_eq!((quality.tokens, long.context, long.tokens), (510, 1500, 749));

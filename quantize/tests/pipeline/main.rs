@@ -95,7 +95,7 @@ impl Trial {
     /// A model against this job's source, on so many chunks and no long sequence.
     fn measure(&self, model: &dyn TensorSource, chunks: Option<usize>) -> Quality {
         let Job { device, source, progress, .. } = &self.job;
-        let text = EvaluationText { file: None, chunks, long_context: Some(0) };
+        let text = EvaluationText { chunks, long_context: Some(0), ..EvaluationText::default() };
         evaluate(device, &[model], &**source, &text, progress).unwrap().remove(0)
     }
 
