@@ -277,6 +277,17 @@ pub trait Inference: Send + Sync {
     /// state before its own rows. The others, and all of them without this call, never reach the state.
     fn accept(&self, cache: &mut RecurrentCache, slot: usize, rows: usize);
 
+    /// [`load`](Self::load) into the host's memory, for a table that is only looked up. Its rows keep their bits.
+    fn load_on_host(
+        &self,
+        shape: WeightShape,
+        dtype: DType,
+        precision: Precision,
+        bytes: &[u8],
+    ) -> Result<Weights, Error> {
+        self.load(shape, dtype, precision, bytes)
+    }
+
     /// Equal for devices that give the same bits and lay out their caches alike.
     fn numerics(&self) -> String {
         self.name()

@@ -37,7 +37,7 @@ pub struct Model {
     piece_rows: Option<usize>,
     room: Option<Capacity>,
     rotary: Rotary,
-    embedding: Tensors,
+    embedding: Weights,
     pub(crate) layers: Vec<ShardedLayer>,
     output: Tensors,
     mtp: Option<Layer>,
@@ -86,15 +86,14 @@ impl Model {
         ensure!(!devices.is_empty(), "a model needs a device");
         placement.validate(&architecture, devices.len())?;
         let main = || devices[0].clone();
-        let tensors = |section| Tensors::load(main(), source, section, precision, |spec| Some(Selection::whole(spec)));
         let layer = |(index, shares): (usize, &Vec<_>)| {
             ShardedLayer::load(&devices, source, Section::Layer(index), shares, precision)
         };
         let model = Self {
             rotary: Rotary::new(&architecture.rope),
-            embedding: tensors(Section::Embedding)?,
+            embedding: load_embedding(&*main(), source, precision, placement.embedding_on_host)?,
             // A tensor is in memory twice while it loads, so the largest go first.
-            output: tensors(Section::Output)?,
+            output: Tensors::load(main(), source, Section::Output, precision, |spec| Some(Selection::whole(spec)))?,
             layers: placement.layers.iter().enumerate().map(layer).collect::<Result<_>>()?,
             mtp: architecture.mtp.map(|_| Layer::load(main(), source, Section::Mtp, precision)).transpose()?,
             tower: None,
@@ -327,7 +326,7 @@ impl Model {
 
     /// The table, for [`Sampling::embed_chosen`](qconv_kernels::sampling::Sampling::embed_chosen).
     pub fn embedding(&self) -> &Weights {
-        self.embedding.weights(Role::Embedding)
+        &self.embedding
     }
 
     /// The rotary angles on each of some devices.
@@ -345,4 +344,18 @@ impl Model {
             false => self.output.weights(Role::OutputHead),
         }
     }
+}
+
+fn load_embedding(
+    device: &dyn Inference,
+    source: &dyn TensorSource,
+    precision: Precision,
+    on_host: bool,
+) -> Result<Weights> {
+    let spec = source.architecture().tensor(Section::Embedding, Role::Embedding).context("no embedding")?;
+    let load = if on_host { Inference::load_on_host } else { Inference::load };
+    let loaded = source
+        .read(&spec)
+        .and_then(|bytes| Ok(load(device, spec.weight_shape(), source.dtype(&spec), precision, &bytes)?));
+    loaded.with_context(|| format!("cannot load `{}`", spec.name))
 }

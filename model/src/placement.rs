@@ -14,6 +14,8 @@ pub struct Placement {
     pub layers: Vec<Vec<Share>>,
     /// A larger batch goes through the layers in pieces, so that a GPU can work on one while the next has another.
     pub piece_rows: Option<usize>,
+    /// Whether the main device looks tokens up in the host's memory. A table that is also the output head never is.
+    pub embedding_on_host: bool,
     /// What the devices have been planned to hold, if anything.
     pub room: Option<Capacity>,
 }
@@ -65,13 +67,18 @@ impl Placement {
     /// Whole layers, each on the device that `device_of` gives for its index.
     pub fn by_layer(architecture: &Architecture, device_of: impl Fn(usize) -> usize) -> Self {
         let whole = |index| vec![Share::whole(device_of(index), architecture, Section::Layer(index))];
-        Self { layers: (0..architecture.layers.len()).map(whole).collect(), piece_rows: None, room: None }
+        Self::of((0..architecture.layers.len()).map(whole).collect())
+    }
+
+    pub fn of(layers: Vec<Vec<Share>>) -> Self {
+        Self { layers, piece_rows: None, embedding_on_host: false, room: None }
     }
 
     /// Checks that every part of every layer is computed exactly once.
     pub(crate) fn validate(&self, architecture: &Architecture, devices: usize) -> Result<()> {
         ensure!(self.layers.len() == architecture.layers.len(), "the placement is for another number of layers");
         ensure!(self.piece_rows != Some(0), "a piece of a batch cannot have 0 rows");
+        ensure!(!(self.embedding_on_host && architecture.tied_embeddings), "a tied embedding cannot stay on the host");
         for (index, (shares, &kind)) in self.layers.iter().zip(&architecture.layers).enumerate() {
             let whole = Share::whole(0, architecture, Section::Layer(index));
             let is_covered = |part: fn(&Share) -> &Range<usize>| {

@@ -114,7 +114,8 @@ impl<'a> Quantization<'a> {
             let models = &Vec::from_iter(missing.iter().map(|&place| &models[place] as &dyn TensorSource));
             let name = Work::name(&Vec::from_iter(missing.iter().map(|&place| indices[place])))?;
             let Job { device, progress, .. } = first;
-            Evaluation { device, models, base: source, kv_types: &[], work: Some((&work, &name)), progress }.measure(&passages)
+            Evaluation { device, models, base: source, kv_types: &[], work: Some((&work, &name)), progress }
+                .measure(&passages)
         })?;
         let mut unreached = BTreeSet::new();
         for (place, (&(index, force), quality)) in open.iter().zip(qualities).enumerate() {

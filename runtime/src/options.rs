@@ -25,6 +25,8 @@ pub struct ModelOptions {
     pub split: Split,
     /// The most bytes to use of each GPU. Empty for what is free.
     pub gpu_memory: Vec<u64>,
+    /// The bytes of each GPU that are left to its driver.
+    pub gpu_margin: Option<u64>,
     /// The factor by which YaRN extends the model's context.
     pub yarn: Option<f64>,
     /// The most tokens of one image. 0 leaves out the vision tower.
@@ -81,13 +83,14 @@ impl ModelOptions {
         let defaults = ServingNeeds::default();
         ServingNeeds {
             context: self.context,
-            parallel: self.parallel.unwrap_or(defaults.parallel),
+            parallel: self.parallel,
             kv_type: self.kv_type,
             mtp: architecture.mtp.is_some() && self.draft != Draft::Fixed(0),
             image_tokens: self.image_tokens.unwrap_or(default_image_tokens(self.context.unwrap_or(usize::MAX))),
             split: self.split,
             prefill_rows: self.prefill_chunk,
             prompt_cache: self.prompt_cache.map_or(defaults.prompt_cache, |bytes| bytes as usize),
+            margin: self.gpu_margin.map(|bytes| bytes as usize),
             absent_flags: self.absent_flags,
             ..defaults
         }

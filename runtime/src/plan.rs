@@ -7,7 +7,7 @@ use std::sync::Arc;
 use qconv_convert::{GgufModel, Outline};
 use qconv_error::{Result, bail, ensure, invalid};
 use qconv_format::{Architecture, Artifact, Section, TensorSource, size};
-use qconv_model::plan::{self, Gpu, MemoryPlan, ServingNeeds, Sizes, Split};
+use qconv_model::plan::{self, Gpu, MemoryPlan, Saving, ServingNeeds, Sizes, Split};
 use qconv_quantize::{Codec, Recipe, default_bits, possible_bits, trellis_advice};
 use serde::Serialize;
 
@@ -201,7 +201,10 @@ pub(crate) fn place(
         // One GPU is faster than several, as long as it holds everything.
         gpus.sort_by_cached_key(|gpu| Reverse(gpu.free_bytes()));
         let wanted = needs.context.unwrap_or(architecture.context_length);
-        if plan_for(&gpus[..1]).is_ok_and(|plan| plan.devices.len() == 1 && plan.context == wanted) {
+        if plan_for(&gpus[..1]).is_ok_and(|plan| {
+            let is_ample = plan.savings.iter().all(|&saving| saving == Saving::HostEmbedding);
+            plan.devices.len() == 1 && plan.context == wanted && is_ample
+        }) {
             gpus.truncate(1);
         }
         let plan = plan_for(&gpus).map_err(|cause| observer.fell_back_to_cpu(because("using the CPU", cause.into())));

@@ -14,7 +14,8 @@ use super::companions::CompanionFlags;
 use super::{between, count, one_of};
 use crate::units::parse_size;
 
-const KV_TYPES: [(&str, KvType); 4] = [("bf16", KvType::Bf16), ("q8", KvType::Q8), ("q4", KvType::Q4), ("f32", KvType::F32)];
+const KV_TYPES: [(&str, KvType); 4] =
+    [("bf16", KvType::Bf16), ("q8", KvType::Q8), ("q4", KvType::Q4), ("f32", KvType::F32)];
 const SPLITS: [(&str, Split); 2] = [("layer", Split::Layer), ("tensor", Split::Tensor)];
 
 #[derive(Args, Clone)]
@@ -28,12 +29,15 @@ pub struct MemoryLayout {
     /// The most to use of each GPU, such as 16GiB,12GiB [default: what is free]
     #[arg(long, value_name = "SIZES", value_delimiter = ',', value_parser = parse_size)]
     pub gpu_memory: Vec<u64>,
+    /// What to leave of each GPU for its driver's kernels and graphs [default: 512MiB, or an eighth of a small GPU]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    pub gpu_margin: Option<u64>,
 }
 
 impl MemoryLayout {
     pub fn options(&self, hardware: &Hardware) -> ModelOptions {
-        let Self { kv_cache: kv_type, split, gpu_memory } = self.clone();
-        ModelOptions { hardware: hardware.clone(), kv_type, split, gpu_memory, ..ModelOptions::default() }
+        let Self { kv_cache: kv_type, split, gpu_memory, gpu_margin } = self.clone();
+        ModelOptions { hardware: hardware.clone(), kv_type, split, gpu_memory, gpu_margin, ..ModelOptions::default() }
     }
 }
 
@@ -73,7 +77,7 @@ pub struct PlannedServer {
     /// 0 leaves out the MTP head
     #[arg(long, default_value_t, value_name = "auto|N")]
     pub draft: Draft,
-    /// Requests that run at once [default: 4]
+    /// Requests that run at once [default: 4, or fewer if GPU memory is short]
     #[arg(long, value_name = "N", value_parser = count(4096))]
     pub parallel: Option<usize>,
     /// The most memory kept for later prompts [default: 2GiB]
@@ -91,6 +95,7 @@ impl PlannedServer {
     pub fn given_flag(&self) -> Option<&'static str> {
         let flags = [
             ("--gpu-memory", !self.layout.gpu_memory.is_empty()),
+            ("--gpu-margin", self.layout.gpu_margin.is_some()),
             ("--kv-cache", self.layout.kv_cache != KvType::default()),
             ("--split", self.layout.split != Split::default()),
             ("--image-tokens", self.limits.image_tokens.is_some()),

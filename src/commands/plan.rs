@@ -3,7 +3,7 @@
 use qconv_error::Result;
 use qconv_format::{Architecture, Section, size};
 use qconv_model::Share;
-use qconv_model::plan::{Footprint, MemoryPlan};
+use qconv_model::plan::{Footprint, MemoryPlan, Saving};
 use qconv_runtime::{ModelOptions, PlannedModel};
 
 use super::Common;
@@ -50,6 +50,10 @@ pub(super) fn table(architecture: &Architecture, plan: &MemoryPlan) -> String {
         text += &row.checked_sub(1).map_or("holds".into(), |device| holdings(architecture, plan, device));
         text.push('\n');
     }
+    if !plan.savings.is_empty() {
+        let savings = Vec::from_iter(plan.savings.iter().map(|&saving| describe(saving, plan)));
+        text += &format!("to save GPU memory: {}\n", savings.join("; "));
+    }
     if let Some(options) = &plan.to_avoid_offload {
         text += &match options.is_empty() {
             true => "the CPU's part slows it down, and only more GPU memory avoids that\n".into(),
@@ -59,6 +63,17 @@ pub(super) fn table(architecture: &Architecture, plan: &MemoryPlan) -> String {
     text
 }
 
+fn describe(saving: Saving, plan: &MemoryPlan) -> String {
+    match saving {
+        Saving::HostEmbedding => format!("the embedding ({}) stays on the host", size(plan.host_embedding as u64)),
+        Saving::HalfPieces => "prompts go in pieces of 256 tokens".into(),
+        Saving::QuarterPieces => "prompts go in pieces of 128 tokens".into(),
+        Saving::SharedExperts => "two GPUs share a layer's experts".into(),
+        Saving::TwoRequests | Saving::OneRequest => "fewer requests run at once".into(),
+        Saving::TwoSnapshots => "the prompt cache keeps fewer states".into(),
+    }
+}
+
 /// Such as `embedding, output, layers 0-17`.
 fn holdings(architecture: &Architecture, plan: &MemoryPlan, device: usize) -> String {
     let kind = |(layer, shares): (usize, &Vec<Share>)| {
@@ -66,6 +81,7 @@ fn holdings(architecture: &Architecture, plan: &MemoryPlan, device: usize) -> St
         let whole = Share::whole(device, architecture, Section::Layer(layer));
         Some(match (share.heads == whole.heads, share.heads.is_empty()) {
             (true, _) => "layers",
+            (_, true) if share.experts != whole.experts => "some experts of layers",
             (_, true) => "routed experts of layers",
             _ => "shares of layers",
         })
@@ -74,6 +90,7 @@ fn holdings(architecture: &Architecture, plan: &MemoryPlan, device: usize) -> St
     let runs = kinds
         .chunk_by(|a, b| a.1 == b.1)
         .filter_map(|run| Some(format!("{} {}-{}", run[0].1?, run[0].0, run[run.len() - 1].0)));
-    let parts: Vec<String> = (device == 0).then(|| "embedding, output".to_owned()).into_iter().chain(runs).collect();
+    let ends = if plan.placement.embedding_on_host { "output" } else { "embedding, output" };
+    let parts: Vec<String> = (device == 0).then(|| ends.to_owned()).into_iter().chain(runs).collect();
     if parts.is_empty() { "nothing".into() } else { parts.join(", ") }
 }

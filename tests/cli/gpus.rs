@@ -35,6 +35,9 @@ fn a_plan_needs_only_a_config_and_fit_follows_it() {
     let plan = user.json("plan bare --gpu-memory 1GiB,0.5GiB --context 1000");
     assert_eq!((&plan["context"], &plan["devices"][1]["memory"]), (&json!(1000), &json!(1 << 29)));
     assert!(user.run("plan bare --gpu-memory 1GiB")[0].contains("embedding, output, layers 0-3"));
+    let plan = user.json("plan bare --gpu-memory 1GiB --gpu-margin 16MiB --kv-cache q4");
+    assert_eq!(plan["devices"][0]["margin"], 16 << 20);
+    user.refused("plan bare --gpu-memory 1GiB --gpu-margin 2GiB", 1, "1.00 GiB is free");
     user.refused("plan bare --device cpu", 2, "no GPU to plan for");
     user.refused("plan bare --gpu-memory 1MiB", 1, "1.0 MiB is free");
     user.refused("run tiny --device cpu --gpu-memory 1GiB", 2, "1 sizes for 0 GPUs");

@@ -156,7 +156,8 @@ impl Program {
                     .map(|rotation| rotation(kv_type, head_size).map_or(1, |KvRotation(run)| run));
                 let signs = &kv_rotation::SIGNS;
                 let shape = define(&[("HEAD_SIZE", &head_size), ("QUERIES", &queries), ("VALUE_BITS", &bits)]);
-                let rotation = [("KEYS_ROTATED", &keys as _), ("VALUES_ROTATED", &values as _), ("ROTATION_SIGNS", signs as _)];
+                let rotation =
+                    [("KEYS_ROTATED", &keys as _), ("VALUES_ROTATED", &values as _), ("ROTATION_SIGNS", signs as _)];
                 ("attention.cu", shape + &define(&rotation))
             }
             Self::VisionRows => ("vision_rows.cu", String::new()),

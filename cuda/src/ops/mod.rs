@@ -125,7 +125,22 @@ impl Inference for Cuda {
     }
 
     fn load(&self, shape: WeightShape, dtype: DType, precision: Precision, bytes: &[u8]) -> Result<Weights, Error> {
-        self.unless_failed(Weights { shape, dtype, data: Opaque::new(self.pack(shape, dtype, precision, bytes)) })
+        let panels = self.pack(self.room_for_panels(shape, dtype, precision), shape, dtype, bytes);
+        self.unless_failed(Weights { shape, dtype, data: Opaque::new(panels) })
+    }
+
+    /// The kernels read the rows over the bus, so a step stays one graph, even where the GPU itself drafts the tokens.
+    fn load_on_host(
+        &self,
+        shape: WeightShape,
+        dtype: DType,
+        precision: Precision,
+        bytes: &[u8],
+    ) -> Result<Weights, Error> {
+        let (loaded, input) = dtype.loaded(precision);
+        let buffer = self.gpu.allocate_on_host(shape.padded_bytes(loaded))?;
+        let panels = self.pack(weights::Panels { buffer, dtype: loaded, input }, shape, dtype, bytes);
+        self.unless_failed(Weights { shape, dtype, data: Opaque::new(panels) })
     }
 
     fn embed(&self, table: &Weights, tokens: &[u32]) -> Matrix {

@@ -26,9 +26,8 @@ fn stored_row(shape: WeightShape, padded: usize) -> usize {
 }
 
 impl Cuda {
-    pub(super) fn pack(&self, shape: WeightShape, stored: DType, precision: Precision, bytes: &[u8]) -> Panels {
+    pub(super) fn pack(&self, panels: Panels, shape: WeightShape, stored: DType, bytes: &[u8]) -> Panels {
         shape.assert_holds(stored, bytes);
-        let panels = self.room_for_panels(shape, stored, precision);
         let row_bytes = stored.row_bytes(shape.columns);
         let all_rows = shape.experts * shape.rows.next_multiple_of(ROW_GROUP);
         let slab_rows = (SLAB_BYTES / panels.dtype.row_bytes(shape.columns).max(1)).max(1).next_multiple_of(ROW_GROUP);

@@ -2,12 +2,13 @@
 
 use std::sync::{Arc, Mutex};
 
-use qconv_error::{Error, error};
+use qconv_error::{Error, Kind, error};
 use qconv_kernels::Memory;
 
 use crate::driver::api::{Refusal, call};
 
 use super::command::Command;
+use super::context::Pinned;
 use super::graphs::GraphPolicy;
 use super::queue::Queue;
 use super::{Argument, Arguments, Gpu, lock};
@@ -24,6 +25,7 @@ enum Place {
     Own,
     /// Its own too, but taken from what the plan left over.
     Spare,
+    Host(Pinned),
     Failed(Box<Error>),
 }
 
@@ -67,13 +69,14 @@ impl Drop for Buffer {
     fn drop(&mut self) {
         let mut heap = lock(&self.gpu.heap);
         self.gpu.watch.note();
-        match self.place {
+        match std::mem::replace(&mut self.place, Place::Nowhere) {
             Place::Reserved { offset } => heap.free.give(offset, self.bytes.next_multiple_of(ALIGNMENT)),
             Place::Own => {
                 heap.retired.push(self.address);
                 heap.outside -= self.bytes;
             }
             Place::Spare => heap.retired.push(self.address),
+            Place::Host(pinned) => heap.retired_on_host.push(pinned),
             Place::Nowhere | Place::Failed(_) => {}
         }
     }
@@ -115,6 +118,17 @@ impl Gpu {
                 buffer(0, Place::Failed(Box::new(error)))
             }
         }
+    }
+
+    /// Pinned memory, which kernels reach at its host address.
+    pub(crate) fn allocate_on_host(self: &Arc<Self>, bytes: usize) -> Result<Buffer, Error> {
+        let refused = |refusal: Refusal| {
+            error!("the host cannot pin {} MiB for {}, as {refusal}", bytes.div_ceil(1 << 20), self.info)
+                .with_hint("close other programs, or give a shorter --context, which leaves room on the GPU")
+                .with_kind(Kind::OutOfMemory)
+        };
+        let pinned = self.context.enter().and_then(|()| Pinned::new(bytes)).map_err(refused)?;
+        Ok(Buffer { gpu: self.clone(), address: pinned.at(0, bytes) as u64, bytes, place: Place::Host(pinned) })
     }
 
     /// Up to `count` pieces of uninitialized memory beside the reservation, as many as are free.
@@ -172,7 +186,8 @@ impl Gpu {
 
     pub(super) fn free_retired(&self, queue: &mut Queue) -> Result<(), Refusal> {
         let retired = std::mem::take(&mut lock(&self.heap).retired);
-        if !retired.is_empty() {
+        let on_host = std::mem::take(&mut lock(&self.heap).retired_on_host);
+        if !retired.is_empty() || !on_host.is_empty() {
             queue.finish(&self.context)?;
             queue.forget_graphs();
         }

@@ -99,7 +99,7 @@ impl Graphs {
     fn warn_once(&mut self, refusal: Refusal) {
         if !std::mem::replace(&mut self.has_warned, true) {
             let hint = match refusal.is_out_of_memory() {
-                true => "leave the driver more room, with a lower --gpu-memory",
+                true => "leave the driver more room, with a larger --gpu-margin",
                 false => "report this, with the output of `qconv doctor`",
             };
             let cost = "Results are the same, but kernels are launched one by one, which is slower";

@@ -2,6 +2,8 @@
 
 use std::ops::Range;
 
+use super::context::Pinned;
+
 #[derive(Default)]
 pub(super) struct Heap {
     /// The reservation's address, once there is one.
@@ -9,6 +11,7 @@ pub(super) struct Heap {
     pub free: FreeList,
     /// Allocations of their own that were dropped, and that recorded commands may still use.
     pub retired: Vec<u64>,
+    pub retired_on_host: Vec<Pinned>,
     /// Ranges of the reservation that were dropped, and that other GPUs may still be reading.
     pub lent: Vec<(usize, usize)>,
     /// How far the reservation has ever been used.

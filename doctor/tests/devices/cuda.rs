@@ -41,7 +41,9 @@ fn is_q4_tried(queries: usize, head_size: usize, capability: u32) -> bool {
 fn is_due(check: &Check, capability: u32) -> bool {
     let numbers = check.name.split([' ', ',']).filter_map(|word| word.parse().ok());
     match Vec::<usize>::from_iter(numbers)[..] {
-        [heads, kv_heads, size] if check.name.ends_with("Q4") => is_q4_tried((heads / kv_heads).min(8), size, capability),
+        [heads, kv_heads, size] if check.name.ends_with("Q4") => {
+            is_q4_tried((heads / kv_heads).min(8), size, capability)
+        }
         _ => type_of(check).is_none_or(|dtype| is_tried(dtype, capability)),
     }
 }

@@ -22,7 +22,8 @@ impl Pages {
         for (row, (pages, index)) in places(spans).enumerate() {
             let pairs = inputs.key.host_row(row).chunks(size).zip(inputs.value.host_row(row).chunks(size));
             let stored = |(key, value)| {
-                let key = self.stored(&position(inputs, row, key, inputs.norm), KvRotation::of_keys(self.kv_type, size));
+                let key =
+                    self.stored(&position(inputs, row, key, inputs.norm), KvRotation::of_keys(self.kv_type, size));
                 (key, self.stored(value, KvRotation::of_values(self.kv_type, size)))
             };
             let entry = pairs.map(stored).collect();

@@ -12,7 +12,7 @@ use std::ops::Range;
 
 pub use codes::*;
 pub use rotation::{SIGNS, rotate, unrotate};
-pub(crate) use rotation::{hadamard, rotate_lower_triangle};
+pub(crate) use rotation::{butterfly, hadamard, rotate_lower_triangle};
 
 /// Columns that are rotated together and share a scale. A row's last block may be shorter.
 pub const BLOCK_LEN: usize = 256;

@@ -6,7 +6,7 @@ use qconv_error::{Result, bail, ensure};
 use qconv_format::{FeedForward, LayerKind, Role, Section};
 
 use super::footprint::{Estimator, Footprint, Pools};
-use super::{Split, heads, last_that};
+use super::{Saving, Split, heads, last_that};
 use crate::{Placement, Share};
 
 pub(super) struct Arranger<'a> {
@@ -91,17 +91,14 @@ impl<'a> Arranger<'a> {
                 OnHost::All => shares.push(vec![whole(host, layer)]),
             }
         }
-        Placement { layers: shares, piece_rows: self.estimator.piece_rows, room: None }
+        let embedding_on_host = self.estimator.savings.contains(&Saving::HostEmbedding);
+        Placement { piece_rows: self.estimator.piece_rows, embedding_on_host, ..Placement::of(shares) }
     }
 
     /// Fills the GPUs in order, each to the same share of its memory, and that as low as it can be.
     fn by_layer(&self, layers: Vec<Share>, gpus: &[Footprint], pools: Pools) -> Vec<Vec<Share>> {
         const STEPS: usize = 1 << 12;
-        let bytes = |(layer, share)| {
-            let mut alone = Footprint::default();
-            self.estimator.add_share(&mut alone, layer, share, true, pools);
-            alone.total()
-        };
+        let bytes = |(layer, share)| self.bytes(layer, share, true, pools);
         let bytes: Vec<usize> = layers.iter().enumerate().map(bytes).collect();
         let fill = |unused_steps: usize| {
             let mut devices = Vec::new();
@@ -115,9 +112,40 @@ impl<'a> Arranger<'a> {
             }
             devices
         };
+        if self.estimator.savings.contains(&Saving::SharedExperts) && fill(0).len() < layers.len() {
+            return self.to_the_brim(layers, gpus, pools);
+        }
         let devices = fill(last_that(0, STEPS, |unused_steps| fill(unused_steps).len() == layers.len()));
         let devices = devices.into_iter().chain(std::iter::repeat(gpus.len() - 1));
         layers.into_iter().zip(devices).map(|(share, device)| vec![Share { device, ..share }]).collect()
+    }
+
+    /// Fills each GPU but the last wholly: of the first layer that is too large, it keeps as many experts as fit.
+    fn to_the_brim(&self, layers: Vec<Share>, gpus: &[Footprint], pools: Pools) -> Vec<Vec<Share>> {
+        let mut room = Vec::from_iter(gpus.iter().map(|gpu| usable(gpu).saturating_sub(gpu.total())));
+        let mut device = 0;
+        let place = |(layer, whole): (usize, Share)| {
+            let with = |device, experts| Share { device, experts: 0..experts, ..whole.clone() };
+            let fits = |device: usize, experts| self.bytes(layer, &with(device, experts), true, pools) <= room[device];
+            let (all, last) = (whole.experts.end, gpus.len() - 1);
+            device = (device..last).find(|&device| fits(device, all.min(1))).unwrap_or(last);
+            let is_whole = device == last || fits(device, all);
+            let kept = if is_whole { all } else { last_that(1, all, |experts| fits(device, experts)) };
+            let rest = (kept < all).then(|| Share { device: device + 1, heads: 0..0, width: 0..0, experts: kept..all });
+            let shares = Vec::from_iter([with(device, kept)].into_iter().chain(rest));
+            for (index, share) in shares.iter().enumerate() {
+                room[share.device] = room[share.device].saturating_sub(self.bytes(layer, share, index == 0, pools));
+                device = share.device;
+            }
+            shares
+        };
+        layers.into_iter().enumerate().map(place).collect()
+    }
+
+    fn bytes(&self, layer: usize, share: &Share, leads: bool, pools: Pools) -> usize {
+        let mut alone = Footprint::default();
+        self.estimator.add_share(&mut alone, layer, share, leads, pools);
+        alone.total()
     }
 
     /// Heads follow the GPUs' room as far as they can. Widths and experts, which cut finely, then even it out.
@@ -157,5 +185,5 @@ impl<'a> Arranger<'a> {
 }
 
 fn usable(gpu: &Footprint) -> usize {
-    gpu.memory.unwrap_or(0) - gpu.margin
+    gpu.memory.unwrap_or(0).saturating_sub(gpu.margin)
 }

@@ -4,13 +4,11 @@ use qconv_format::{Architecture, FeedForward, Role, Section, TensorSource, Tenso
 use qconv_kernels::{DType, MAX_TENTATIVE, WORKSPACE, WeightShape};
 use serde::Serialize;
 
-use super::{Gpu, ServingNeeds, Split};
+use super::{Allowance, Gpu, Saving, ServingNeeds, Split};
 use crate::cache::Mixer;
 use crate::selection::Selection;
 use crate::{Placement, Share};
 
-/// Rows of a prompt that a GPU works on at once.
-const PIECE_ROWS: usize = 512;
 /// Pieces in one step of pipeline parallelism, for each GPU. While the first and the last go through, some GPUs are
 /// idle.
 const PIECES_PER_GPU: usize = 2;
@@ -72,6 +70,10 @@ pub(super) struct Estimator<'a> {
     pub sizes: Sizes<'a>,
     pub gpus: &'a [Gpu],
     pub needs: &'a ServingNeeds,
+    pub savings: Vec<Saving>,
+    pub parallel: usize,
+    /// The least, if the prompt cache can pay for them.
+    pub snapshots: usize,
     pub prefill_rows: usize,
     /// `None` unless several GPUs each have their own layers.
     pub piece_rows: Option<usize>,
@@ -84,13 +86,32 @@ impl<'a> Estimator<'a> {
         sizes: Sizes<'a>,
         gpus: &'a [Gpu],
         needs: &'a ServingNeeds,
+        savings: Vec<Saving>,
     ) -> Self {
+        let Allowance { parallel, piece_rows, snapshots } = Allowance::after(&savings);
+        let parallel = needs.parallel.unwrap_or(parallel);
         let is_pipeline = needs.split == Split::Layer && gpus.len() > 1;
         let pieces = if is_pipeline { PIECES_PER_GPU * gpus.len() } else { 1 };
-        let prefill_rows = needs.prefill_rows.unwrap_or(pieces * PIECE_ROWS);
+        let prefill_rows = needs.prefill_rows.unwrap_or(pieces * piece_rows);
         let piece_rows = is_pipeline.then(|| prefill_rows.div_ceil(pieces).max(64));
         let layers = (0..architecture.layers.len()).map(|index| architecture.section_tensors(Section::Layer(index)));
-        Self { architecture, sizes, gpus, needs, prefill_rows, piece_rows, layers: layers.collect() }
+        Self {
+            architecture,
+            sizes,
+            gpus,
+            needs,
+            savings,
+            parallel,
+            snapshots,
+            prefill_rows,
+            piece_rows,
+            layers: layers.collect(),
+        }
+    }
+
+    /// The bytes of the table, if it stays on the host.
+    pub(super) fn host_embedding(&self) -> usize {
+        if self.savings.contains(&Saving::HostEmbedding) { self.section_bytes(Section::Embedding) } else { 0 }
     }
 
     fn bytes(&self, spec: &TensorSpec, shape: WeightShape) -> usize {
@@ -163,7 +184,9 @@ impl<'a> Estimator<'a> {
     pub(super) fn empty_devices(&self, pools: Pools) -> Vec<Footprint> {
         let Self { architecture, needs, .. } = *self;
         let whole: Vec<_> = (0..self.layers.len()).map(|layer| self.demand(layer, &self.whole(layer), true)).collect();
-        let gpus = self.gpus.iter().map(|gpu| (gpu.name.as_str(), Some(gpu.memory), gpu.margin()));
+        let margin = |gpu: &Gpu| needs.margin.unwrap_or(gpu.margin());
+        let gpus = self.gpus.iter().map(|gpu| (gpu.name.as_str(), Some(gpu.memory), margin(gpu)));
+        let host_memory = needs.host_memory.map(|free| free.saturating_sub(self.host_embedding()));
         let device = |(index, (name, memory, margin)): (usize, (&str, _, _))| Footprint {
             name: name.into(),
             memory,
@@ -171,9 +194,10 @@ impl<'a> Estimator<'a> {
             scratch: self.scratch(index, &whole, pools),
             ..Footprint::default()
         };
-        let mut devices: Vec<_> = gpus.chain([("cpu", needs.host_memory, 0)]).enumerate().map(device).collect();
+        let mut devices: Vec<_> = gpus.chain([("cpu", host_memory, 0)]).enumerate().map(device).collect();
         let main = &mut devices[0];
-        main.weights = self.section_bytes(Section::Embedding) + self.section_bytes(Section::Output);
+        main.weights =
+            self.section_bytes(Section::Embedding) - self.host_embedding() + self.section_bytes(Section::Output);
         main.vision = if needs.image_tokens > 0 { self.section_bytes(Section::Vision) } else { 0 };
         if needs.mtp {
             main.mtp_head = self.section_bytes(Section::Mtp);
@@ -222,7 +246,7 @@ impl<'a> Estimator<'a> {
     /// The most that a step holds at once on a device.
     fn scratch(&self, device: usize, demands: &[Demand], pools: Pools) -> usize {
         let Architecture { attention, hidden_size: hidden, vocab_size, vision, .. } = *self.architecture;
-        let parallel = self.needs.parallel;
+        let parallel = self.parallel;
         let drafts = device == 0 && self.needs.mtp;
         let decoded = parallel * (1 + MAX_TENTATIVE);
         let step_rows = self.prefill_rows.min(parallel * pools.context) + decoded;

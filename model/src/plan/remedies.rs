@@ -3,7 +3,7 @@
 use qconv_error::{Error, error};
 use qconv_kernels::KvType;
 
-use super::{Planner, ServingNeeds, Sizes, Split, largest_fit, last_that};
+use super::{Planner, ServingNeeds, Sizes, Split, fewest, largest_fit, last_that};
 
 const CONTEXT_STEP: usize = 256;
 
@@ -14,9 +14,10 @@ const FITTINGS: [Fitting; 2] = [("--fit", Sizes::Bits, 2.75), ("--fit --codec tr
 
 type Change = (&'static str, fn(&mut ServingNeeds));
 
-const CHANGES: [Change; 6] = [
+const CHANGES: [Change; 7] = [
     ("--kv-cache q8", |needs| needs.kv_type = KvType::Q8),
-    ("--parallel 1", |needs| needs.parallel = 1),
+    ("--kv-cache q4", |needs| needs.kv_type = KvType::Q4),
+    ("--parallel 1", |needs| needs.parallel = Some(1)),
     ("--prompt-cache 0", |needs| needs.prompt_cache = 0),
     ("--image-tokens 0", |needs| needs.image_tokens = 0),
     ("--draft 0", |needs| needs.mtp = false),
@@ -25,7 +26,7 @@ const CHANGES: [Change; 6] = [
 
 impl Planner<'_> {
     pub(super) fn options_to_avoid_offload(&self, context: usize) -> Vec<String> {
-        self.options(context, |planner, context| planner.fits(0, planner.pools(context)))
+        self.options(context, |planner, context| planner.holds(context))
     }
 
     pub(super) fn misfit(&self, context: usize) -> Error {
@@ -62,7 +63,7 @@ impl Planner<'_> {
         };
         let reaches = |changes: &[Change], context: usize| {
             let needs = changed(changes);
-            Planner::new(estimator.architecture, estimator.sizes, estimator.gpus, &needs)
+            Planner::frugal(estimator.architecture, estimator.sizes, estimator.gpus, &needs)
                 .is_ok_and(|plan| goal(&plan, context))
         };
         let shorter = |changes: &[Change]| {
@@ -101,18 +102,6 @@ impl Planner<'_> {
         }
         options
     }
-}
-
-/// Leaves out of changes that `suffice` together those that can be spared.
-fn fewest(all: &[Change], suffice: impl Fn(&[Change]) -> bool) -> Vec<Change> {
-    let mut needed = all.to_vec();
-    for index in (0..all.len()).rev() {
-        let spared = needed.remove(index);
-        if !suffice(&needed) {
-            needed.insert(index, spared);
-        }
-    }
-    needed
 }
 
 fn flags(changes: &[Change], context: Option<usize>) -> String {

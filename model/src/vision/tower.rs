@@ -9,10 +9,13 @@ use qconv_kernels::vision::{Gelu, MAX_HEAD_SIZE, VisionOps};
 use qconv_kernels::{DType, Inference, Matrix, Precision, WeightShape, Weights};
 
 use super::{Grid, Processor, Scaled};
+use crate::batch::{rows_of, stack};
 use crate::section::one_each;
 
 const NORM_EPS: f32 = 1e-6;
 const ROTARY_BASE: f32 = 10_000.0;
+/// The feed-forward network is the widest part of a block, so it takes this many patches at a time.
+const FFN_PATCHES: usize = 2048;
 const PATCH_WEIGHTS: &str = "v.patch_embd.weight";
 const POSITION_TABLE: &str = "v.position_embd.weight";
 
@@ -46,8 +49,9 @@ pub(crate) fn scratch(vision: &Vision, hidden_size: usize, tokens: usize) -> (us
     let patches = tokens * vision.merge_size.pow(2);
     let width = vision.width;
     // A GPU copies a linear layer's input to pad it.
-    let widest = vision.ffn_width.max(vision.channels * vision.patch_size.pow(2));
-    let in_block = patches * (6 * width).max(2 * widest + 2 * width) + tokens * hidden_size;
+    let embedding = patches * 2 * (vision.channels * vision.patch_size.pow(2) + width);
+    let feeding = patches * 2 * width + patches.min(FFN_PATCHES) * 2 * (vision.ffn_width + width);
+    let in_block = (patches * 6 * width).max(embedding).max(feeding) + tokens * hidden_size;
     // A quarter more, for the gaps between buffers that come and go.
     (5 * patches * (width + width / vision.heads), 5 * in_block)
 }
@@ -175,9 +179,17 @@ impl Tower {
         let attended = self.operations().whole_attention(qkv, rotary, self.shape.heads);
         self.add_linear(residual, &name("attn_out"), &attended);
         drop(attended);
-        let hidden = self.activated(&name("ffn_up"), self.norm(&name("ln2"), residual), Gelu::Tanh);
-        self.add_linear(residual, &name("ffn_down"), &hidden);
-        drop(hidden);
+        let feed = |first: usize| {
+            let mut piece = rows_of(&*self.device, residual, first..residual.rows().min(first + FFN_PATCHES));
+            let hidden = self.activated(&name("ffn_up"), self.norm(&name("ln2"), &piece), Gelu::Tanh);
+            self.add_linear(&mut piece, &name("ffn_down"), &hidden);
+            piece
+        };
+        let pieces = Vec::from_iter((0..residual.rows()).step_by(FFN_PATCHES).map(feed));
+        // The old stream goes first, so that the new one takes its place and leaves no gap.
+        *residual = self.device.zeros(0, 0);
+        *residual = stack(&*self.device, &pieces);
+        drop(pieces);
         *blocks_done += 1;
         if *blocks_done < self.shape.depth {
             return self.device.download_all(&[]).map(|_| None);

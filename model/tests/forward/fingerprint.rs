@@ -42,7 +42,9 @@ fn another_device_and_cache_type_pass() {
     for source in [&dense as &dyn TensorSource, &moe] {
         let recorded = fingerprint::record(Arc::new(Reference), source, drop).unwrap();
         assert_eq!((recorded.logits[0].tokens.len(), recorded.mtp_logits.len()), (32, 4));
-        fingerprint::check(&load(cpu(), source, Precision::Reduced), KvType::Q8, &recorded, None).unwrap();
+        for kv_type in [KvType::Q8, KvType::Q4] {
+            fingerprint::check(&load(cpu(), source, Precision::Reduced), kv_type, &recorded, None).unwrap();
+        }
     }
 }
 
@@ -52,8 +54,10 @@ fn the_first_wrong_part_is_named() {
     let recorded = fingerprint::record(cpu(), &source, drop).unwrap();
     for (tensor, part) in [("blk.1.ffn_down.weight", "layer 1 "), ("blk.4.nextn.eh_proj.weight", "the MTP layer")] {
         let model = load(cpu(), &Scrambled(&source, tensor), Precision::Reduced);
-        let message = fingerprint::check(&model, KvType::Bf16, &recorded, None).unwrap_err().to_string();
-        assert!(message.contains(part), "{message}");
+        for kv_type in [KvType::Bf16, KvType::Q4] {
+            let message = fingerprint::check(&model, kv_type, &recorded, None).unwrap_err().to_string();
+            assert!(message.contains(part), "{message}");
+        }
     }
 }
 

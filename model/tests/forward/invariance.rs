@@ -51,7 +51,9 @@ fn check(model: &Model, context: usize, kv_type: KvType) {
 
 #[test]
 fn in_small_models() {
-    for (architecture, kv_type) in [(tiny_moe(), KvType::Bf16), (tiny(Family::Llama), KvType::Q8)] {
+    for (architecture, kv_type) in
+        [(tiny_moe(), KvType::Bf16), (tiny(Family::Llama), KvType::Q8), (tiny(Family::Qwen35), KvType::Q4)]
+    {
         check(&load(cpu(), &Synthetic::new(architecture, 1), Precision::Reduced), 300, kv_type);
     }
 }

@@ -2,6 +2,7 @@
 
 use qconv_convert::synthetic::tiny;
 use qconv_format::{Family, Role};
+use qconv_kernels::KvType;
 
 use crate::*;
 
@@ -18,6 +19,17 @@ fn models_that_are_measured_together_get_the_figures_that_they_get_alone() {
     let together = evaluate(device, &models, &*base, &text, progress).unwrap();
     assert_eq!(together, models.map(|model| trial.measure(model, Some(1))));
     assert!(together[0].kld > together[0].kld_error.unwrap() && together[1].mtp_acceptance.is_none());
+}
+
+#[test]
+fn each_cache_type_is_measured_against_the_default_one() {
+    let base = random(Architecture { layers: vec![LayerKind::Attention], mtp: None, ..tiny(Family::Qwen35) });
+    let Job { device, progress, .. } = Trial::new(base.clone(), Target::Default, Effort::Fast).job;
+    let kv_types = vec![KvType::Q4, KvType::Bf16, KvType::Q8];
+    let text = EvaluationText { chunks: Some(1), kv_types, ..EvaluationText::default() };
+    let klds = Vec::from_iter(evaluate(&device, &[&*base], &*base, &text, &progress).unwrap().iter().map(|it| it.kld));
+    // Steps that are 16 times as large make the divergence some 250 times as large.
+    assert!(matches!(klds[..], [q4, 0.0, q8] if q8 > 0.0 && (50.0..1000.0).contains(&(q4 / q8))), "{klds:?}");
 }
 
 #[test]

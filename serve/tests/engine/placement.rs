@@ -31,6 +31,7 @@ pub fn many_heads(has_experts: bool) -> Quantized<Synthetic> {
     let experts = FeedForward::Experts { count: 6, active: 2, width: 64, shared_width: 64 };
     let architecture = Architecture {
         vocab_size: 32,
+        tied_embeddings: false,
         layers: vec![LayerKind::DeltaNet, LayerKind::Attention],
         attention: Attention { heads: 8, kv_heads: 4, head_size: 32, ..base.attention },
         delta_net: Some(DeltaNet { key_heads: 8, value_heads: 24, head_size: 32, conv_kernel: 4 }),
@@ -57,7 +58,7 @@ pub fn by_tensor(architecture: &Architecture, ends: &[(usize, usize)]) -> Placem
         };
         ends.iter().enumerate().map(share).collect()
     };
-    Placement { layers: (0..architecture.layers.len()).map(shares).collect(), piece_rows: None, room: None }
+    Placement::of((0..architecture.layers.len()).map(shares).collect())
 }
 
 /// For three devices and then a CPU.
@@ -65,11 +66,14 @@ pub fn placements(architecture: &Architecture) -> Vec<(&'static str, Placement)>
     let mut offloaded = Placement::by_layer(architecture, |layer| [1, 3][layer]);
     let experts = std::mem::take(&mut offloaded.layers[0][0].experts);
     offloaded.layers[0].extend((!experts.is_empty()).then_some(Share { device: 3, heads: 0..0, width: 0..0, experts }));
+    let mut in_pieces = Placement::by_layer(architecture, |layer| 2 - layer);
+    (in_pieces.piece_rows, in_pieces.embedding_on_host) = (Some(5), true);
+    if let all @ 2.. = in_pieces.layers[0][0].experts.end {
+        in_pieces.layers[0][0].experts = 0..2;
+        in_pieces.layers[0].push(Share { device: 1, heads: 0..0, width: 0..0, experts: 2..all });
+    }
     vec![
-        (
-            "by layer, in pieces",
-            Placement { piece_rows: Some(5), ..Placement::by_layer(architecture, |layer| 2 - layer) },
-        ),
+        ("by layer, in pieces, with savings", in_pieces),
         ("even", by_tensor(architecture, &[(4, 2), (8, 3)])),
         ("uneven, with a KV head twice", by_tensor(architecture, &[(1, 1), (2, 1), (8, 3)])),
         ("offloaded", offloaded),
@@ -100,13 +104,15 @@ pub fn relative_error(found: &[f32], expected: &[f32]) -> f32 {
 
 /// Drafting, batching and the prompt cache leave a greedy reply as it is.
 pub fn check_replies(model: &Arc<Model>, name: &str) {
+    check_replies_with(model, KvType::default(), name);
+}
+
+pub fn check_replies_with(model: &Arc<Model>, kv_type: KvType, name: &str) {
+    let config = |drafts| EngineConfig { kv_type, context: Some(64), ..config(Draft::Fixed(drafts)) };
     let requests = [greedy(&[1, 2, 3, 4, 5, 6, 7], 6), greedy(&[9, 8, 7], 4)];
-    let plain = plain_engine(model);
+    let plain = start(model, EngineConfig { parallel: 1, prompt_cache_memory: Some(0), ..config(0) });
     let alone = requests.each_ref().map(|request| run(&plain, request));
-    let engine = start(
-        model,
-        EngineConfig { parallel: 2, context: Some(64), prompt_cache_memory: Some(8 << 20), ..config(Draft::Fixed(2)) },
-    );
+    let engine = start(model, EngineConfig { parallel: 2, prompt_cache_memory: Some(8 << 20), ..config(2) });
     let mut outcomes: Vec<_> = engine.submit(requests.to_vec()).unwrap().into_iter().map(read).collect();
     outcomes.push(run(&engine, &requests[0]));
     for (outcome, alone) in outcomes.iter().zip(alone.iter().cycle()) {
@@ -137,6 +143,17 @@ pub fn check_host_copies(model: &Model, kv_type: KvType) {
     second.write_page(1, &page).unwrap();
     second.write_slot(1, &slot).unwrap();
     assert!(step(&mut second, 7..9, 1, 0) == step(&mut first, 7..9, 0, 0), "{kv_type:?}");
+}
+
+#[test]
+fn every_kv_type_goes_through_the_host_unchanged() {
+    let model = load(&many_heads(false));
+    KvType::ALL.into_iter().for_each(|kv_type| check_host_copies(&model, kv_type));
+}
+
+#[test]
+fn a_4_bit_cache_gives_steady_replies() {
+    check_replies_with(&load(&many_heads(true)), KvType::Q4, "q4");
 }
 
 #[test]

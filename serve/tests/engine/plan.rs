@@ -3,7 +3,8 @@
 use fastrand::Rng;
 use qconv_format::TensorSource;
 use qconv_kernels::KvType;
-use qconv_model::plan::{Gpu, MemoryPlan, ServingNeeds, Sizes, Split, largest_fit, plan};
+use qconv_model::plan::{Gpu, MemoryPlan, Saving, ServingNeeds, Sizes, Split, largest_fit, plan};
+use qconv_model::vision::DEFAULT_TOKENS;
 
 use crate::placement::*;
 use crate::support::*;
@@ -33,8 +34,8 @@ fn any_plan_fits_its_gpus_and_loads() {
         let sizes = Vec::from_iter((0..rng.usize(1..4)).map(|_| rng.usize(3..12)));
         let needs = ServingNeeds {
             context: Some(rng.usize(16..2000)),
-            parallel: rng.usize(1..3),
-            kv_type: [KvType::Q8, KvType::F32][rng.usize(..2)],
+            parallel: [None, Some(1), Some(2)][rng.usize(..3)],
+            kv_type: [KvType::Q4, KvType::Q8, KvType::F32][rng.usize(..3)],
             split: [Split::Layer, Split::Tensor][rng.usize(..2)],
             prefill_rows: Some(8),
             ..ServingNeeds::default()
@@ -42,6 +43,7 @@ fn any_plan_fits_its_gpus_and_loads() {
         match plan(source.architecture(), Sizes::Stored(source), &gpus(&sizes), &needs) {
             Ok(plan) => {
                 assert_fits(&plan);
+                assert!(needs.parallel.is_none_or(|asked| asked == plan.parallel));
                 load_placed(&cpus[..plan.devices.len()], &plan.placement, source);
                 made += 1;
                 offloaded += usize::from(plan.devices.len() > sizes.len());
@@ -73,6 +75,7 @@ fn real_models_get_sensible_plans() {
         (&dense, &[16, 16], 131_072, false),
     ] {
         let gpus = gpus(&gibibytes.iter().map(|size| size << 10).collect::<Vec<_>>());
+        let on_host = |plan: &MemoryPlan| plan.devices.get(gpus.len()).map_or(0, |host| host.weights);
         for split in [Split::Layer, Split::Tensor] {
             let needs = ServingNeeds { split, ..ServingNeeds::default() };
             let made = plan(architecture, Sizes::Bits(4.5), &gpus, &needs).unwrap();
@@ -81,16 +84,18 @@ fn real_models_get_sensible_plans() {
             // Experts go to the CPU before any whole layer does.
             assert!(made.placement.layers.iter().all(|shares| shares[0].device < gpus.len()));
             let longer = ServingNeeds { context: Some(made.context + 512), ..needs.clone() };
-            let on_host = |plan: &MemoryPlan| plan.devices.get(gpus.len()).map_or(0, |host| host.weights);
+            let cost = |plan: &MemoryPlan| (on_host(plan), plan.savings.len());
             assert!(
                 made.context == 262_144
-                    || on_host(&plan(architecture, Sizes::Bits(4.5), &gpus, &longer).unwrap()) > on_host(&made)
+                    || cost(&plan(architecture, Sizes::Bits(4.5), &gpus, &longer).unwrap()) > cost(&made)
             );
 
             let bits = largest_fit(architecture, Sizes::Bits, &gpus, &needs).unwrap().unwrap();
             let needs = ServingNeeds { context: Some(16_384), ..needs };
-            let on_host_at = |bits| on_host(&plan(architecture, Sizes::Bits(bits), &gpus, &needs).unwrap());
-            assert!(on_host_at(bits) == 0 && on_host_at(1.1 * bits) > 0, "{bits}");
+            let [fitted, larger] =
+                [bits, 1.1 * bits].map(|bits| plan(architecture, Sizes::Bits(bits), &gpus, &needs).unwrap());
+            assert!(on_host(&fitted) == 0 && fitted.savings.iter().all(|&it| it == Saving::HostEmbedding), "{bits}");
+            assert!(on_host(&larger) > 0, "{bits}");
         }
     }
     let needs = ServingNeeds { context: Some(262_144), host_memory: Some(1 << 30), ..ServingNeeds::default() };
@@ -99,4 +104,32 @@ fn real_models_get_sensible_plans() {
         ["needs 3", "28.00 GiB is free", "--context 1", "--kv-cache q8"].iter().all(|part| message.contains(part)),
         "{message}"
     );
+}
+
+/// With 10 and 8 GiB, ExLlama holds a 35B-A3B of 3.54 bits with this.
+pub fn tight_needs() -> ServingNeeds {
+    ServingNeeds { context: Some(55_040), kv_type: KvType::Q8, image_tokens: DEFAULT_TOKENS, ..ServingNeeds::default() }
+}
+
+#[test]
+#[ignore = "needs QCONV_SHARED"]
+fn a_tight_fit_gives_up_only_what_it_must_and_nothing_that_was_asked_for() {
+    let architecture = real("Qwen3.6-35B-A3B");
+    let planned = |sizes, needs: &ServingNeeds| plan(&architecture, sizes, &gpus(&[10 << 10, 8 << 10]), needs).unwrap();
+    for sizes in [Sizes::Bits(3.54), Sizes::TrellisBits(3.54)] {
+        let tight = planned(sizes, &tight_needs());
+        assert_fits(&tight);
+        let [main, other] = &tight.devices[..] else { panic!("{tight:?}") };
+        assert!(main.mtp_head > 0 && main.vision > 0 && other.margin == 512 << 20 && tight.host_embedding > 0);
+        assert!(!tight.savings.contains(&Saving::TwoSnapshots), "{:?}", tight.savings);
+
+        let roomy = planned(sizes, &ServingNeeds { margin: Some(64 << 20), ..tight_needs() });
+        assert_eq!((roomy.parallel, roomy.devices.len(), roomy.devices[1].margin), (4, 2, 64 << 20));
+        assert!(roomy.savings.len() < tight.savings.len());
+        let asked = planned(sizes, &ServingNeeds { parallel: Some(16), prefill_rows: Some(4096), ..tight_needs() });
+        assert_eq!((asked.parallel, asked.placement.room.unwrap().prefill_rows, asked.devices.len()), (16, 4096, 3));
+    }
+    assert_eq!(planned(Sizes::Bits(3.0), &tight_needs()).savings, []);
+    let no_host = ServingNeeds { host_memory: Some(1 << 20), context: None, ..tight_needs() };
+    assert_eq!(planned(Sizes::Bits(3.3), &no_host).host_embedding, 0);
 }

@@ -32,6 +32,24 @@ fn a_gpu_that_computes_wrongly_is_named_with_its_first_layer() {
     });
 }
 
+#[test]
+#[ignore = "needs NVRTC"]
+fn a_4_bit_cache_is_checked_on_each_gpu_and_gives_steady_replies() {
+    emulated("86:64,86:48").with("EMULATED_FAULT", "miscompute:1:finish").run(|gpus| {
+        let devices = connected(gpus);
+        let source = Cached::new(many_heads(false));
+        let recorded = fingerprint::record(devices[2].clone(), &source, drop).unwrap();
+        let [sound, faulty] =
+            [0, 1].map(|gpu| load_placed(&devices, &Placement::by_layer(source.architecture(), |_| gpu), &source));
+        fingerprint::check(&sound, KvType::Q4, &recorded, Some(&source)).unwrap();
+        check_replies_with(&sound, KvType::Q4, "q4");
+        check_host_copies(&sound, KvType::Q4);
+        assert!(sound.numerics().starts_with("cuda sm_86 (release 1"), "{}", sound.numerics());
+        let message = fingerprint::check(&faulty, KvType::Q4, &recorded, None).unwrap_err().to_string();
+        assert!(message.starts_with(&format!("on {}, attention with a 4-bit", devices[1].name())), "{message}");
+    });
+}
+
 /// So narrow that it blows rounding up: from layer 26 on, a healthy device is over 30% off the record.
 fn deep_mixture() -> Cached {
     let architecture = Architecture {

@@ -63,7 +63,7 @@ fn a_small_model_fills_its_planned_context_within_the_plan() {
             let needs = ServingNeeds {
                 split,
                 context: Some(80),
-                parallel: 2,
+                parallel: Some(2),
                 prefill_rows: Some(32),
                 kv_type: KvType::Q8,
                 ..ServingNeeds::default()

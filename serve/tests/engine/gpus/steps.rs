@@ -81,6 +81,24 @@ fn a_decode_step_is_one_graph_launch_and_one_wait() {
     });
 }
 
+#[test]
+#[ignore = "needs NVRTC"]
+fn an_embedding_on_the_host_changes_no_bit_and_no_step() {
+    emulated("86:64").traced(|gpus| {
+        let devices = connected(gpus);
+        devices[0].reserve(48 << 20).unwrap();
+        let source = Cached::new(many_heads(false));
+        let whole = Placement::by_layer(source.architecture(), |_| 0);
+        let [on_host, on_gpu] = [true, false].map(|embedding_on_host| {
+            let model = load_placed(&devices[..1], &Placement { embedding_on_host, ..whole.clone() }, &source);
+            let events = steady_events(&model, 1, 2, 3);
+            let counts = (count(&events, "launch"), copied(&events, "host_to_device"));
+            (devices[0].memory().unwrap().peak, logits(&model), counts)
+        });
+        assert!(on_host.0 < on_gpu.0 && (on_host.1, on_host.2) == (on_gpu.1, on_gpu.2));
+    });
+}
+
 fn split_in_two(gpus: Vec<Cuda>, has_experts: bool) -> Arc<Model> {
     let devices = connected(gpus);
     let source = many_heads(has_experts);
