@@ -76,7 +76,7 @@ fn paths_may_hold_spaces_other_scripts_links_and_a_tilde() {
 fn bash_completes_commands_flags_and_values() {
     let user = User::new();
     fs::write(user.path("qconv.bash"), &user.run("completions bash")[0]).unwrap();
-    for (typed, expected) in [("qua", "quantize"), ("publish --si", "--sign"), ("serve --kv-cache q", "q8")] {
+    for (typed, expected) in [("qua", "quantize"), ("publish --si", "--sign"), ("serve --kv-cache q", "q8 q4")] {
         let script = format!(
             "source qconv.bash; COMP_WORDS=(qconv {typed}); COMP_CWORD=$((${{#COMP_WORDS[@]}} - 1))
              _qconv qconv \"${{COMP_WORDS[COMP_CWORD]}}\" \"${{COMP_WORDS[COMP_CWORD - 1]}}\"; echo ${{COMPREPLY[@]}}"

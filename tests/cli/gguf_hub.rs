@@ -43,7 +43,7 @@ fn without_a_quant_the_files_are_listed_with_what_fits() {
     assert!(printed.starts_with("UD-Q8_K_XL ") && printed.matches("fits in main memory").count() == 2, "{printed}");
     assert!(logged.contains("as in `test/gguf:"), "{logged}");
 
-    let server = "--context 256 --parallel 1 --prompt-cache 0";
+    let server = "--context 128 --parallel 1 --prompt-cache 0";
     let gpu = user.json(&format!("plan test/gguf:ud-q8_k_xl --gpu-memory 1GiB {server}"))["devices"][0].clone();
     let parts = ["weights", "mtp_head", "vision", "kv_pages", "states", "scratch"];
     let needed: u64 = parts.iter().map(|part| gpu[part].as_u64().unwrap()).sum();

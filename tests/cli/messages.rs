@@ -21,7 +21,7 @@ fn gpu_for(user: &User, options: &str) -> u64 {
     parts.iter().map(|part| gpu[part].as_u64().unwrap()).sum::<u64>() * 8 / 7 + 8
 }
 
-const SMALL_SERVER: &str = "--context 256 --parallel 1 --prompt-cache 0";
+const SMALL_SERVER: &str = "--context 128 --parallel 1 --prompt-cache 0";
 
 #[test]
 fn sizes_that_cannot_be_are_blamed_on_what_was_typed() {
@@ -59,7 +59,7 @@ fn a_plan_takes_yarn_and_names_what_would_keep_a_model_on_the_gpus() {
 
     // Here only a shorter context and other flags together do it.
     let server = "--bits 16 --draft 0 --prompt-cache 0 --image-tokens 0";
-    let gpu = gpu_for(&user, &format!("{server} --context 256 --parallel 1"));
+    let gpu = gpu_for(&user, &format!("{server} --context 128 --parallel 1"));
     let plan = format!("plan tiny {server} --gpu-memory {gpu}");
     let option = user.json(&plan)["to_avoid_offload"][0].as_str().unwrap().to_owned();
     assert!(option.starts_with("--context 256 --"), "{option}");

@@ -14,7 +14,7 @@ use std::sync::OnceLock;
 use nvrtc::Nvrtc;
 pub use programs::Program;
 use programs::SOURCES;
-pub(crate) use programs::{LEAF, MOST_CANDIDATES, PANEL_COLUMNS, queries_together, vision_tile_queries};
+pub(crate) use programs::{LEAF, MOST_CANDIDATES, PANEL_COLUMNS, is_flash, queries_together, vision_tile_queries};
 use qconv_error::{Error, error};
 use sha2::{Digest, Sha256};
 pub(crate) use tuning::{ATTENTION_WARPS, LARGE_FROM, LARGE_TOKENS, OVERLAP, SKINNY_FROM, SPLIT_BLOCKS, Tuning};
@@ -121,7 +121,8 @@ impl Compiler {
             90 | 100 => 227,
             _ => 99,
         };
-        format!("#define MOST_SHARED_BYTES {}\n{}{}", shared_kib << 10, self.tuning.defines(program), program.source())
+        let source = program.on(capability).source();
+        format!("#define MOST_SHARED_BYTES {}\n{}{source}", shared_kib << 10, self.tuning.defines(program))
     }
 
     fn file_name(&self, program: Program, capability: u32) -> String {

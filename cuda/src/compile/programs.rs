@@ -115,9 +115,24 @@ pub(crate) fn queries_together(shape: AttentionShape) -> usize {
     (1..=MOST_QUERIES).rfind(|count| (shape.heads / shape.kv_heads).is_multiple_of(*count)).unwrap_or(1)
 }
 
+/// Whether `attention.cu` takes the kernels of `flash_attention.cuh`.
+pub(crate) fn is_flash(head_size: usize, kv_type: KvType, capability: u32) -> bool {
+    [64, 128, 256].contains(&head_size) && kv_type != KvType::F32 && capability >= 75
+}
+
 impl Program {
     pub fn attention(shape: AttentionShape, kv_type: KvType) -> Self {
         Self::Attention { head_size: shape.head_size, queries: queries_together(shape), kv_type }
+    }
+
+    /// The program that is compiled in its place. On tensor cores, one serves every number of query heads.
+    pub fn on(self, capability: u32) -> Self {
+        match self {
+            Self::Attention { head_size, kv_type, .. } if is_flash(head_size, kv_type, capability) => {
+                Self::Attention { head_size, queries: 1, kv_type }
+            }
+            _ => self,
+        }
     }
 
     /// The programs behind every supported model's published sizes.

@@ -28,6 +28,7 @@ use qconv_kernels::{
 };
 use values::{Values, changed, count, floats, matrix_of, places};
 
+use crate::compile::is_flash;
 use crate::runtime::{Recordings, arguments, lock, send};
 use crate::{Cuda, Program};
 
@@ -242,7 +243,7 @@ impl Inference for Cuda {
     }
 
     fn rounds_attention(&self, shape: AttentionShape, kv_type: KvType) -> bool {
-        [64, 128, 256].contains(&shape.head_size) && kv_type != KvType::F32 && self.gpu.info.capability >= 75
+        is_flash(shape.head_size, kv_type, self.gpu.info.capability)
     }
 
     fn copy_page(&self, cache: &mut KvCache, from: u32, to: u32) {

@@ -34,7 +34,7 @@ fn is_common(dtype: DType) -> bool {
 /// A 4-bit cache differs from an 8-bit one only in how a head is stored and loaded. So each head size runs as one
 /// generation, and that of the published models as one for each kind of attention kernel.
 fn is_q4_tried(queries: usize, head_size: usize, capability: u32) -> bool {
-    let turns = [(1, 16, 60), (3, 80, 70), (3, 64, 75), (3, 128, 86), (4, 256, 120), (6, 256, 75), (8, 256, 60)];
+    let turns = [(1, 16, 86), (3, 80, 86), (3, 128, 86), (3, 64, 75), (4, 256, 120), (8, 256, 60)];
     is_exhaustive() || turns.contains(&(queries, head_size, capability))
 }
 

@@ -100,6 +100,7 @@ pub fn compile_kernels(
     let mut programs = [Program::usual(), programs_of_checks()].concat();
     programs.extend(Shape::ALL.iter().flat_map(|shape| programs_of_model(&shape.architecture(None))));
     programs.extend(models.iter().flat_map(programs_of_model));
+    programs.iter_mut().for_each(|program| *program = program.on(capability));
     programs.sort_by_cached_key(Program::to_string);
     programs.dedup();
     programs.retain(|program| is_picked(&program.to_string(), only));

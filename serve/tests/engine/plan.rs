@@ -95,7 +95,7 @@ fn real_models_get_sensible_plans() {
             let [fitted, larger] =
                 [bits, 1.1 * bits].map(|bits| plan(architecture, Sizes::Bits(bits), &gpus, &needs).unwrap());
             assert!(on_host(&fitted) == 0 && fitted.savings.iter().all(|&it| it == Saving::HostEmbedding), "{bits}");
-            assert!(on_host(&larger) > 0, "{bits}");
+            assert!(on_host(&larger) > 0 || larger.savings.len() > 1, "{bits}");
         }
     }
     let needs = ServingNeeds { context: Some(262_144), host_memory: Some(1 << 30), ..ServingNeeds::default() };

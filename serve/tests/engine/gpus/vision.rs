@@ -110,8 +110,8 @@ fn the_plan_has_room_for_the_largest_images_at_real_sizes() {
     }
 }
 
-/// The whole model, with the largest image and a long text. `q3_k` has 3.44 bits, and the GPUs are smaller by what that
-/// saves against 3.54.
+/// The whole model, with the largest image and a long text. `q3_k` has 3.44 bits, and the GPUs are smaller by about
+/// what that saves against 3.54.
 #[test]
 #[ignore = "needs NVRTC and QCONV_SHARED"]
 fn a_plan_with_savings_is_true() {
