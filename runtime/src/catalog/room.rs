@@ -77,7 +77,13 @@ impl Room {
 /// and gives the bytes that the model can then come to.
 fn share_host(tensors: &dyn TensorSource, options: &mut ModelOptions, free: usize) -> Option<usize> {
     let architecture = options.architecture(tensors.architecture());
-    let needs = ServingNeeds { parallel: 1, split: Split::Layer, host_memory: Some(0), ..options.needs(&architecture) };
+    let needs = ServingNeeds {
+        parallel: Some(1),
+        split: Split::Layer,
+        margin: None,
+        host_memory: Some(0),
+        ..options.needs(&architecture)
+    };
     let host = Gpu { name: "cpu".into(), memory: free };
     let plan = plan::plan(&architecture, Sizes::Stored(tensors), &[host], &needs).ok()?;
     let pools = plan.placement.room?;
