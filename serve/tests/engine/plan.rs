@@ -101,7 +101,7 @@ fn real_models_get_sensible_plans() {
     let needs = ServingNeeds { context: Some(262_144), host_memory: Some(1 << 30), ..ServingNeeds::default() };
     let message = plan(&dense, Sizes::Bits(4.5), &gpus(&[28 << 10]), &needs).unwrap_err().to_string();
     assert!(
-        ["needs 3", "28.00 GiB is free", "--context 1", "--kv-cache q8"].iter().all(|part| message.contains(part)),
+        ["needs 3", "28.00 GiB is free", "--context 2", "--kv-cache q8"].iter().all(|part| message.contains(part)),
         "{message}"
     );
 }
