@@ -36,8 +36,8 @@ pub enum KvType {
     Bf16,
     /// 8 bits, with an `f32` scale for each run of up to 32 values.
     Q8,
-    /// 4 bits after a [rotation](crate::kv_rotation), with a `bf16` step for each run of up to 32 values. The step is an
-    /// eighth of the run's largest magnitude, and code `c` stands for `c - 7.5` steps.
+    /// 4 bits after a [rotation](crate::kv_rotation), with a `bf16` step for each run of up to 32 values. The step is
+    /// an eighth of the run's largest magnitude, and code `c` stands for `c - 7.5` steps.
     Q4,
 }
 
