@@ -164,7 +164,7 @@ fn check_host_memory(weights: u64, context: usize, token_bytes: usize, free: Opt
             size(needed),
             size(left),
             hint = format!(
-                "keep the context below {} tokens; `--kv-cache q8` holds about twice as many as bf16",
+                "keep the context below {} tokens; `--kv-cache q8` holds about twice as many as bf16, and `q4` over three times",
                 left / token_bytes as u64
             )
         )

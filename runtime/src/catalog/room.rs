@@ -7,7 +7,7 @@
 use qconv_error::Result;
 use qconv_format::TensorSource;
 use qconv_kernels::PAGE_TOKENS;
-use qconv_model::plan::{self, Gpu, MemoryPlan, ServingNeeds, Sizes, Split};
+use qconv_model::plan::{self, Footprint, Gpu, MemoryPlan, Saving, ServingNeeds, Sizes, Split};
 use qconv_serve::engine::{EngineConfig, FreeMemory};
 
 use crate::observer::Silent;
@@ -49,11 +49,8 @@ impl Room {
             on_gpus,
         };
         if let Some((gpus, plan)) = plan_for_gpus(tensors, options)? {
-            return Ok(room(
-                Some(plan.context),
-                plan.devices[gpus..].iter().map(|host| host.total()).sum(),
-                Some(plan),
-            ));
+            let offloaded: usize = plan.devices[gpus..].iter().map(Footprint::total).sum();
+            return Ok(room(Some(plan.context), offloaded + plan.host_embedding, Some(plan)));
         }
         Ok(share_host(tensors, options, free).map_or(Self::ALL, |bytes| room(options.context, bytes, None)))
     }
@@ -66,8 +63,10 @@ impl Room {
         let Some(alone) = self.on_gpus.as_ref().filter(|_| others.iter().any(|other| other.on_gpus.is_some())) else {
             return true;
         };
+        let costs_nothing_more = |saving: &Saving| *saving == Saving::HostEmbedding || alone.savings.contains(saving);
         let is_as_good = |now: &MemoryPlan| {
-            now.to_avoid_offload.is_none() && now.context >= alone.context && now.parallel >= alone.parallel
+            let is_as_fast = now.to_avoid_offload.is_none() && now.savings.iter().all(costs_nothing_more);
+            is_as_fast && now.context >= alone.context
         };
         plan_for_gpus(tensors, options).is_ok_and(|now| now.is_some_and(|(_, now)| is_as_good(&now)))
     }
@@ -77,8 +76,10 @@ impl Room {
 /// and gives the bytes that the model can then come to.
 fn share_host(tensors: &dyn TensorSource, options: &mut ModelOptions, free: usize) -> Option<usize> {
     let architecture = options.architecture(tensors.architecture());
+    let defaults = EngineConfig::default();
     let needs = ServingNeeds {
         parallel: Some(1),
+        prefill_rows: options.prefill_chunk.or(Some(defaults.prefill_chunk)),
         split: Split::Layer,
         margin: None,
         host_memory: Some(0),
@@ -98,6 +99,6 @@ fn share_host(tensors: &dyn TensorSource, options: &mut ModelOptions, free: usiz
     options.context = options.context.or(options.kv_memory.is_none().then_some(plan.context));
     let running = *options.kv_memory.get_or_insert(running as u64);
     let cached = *options.prompt_cache.get_or_insert(cached as u64);
-    let parallel = options.parallel.unwrap_or(EngineConfig::default().parallel);
+    let parallel = options.parallel.unwrap_or(defaults.parallel);
     Some((running.saturating_add(cached) as usize).saturating_add(fixed + parallel * slot_bytes))
 }
