@@ -1,5 +1,6 @@
 //! Brings a repository, or the part of it that is needed, into the cache.
 
+use std::cell::Cell;
 use std::path::{Path, PathBuf};
 
 use qconv_convert::gguf::Header;
@@ -9,7 +10,7 @@ use qconv_format::{MODEL_FILES, OTHER_LICENCE_FILES, PROCESSOR_FILES, PublicKey,
 use qconv_hub::{GgufReader, HubConfig, Progress, RepoId, Snapshot, Weights};
 
 use crate::location::Location;
-use crate::observer::{Observer, Silent};
+use crate::observer::Observer;
 use crate::prequantized;
 
 /// How much of a repository to fetch.
@@ -30,6 +31,23 @@ pub enum Download<'a> {
 pub enum Part {
     MtpHead,
     VisionTower,
+}
+
+thread_local! {
+    static IS_OFFLINE: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Runs `work` with only what the cache has, whichever repositories it comes to: a model's, its base's or a donor's.
+pub(crate) fn offline<T>(work: impl FnOnce() -> T) -> T {
+    let before = IS_OFFLINE.replace(true);
+    let result = work();
+    IS_OFFLINE.set(before);
+    result
+}
+
+fn hub_config() -> Result<HubConfig> {
+    let config = HubConfig::from_env()?;
+    Ok(HubConfig { offline: config.offline || IS_OFFLINE.get(), ..config })
 }
 
 pub fn pinned(config: &HubConfig, name: &str, commit: Option<&str>) -> Result<RepoId> {
@@ -68,7 +86,7 @@ pub(crate) fn refuse_ladder(folder: &Path) -> Result<()> {
 /// After a repository's colon may come a GGUF model or a ladder's size. Unless the cache knows which, the hub is asked.
 pub fn is_gguf(location: &Location, observer: &dyn Observer) -> Result<bool> {
     let Location::Repository { name, commit } = location else { return Ok(matches!(location, Location::File(_))) };
-    let config = HubConfig::from_env()?;
+    let config = hub_config()?;
     let repo = pinned(&config, name, commit.as_deref())?;
     if repo.quant().is_none() || qconv_hub::cached_artifact(&config, &repo).is_some() {
         return Ok(false);
@@ -80,21 +98,7 @@ pub fn is_gguf(location: &Location, observer: &dyn Observer) -> Result<bool> {
 }
 
 pub fn pull(name: &str, commit: Option<&str>, part: Download, observer: &dyn Observer) -> Result<Snapshot> {
-    pull_with(HubConfig::from_env()?, name, commit, part, observer)
-}
-
-/// What the cache has of a repository, without asking the hub or hashing the weights.
-pub(crate) fn cached_outline(name: &str) -> Result<Snapshot> {
-    pull_with(HubConfig { offline: true, ..HubConfig::from_env()? }, name, None, Download::Outline, &Silent)
-}
-
-fn pull_with(
-    config: HubConfig,
-    name: &str,
-    commit: Option<&str>,
-    part: Download,
-    observer: &dyn Observer,
-) -> Result<Snapshot> {
+    let config = hub_config()?;
     let repo = &pinned(&config, name, commit)?;
     let progress = &*observer.download_progress();
     let small_files = &[&MODEL_FILES[..], &OTHER_LICENCE_FILES, &OTHER_TEMPLATE_FILES].concat();

@@ -138,6 +138,17 @@ fn served_vectors_are_those_of_sentence_transformers() {
             check("shortened", server.post("embeddings", &request), "short", limit);
         }
     }
+    let alone = Server::start(&user, "random").post("embeddings", &json!({"input": texts}));
+    user.copy(&in_tests("fixtures/tiny-dense"), "tiny");
+    let server = Server::start(&user, "tiny random --yarn 4 --kv-cache q4 --parallel 1 --queue 3");
+    std::thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| assert_eq!(server.post("embeddings", &json!({"input": texts}))["data"], alone["data"]));
+        }
+    });
+    let refusal: Value = server.send("embeddings", &json!({"input": [vec![1], vec![1; 9000]]})).json().unwrap();
+    assert_eq!([&refusal["error"]["param"], &refusal["error"]["code"]], ["input[1]", "context_length_exceeded"]);
+
     let mut llama = python(&user, "peers/llama_embeddings.py");
     llama.arg(setting("QCONV_LLAMA_CPP")).args(["exported.gguf", "random/expected.json"]);
     check("llama.cpp", serde_json::from_str(&finish(&mut llama, 0)[0]).unwrap(), "vector", EXACT);

@@ -4,7 +4,7 @@ use qconv_test_gpus::emulated;
 use qconv_test_hub::TestHub;
 use serde_json::json;
 
-use crate::publish::{SHARD, online, publisher};
+use crate::publish::{SHARD, online, publisher, wait_until};
 use crate::server::Server;
 use crate::*;
 
@@ -25,16 +25,16 @@ fn models_load_on_demand_and_a_damaged_one_fails_alone() {
     user.edit(&format!("damaged/{SHARD}"), |bytes| *bytes.last_mut().unwrap() ^= 1);
     user.copy(&in_tests("fixtures/tiny-dense"), "tiny");
     fs::create_dir(user.path("empty")).unwrap();
-    let script = "exec $0 serve tiny made damaged empty --context 512 --image-tokens 0 --port 0 --json 2>log";
+    let script = "exec $0 serve empty tiny made damaged --context 512 --image-tokens 0 --port 0 --json 2>log";
     let server = Server::spawn(user.shell(script));
-    assert_eq!(server.greeting["models"], json!(["tiny", "made", "damaged", "empty"]));
+    assert_eq!(server.greeting["models"], json!(["empty", "tiny", "made", "damaged"]));
     let tiny = server.get("models/tiny");
     assert_eq!((&tiny["loaded"], &tiny["max_model_len"]), (&json!(false), &json!(512)));
     assert_eq!(tiny["features"], json!(["completion", "chat", "reasoning", "tools", "infill"]));
 
     let statuses = ["tiny", "damaged", "empty", "other", "made"].map(|model| chat(&server, model).0);
     assert_eq!(statuses, [200, 500, 500, 404, 200]);
-    assert_eq!(loaded(&server), [true, true, false, false]);
+    assert_eq!(loaded(&server), [false, true, true, false]);
     let grammar = json!({"prompt": "A private question", "regex": "(private"});
     assert_eq!(server.send("completions", &grammar).status(), 400);
 
@@ -70,10 +70,23 @@ fn all_that_is_listed_is_served_without_the_hub() {
     assert_eq!(server.greeting["models"], json!(["own", "test/small", "test/tiny"]));
     assert_eq!(["test/small", "test/tiny"].map(|model| chat(&server, model).0), [200, 200]);
     assert_eq!(loaded(&server), [false, false, true]);
+    let embedding = server.send("embeddings", &json!({"model": "own", "input": "a"}));
+    assert_eq!((embedding.status().as_u16(), loaded(&server)), (400, vec![json!(false), json!(false), json!(true)]));
     user.run("rm test/small");
     let (status, refusal) = chat(&server, "test/small");
-    assert!(status == 500 && refusal.to_string().contains("removed from the cache"), "{refusal}");
+    assert!(status == 500 && refusal.to_string().contains("not in the cache"), "{refusal}");
     assert_eq!(hub.requests("").len(), 0);
+}
+
+#[test]
+fn loading_again_asks_the_hub_for_no_borrowed_part() {
+    let hub = TestHub::start();
+    let user = online(&hub, User::with_checkpoint());
+    hub.add_folder("test/tiny", user.path("tiny"));
+    let server = Server::start(&user, "tiny --mtp-from test/tiny --idle-unload 1 --image-tokens 0");
+    hub.clear_requests();
+    wait_until(|| loaded(&server) == [false]);
+    assert_eq!((chat(&server, "tiny").0, hub.requests("").len()), (200, 0));
 }
 
 #[test]
@@ -106,9 +119,10 @@ fn a_gpu_holds_two_models_only_if_each_gets_its_whole_context() {
     let parts = ["weights", "mtp_head", "vision", "kv_pages", "states", "scratch"];
     let needed: u64 = parts.iter().map(|part| gpu[part].as_u64().unwrap()).sum();
     let mut user = user;
-    for (halves, expected) in [(3, [false, true]), (6, [true, true])] {
+    let limited = format!("--gpu-memory {}", needed * 3 / 2);
+    for (halves, limit, expected) in [(3, "", [false, true]), (6, "", [true, true]), (6, &limited, [false, true])] {
         user = user.on(emulated(&format!("86:{}", (needed * halves / 2) >> 20)));
-        let server = Server::start(&user, &format!("small other --device cuda {options}"));
+        let server = Server::start(&user, &format!("small other --device cuda {options} {limit}"));
         let request = |model| json!({"model": model, "prompt": [1], "max_tokens": 1, "temperature": 0});
         let [first, second] = ["small", "other"].map(|model| server.post("completions", &request(model)));
         assert_eq!(first["choices"], second["choices"]);

@@ -5,9 +5,9 @@ use qconv_format::Artifact;
 use qconv_hub::QuantNeeded;
 
 use super::Choice;
-use crate::fetch;
+use crate::fetch::{self, Download};
 use crate::location::Location;
-use crate::observer::Observer;
+use crate::observer::{Observer, Silent};
 use crate::source::is_adapter;
 use crate::store::{self, ItemKind};
 
@@ -44,7 +44,7 @@ fn in_download(name: String) -> Vec<(String, Result<Location>)> {
 }
 
 fn cached(name: &str) -> Result<Location> {
-    let snapshot = fetch::cached_outline(name)?;
+    let snapshot = fetch::offline(|| fetch::pull(name, None, Download::Outline, &Silent))?;
     ensure!(snapshot.missing_bytes == 0, "its weights have not been pulled");
     ensure!(!is_adapter(&snapshot.folder, Some(&snapshot)), "it is an adapter");
     Ok(Location::Repository { name: name.into(), commit: Some(snapshot.commit) })

@@ -1,19 +1,20 @@
 //! The models that a server was started with, and how each is loaded when a request names it.
 //!
-//! All fetching is done at the start. A request only opens files that were there then.
+//! All fetching is done at the start. A request never makes the server ask the hub.
 
 mod listed;
 mod room;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use listed::listed_models;
-use qconv_error::{Error, Result, bail, ensure, error, invalid};
+use qconv_error::{Error, Result, bail, ensure, invalid};
 use qconv_format::embedding;
+use qconv_kernels::KvType;
 use qconv_serve::{Description, ImageHosts, Listing, Loadable, Loader, Service};
 use room::Room;
 
+use crate::fetch;
 use crate::load::load_opened;
 use crate::location::Location;
 use crate::observer::Observer;
@@ -44,8 +45,6 @@ struct Entry {
     name: String,
     /// At the commit that was fetched.
     location: Location,
-    /// Those of a repository. If one is gone, opening the model would fetch it again.
-    cached_files: Vec<PathBuf>,
     options: ModelOptions,
     room: Room,
 }
@@ -57,9 +56,7 @@ impl Entry {
             // Documents share no prefixes worth keeping.
             options = ModelOptions { prompt_cache: Some(0), prompt_cache_dir: None, chat_template: None, ..options };
         }
-        let is_cached = |path: &PathBuf| matches!(source.location, Location::Repository { .. }) && path.exists();
-        let cached_files = source.paths().into_iter().filter(is_cached).collect();
-        Ok(Self { name, location: source.location.clone(), cached_files, options, room: Room::ALL })
+        Ok(Self { name, location: source.location.clone(), options, room: Room::ALL })
     }
 }
 
@@ -108,10 +105,7 @@ impl Catalog {
                     failures.push(Error::from(error).context(format_args!("cannot serve `{}`", choice.given)));
                     let name = choice.name.as_ref().unwrap_or(&choice.given).clone();
                     let location = choice.location.clone();
-                    (
-                        Entry { name, location, cached_files: Vec::new(), options: options.clone(), room: Room::ALL },
-                        None,
-                    )
+                    (Entry { name, location, options: options.clone(), room: Room::ALL }, None)
                 }
             };
             self.entries.push(entry);
@@ -142,10 +136,15 @@ impl Catalog {
         let mut entry = Entry::new(name.clone().unwrap_or_else(|| source.name()), &source, options)?;
         let tensors = &*source.tensors;
         let options = &mut entry.options;
+        if embedding::pooling(tensors)?.is_some() {
+            // They are meant for the chat model, and would make new vectors disagree with those in an index.
+            options.yarn = None;
+            options.kv_type = KvType::default();
+            options.context = Some(options.context.map_or(EMBEDDING_CONTEXT, |context| context.min(EMBEDDING_CONTEXT)));
+        }
         let architecture = options.architecture(tensors.architecture());
-        let limit = embedding::pooling(tensors)?.map(|_| EMBEDDING_CONTEXT);
         // One --context stands for all models.
-        options.context = options.context.into_iter().chain(limit).min().map(|it| it.min(architecture.context_length));
+        options.context = options.context.map(|context| context.min(architecture.context_length));
         options.engine_config(tensors.architecture())?;
         entry.room = Room::plan(tensors, options)?;
         let takes_images = architecture.vision.is_some() && options.image_tokens != Some(0);
@@ -172,10 +171,8 @@ fn distinct_names(choices: &[Choice], entries: &[Entry]) -> Result<Vec<String>> 
 impl Loader for Catalog {
     fn open(&self, model: usize) -> Result<Box<dyn Loadable + '_>> {
         let entry @ Entry { location, options, .. } = &self.entries[model];
-        if entry.cached_files.iter().any(|path| !path.exists()) {
-            bail!(error!("its files have been removed from the cache", hint = "run `qconv pull {location}`"));
-        }
-        let source = OpenedModel::open(location.clone(), options.key.as_ref(), &options.companions, &*self.observer)?;
+        let open = || OpenedModel::open(location.clone(), options.key.as_ref(), &options.companions, &*self.observer);
+        let source = fetch::offline(open)?;
         Ok(Box::new(Opened { catalog: self, entry, source }))
     }
 

@@ -1,6 +1,6 @@
 //! Whether memory holds one more model.
 //!
-//! A model joins others only if it gets what it would get alone, so its context and its speed do not depend on what
+//! A model joins others only if it gets what it would get alone, so its context and its savings do not depend on what
 //! else is loaded. GPU memory is taken when a model loads, so there the test is a plan for what is free. The host gives
 //! pages only as they are touched, so there each model gets a fixed share, and the shares are added up.
 
@@ -8,7 +8,7 @@ use qconv_error::Result;
 use qconv_format::TensorSource;
 use qconv_kernels::PAGE_TOKENS;
 use qconv_model::plan::{self, Footprint, Gpu, MemoryPlan, Saving, ServingNeeds, Sizes, Split};
-use qconv_serve::engine::{EngineConfig, FreeMemory};
+use qconv_serve::engine::{EngineConfig, FreeMemory, SHORT_CONTEXT};
 
 use crate::observer::Silent;
 use crate::options::ModelOptions;
@@ -52,7 +52,7 @@ impl Room {
             let offloaded: usize = plan.devices[gpus..].iter().map(Footprint::total).sum();
             return Ok(room(Some(plan.context), offloaded + plan.host_embedding, Some(plan)));
         }
-        Ok(share_host(tensors, options, free).map_or(Self::ALL, |bytes| room(options.context, bytes, None)))
+        Ok(share_host(tensors, options, free).map_or(Self::ALL, |(context, bytes)| room(Some(context), bytes, None)))
     }
 
     pub fn is_left_by(&self, others: &[&Self], tensors: &dyn TensorSource, options: &ModelOptions) -> bool {
@@ -63,6 +63,10 @@ impl Room {
         let Some(alone) = self.on_gpus.as_ref().filter(|_| others.iter().any(|other| other.on_gpus.is_some())) else {
             return true;
         };
+        let plans = Vec::from_iter(others.iter().filter_map(|other| other.on_gpus.as_ref()).chain([alone]));
+        if !keep_to(&options.gpu_memory, &plans) {
+            return false;
+        }
         let costs_nothing_more = |saving: &Saving| *saving == Saving::HostEmbedding || alone.savings.contains(saving);
         let is_as_good = |now: &MemoryPlan| {
             let is_as_fast = now.to_avoid_offload.is_none() && now.savings.iter().all(costs_nothing_more);
@@ -72,9 +76,18 @@ impl Room {
     }
 }
 
-/// Plans the host as one GPU, with pages for one whole context and the prompt cache. Sets the engine's limits to that,
-/// and gives the bytes that the model can then come to.
-fn share_host(tensors: &dyn TensorSource, options: &mut ModelOptions, free: usize) -> Option<usize> {
+/// Whether plans together keep to `--gpu-memory`. With that flag, each has the same GPUs in the same order.
+fn keep_to(limits: &[u64], plans: &[&MemoryPlan]) -> bool {
+    limits.iter().enumerate().all(|(gpu, &limit)| {
+        let parts = plans.iter().filter_map(|plan| plan.devices.get(gpu));
+        let margin = parts.clone().map(|part| part.margin).max().unwrap_or(0);
+        (parts.map(Footprint::total).sum::<usize>() + margin) as u64 <= limit
+    })
+}
+
+/// Plans the host as one GPU, with pages for one whole context and the prompt cache, and sets the engine's limits to
+/// that. Gives the context, and the bytes that the model can come to.
+fn share_host(tensors: &dyn TensorSource, options: &mut ModelOptions, free: usize) -> Option<(usize, usize)> {
     let architecture = options.architecture(tensors.architecture());
     let defaults = EngineConfig::default();
     let needs = ServingNeeds {
@@ -85,20 +98,27 @@ fn share_host(tensors: &dyn TensorSource, options: &mut ModelOptions, free: usiz
         host_memory: Some(0),
         ..options.needs(&architecture)
     };
-    let host = Gpu { name: "cpu".into(), memory: free };
-    let plan = plan::plan(&architecture, Sizes::Stored(tensors), &[host], &needs).ok()?;
+    let host = [Gpu { name: "cpu".into(), memory: free }];
+    let plan_for = |context| {
+        plan::plan(&architecture, Sizes::Stored(tensors), &host, &ServingNeeds { context, ..needs.clone() }).ok()
+    };
+    let mut plan = plan_for(needs.context)?;
+    if needs.context.is_none() && plan.context < architecture.context_length {
+        // As for a lone model, a context that nobody asked for leaves a third of the memory to the prompt cache.
+        plan = plan_for(Some((plan.context / 3 * 2).max(plan.context.min(SHORT_CONTEXT))))?;
+    }
     let pools = plan.placement.room?;
     let footprint = &plan.devices[0];
     let slot_bytes = footprint.states / pools.slots;
     let page_bytes = footprint.kv_pages.div_ceil(pools.pages);
-    let running = (plan.context.div_ceil(PAGE_TOKENS) + 1) * page_bytes;
+    let running = plan.context.div_ceil(PAGE_TOKENS) * page_bytes;
     let cached = (footprint.kv_pages + footprint.states).saturating_sub(running + slot_bytes).max(page_bytes);
     let fixed = footprint.total() - footprint.kv_pages - footprint.states;
 
-    // A limit on the KV cache may shorten the context, which then is known only once the model is loaded.
-    options.context = options.context.or(options.kv_memory.is_none().then_some(plan.context));
+    // The engine takes its context from these bytes. Unlike a --context, they need not all be free when it loads.
     let running = *options.kv_memory.get_or_insert(running as u64);
     let cached = *options.prompt_cache.get_or_insert(cached as u64);
-    let parallel = options.parallel.unwrap_or(defaults.parallel);
-    Some((running.saturating_add(cached) as usize).saturating_add(fixed + parallel * slot_bytes))
+    let longest = (running as usize / page_bytes.max(1)).saturating_mul(PAGE_TOKENS).min(architecture.context_length);
+    let states = options.parallel.unwrap_or(defaults.parallel) * slot_bytes;
+    Some((needs.context.unwrap_or(longest), (running.saturating_add(cached) as usize).saturating_add(fixed + states)))
 }

@@ -12,9 +12,9 @@ use super::body::{self, Body};
 use super::error::HttpError;
 use super::metrics::Metrics;
 use crate::error::Result;
-use crate::models::Lease;
+use crate::models::{Lease, Listed};
 use crate::request::{Dialect, Field};
-use crate::service::Preparation;
+use crate::service::{Preparation, Purpose};
 use crate::{Models, RequestDefaults};
 
 /// What every handler can reach.
@@ -35,13 +35,16 @@ pub(super) struct Call {
 }
 
 /// While it waits for its model, a request is kept as bytes, which take far less memory than its parsed JSON.
-pub(super) async fn dispatch(state: &ServerState, request: Request, wants_embeddings: bool) -> Result<Call, HttpError> {
+pub(super) async fn dispatch(state: &ServerState, request: Request, purpose: Purpose) -> Result<Call, HttpError> {
     let mut body = body::read(request).await?;
     let mut name = None;
     if state.models.count() > 1 {
         (name, body) = off_thread(move |_| Ok((body.model()?, body))).await?;
     }
-    let model = state.models.find(name.as_deref(), wants_embeddings)?;
+    let model = state.models.find(name.as_deref(), purpose)?;
+    let Listed { name, description, .. } = state.models.listed(model);
+    // Before another model is unloaded for it.
+    description.map_or(Ok(()), |description| description.check(purpose, &name))?;
     let service = state.models.lease(model).await.map_err(crate::RequestError::from)?;
     Ok(Call { service, body, defaults: state.defaults.clone() })
 }

@@ -13,6 +13,7 @@ use super::dispatch::{ServerState, dispatch};
 use super::error::HttpError;
 use crate::engine::Usage;
 use crate::request::Dialect;
+use crate::service::Purpose;
 
 /// A `Value` for each number would take twenty times the memory.
 #[derive(Serialize)]
@@ -42,10 +43,9 @@ pub(super) async fn embed(State(state): State<ServerState>, request: Request) ->
 }
 
 async fn answer(state: ServerState, request: Request) -> Result<Response, HttpError> {
-    let call = dispatch(&state, request, true).await?;
-    let admission = call.service.admit()?;
+    let call = dispatch(&state, request, Purpose::Embeddings).await?;
+    let _admission = call.service.admit_embeddings()?;
     let (request, service) = call.handle(Dialect::Chat, |preparation| preparation.embedding_request()).await?;
-    drop(admission);
     let began = Instant::now();
     let vectors = service.embed(&request).await?;
 

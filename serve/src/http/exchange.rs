@@ -19,6 +19,7 @@ use super::writers::{self, Header, Writer};
 use crate::engine::{Progress, Usage};
 use crate::models::Lease;
 use crate::request::Dialect;
+use crate::service::Purpose;
 use crate::{Delta, Generation, RequestError, Update};
 
 /// How often a long prompt's progress is sent to a client that asks for it, and how often it is logged.
@@ -49,7 +50,7 @@ pub(super) async fn generate(state: ServerState, dialect: Dialect, request: Requ
 
 async fn answer(state: ServerState, dialect: Dialect, request: Request) -> Result<Response, HttpError> {
     let began = Instant::now();
-    let call = dispatch(&state, request, false).await?;
+    let call = dispatch(&state, request, Purpose::Text).await?;
     let admission = call.service.admit()?;
     let started = call.handle(dialect, move |preparation| {
         let request = &preparation.request;

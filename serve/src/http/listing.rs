@@ -11,6 +11,7 @@ use super::error::{HttpError, dialect_of};
 use super::writers::unix_time;
 use crate::models::Listed;
 use crate::request::Mode;
+use crate::service::Purpose;
 use crate::{Description, RequestDefaults};
 
 pub(super) async fn all(State(state): State<ServerState>) -> Json<Value> {
@@ -53,7 +54,7 @@ fn describe(
     request: &Request,
     json: fn(&ServerState, usize) -> Value,
 ) -> Response {
-    match state.models.find(name, false) {
+    match state.models.find(name, Purpose::Text) {
         Ok(model) => Json(json(state, model)).into_response(),
         Err(error) => HttpError::from(error).response(dialect_of(request)),
     }

@@ -17,7 +17,7 @@ use super::{ServerOptions, auth, body, embeddings, exchange, listing, origin, pa
 use crate::Models;
 use crate::error::Result;
 use crate::request::Dialect;
-use crate::service::Preparation;
+use crate::service::{Preparation, Purpose};
 
 const OPENAPI: &str = include_str!("../../../schemas/openapi.json");
 
@@ -63,7 +63,7 @@ pub(super) fn router(models: Arc<Models>, options: &ServerOptions, origins: orig
 /// A route that needs no engine, and answers with JSON text.
 fn compute(dialect: Dialect, work: fn(&Preparation) -> Result<String>) -> MethodRouter<ServerState> {
     post(move |State(state): State<ServerState>, request| async move {
-        match async { dispatch(&state, request, false).await?.handle(dialect, work).await }.await {
+        match async { dispatch(&state, request, Purpose::Tokens).await?.handle(dialect, work).await }.await {
             Ok((json, _)) => ([(header::CONTENT_TYPE, "application/json")], json).into_response(),
             Err(error) => error.response(dialect),
         }

@@ -16,6 +16,7 @@ use swapper::Swapper;
 use tokio::sync::oneshot;
 
 use crate::engine::Stats;
+use crate::service::Purpose;
 use crate::{Description, RequestError, Service};
 
 /// For so long after a model has failed to load, its requests get that error without another try, so that a client
@@ -197,12 +198,12 @@ impl Models {
     }
 
     /// The model of this name. Without a name it is the first of the wanted kind. A lone model answers to any name.
-    pub(crate) fn find(&self, name: Option<&str>, wants_embeddings: bool) -> Result<usize, RequestError> {
+    pub(crate) fn find(&self, name: Option<&str>, purpose: Purpose) -> Result<usize, RequestError> {
         let state = self.shared.state.lock();
         let listings = || state.slots.iter().map(|slot| &slot.listing);
         let Some(name) = name.filter(|name| !name.is_empty() && state.slots.len() > 1) else {
-            let embeds = |listing: &Listing| listing.description.as_ref().is_some_and(Description::embeds);
-            return Ok(listings().position(|listing| embeds(listing) == wants_embeddings).unwrap_or(0));
+            let suits = |it: &Description| it.embeds() == (purpose == Purpose::Embeddings);
+            return Ok(listings().position(|listing| listing.description.as_ref().is_some_and(suits)).unwrap_or(0));
         };
         let by_alias = || listings().position(|listing| listing.alias.as_deref() == Some(name));
         listings().position(|listing| listing.name == name).or_else(by_alias).ok_or_else(|| {

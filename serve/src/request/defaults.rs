@@ -30,7 +30,7 @@ const SETTINGS: [&[&str]; 29] = [
     &["stop_token_ids"],
     &["ignore_eos", "ban_eos_token"],
     &["n"],
-    &["logprobs", "top_logprobs"],
+    &LOGPROBS,
     &["echo"],
     &["stream_options"],
     &["return_progress"],
@@ -41,6 +41,8 @@ const SETTINGS: [&[&str]; 29] = [
 ];
 /// Their shapes differ between the dialects. A default has that of chat completions, and is only for those.
 const TOOLS: [&str; 2] = ["tools", "tool_choice"];
+const LOGPROBS: [&str; 2] = ["logprobs", "top_logprobs"];
+const STREAM_OPTIONS: [&str; 2] = ["stream_options.include_usage", "stream_options.continuous_usage_stats"];
 /// What only the client can know.
 const OWN_FIELDS: [&str; 7] = ["model", "messages", "prompt", "suffix", "input", "stream", "continue_final_message"];
 
@@ -56,9 +58,26 @@ impl RequestDefaults {
     pub fn new(mut fields: Map<String, Value>) -> Result<Self, Error> {
         fields.retain(|_, value| !value.is_null());
         fields.iter().try_for_each(|(name, value)| check_name(name, value))?;
-        let reasoning = check_values(&fields).map_err(|error| error.error.with_kind(Kind::Invalid))?;
-        fields.retain(|name, _| !reasoning::FIELDS.iter().any(|path| top_level(path) == name));
-        Ok(Self { fields, reasoning })
+        let mut defaults = Self { fields, reasoning: Reasoning::default() };
+        defaults.reasoning = defaults.check_values().map_err(|error| error.error.with_kind(Kind::Invalid))?;
+        defaults.fields.retain(|name, _| !reasoning::FIELDS.iter().any(|path| top_level(path) == name));
+        Ok(defaults)
+    }
+
+    /// Reads a request in each dialect that has only these fields, as far as that needs no model.
+    fn check_values(&self) -> super::Result<Reasoning> {
+        let fields = Value::from(self.fields.clone());
+        let fields = Field::root(&fields)?;
+        sampling::check(&fields)?;
+        STREAM_OPTIONS.iter().chain(&["return_progress"]).try_for_each(|path| fields.at(path).flag().map(drop))?;
+        for dialect in [Dialect::Chat, Dialect::Completion, Dialect::Responses, Dialect::Anthropic, Dialect::Infill] {
+            let mut request = json!({"messages": [{"role": "user", "content": "Hello"}], "input": "Hello"});
+            self.complete(&mut request, dialect);
+            let request = Field::root(&request)?;
+            ReplyOptions::read(&request, dialect, u32::MAX as usize)?;
+            dialect.read_chat(&request)?;
+        }
+        Reasoning::read(&fields, None, None)
     }
 
     /// The names that [`new`](Self::new) takes.
@@ -91,7 +110,12 @@ impl RequestDefaults {
     pub(crate) fn complete(&self, request: &mut Value, dialect: Dialect) {
         let Ok(lacking) = Field::root(request).map(|request| self.lacking_in(&request)) else { return };
         for (name, value) in lacking {
-            if dialect == Dialect::Chat || !TOOLS.contains(&name.as_str()) {
+            let is_foreign = match dialect {
+                Dialect::Chat => false,
+                Dialect::Completion => TOOLS.contains(&name.as_str()),
+                _ => TOOLS.contains(&name.as_str()) || LOGPROBS.contains(&name.as_str()),
+            };
+            if !is_foreign {
                 request[name] = value;
             }
         }
@@ -109,7 +133,7 @@ fn check_name(name: &str, value: &Value) -> Result<(), Error> {
         bail!(invalid!("`{name}` is not a field of a request", hint = "docs/api.md lists the fields"));
     }
     let inner = |path: &'static str| path.strip_prefix(name)?.strip_prefix('.');
-    let known = Vec::from_iter(format::paths().chain(reasoning::FIELDS).filter_map(inner));
+    let known = Vec::from_iter(format::paths().chain(reasoning::FIELDS).chain(STREAM_OPTIONS).filter_map(inner));
     if known.is_empty() {
         return Ok(());
     }
@@ -119,16 +143,6 @@ fn check_name(name: &str, value: &Value) -> Result<(), Error> {
         Some(key) => Err(invalid!("`{name}.{key}` is not understood", hint = hint)),
         None => Ok(()),
     }
-}
-
-/// Reads a request that has these fields, as far as that needs no model.
-fn check_values(fields: &Map<String, Value>) -> super::Result<Reasoning> {
-    let mut request = Value::from(fields.clone());
-    request["messages"] = json!([{"role": "user", "content": "Hello"}]);
-    let request = Field::root(&request)?;
-    ReplyOptions::read(&request, Dialect::Chat, u32::MAX as usize)?;
-    sampling::check(&request)?;
-    Ok(Dialect::Chat.read_chat(&request)?.reasoning)
 }
 
 #[cfg(test)]
@@ -142,7 +156,7 @@ mod tests {
     #[test]
     fn a_request_wins_under_any_name_of_a_setting() {
         let flags = defaults(json!({"temperature": 0.25})).unwrap();
-        let file = json!({"temperature": 2, "top_k": 3, "repetition_penalty": 1.5, "n_predict": 7, "regex": "a+"});
+        let file = json!({"temperature": 2, "top_k": 3, "repetition_penalty": 1.5, "n_predict": 7, "regex": "a+", "logprobs": true});
         let server = flags.over(&defaults(file).unwrap());
         let mut request = json!({"top_k": null, "repeat_penalty": 1, "text": {"format": {"type": "text"}}});
         server.complete(&mut request, Dialect::Responses);
@@ -160,6 +174,10 @@ mod tests {
             (json!({"stream": true}), "`stream` is for each request"),
             (json!({"reasoning": {"efort": "low"}}), "`reasoning.efort` is not understood"),
             (json!({"reasoning": "off"}), "`reasoning` must be a table"),
+            (json!({"stream_options": {"include_usge": true}}), "`stream_options.include_usge` is not understood"),
+            (json!({"system": 5}), "`system`"),
+            (json!({"echo": "yes"}), "`echo` must be"),
+            (json!({"max_tokens": 5, "n_predict": "x"}), "`n_predict` must be"),
             (json!({"top_p": 2}), "`top_p`"),
             (json!({"dry_base": "high"}), "`dry_base` must be a number"),
             (json!({"max_tokens": -5}), "`max_tokens` must be"),

@@ -1,10 +1,11 @@
 //! OpenAI's embeddings.
 
-use qconv_error::ensure;
-use qconv_model::Tokenizer;
+use qconv_error::{Kind, ensure, error};
+use qconv_model::{Tokenizer, TooManyTokens};
 use serde_json::Value;
 
 use super::{Field, Result, token_ids};
+use crate::RequestError;
 
 /// OpenAI's limit.
 const MAX_INPUTS: usize = 2048;
@@ -18,14 +19,8 @@ pub(crate) struct EmbeddingRequest {
 }
 
 impl EmbeddingRequest {
-    /// `width` is the model's, and `end` the token whose state it was trained to give.
-    pub fn read(
-        request: &Field,
-        tokenizer: &Tokenizer,
-        context: usize,
-        width: usize,
-        end: Option<u32>,
-    ) -> Result<Self> {
+    /// An input has at most `limit` tokens. `width` is the model's, and `end` the token whose state it was trained to give.
+    pub fn read(request: &Field, tokenizer: &Tokenizer, limit: usize, width: usize, end: Option<u32>) -> Result<Self> {
         let encoding = request.get("encoding_format");
         let is_base64 = match encoding.text()? {
             None | Some("float") => false,
@@ -33,12 +28,17 @@ impl EmbeddingRequest {
             Some(_) => return Err(encoding.invalid("must be float or base64")),
         };
         let dimensions = request.get("dimensions").count(1..=width)?.unwrap_or(width);
+        let too_long = |field: &Field| {
+            let problem = error!("has more than {limit} tokens", hint = "split the text into shorter ones");
+            RequestError::about(&field.path, Kind::ContextExceeded, problem)
+        };
         let tokens = |field: Field| {
-            let ids = match field.value.as_str() {
-                Some(text) => {
-                    let ids = tokenizer.encode_prompt(text, Some(context));
-                    ids.map_err(|error| field.untokenized(error, context))?.into_iter().chain(end).collect()
-                }
+            let ids: Vec<u32> = match field.value.as_str() {
+                Some(text) => match tokenizer.encode_prompt(text, Some(limit)) {
+                    Ok(ids) => ids.into_iter().chain(end).collect(),
+                    Err(error) if error.is::<TooManyTokens>() => return Err(too_long(&field)),
+                    Err(error) => return Err(field.untokenized(error, limit)),
+                },
                 None => {
                     let ids = token_ids(&field).filter(|ids| !ids.is_empty());
                     let mut ids = ids.ok_or_else(|| field.invalid("must be a string or an array of token ids"))?;
@@ -46,6 +46,7 @@ impl EmbeddingRequest {
                     ids
                 }
             };
+            ensure!(ids.len() <= limit, too_long(&field));
             Ok((field.path, ids))
         };
         let input = request.get("input");

@@ -2,11 +2,22 @@
 
 use std::sync::Arc;
 
+use qconv_error::{Kind, error};
 use qconv_format::TensorSource;
 use qconv_format::embedding::{self, Pooling};
 use qconv_model::{ChatTemplate, Tokenizer};
 
+use crate::error::{RequestError, Result};
 use crate::request::{self, SamplingDefaults};
+
+/// What a request wants of a model.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Purpose {
+    Text,
+    Embeddings,
+    /// Only its tokenizer, which every model has.
+    Tokens,
+}
 
 #[derive(Clone)]
 pub struct Description {
@@ -57,6 +68,21 @@ impl Description {
     /// Whether it is an embedding model, which writes no text.
     pub fn embeds(&self) -> bool {
         self.pooling.is_some()
+    }
+
+    /// `name` is the model's.
+    pub(crate) fn check(&self, purpose: Purpose, name: &str) -> Result<()> {
+        let error = match (purpose, self.embeds()) {
+            (Purpose::Text, true) => {
+                error!("`{name}` is an embedding model, and writes no text", hint = "use /v1/embeddings")
+            }
+            (Purpose::Embeddings, false) => {
+                let hint = "serve one beside it, such as Qwen/Qwen3-Embedding-0.6B, and name that as `model`";
+                error!("`{name}` is not an embedding model", hint = hint)
+            }
+            _ => return Ok(()),
+        };
+        Err(RequestError::new("model", error.with_kind(Kind::Unsupported)))
     }
 
     /// Whether a request can turn reasoning on and off.

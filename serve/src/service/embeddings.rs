@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use qconv_error::{Kind, bail, ensure, error};
 
-use super::{Preparation, Service};
+use super::{Admission, Preparation, Purpose, Service};
 use crate::engine::{Event, Readout, Reply, Request};
 use crate::error::{RequestError, Result};
 use crate::request::EmbeddingRequest;
@@ -20,10 +20,10 @@ const QUEUE_POLL: Duration = Duration::from_millis(10);
 impl Preparation<'_> {
     pub fn embedding_request(&self) -> Result<EmbeddingRequest> {
         let Service { name, engine, tokenizer, description, width, appended_token, .. } = self.service;
-        let hint = "serve one beside it, such as Qwen/Qwen3-Embedding-0.6B, and name that as `model`";
-        let unsuited = error!("`{name}` is not an embedding model", hint = hint).with_kind(Kind::Unsupported);
-        ensure!(description.embeds(), RequestError::new("model", unsuited));
-        let request = EmbeddingRequest::read(&self.request, tokenizer, engine.context(), *width, *appended_token)?;
+        description.check(Purpose::Embeddings, name)?;
+        // The engine keeps a place for a reply's first token.
+        let limit = engine.context() - 1;
+        let request = EmbeddingRequest::read(&self.request, tokenizer, limit, *width, *appended_token)?;
         for (field, input) in &request.inputs {
             engine.check_prompt(input).map_err(|error| RequestError::new(field, error))?;
         }
@@ -32,6 +32,14 @@ impl Preparation<'_> {
 }
 
 impl Service {
+    /// A request for embeddings keeps one place until it ends, however many of its texts are in the engine.
+    pub(crate) fn admit_embeddings(&self) -> Result<Admission> {
+        let (admission, count) = self.take_place();
+        let full = || error!("the queue is full", hint = "try again in a moment").with_kind(Kind::Busy);
+        ensure!(count <= self.engine.capacity, full());
+        Ok(admission)
+    }
+
     /// A vector of length 1 for each input. Dropping the future cancels the work.
     pub(crate) async fn embed(&self, request: &EmbeddingRequest) -> Result<Vec<Vec<f32>>> {
         let mut vectors = Vec::new();

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 pub use description::Description;
+pub(crate) use description::Purpose;
 pub(crate) use preparation::Preparation;
 use qconv_format::{TensorSource, embedding};
 use qconv_model::{ChatTemplate, Model, Tokenizer};
@@ -140,10 +141,14 @@ impl Service {
 
     /// Takes a place in the queue for a request that has not been looked at yet.
     pub(crate) fn admit(&self) -> Result<Admission> {
-        let earlier = self.preparing.fetch_add(1, Ordering::Relaxed);
-        let admission = Admission(self.preparing.clone());
-        self.engine.check_room(earlier + 1)?;
+        let (admission, count) = self.take_place();
+        self.engine.check_room(count)?;
         Ok(admission)
+    }
+
+    /// Also gives how many have one now.
+    fn take_place(&self) -> (Admission, usize) {
+        (Admission(self.preparing.clone()), self.preparing.fetch_add(1, Ordering::Relaxed) + 1)
     }
 
     fn start(&self, request: &Value, dialect: Dialect) -> Result<Generation> {

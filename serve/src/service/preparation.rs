@@ -4,7 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use qconv_error::{Kind, bail, error, invalid};
 
-use super::{Admission, Service};
+use super::{Admission, Purpose, Service};
 use crate::engine::{PromptImages, Readout, Request};
 use crate::error::{RequestError, Result};
 use crate::grammar::Grammar;
@@ -43,10 +43,7 @@ struct TokenizedRequest {
 impl Preparation<'_> {
     pub fn start(&self, admission: Admission) -> Result<Generation> {
         let Service { name, tokenizer, description, .. } = self.service;
-        if description.embeds() {
-            let error = error!("`{name}` is an embedding model, and writes no text", hint = "use /v1/embeddings");
-            bail!(RequestError::new("model", error.with_kind(Kind::Unsupported)));
-        }
+        description.check(Purpose::Text, name)?;
         let options = ReplyOptions::read(&self.request, self.dialect, tokenizer.vocab_size())?;
         let is_raw = matches!(self.dialect, Dialect::Completion | Dialect::Infill);
         let tokenized = if is_raw { self.completion(&options) } else { self.chat(&options) }?;

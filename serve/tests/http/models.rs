@@ -85,7 +85,7 @@ fn a_request_picks_its_model_and_the_least_recently_used_makes_room() {
     let (server, shelf) = serve(2, LIMITS);
     assert_eq!(server.get("/v1/models/org/c").json(200)["id"], "org/c");
     assert_eq!(server.get("/props?model=org%2Fc").json(200)["is_sleeping"], true);
-    for (asked, answered) in [("b", "b"), ("", "a"), ("./b", "b"), ("org/c", "org/c")] {
+    for (asked, answered) in [("b", "b"), ("a", "a"), ("", "a"), ("./b", "b"), ("org/c", "org/c")] {
         assert_eq!(server.post(CHAT, &to(asked)).json(200)["model"], answered);
     }
     assert_eq!(*shelf.history.lock(), ["b", "a", "-", "org/c"]);

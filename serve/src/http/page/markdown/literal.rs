@@ -23,8 +23,13 @@ impl Masked {
         }
         let mut bytes = text.as_bytes().to_vec();
         let mut at = 0;
+        let mut is_in_row = false;
         while at < bytes.len() {
-            let Some(length) = formula_length(&bytes[at..]) else {
+            let before = at.checked_sub(1).map_or(b'\n', |before| bytes[before]);
+            if before == b'\n' {
+                is_in_row = bytes[at..].iter().find(|&&byte| byte != b' ') == Some(&b'|');
+            }
+            let Some(length) = formula_length(&bytes[at..], before, is_in_row) else {
                 at += if bytes[at] == b'\\' { 2 } else { 1 };
                 continue;
             };
@@ -52,12 +57,17 @@ fn hidden_sign(character: char) -> Option<char> {
     SIGNS.get((character as usize).checked_sub(1)?).map(|&sign| sign.into())
 }
 
-/// Of the formula that `text` starts with. None reaches into code or past a blank line.
-fn formula_length(text: &[u8]) -> Option<usize> {
+/// Of the formula that `text` starts with. None reaches into code, past a blank line, or out of a cell of a table's row.
+fn formula_length(text: &[u8], before: u8, is_in_row: bool) -> Option<usize> {
     let (opening, closing) = FORMULAS.into_iter().find(|(opening, _)| text.starts_with(opening))?;
     let is_inline = opening == b"$";
+    // A currency's sign, as in `5$` and `Price ($)`.
+    if is_inline && (before.is_ascii_alphanumeric() || text.get(1).is_none_or(|next| b")],.|*".contains(next))) {
+        return None;
+    }
+    let limit: &[u8] = if is_inline || is_in_row { b"\n" } else { b"\n\n" };
     let ends_search = |rest: &[u8]| {
-        rest.starts_with(closing) || rest[0] == b'`' || rest.starts_with(if is_inline { b"\n" } else { b"\n\n" })
+        rest.starts_with(closing) || rest[0] == b'`' || rest.starts_with(limit) || is_in_row && rest.starts_with(b" | ")
     };
     let end = (opening.len()..text.len().min(MAX_FORMULA_BYTES)).find(|&at| ends_search(&text[at..]))?;
     // Pandoc's rule, which leaves out prices and shell variables.

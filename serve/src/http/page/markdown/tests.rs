@@ -47,6 +47,15 @@ fn emphasis_is_still_emphasis() {
 }
 
 #[test]
+fn the_sign_of_a_currency_opens_no_formula() {
+    assert_eq!(html("**Price ($)** and **Tax ($)**"), "<p><strong>Price ($)</strong> and <strong>Tax ($)</strong></p>");
+    assert_eq!(html("5$. **Really** only 5$."), "<p>5$. <strong>Really</strong> only 5$.</p>");
+    let table = html("| Price ($) | Tax ($) |\n|---|---|\n| $$ | $|x|$ |\n| $$$ | $$ |");
+    let cells = ["<th>Tax ($)</th>", "<td>$$</td>", "<td>$|x|$</td>", "<td>$$$</td>"];
+    assert!(cells.iter().all(|cell| table.contains(cell)), "{table}");
+}
+
+#[test]
 fn html_is_text_and_only_web_addresses_are_links() {
     for (text, expected) in [
         ("a <b onclick=x>b</b>", "<p>a &lt;b onclick=x&gt;b&lt;/b&gt;</p>"),
