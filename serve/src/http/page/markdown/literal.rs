@@ -62,7 +62,7 @@ fn formula_length(text: &[u8], before: u8, is_in_row: bool) -> Option<usize> {
     let (opening, closing) = FORMULAS.into_iter().find(|(opening, _)| text.starts_with(opening))?;
     let is_inline = opening == b"$";
     // A currency's sign, as in `5$` and `Price ($)`.
-    if is_inline && (before.is_ascii_alphanumeric() || text.get(1).is_none_or(|next| b")],.|*".contains(next))) {
+    if is_inline && (before.is_ascii_alphanumeric() || text.get(1).is_none_or(|next| b")],.*".contains(next))) {
         return None;
     }
     let limit: &[u8] = if is_inline || is_in_row { b"\n" } else { b"\n\n" };
