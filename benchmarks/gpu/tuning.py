@@ -41,7 +41,8 @@ LINEAR = Family(
 ATTENTION = Family(
     "attention",
     ["ATTENTION_STAGES=3", "ATTENTION_WARPS=4"],
-    programs=["attention 6x256 Bf16"],
+    # The number before the x, of query heads, is 1 on tensor cores and varies without them.
+    programs=["x256 Bf16"],
     checks=["12 / 2 heads of 256, Bf16"],
     timings=["attention Bf16"],
 )
