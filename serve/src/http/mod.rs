@@ -35,6 +35,9 @@ use crate::engine::Stats;
 
 /// How many prompts are rendered and tokenized at once, which bounds the memory that takes.
 const PREPARING_THREADS: usize = 4;
+/// Those threads end as soon as they are idle. `tokenizers` keeps a cache of words in each for every tokenizer that it
+/// has used, and frees none of them when a model is unloaded.
+const PREPARING_IDLE_TIME: Duration = Duration::from_millis(1);
 /// How long clients get to read the end of their replies once the engine has given them up.
 const FLUSH_TIME: Duration = Duration::from_secs(1);
 /// How often the server looks whether the engine has lost a device, or has ended its last reply.
@@ -62,7 +65,8 @@ impl Shutdown {
 pub fn serve(models: impl Into<Models>, listener: TcpListener, options: ServerOptions) -> Result<()> {
     // One thread moves all the bytes, which leaves the cores to the engine.
     let mut builder = tokio::runtime::Builder::new_current_thread();
-    let runtime = builder.max_blocking_threads(PREPARING_THREADS).enable_all().build()?;
+    builder.max_blocking_threads(PREPARING_THREADS).thread_keep_alive(PREPARING_IDLE_TIME);
+    let runtime = builder.enable_all().build()?;
     let models = Arc::new(models.into());
     let result = runtime.block_on(run(models.clone(), listener, options));
     runtime.shutdown_timeout(FLUSH_TIME);
