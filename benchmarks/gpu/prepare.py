@@ -24,10 +24,13 @@ SCRIPTS = ["run.py", "archive.py", "steps.py", "correctness.py", "timings.py", "
 SMALL_PROGRAMS = ["rows", "experts", "sampling", "attention", "DeltaNet", "vision", "statistics", "gemm", "factor"]
 SMALL_PROGRAMS += ["linear f32", "linear bf16", "q8_0", "q4_k", "q4_0"]
 MOST_BYTES = 40 << 20
-# The kernels of one type are much like those of the next, which only a large dictionary reaches.
-PROGRAM_FILTERS = [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 2, "dict_size": 64 << 20}]
 # Codes the high and the low byte of each bf16 apart, since only the high one can be predicted.
 WEIGHT_FILTERS = [{"id": lzma.FILTER_LZMA2, "preset": 0, "lc": 0, "lp": 1, "pb": 1, "dict_size": 4096}]
+
+
+def program_filters(is_small: bool) -> list[dict[str, int]]:
+    """The kernels of one type are much like those of the next, which only a large dictionary reaches."""
+    return [{"id": lzma.FILTER_X86}, {"id": lzma.FILTER_LZMA2, "preset": 2 if is_small else 6, "dict_size": 64 << 20}]
 
 
 def run(*command: object, variables: dict[str, str] | None = None) -> str:
@@ -86,17 +89,18 @@ def main() -> None:
         bundle.mkdir()
         weights = [file for model in models for file in sorted([*model.glob("*.*"), *model.glob("expected/*.json")])]
         packing = pool.submit(pack, bundle / "models.tar.xz", shared / "models", weights, WEIGHT_FILTERS)
-        pack(bundle / "programs.tar.xz", staged, [staged / "qconv", *sorted(staged.glob("kernels/*"))], PROGRAM_FILTERS)
+        programs = [staged / "qconv", *sorted(staged.glob("kernels/*"))]
+        pack(bundle / "programs.tar.xz", staged, programs, program_filters(arguments.small))
         packing.result()
         for script in SCRIPTS:
             shutil.copy(HERE / script, bundle)
         commit = run("git", "describe", "--always", "--dirty")
         (bundle / "bundle.json").write_text(json.dumps({"commit": commit, "target": arguments.target}))
         size = sum(file.stat().st_size for file in bundle.iterdir())
-        if size >= MOST_BYTES:
-            sys.exit(f"error: the folder would take {size / 2**20:.1f} MiB, and must stay under {MOST_BYTES >> 20}")
         shutil.copytree(bundle, output, dirs_exist_ok=True)
     print(f"{output} takes {size / 2**20:.1f} MiB. On the GPU's machine, run its run.py with python3")
+    if size >= MOST_BYTES:
+        sys.exit(f"error: that is over {MOST_BYTES >> 20} MiB\nhint: carry it without the repository's tests/fixtures")
 
 
 if __name__ == "__main__":
