@@ -16,7 +16,7 @@ pub mod solver;
 pub mod trellis;
 pub mod vision;
 
-pub use cpu::Cpu;
+pub use cpu::{Cpu, check_isa_cap};
 pub use dtype::{DType, Encoding, GgufIds, InputTransform, Precision, UnknownType};
 pub use handles::{KvCache, Matrix, Memo, Opaque, ROW_GROUP, RecurrentCache, Routing, WeightShape, Weights};
 pub use inference::*;

@@ -26,8 +26,9 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    /// Reads what `--device` names.
+    /// Reads what `--device` names, and checks `QCONV_MAX_ISA`.
     pub fn parse(text: &str, threads: Option<usize>) -> Result<Self, Error> {
+        qconv_kernels::check_isa_cap()?;
         let wrong = || invalid!("`{text}` is not a device", hint = "use auto, cpu, cuda, or GPUs such as cuda:0,1");
         let lower = text.trim().to_ascii_lowercase();
         let backend = BACKENDS.iter().map(|backend| backend.name()).find(|&name| name == lower);

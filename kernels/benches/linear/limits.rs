@@ -4,7 +4,7 @@ use std::hint::black_box;
 use std::time::Instant;
 
 use crate::cpu::pool::Pool;
-use crate::cpu::simd::{Isa, LANES, Simd, Width, dispatch};
+use crate::cpu::simd::{Isa, LANES, Simd, Width, dispatch, dispatch_dots};
 
 /// Several times any cache.
 const READ_BYTES: usize = 512 << 20;
@@ -54,8 +54,8 @@ impl Processor {
             rate(12 * LANES, &|| dispatch!(self.isa, |simd| multiply_floats::<_, 12>(simd))),
         ];
         let bytes = [
-            rate(4 * 4 * LANES, &|| dispatch!(self.isa, |simd| multiply_bytes::<_, 4>(simd))),
-            rate(12 * 4 * LANES, &|| dispatch!(self.isa, |simd| multiply_bytes::<_, 12>(simd))),
+            rate(4 * 4 * LANES, &|| dispatch_dots!(self.isa, |simd| multiply_bytes::<_, 4>(simd))),
+            rate(12 * 4 * LANES, &|| dispatch_dots!(self.isa, |simd| multiply_bytes::<_, 12>(simd))),
         ];
         [floats, bytes].map(|[few, many]| few.max(many))
     }

@@ -1,4 +1,6 @@
-//! Speed of each kernel beside this processor's limits: `cargo bench -p qconv-kernels [-- THREADS]`.
+//! Speed of each kernel beside this processor's limits: `cargo bench -p qconv-kernels [-- THREADS TYPE...]`.
+//!
+//! It times the best instruction set, which `QCONV_MAX_ISA` lowers.
 
 mod limits;
 /// The limits are measured with the kernels' own vectors and threads, which the crate keeps private.
@@ -42,7 +44,7 @@ fn linear(cpu: &Cpu, dtype: DType) -> Result<[f64; 3], Error> {
     let row_bytes = dtype.row_bytes(COLUMNS);
     let load =
         |rows| cpu.load(WeightShape::dense(rows, COLUMNS), dtype, Precision::Reduced, &vec![0x33; rows * row_bytes]);
-    let large = load(STREAMED_BYTES / row_bytes)?;
+    let large = load((STREAMED_BYTES / row_bytes).next_multiple_of(dtype.tile_rows()))?;
     let square = load(COLUMNS)?;
     let prefill = (PREFILL_ROWS, &square, 2 * PREFILL_ROWS * COLUMNS * COLUMNS);
     Ok([(1, &large, STREAMED_BYTES), (4, &large, STREAMED_BYTES), prefill].map(|(rows, weights, count)| {
@@ -99,27 +101,23 @@ fn delta_net(cpu: &Cpu) -> Result<[f64; 3], Error> {
 
 fn main() -> Result<(), Error> {
     let threads = std::env::args().find_map(|argument| argument.parse().ok()).unwrap_or(1);
-    let variants = Cpu::every_variant(threads);
-    for (cpu, isa) in
-        variants.iter().zip(cpu::simd::Isa::available()).filter(|(cpu, _)| cpu.instruction_set() != "portable")
-    {
-        let processor = limits::Processor { isa, pool: cpu::pool::Pool::new(threads) };
-        let bandwidth = processor.read_bandwidth().map_err(Error::new)? / 1e9;
-        let [floats, bytes] = processor.arithmetic_limits().map(|rate| rate / 1e9);
-        println!("{} reads {bandwidth:.1} GB/s, and does {floats:.0} GOP/s in f32 and {bytes:.0} in bytes", cpu.name());
-        println!("  {:10} {:>15} {:>15} {:>15}", "kernel", "1 row, GB/s", "4 rows, GB/s", "256 rows, GOP/s");
-        let print = |name: &str, rates: [f64; 3], arithmetic: f64| {
-            let cell = |(rate, limit): (&f64, f64)| format!(" {rate:8.1} ({:3.0}%)", 100.0 * rate / limit);
-            println!(
-                "  {name:10}{}",
-                rates.iter().zip([bandwidth, bandwidth, arithmetic]).map(cell).collect::<String>()
-            );
-        };
-        for dtype in DType::ALL {
-            print(&dtype.to_string(), linear(cpu, dtype)?, if dtype.is_quantized() { bytes } else { floats });
-        }
-        print("attention", attention(cpu)?, floats);
-        print("DeltaNet", delta_net(cpu)?, floats);
+    let named: Vec<DType> = std::env::args().filter_map(|argument| argument.parse().ok()).collect();
+    qconv_kernels::check_isa_cap()?;
+    let cpu = &Cpu::new(threads);
+    let isa = cpu::simd::Isa::available()[0];
+    let processor = limits::Processor { isa, pool: cpu::pool::Pool::new(threads) };
+    let bandwidth = processor.read_bandwidth().map_err(Error::new)? / 1e9;
+    let [floats, bytes] = processor.arithmetic_limits().map(|rate| rate / 1e9);
+    println!("{} reads {bandwidth:.1} GB/s, and does {floats:.0} GOP/s in f32 and {bytes:.0} in bytes", cpu.name());
+    println!("  {:10} {:>15} {:>15} {:>15}", "kernel", "1 row, GB/s", "4 rows, GB/s", "256 rows, GOP/s");
+    let print = |name: &str, rates: [f64; 3], arithmetic: f64| {
+        let cell = |(rate, limit): (&f64, f64)| format!(" {rate:8.1} ({:3.0}%)", 100.0 * rate / limit);
+        println!("  {name:10}{}", rates.iter().zip([bandwidth, bandwidth, arithmetic]).map(cell).collect::<String>());
+    };
+    for dtype in DType::ALL.into_iter().filter(|dtype| named.is_empty() || named.contains(dtype)) {
+        print(&dtype.to_string(), linear(cpu, dtype)?, if dtype.is_quantized() { bytes } else { floats });
     }
+    print("attention", attention(cpu)?, floats);
+    print("DeltaNet", delta_net(cpu)?, floats);
     Ok(())
 }

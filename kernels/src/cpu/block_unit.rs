@@ -2,7 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::simd::{LANES, ROUNDER, Simd, Width, unrolled};
+use super::simd::{LANES, Portable, ROUNDER, Simd, Width, pack_sums, unrolled};
 use super::tile::Line;
 use crate::grid::{Grid, Levels};
 use crate::{DType, trellis};
@@ -17,15 +17,15 @@ const QUADS: usize = UNIT / 4;
 pub(super) struct Rounded {
     quads: [i32; QUADS],
     scale: f32,
-    /// From [`Simd::pack_sums`].
+    /// From [`pack_sums`].
     sums: [i32; 3],
     scaled_sums: [f32; 4],
 }
 
 #[inline(always)]
-pub(super) fn round_inputs<S: Simd>(simd: S, values: &[f32], rounded: &mut [Rounded]) {
+pub(super) fn round_inputs<S: Simd>(_simd: S, values: &[f32], rounded: &mut [Rounded]) {
     for (values, rounded) in values.as_chunks::<UNIT>().0.iter().zip(rounded) {
-        *rounded = Rounded::new(simd, values, largest_magnitude(values));
+        *rounded = Rounded::new(values, largest_magnitude(values));
     }
 }
 
@@ -45,7 +45,7 @@ pub(super) fn round_rotated<S: Simd>(simd: S, row: &[f32], is_narrow: bool, roun
                 let needed = simd.sum(simd.load(&half.map(f32::abs))) * (127.0 / MOST_SUM);
                 largest = if needed > largest { needed } else { largest };
             }
-            *rounded = Rounded::new(simd, &std::array::from_fn(|at| values[at % 4 * QUADS + at / 4]), largest);
+            *rounded = Rounded::new(&std::array::from_fn(|at| values[at % 4 * QUADS + at / 4]), largest);
         }
     }
 }
@@ -59,7 +59,7 @@ fn largest_magnitude(values: &[f32; UNIT]) -> f32 {
 impl Rounded {
     /// With a code of 127 for `largest`.
     #[inline(always)]
-    fn new<S: Simd>(_simd: S, values: &[f32; UNIT], largest: f32) -> Self {
+    fn new(values: &[f32; UNIT], largest: f32) -> Self {
         let scale = largest / 127.0;
         let inverse = if largest > 1e-30 { 127.0 / largest } else { 0.0 };
         let mut codes = [0_i8; UNIT];
@@ -75,8 +75,35 @@ impl Rounded {
         let [first, second] = by_place.map(|[a, b, c, d]| (a + b, c + d));
         let parts = [first, second, (first.0 + second.0, first.1 + second.1)];
         let [first, second, whole] = parts.map(|(even, odd)| scale * (even + odd) as f32);
-        let sums = parts.map(|(even, odd)| S::pack_sums(even, odd));
+        let sums = parts.map(|(even, odd)| pack_sums(even, odd));
         Self { quads: bytemuck::cast(codes), scale, sums, scaled_sums: [first, second, whole, 0.0] }
+    }
+
+    /// Where the dot product with one of a unit's groups starts, which takes the codes' offset away.
+    #[inline(always)]
+    pub(super) fn start<S: Simd>(&self, simd: S, form: Form, group: usize) -> S::I {
+        match form.offset {
+            0 => simd.splat_int(0),
+            offset => simd.dot_start(self.sums[form.which_sum(group)], offset.ilog2(), form.width),
+        }
+    }
+
+    /// Adds the finished dot product with a group, which has this scale and minimum, to `sum`.
+    #[inline(always)]
+    pub(super) fn add_to<S: Simd>(
+        &self,
+        simd: S,
+        form: Form,
+        group: usize,
+        dot: S::I,
+        (scale, min): (S::F, S::F),
+        sum: &mut Line,
+    ) {
+        let mut total = simd.mul_add(simd.to_float(dot), simd.mul(scale, simd.splat(self.scale)), simd.load(&sum.0));
+        if form.has_mins {
+            total = simd.mul_add(min, simd.splat(self.scaled_sums[form.which_sum(group)]), total);
+        }
+        sum.0 = simd.unload(total);
     }
 }
 
@@ -89,14 +116,11 @@ pub(super) struct Form {
     width: Width,
     /// Subtracted from every code. Centred codes keep a group's sums within what their [`Width`] allows.
     pub(super) offset: u8,
-    /// For a type with a table of levels, what [`Simd::dot_step`] takes for each.
-    pub(super) table: [u8; 16],
 }
 
 impl Form {
     pub(super) const fn of<S: Simd>(dtype: DType) -> Self {
-        let levels = if let Some(levels) = dtype.level_table() { levels } else { [i8::MIN; 16] };
-        let (width, offset) = match (dtype.grid(), largest(levels)) {
+        let (width, offset) = match (dtype.grid(), largest(levels(dtype))) {
             // Their inputs are rounded to suit.
             _ if has_narrow_inputs(dtype) => (Width::Narrow, 64),
             (Some(Grid { levels: Levels::Offset(0), code_bits: 5, .. }), _) => (Width::Narrow, 16),
@@ -105,15 +129,45 @@ impl Form {
             (_, 16..64) => (Width::Medium, 64),
             _ => (Width::Wide, if S::SIGNED_WIDE_CODES { 0 } else { 128 }),
         };
+        let has_mins = matches!(dtype.grid(), Some(grid) if grid.has_mins());
+        Self { groups: UNIT.div_ceil(dtype.group_len()), has_mins, width, offset }
+    }
+
+    /// For a type with a table of levels, what [`Simd::dot_step`] takes for each.
+    pub(super) const fn table<S: Simd>(dtype: DType) -> [u8; 16] {
         let mut table = [0; 16];
         let mut code = 0;
         while code < table.len() {
-            table[code] = offset.wrapping_add_signed(levels[code]);
+            table[code] = Self::of::<S>(dtype).offset.wrapping_add_signed(levels(dtype)[code]);
             code += 1;
         }
-        let has_mins = matches!(dtype.grid(), Some(grid) if grid.has_mins());
-        Self { groups: UNIT.div_ceil(dtype.group_len()), has_mins, width, offset, table }
+        table
     }
+
+    /// The first block type with the same form, so that the two can share compiled code. Both index [`DType::ALL`].
+    pub(super) const fn first_like(dtype: usize) -> usize {
+        let form = Self::of::<Portable>(DType::ALL[dtype]);
+        let mut first = 0;
+        while !(DType::ALL[first].is_quantized() && form.equals(Self::of::<Portable>(DType::ALL[first]))) {
+            first += 1;
+        }
+        first
+    }
+
+    const fn equals(self, other: Self) -> bool {
+        let same_codes = self.width as u8 == other.width as u8 && self.offset == other.offset;
+        self.groups == other.groups && self.has_mins == other.has_mins && same_codes
+    }
+
+    /// Of a [`Rounded`] input.
+    #[inline(always)]
+    fn which_sum(self, group: usize) -> usize {
+        if self.groups == 1 { 2 } else { group }
+    }
+}
+
+const fn levels(dtype: DType) -> [i8; 16] {
+    if let Some(levels) = dtype.level_table() { levels } else { [i8::MIN; 16] }
 }
 
 pub(super) const fn has_narrow_inputs(dtype: DType) -> bool {
@@ -157,69 +211,49 @@ pub(super) trait Unit {
     fn scales<S: Simd>(&self, simd: S, group: usize) -> (S::F, S::F);
 }
 
-/// Adds to `sums[row][panel]` the product of that row's inputs with that panel's unit.
+/// Adds to `sums[row][panel]` the product of that row's inputs with that panel's unit, whose form is that of `TYPE`.
 #[inline(always)]
-pub(super) fn accumulate<S: Simd, const ROWS: usize, const PANELS: usize>(
+pub(super) fn accumulate<S: Simd, const TYPE: usize, const ROWS: usize, const PANELS: usize>(
     simd: S,
-    form: Form,
     units: &[impl Unit; PANELS],
     inputs: [&Rounded; ROWS],
     sums: &mut [[Line; PANELS]; ROWS],
 ) {
-    if form.groups == 1 {
-        accumulate_group::<S, ROWS, PANELS, 0, QUADS>(simd, form, units, inputs, sums);
-    } else {
-        accumulate_group::<S, ROWS, PANELS, 0, { QUADS / 2 }>(simd, form, units, inputs, sums);
-        accumulate_group::<S, ROWS, PANELS, 1, { QUADS / 2 }>(simd, form, units, inputs, sums);
-    }
-}
-
-#[inline(always)]
-fn accumulate_group<S: Simd, const ROWS: usize, const PANELS: usize, const GROUP: usize, const LEN: usize>(
-    simd: S,
-    form: Form,
-    units: &[impl Unit; PANELS],
-    inputs: [&Rounded; ROWS],
-    sums: &mut [[Line; PANELS]; ROWS],
-) {
-    let mut partials = [[simd.splat_int(0); ROWS]; PANELS];
-    let which_sum = if LEN == QUADS { 2 } else { GROUP };
-    if form.offset > 0 {
+    let form = const { Form::of::<S>(DType::ALL[TYPE]) };
+    unrolled!(group < Form::of::<S>(DType::ALL[TYPE]).groups => {
+        let mut partials = [[simd.splat_int(0); ROWS]; PANELS];
         for partials in &mut partials {
-            for (partial, input) in partials.iter_mut().zip(inputs) {
-                *partial = simd.dot_start(input.sums[which_sum], form.offset.ilog2(), form.width);
+            for row in 0..ROWS {
+                partials[row] = inputs[row].start(simd, form, group);
             }
         }
-    }
-    unrolled!(quad < LEN => step(simd, form, units, inputs, GROUP * LEN + quad, &mut partials));
-    for panel in 0..PANELS {
-        let (scale, min) = units[panel].scales(simd, GROUP);
-        for row in 0..ROWS {
-            let dot = simd.to_float(simd.dot_end(partials[panel][row], form.width));
-            let input = inputs[row];
-            let mut sum = simd.mul_add(dot, simd.mul(scale, simd.splat(input.scale)), simd.load(&sums[row][panel].0));
-            if form.has_mins {
-                sum = simd.mul_add(min, simd.splat(input.scaled_sums[which_sum]), sum);
+        unrolled!(quad < QUADS / Form::of::<S>(DType::ALL[TYPE]).groups => {
+            step::<S, TYPE, ROWS, PANELS>(simd, units, inputs, group * QUADS / 2 + quad, &mut partials);
+        });
+        for panel in 0..PANELS {
+            let scales = units[panel].scales(simd, group);
+            for row in 0..ROWS {
+                let dot = simd.dot_end(partials[panel][row], form.width);
+                inputs[row].add_to(simd, form, group, dot, scales, &mut sums[row][panel]);
             }
-            sums[row][panel].0 = simd.unload(sum);
         }
-    }
+    }; 0 1);
 }
 
 #[inline(always)]
-fn step<S: Simd, const ROWS: usize, const PANELS: usize>(
+fn step<S: Simd, const TYPE: usize, const ROWS: usize, const PANELS: usize>(
     simd: S,
-    form: Form,
     units: &[impl Unit; PANELS],
     inputs: [&Rounded; ROWS],
     quad: usize,
     partials: &mut [[S::I; ROWS]; PANELS],
 ) {
+    let width = const { Form::of::<S>(DType::ALL[TYPE]).width };
     for panel in 0..PANELS {
         let codes = units[panel].codes(simd, quad);
         let partials = &mut partials[panel];
         for row in 0..ROWS {
-            partials[row] = simd.dot_step(partials[row], codes, inputs[row].quads[quad], form.width);
+            partials[row] = simd.dot_step(partials[row], codes, inputs[row].quads[quad], width);
         }
     }
 }
@@ -228,7 +262,7 @@ fn step<S: Simd, const ROWS: usize, const PANELS: usize>(
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[repr(C)]
 pub(super) struct Staged {
-    codes: [Line; QUADS],
+    pub(super) codes: [Line; QUADS],
     scales: [[Line; 2]; 2],
 }
 
@@ -264,4 +298,15 @@ impl Unit for Staged {
     fn scales<S: Simd>(&self, simd: S, group: usize) -> (S::F, S::F) {
         (simd.load(&self.scales[group][0].0), simd.load(&self.scales[group][1].0))
     }
+}
+
+/// # Safety
+/// Every row reaches `index`.
+#[inline(always)]
+pub(super) unsafe fn units_at<'a, const ROWS: usize>(
+    rows: &[&'a [Rounded]; ROWS],
+    index: usize,
+) -> [&'a Rounded; ROWS] {
+    // SAFETY: the caller's promise.
+    std::array::from_fn(|row| unsafe { rows[row].get_unchecked(index) })
 }

@@ -121,6 +121,29 @@ impl<const TYPE: usize> CodebookPanel<TYPE> {
         simd.or(low, simd.or(high, bits(simd, fields, high_at + 2 * high_bits, high_bits, 24)))
     }
 
+    /// Replaces pairs of indices by their entries, one by one. Gather instructions are slower on AMD's processors, and
+    /// many times so on Intel's with the microcode against Downfall. So one copy serves every instruction set.
+    #[inline(never)]
+    fn look_up(entries: &mut [[Line; MOST_VECTORS]; BLOCK_UNITS]) {
+        for entries in entries {
+            let entries: &mut [[u64; LANES / 2]; MOST_VECTORS] = bytemuck::cast_mut(entries);
+            unrolled!(first < Self::LAYOUT.vectors() => if first % 4 < 2 {
+                unrolled!(lanes < LANES / 2 => {
+                    // SAFETY: the pointers are references. An index has 8 bits and at most 3 high ones, so it is within
+                    // the table. Volatile accesses keep the compiler from moving this into vector registers.
+                    unsafe {
+                        let pairs = (&raw const entries[first][lanes]).cast::<u32>();
+                        let [even, odd] = [pairs.read_volatile(), pairs.add(1).read_volatile()];
+                        let entry = |index: u32| u64::from(*Self::ENTRIES.get_unchecked(index as usize));
+                        let low = entry(even & 0xffff) | entry(odd & 0xffff) << 32;
+                        (&raw mut entries[first][lanes]).write_volatile(low);
+                        (&raw mut entries[first + 2][lanes]).write_volatile(entry(even >> 16) | entry(odd >> 16) << 32);
+                    }
+                });
+            });
+        }
+    }
+
     pub(super) fn pack(rows: &[u8], row_bytes: usize, panel: &mut [u8]) {
         let layout = &Self::LAYOUT;
         let stored_bytes = Self::DTYPE.block_bytes();
@@ -188,35 +211,16 @@ impl<const TYPE: usize> Panel for CodebookPanel<TYPE> {
     /// The codebook's entry for each vector of each unit.
     type Decoded = [[Line; MOST_VECTORS]; BLOCK_UNITS];
 
-    /// Entries are loaded one by one. Gather instructions are slower on AMD's processors, and many times so on Intel's
-    /// with the microcode against Downfall. A whole block goes at once, since moving a value between vector and scalar
-    /// registers takes long.
+    /// A whole block goes at once, since moving a value between vector and scalar registers takes long.
     #[inline(always)]
     fn decode<S: Simd>(simd: S, block: &[u8], entries: &mut Self::Decoded) {
-        let vectors = Self::LAYOUT.vectors();
         for (unit, entries) in entries.iter_mut().enumerate() {
             let (fields, _) = Self::fields_and_signs(simd, block, unit);
-            unrolled!(first < vectors => if first % 4 < 2 {
+            unrolled!(first < Self::LAYOUT.vectors() => if first % 4 < 2 {
                 entries[first].0 = simd.unload(simd.with_bits(Self::index_pairs(simd, block, unit, fields, first)));
             });
         }
-        for entries in entries {
-            let entries: &mut [[u64; LANES / 2]; MOST_VECTORS] = bytemuck::cast_mut(entries);
-            unrolled!(first < vectors => if first % 4 < 2 {
-                unrolled!(lanes < LANES / 2 => {
-                    // SAFETY: the pointers are references. An index has 8 bits and at most 3 high ones, so it is within
-                    // the table. Volatile accesses keep the compiler from moving this into vector registers.
-                    unsafe {
-                        let pairs = (&raw const entries[first][lanes]).cast::<u32>();
-                        let [even, odd] = [pairs.read_volatile(), pairs.add(1).read_volatile()];
-                        let entry = |index: u32| u64::from(*Self::ENTRIES.get_unchecked(index as usize));
-                        let low = entry(even & 0xffff) | entry(odd & 0xffff) << 32;
-                        (&raw mut entries[first][lanes]).write_volatile(low);
-                        (&raw mut entries[first + 2][lanes]).write_volatile(entry(even >> 16) | entry(odd >> 16) << 32);
-                    }
-                });
-            });
-        }
+        Self::look_up(entries);
     }
 
     #[inline(always)]
@@ -235,7 +239,7 @@ impl<const TYPE: usize> Panel for CodebookPanel<TYPE> {
         });
         let d = simd.widen_f16(block.first_chunk().expect("a whole block"));
         let d = simd.mul(d, simd.splat(layout.codebook.step));
-        unrolled!(group < layout.groups() => {
+        unrolled!(group < Self::LAYOUT.groups() => {
             let doubled = bits(simd, fields, group * layout.scales.bits, layout.scales.bits, 1);
             unit.scales[group % 2].0 = simd.unload(simd.mul_add(d, simd.to_float(doubled), d));
         });
@@ -253,7 +257,7 @@ impl<const TYPE: usize> Unit for Codes<TYPE> {
     fn codes<S: Simd>(&self, simd: S, quad: usize) -> S::I {
         let run = simd.to_bits(simd.load(&self.runs[quad / 2].0));
         let codes = simd.and(simd.shift_right(run, 4 * (quad as u32 % 2)), simd.splat_int(0x0f0f_0f0f));
-        simd.lookup(&const { Form::of::<S>(DType::ALL[TYPE]).table }, codes)
+        simd.lookup(&const { Form::table::<S>(DType::ALL[TYPE]) }, codes)
     }
 
     #[inline(always)]

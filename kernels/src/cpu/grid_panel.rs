@@ -8,7 +8,7 @@ use half::f16;
 
 use super::block_unit::{Form, Panel, UNIT, Unit};
 use super::simd::{LANES, Simd};
-use super::tile::STEP_BYTES;
+use super::tile::{Line, STEP_BYTES};
 use crate::DType;
 use crate::blocks::Block;
 use crate::grid::{Grid, Levels};
@@ -151,25 +151,35 @@ impl<const TYPE: usize> Panel for GridPanel<TYPE> {
     const BLOCK_BYTES: usize = Self::LAYOUT.bytes;
     const DECODES_SLOWLY: bool = false;
 
-    type Decoded = ();
+    /// The block's `d` and `dmin`. In a type without minima, the second is never read.
+    type Decoded = [Line; 2];
 
     #[inline(always)]
-    fn decode<S: Simd>(_: S, _: &[u8], (): &mut ()) {}
+    fn decode<S: Simd>(simd: S, block: &[u8], [d, dmin]: &mut [Line; 2]) {
+        let halves = block.as_chunks().0;
+        if const { !Self::LAYOUT.grid.has_exponent } {
+            d.0 = simd.unload(simd.widen_f16(&halves[0]));
+        }
+        if const { Self::LAYOUT.grid.has_mins() } {
+            dmin.0 = simd.unload(simd.widen_f16(&halves[1]));
+        }
+    }
 
     #[inline(always)]
-    fn unit<S: Simd>(_: S, block: &[u8], (): &(), index: usize) -> impl Unit {
-        Packed::<TYPE> { block, index }
+    fn unit<S: Simd>(_: S, block: &[u8], factors: &[Line; 2], index: usize) -> impl Unit {
+        Packed::<TYPE> { block, factors, index }
     }
 }
 
 /// A unit as its panel holds it.
-struct Packed<'a, const TYPE: usize> {
+struct Packed<'a, 'b, const TYPE: usize> {
     block: &'a [u8],
+    factors: &'b [Line; 2],
     /// Which unit of the block.
     index: usize,
 }
 
-impl<const TYPE: usize> Packed<'_, TYPE> {
+impl<const TYPE: usize> Packed<'_, '_, TYPE> {
     const LAYOUT: BlockLayout = GridPanel::<TYPE>::LAYOUT;
 
     #[inline(always)]
@@ -184,14 +194,14 @@ impl<const TYPE: usize> Packed<'_, TYPE> {
     }
 }
 
-impl<const TYPE: usize> Unit for Packed<'_, TYPE> {
+impl<const TYPE: usize> Unit for Packed<'_, '_, TYPE> {
     #[inline(always)]
     fn codes<S: Simd>(&self, simd: S, quad: usize) -> S::I {
         let layout = &Self::LAYOUT;
         let (vector, shift) = layout.place(quad, false);
         let low = simd.shift_right(self.vector(simd, vector), shift);
         let mut codes = simd.and(low, simd.splat_int(byte_mask(layout.low_bits) as i32));
-        if layout.high_bits > 0 {
+        if const { Self::LAYOUT.high_bits > 0 } {
             let (vector, shift) = layout.place(quad, true);
             let target = layout.low_bits as u32;
             let high = match shift < target {
@@ -200,10 +210,12 @@ impl<const TYPE: usize> Unit for Packed<'_, TYPE> {
             };
             codes = simd.or(codes, simd.and(high, simd.splat_int((byte_mask(layout.high_bits) << target) as i32)));
         }
-        match layout.grid.levels {
-            Levels::Iq4 | Levels::Fp4 => simd.lookup(&const { Form::of::<S>(DType::ALL[TYPE]).table }, codes),
-            Levels::Offset(128) if S::SIGNED_WIDE_CODES => simd.xor(codes, simd.splat_int(0x8080_8080_u32 as i32)),
-            Levels::Offset(_) => codes,
+        if const { matches!(Self::LAYOUT.grid.levels, Levels::Iq4 | Levels::Fp4) } {
+            simd.lookup(&const { Form::table::<S>(DType::ALL[TYPE]) }, codes)
+        } else if const { matches!(Self::LAYOUT.grid.levels, Levels::Offset(128)) && S::SIGNED_WIDE_CODES } {
+            simd.xor(codes, simd.splat_int(0x8080_8080_u32 as i32))
+        } else {
+            codes
         }
     }
 
@@ -211,16 +223,15 @@ impl<const TYPE: usize> Unit for Packed<'_, TYPE> {
     fn scales<S: Simd>(&self, simd: S, group: usize) -> (S::F, S::F) {
         let layout = &Self::LAYOUT;
         let form = const { Form::of::<S>(DType::ALL[TYPE]) };
-        if layout.grid.has_exponent {
+        if const { Self::LAYOUT.grid.has_exponent } {
             // As the exponent of a float, the stored byte gives twice the scale. The lowest, 2^-128, becomes 0.
             let exponents = simd.shift_right(simd.shift_left(simd.widen_bytes(self.field(0)), 24), 1);
             let scale = simd.mul(simd.with_bits(simd.xor(exponents, simd.splat_int(128 << 23))), simd.splat(0.5));
             return (scale, scale);
         }
-        // In a type without minima, the second is never read.
-        let mut scale = simd.widen_f16(self.field(0));
-        let mut min = simd.widen_f16(self.field(2 * LANES));
-        if layout.grid.groups() > 1 {
+        let mut scale = simd.load(&self.factors[0].0);
+        let mut min = simd.load(&self.factors[1].0);
+        if const { Self::LAYOUT.grid.groups() > 1 } {
             let group = self.index * form.groups + group;
             let mut scales = simd.widen_bytes(self.field(layout.scales + group * LANES));
             let mut mins = simd.widen_bytes(self.field(layout.mins + group * LANES));

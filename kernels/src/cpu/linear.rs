@@ -107,7 +107,7 @@ impl Cpu {
         // A few rows read each weight once, so the cache does not matter and long runs stream best.
         let cached = match whole.rows.len() {
             ..=DIRECT_ROWS => 8 * TASK_BYTES / bytes,
-            _ if whole.weights.dtype.is_quantized() => block_product::STAGED_PANELS,
+            _ if whole.weights.dtype.is_quantized() => super::staged_product::STAGED_PANELS,
             MANY_ROWS.. => STAGED_PANELS,
             _ => TASK_BYTES / bytes,
         };
@@ -132,13 +132,16 @@ impl Cpu {
             let input = &inputs[&input_kind(task.weights)];
             let (width, values) = &outputs[task.output];
             let output = Output { values, width: *width, task };
-            dispatch!(self.isa, |simd| match task.weights.dtype.encoding() {
-                Encoding::F32 => float_product::run::<_, F32>(simd, input.floats, &output),
-                Encoding::Bf16 => float_product::run::<_, BF16>(simd, input.floats, &output),
-                Encoding::F16 => float_product::run::<_, F16>(simd, input.floats, &output),
-                Encoding::Grid(_) | Encoding::Codebook(_) | Encoding::Trellis(_) =>
-                    block_product::run(simd, &input.int8, &output),
-            });
+            match task.weights.dtype.encoding() {
+                Encoding::F32 => dispatch!(self.isa, |simd| float_product::run::<_, F32>(simd, input.floats, &output)),
+                Encoding::Bf16 => {
+                    dispatch!(self.isa, |simd| float_product::run::<_, BF16>(simd, input.floats, &output))
+                }
+                Encoding::F16 => dispatch!(self.isa, |simd| float_product::run::<_, F16>(simd, input.floats, &output)),
+                Encoding::Grid(_) | Encoding::Codebook(_) | Encoding::Trellis(_) => {
+                    block_product::run(self.isa, &input.int8, &output);
+                }
+            }
         });
     }
 

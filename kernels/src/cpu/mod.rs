@@ -18,6 +18,7 @@ pub(crate) mod pool;
 mod rowwise;
 pub(crate) mod simd;
 pub(crate) mod solver;
+mod staged_product;
 mod task;
 #[cfg(test)]
 mod tests;
@@ -29,6 +30,7 @@ use std::sync::Arc;
 
 use pool::Pool;
 use simd::Isa;
+pub use simd::check_isa_cap;
 
 pub struct Cpu {
     isa: Isa,
@@ -38,7 +40,7 @@ pub struct Cpu {
 }
 
 impl Cpu {
-    /// Uses the fastest instruction set that the processor has.
+    /// Uses the fastest instruction set that the processor has, up to the one that `QCONV_MAX_ISA` names.
     pub fn new(threads: usize) -> Self {
         Self::on(Isa::available()[0], threads)
     }
@@ -52,8 +54,13 @@ impl Cpu {
         Isa::available().into_iter().map(|isa| Self::on(isa, threads)).collect()
     }
 
-    /// `avx512`, `avx2`, `neon` or `portable`.
+    /// Its name for `QCONV_MAX_ISA`, such as `avx2`.
     pub fn instruction_set(&self) -> &'static str {
         self.isa.into()
+    }
+
+    /// Whether it rounds a multiply-add once. Devices that agree in this give the same bits.
+    pub fn has_fma(&self) -> bool {
+        self.isa.has_fma()
     }
 }

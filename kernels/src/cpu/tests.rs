@@ -1,11 +1,14 @@
-//! Every instruction set gives the same bits as plain arrays with fused multiply-adds. It needs no other crate, so
-//! it is quick to run on an emulated processor. The doctor's checks hold the kernels against the reference.
+//! The test of equal bits: every instruction set gives the same as plain arrays that round a multiply-add as it does.
+//! It needs no other crate, so it is quick to run on an emulated processor. The doctor's checks hold the kernels
+//! against the reference.
 
 use fastrand::Rng;
 
+use super::simd::portable::IMITATES_FMA;
+use super::simd::{Isa, Simd, dispatch};
 use crate::{
-    AttentionInputs, AttentionShape, Cpu, DType, DeltaInputs, DeltaShape, Inference, KvType, Matrix, Precision, Span,
-    WeightShape,
+    AttentionInputs, AttentionShape, Cpu, DType, DeltaInputs, DeltaShape, Inference, KvType, Matrix, Precision, Solver,
+    Span, WeightShape,
 };
 use crate::{blocks, trellis};
 
@@ -16,10 +19,14 @@ fn assert_same_bits(name: &str, compute: impl Fn(&Cpu, &mut Rng) -> Vec<Matrix>)
         outputs.iter().flat_map(Matrix::host).map(|value| value.to_bits()).collect()
     };
     let mut variants = Cpu::every_variant(1);
-    let plain = bits(&variants.pop().unwrap());
-    for cpu in variants {
-        assert!(bits(&cpu) == plain, "{name} on {}", cpu.name());
-        println!("{name} agrees on {}", cpu.instruction_set());
+    let plain = variants.pop().unwrap();
+    for alike in variants.chunk_by(|a, b| a.has_fma() == b.has_fma()) {
+        IMITATES_FMA.set(alike[0].has_fma());
+        let expected = bits(&plain);
+        for cpu in alike {
+            assert!(bits(cpu) == expected, "{name} on {}", cpu.name());
+            println!("{name} agrees on {}", cpu.instruction_set());
+        }
     }
 }
 
@@ -60,7 +67,7 @@ fn linear_layers_agree_even_where_integer_sums_are_largest() {
                 }
                 cpu.linear(&input, &[&weights])
             };
-            [1, 2, 7, 15, 33].into_iter().flat_map(product).collect()
+            [1, 2, 7, 15, 36].into_iter().flat_map(product).collect()
         });
     }
 }
@@ -96,4 +103,33 @@ fn delta_net_agrees() {
         let span = Span { rows: 9, start: 0, pages: &[], slot: 0, tentative: 3 };
         vec![cpu.delta_net(&inputs, &mut cpu.recurrent_cache(shape, 1).unwrap(), &[span])]
     });
+}
+
+#[test]
+fn fixed_point_products_agree_even_where_integer_sums_are_largest() {
+    assert_same_bits("a fixed-point product", |cpu, random| {
+        let cpu = Cpu { in_fixed_point: true, ..Cpu::on(cpu.isa, 1) };
+        let [left, right] = &[81, 70].map(|width| {
+            let mut factor = random_matrix(random, 300, width);
+            factor.host_mut()[..128 * width].fill(-1.0);
+            factor
+        });
+        let mut sums = random_matrix(random, 81, 70);
+        cpu.add_cross(&mut sums, left, right);
+        vec![sums]
+    });
+}
+
+#[test]
+fn every_f16_widens_exactly() {
+    let all = Vec::from_iter(0..=u16::MAX);
+    for isa in Isa::available() {
+        for halves in all.as_chunks::<16>().0 {
+            let found = dispatch!(isa, |simd| simd.unload(simd.widen_f16(bytemuck::cast_ref(halves))));
+            for (found, expected) in found.iter().zip(halves.map(|bits| half::f16::from_bits(bits).to_f32())) {
+                let are_nan = found.is_nan() && expected.is_nan();
+                assert!(are_nan || found.to_bits() == expected.to_bits(), "{expected} on {isa:?}");
+            }
+        }
+    }
 }

@@ -109,12 +109,12 @@ pub(super) trait Tiled {
 #[inline(always)]
 pub(super) fn cover<S: Simd>(simd: S, rows: usize, panels: usize, product: &mut impl Tiled) {
     let mut panel = 0;
-    while S::ROOMY && panel + TILE_PANELS <= panels {
+    while const { S::ROOMY } && panel + TILE_PANELS <= panels {
         cover_rows::<S, TILE_PANELS>(simd, rows, panel, product);
         panel += TILE_PANELS;
     }
     // One row has room for more panels, and too few sums to hide their latency without them.
-    while S::VECTORIZED && rows == 1 && panel + TILE_PANELS <= panels {
+    while const { S::FLOAT_ROWS >= TILE_PANELS } && rows == 1 && panel + TILE_PANELS <= panels {
         run::<S, 1, TILE_PANELS>(simd, 0, panel, product);
         panel += TILE_PANELS;
     }
@@ -128,8 +128,10 @@ fn cover_rows<S: Simd, const PANELS: usize>(simd: S, rows: usize, panel: usize, 
     let mut row = 0;
     while row < rows {
         row += match rows - row {
-            TILE_ROWS.. => run::<S, TILE_ROWS, PANELS>(simd, row, panel, product),
-            4.. => run::<S, 4, PANELS>(simd, row, panel, product),
+            TILE_ROWS.. if const { S::FLOAT_ROWS >= TILE_ROWS } => {
+                run::<S, TILE_ROWS, PANELS>(simd, row, panel, product)
+            }
+            4.. if const { S::FLOAT_ROWS >= 4 } => run::<S, 4, PANELS>(simd, row, panel, product),
             2.. => run::<S, 2, PANELS>(simd, row, panel, product),
             _ => run::<S, 1, PANELS>(simd, row, panel, product),
         };

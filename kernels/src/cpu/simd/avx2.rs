@@ -1,22 +1,21 @@
-//! AVX2 with FMA and F16C. A vector is a pair of registers.
+//! AVX2 with FMA and F16C, with and without AVX-VNNI. A vector is a pair of registers.
 
-use std::arch::asm;
 use std::arch::x86_64::*;
 
-use super::{LANES, Simd, Width, isa_token, methods};
+use super::{LANES, Simd, Width, enter, isa_token, methods, settled};
 
 isa_token!(Avx2, is_x86_feature_detected: "avx2", "fma", "f16c");
+isa_token!(AvxVnni, is_x86_feature_detected: "avx2", "fma", "f16c", "avxvnni");
 
-/// Hides a running sum from the compiler, which would otherwise put off the additions and run out of registers.
-#[target_feature(enable = "avx2")]
-#[inline]
-fn settled(mut sum: __m256i) -> __m256i {
-    // SAFETY: there is no instruction.
-    unsafe { asm!("/* {0} */", inout(ymm_reg) sum, options(nomem, nostack, preserves_flags)) };
-    sum
+impl From<AvxVnni> for Avx2 {
+    fn from(_: AvxVnni) -> Self {
+        Self(())
+    }
 }
 
-type Floats = [__m256; 2];
+settled!(__m256i, ymm_reg, "avx2");
+
+pub(super) type Floats = [__m256; 2];
 type Ints = [__m256i; 2];
 
 /// Applies an instruction to the low halves and to the high halves.
@@ -24,33 +23,36 @@ macro_rules! both {
     ($instruction:ident($($pair:expr),*)) => { [$instruction($($pair[0]),*), $instruction($($pair[1]),*)] };
 }
 
-impl Simd for Avx2 {
-    type F = Floats;
-    type I = Ints;
-
-    const ROOMY: bool = false;
-    const SIGNED_WIDE_CODES: bool = true;
-
-    #[inline(always)]
-    fn pack_sums(even: i32, odd: i32) -> i32 {
-        even & 0xffff | odd << 16
-    }
-
-    methods! {
-        fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
-        fn load(values: &[f32; LANES]) -> Floats { both!(_mm256_loadu_ps([values.as_ptr(), values[8..].as_ptr()])) }
-        fn unload(vector: Floats) -> [f32; LANES] { std::mem::transmute(vector) }
-        fn add(a: Floats, b: Floats) -> Floats { both!(_mm256_add_ps(a, b)) }
-        fn sub(a: Floats, b: Floats) -> Floats { both!(_mm256_sub_ps(a, b)) }
-        fn mul(a: Floats, b: Floats) -> Floats { both!(_mm256_mul_ps(a, b)) }
-        fn div(a: Floats, b: Floats) -> Floats { both!(_mm256_div_ps(a, b)) }
-        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(_mm256_fmadd_ps(a, b, c)) }
-        fn max(a: Floats, b: Floats) -> Floats { both!(_mm256_max_ps(a, b)) }
-        fn min(a: Floats, b: Floats) -> Floats { both!(_mm256_min_ps(a, b)) }
-        fn if_less(a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
-            let less = [_mm256_cmp_ps::<_CMP_LT_OQ>(a[0], b[0]), _mm256_cmp_ps::<_CMP_LT_OQ>(a[1], b[1])];
-            both!(_mm256_blendv_ps(otherwise, then, less))
+/// The methods that need only AVX and F16C.
+macro_rules! avx_floats {
+    () => {
+        methods! {
+            fn splat(value: f32) -> Floats { [_mm256_set1_ps(value); 2] }
+            fn load(values: &[f32; LANES]) -> Floats { both!(_mm256_loadu_ps([values.as_ptr(), values[8..].as_ptr()])) }
+            fn unload(vector: Floats) -> [f32; LANES] { std::mem::transmute(vector) }
+            fn add(a: Floats, b: Floats) -> Floats { both!(_mm256_add_ps(a, b)) }
+            fn sub(a: Floats, b: Floats) -> Floats { both!(_mm256_sub_ps(a, b)) }
+            fn mul(a: Floats, b: Floats) -> Floats { both!(_mm256_mul_ps(a, b)) }
+            fn div(a: Floats, b: Floats) -> Floats { both!(_mm256_div_ps(a, b)) }
+            fn max(a: Floats, b: Floats) -> Floats { both!(_mm256_max_ps(a, b)) }
+            fn min(a: Floats, b: Floats) -> Floats { both!(_mm256_min_ps(a, b)) }
+            fn if_less(a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
+                let less = [_mm256_cmp_ps::<_CMP_LT_OQ>(a[0], b[0]), _mm256_cmp_ps::<_CMP_LT_OQ>(a[1], b[1])];
+                both!(_mm256_blendv_ps(otherwise, then, less))
+            }
+            fn widen_f16(bytes: &[u8; 32]) -> Floats {
+                let halves = both!(_mm_loadu_si128([bytes.as_ptr().cast(), bytes[16..].as_ptr().cast()]));
+                both!(_mm256_cvtph_ps(halves))
+            }
         }
+    };
+}
+pub(super) use {avx_floats, both};
+
+/// The other methods, but for dot products.
+macro_rules! avx2_vectors {
+    () => { methods! {
+        fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats { both!(_mm256_fmadd_ps(a, b, c)) }
         fn pick(table: &[f32; LANES], indices: Ints) -> Floats {
             let low = both!(_mm256_permutevar8x32_ps([_mm256_loadu_ps(table.as_ptr()); 2], indices));
             let high = both!(_mm256_permutevar8x32_ps([_mm256_loadu_ps(table[8..].as_ptr()); 2], indices));
@@ -65,10 +67,6 @@ impl Simd for Avx2 {
         fn widen_bytes(bytes: &[u8; 16]) -> Ints {
             let halves = both!(_mm_loadl_epi64([bytes.as_ptr().cast(), bytes[8..].as_ptr().cast()]));
             both!(_mm256_cvtepi8_epi32(halves))
-        }
-        fn widen_f16(bytes: &[u8; 32]) -> Floats {
-            let halves = both!(_mm_loadu_si128([bytes.as_ptr().cast(), bytes[16..].as_ptr().cast()]));
-            both!(_mm256_cvtph_ps(halves))
         }
         fn and(a: Ints, b: Ints) -> Ints { both!(_mm256_and_si256(a, b)) }
         fn xor(a: Ints, b: Ints) -> Ints { both!(_mm256_xor_si256(a, b)) }
@@ -96,7 +94,19 @@ impl Simd for Avx2 {
         }
         fn add_i16(a: Ints, b: Ints) -> Ints { both!(_mm256_add_epi16(a, b)) }
         fn min_i16(a: Ints, b: Ints) -> Ints { both!(_mm256_min_epi16(a, b)) }
+    } };
+}
 
+impl Simd for Avx2 {
+    type F = Floats;
+    type I = Ints;
+
+    const SIGNED_WIDE_CODES: bool = true;
+
+    enter!();
+    avx_floats!();
+    avx2_vectors!();
+    methods! {
         // For narrow codes each lane is two 16-bit sums, which may wrap on the way. The others take one 32-bit sum.
         fn dot_start(sums: i32, doublings: u32, width: Width) -> Ints {
             let sums = _mm256_set1_epi32(sums);
@@ -126,6 +136,28 @@ impl Simd for Avx2 {
         fn dot_pairs(sums: Ints, pairs: Ints, pair: i32) -> Ints {
             let sums = both!(_mm256_add_epi32(sums, both!(_mm256_madd_epi16(pairs, [_mm256_set1_epi32(pair); 2]))));
             both!(settled(sums))
+        }
+    }
+}
+
+impl Simd for AvxVnni {
+    type F = Floats;
+    type I = Ints;
+
+    const SIGNED_WIDE_CODES: bool = false;
+
+    enter!();
+    avx_floats!();
+    avx2_vectors!();
+    methods! {
+        fn dot_start(sums: i32, doublings: u32, _width: Width) -> Ints {
+            [_mm256_madd_epi16(_mm256_set1_epi32(sums), _mm256_set1_epi16(1 << doublings)); 2]
+        }
+        fn dot_step(partial: Ints, codes: Ints, quad: i32, _width: Width) -> Ints {
+            both!(_mm256_dpbusd_avx_epi32(partial, codes, [_mm256_set1_epi32(quad); 2]))
+        }
+        fn dot_pairs(sums: Ints, pairs: Ints, pair: i32) -> Ints {
+            both!(_mm256_dpwssd_avx_epi32(sums, pairs, [_mm256_set1_epi32(pair); 2]))
         }
     }
 }

@@ -5,24 +5,27 @@
 //! it is inlined, so hot loops avoid closures.
 
 #[cfg(target_arch = "x86_64")]
+pub(crate) mod amx;
+#[cfg(target_arch = "x86_64")]
 mod avx2;
 #[cfg(target_arch = "x86_64")]
-mod avx512;
+pub(crate) mod avx512;
+mod isa;
 #[cfg(target_arch = "aarch64")]
 mod neon;
-mod portable;
-
-#[cfg(target_arch = "aarch64")]
-pub(crate) use neon::Neon;
-pub(crate) use portable::Portable;
+pub(crate) mod portable;
 #[cfg(target_arch = "x86_64")]
-pub(crate) use {avx2::Avx2, avx512::Avx512};
+mod sse;
+
+pub use isa::check_isa_cap;
+pub(crate) use isa::{Isa, dispatch, dispatch_dots};
+pub(crate) use portable::Portable;
 
 pub(crate) const LANES: usize = 16;
 /// Adding this to anything below 2²² rounds it to a whole number, which is left in the lowest bits.
 pub(crate) const ROUNDER: f32 = 12_582_912.0;
 
-/// How large the codes of a dot product are. AVX2 sums small ones in 16 bits, which is faster.
+/// How large the codes of a dot product are. Without VNNI, x86 sums small ones in 16 bits, which is faster.
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Width {
     /// Unsigned and below 128. The finished sum over the first two bytes of every quad must fit 16 bits, and so must
@@ -34,69 +37,22 @@ pub(crate) enum Width {
     Wide,
 }
 
-/// An instruction set that this processor has.
-#[derive(Clone, Copy, Debug, strum::IntoStaticStr)]
-#[strum(serialize_all = "lowercase")]
-pub(crate) enum Isa {
-    #[cfg(target_arch = "x86_64")]
-    Avx512(Avx512),
-    #[cfg(target_arch = "x86_64")]
-    Avx2(Avx2),
-    #[cfg(target_arch = "aarch64")]
-    Neon(Neon),
-    Portable(Portable),
-}
-
-impl Isa {
-    /// Fastest first; never empty.
-    pub(crate) fn available() -> Vec<Self> {
-        let found = [
-            #[cfg(target_arch = "x86_64")]
-            Avx512::detect().map(Self::Avx512),
-            #[cfg(target_arch = "x86_64")]
-            Avx2::detect().map(Self::Avx2),
-            #[cfg(target_arch = "aarch64")]
-            Neon::detect().map(Self::Neon),
-            Some(Self::Portable(Portable)),
-        ];
-        found.into_iter().flatten().collect()
-    }
-
-    /// Whether [`Simd::dot_pairs`] beats multiplying floats.
-    pub(crate) fn has_fast_pairs(self) -> bool {
-        cfg!(target_arch = "x86_64") && !matches!(self, Self::Portable(_))
-    }
-}
-
-/// `dispatch!(isa, |simd| body)` compiles `body` once per instruction set and runs the one that `isa` names.
-macro_rules! dispatch {
-    ($isa:expr, |$simd:ident| $body:expr) => {
-        dispatch!($isa, |$simd| $body; Avx512 "x86_64", Avx2 "x86_64", Neon "aarch64", Portable)
-    };
-    ($isa:expr, |$simd:ident| $body:expr; $($name:ident $($arch:literal)?),*) => {
-        match $isa {$(
-            $(#[cfg(target_arch = $arch)])?
-            $crate::cpu::simd::Isa::$name($simd) => $crate::cpu::simd::Simd::enter($simd, #[inline(always)] || $body),
-        )*}
-    };
-}
-pub(crate) use dispatch;
-
-/// A loop over a constant count of at most eight, written out so that what it indexes can stay in registers.
+/// A loop over a constant count of at most eight, written out so that what it indexes can stay in registers. The
+/// turns past the count are never compiled, and `identity` keeps the lints from judging them.
 macro_rules! unrolled {
     ($index:ident < $count:expr => $body:expr) => {
         unrolled!($index < $count => $body; 0 1 2 3 4 5 6 7)
     };
     ($index:ident < $count:expr => $body:expr; $($value:literal)*) => {{$(
-        let $index: usize = std::convert::identity($value);
-        if $index < $count {
+        if const { std::convert::identity::<usize>($value) < $count } {
+            let $index: usize = std::convert::identity($value);
             $body;
         }
     )*}};
 }
 pub(crate) use unrolled;
 
-/// Defines the proof that the processor has some features, and `enter`, which compiles a kernel with the same ones.
+/// Defines the proof that the processor has some features, and a function that compiles a kernel with the same ones.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 macro_rules! isa_token {
     ($name:ident, $is_detected:ident: $($feature:tt),*) => {
@@ -107,37 +63,67 @@ macro_rules! isa_token {
             pub(crate) fn detect() -> Option<Self> {
                 ($($is_detected!($feature))&&*).then_some(Self(()))
             }
-        }
 
-        $(#[target_feature(enable = $feature)])*
-        #[inline(never)]
-        fn enter<R>(kernel: impl FnOnce() -> R) -> R {
-            kernel()
+            $(#[target_feature(enable = $feature)])*
+            #[inline(never)]
+            fn with_features<R>(kernel: impl FnOnce() -> R) -> R {
+                kernel()
+            }
         }
     };
 }
 
-/// Defines [`Simd::enter`], and methods whose bodies are a processor's own instructions.
+/// Defines [`Simd::enter`] for an [`isa_token!`].
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-macro_rules! methods {
-    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {
+macro_rules! enter {
+    () => {
         #[inline(always)]
         fn enter<R>(self, kernel: impl FnOnce() -> R) -> R {
             // SAFETY: `self` exists only where the instructions were detected.
-            unsafe { enter(kernel) }
+            unsafe { Self::with_features(kernel) }
         }
+    };
+}
 
-        $(#[inline(always)]
+/// Defines methods whose bodies are a processor's own instructions.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! methods {
+    ($(fn $name:ident($($argument:ident: $kind:ty),*) -> $result:ty $body:block)*) => {$(
+        #[inline(always)]
         fn $name(self, $($argument: $kind),*) -> $result {
             // SAFETY: `self` exists only where the instructions were detected, and loads read whole arrays.
             unsafe { $body }
-        })*
-    };
+        }
+    )*};
 }
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
-use {isa_token, methods};
+use {enter, isa_token, methods};
 
-pub(crate) trait Simd: Copy + Send + Sync {
+/// Defines a function that hides a running sum from the compiler, which would otherwise put off the additions and run
+/// out of registers.
+#[cfg(target_arch = "x86_64")]
+macro_rules! settled {
+    ($vector:ty, $class:ident, $feature:tt) => {
+        #[target_feature(enable = $feature)]
+        #[inline]
+        fn settled(mut sum: $vector) -> $vector {
+            // SAFETY: there is no instruction.
+            unsafe { std::arch::asm!("/* {0} */", inout($class) sum, options(nomem, nostack, preserves_flags)) };
+            sum
+        }
+    };
+}
+#[cfg(target_arch = "x86_64")]
+use settled;
+
+/// What [`Simd::dot_start`] takes, from sums over the first two and the last two bytes of quads. On x86 they stay
+/// apart, for [`Width::Narrow`].
+#[inline(always)]
+pub(crate) fn pack_sums(even: i32, odd: i32) -> i32 {
+    if cfg!(target_arch = "x86_64") { even & 0xffff | odd << 16 } else { even + odd }
+}
+
+pub(crate) trait Simd: Copy + Send + Sync + 'static {
     /// Sixteen `f32`.
     type F: Copy;
     /// Sixteen `i32`, or four bytes in each lane.
@@ -146,7 +132,10 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Whether vectors are registers, so that large tiles pay.
     const VECTORIZED: bool = true;
     /// Whether 32 whole vectors fit in registers.
-    const ROOMY: bool;
+    const ROOMY: bool = false;
+    /// The most rows whose sums stay in registers, in a tile of floats and in one of integers.
+    const FLOAT_ROWS: usize = 6;
+    const INTEGER_ROWS: usize = 4;
     /// Whether few rows should read several panels side by side. Memory then gives Zen 3 a third more, and Zen 5 a
     /// fifth less.
     const SEVERAL_STREAMS: bool = true;
@@ -202,16 +191,11 @@ pub(crate) trait Simd: Copy + Send + Sync {
     /// Adds to each lane of a dot product its four codes times the four signed bytes of `quad`, which are above -128.
     fn dot_step(self, partial: Self::I, codes: Self::I, quad: i32, width: Width) -> Self::I;
 
-    /// What [`dot_start`](Self::dot_start) takes, from sums over the first two and the last two bytes of quads.
-    #[inline(always)]
-    fn pack_sums(even: i32, odd: i32) -> i32 {
-        even + odd
-    }
-
-    /// A dot product that starts at `sums`, doubled so many times.
+    /// A dot product that starts at `sums` from [`pack_sums`], doubled so many times.
     #[inline(always)]
     fn dot_start(self, sums: i32, doublings: u32, _width: Width) -> Self::I {
-        self.shift_left(self.splat_int(sums), doublings)
+        let sum = if cfg!(target_arch = "x86_64") { (sums << 16 >> 16) + (sums >> 16) } else { sums };
+        self.shift_left(self.splat_int(sum), doublings)
     }
 
     /// Each lane's finished dot product.

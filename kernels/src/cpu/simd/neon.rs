@@ -4,7 +4,7 @@ use std::arch::aarch64::*;
 use std::arch::{asm, is_aarch64_feature_detected};
 use std::mem::transmute;
 
-use super::{LANES, Simd, Width, isa_token, methods};
+use super::{LANES, Simd, Width, enter, isa_token, methods};
 
 isa_token!(Neon, is_aarch64_feature_detected: "neon", "dotprod");
 
@@ -37,9 +37,9 @@ impl Simd for Neon {
     type F = Floats;
     type I = Ints;
 
-    const ROOMY: bool = false;
     const SIGNED_WIDE_CODES: bool = true;
 
+    enter!();
     methods! {
         fn splat(value: f32) -> Floats { [vdupq_n_f32(value); 4] }
         fn load(values: &[f32; LANES]) -> Floats { transmute::<[f32; LANES], Floats>(*values) }

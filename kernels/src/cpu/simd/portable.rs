@@ -9,6 +9,24 @@ use super::{LANES, Simd, Width};
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Portable;
 
+/// An x86 processor that ends up here lacks the fused multiply-add, and imitating that is very slow.
+#[cfg(not(test))]
+#[inline(always)]
+fn is_fused() -> bool {
+    cfg!(target_arch = "aarch64")
+}
+
+#[cfg(test)]
+fn is_fused() -> bool {
+    cfg!(target_arch = "aarch64") || IMITATES_FMA.get()
+}
+
+#[cfg(test)]
+thread_local! {
+    /// So that plain arrays can be the standard for instruction sets with a fused multiply-add too.
+    pub(crate) static IMITATES_FMA: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
 type Floats = [f32; LANES];
 type Ints = [i32; LANES];
 
@@ -33,7 +51,8 @@ impl Simd for Portable {
     type I = Ints;
 
     const VECTORIZED: bool = false;
-    const ROOMY: bool = false;
+    const FLOAT_ROWS: usize = 2;
+    const INTEGER_ROWS: usize = 1;
     const SIGNED_WIDE_CODES: bool = false;
 
     #[inline(never)]
@@ -61,9 +80,7 @@ impl Simd for Portable {
         fn max(a: Floats, b: Floats) -> Floats { if a[lane] > b[lane] { a[lane] } else { b[lane] } }
         fn min(a: Floats, b: Floats) -> Floats { if a[lane] < b[lane] { a[lane] } else { b[lane] } }
         fn mul_add(a: Floats, b: Floats, c: Floats) -> Floats {
-            // An x86 processor that ends up here may lack FMA, and emulating it is very slow. Tests do, to compare
-            // bits.
-            if cfg!(any(test, target_arch = "aarch64")) { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] }
+            if is_fused() { a[lane].mul_add(b[lane], c[lane]) } else { a[lane] * b[lane] + c[lane] }
         }
         fn if_less(a: Floats, b: Floats, then: Floats, otherwise: Floats) -> Floats {
             if a[lane] < b[lane] { then[lane] } else { otherwise[lane] }

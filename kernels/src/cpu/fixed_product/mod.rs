@@ -2,6 +2,9 @@
 //!
 //! Each run of 128 terms is rounded to 13 bits of its largest, which leaves room to sum the run exactly in 32 bits.
 
+#[cfg(target_arch = "x86_64")]
+mod amx;
+
 use std::cell::RefCell;
 use std::ops::Range;
 
@@ -9,7 +12,9 @@ use super::Cpu;
 use super::gemm::{Update, View, ViewMut};
 use super::panels::Panels;
 use super::pool::Disjoint;
-use super::simd::{LANES, Portable, ROUNDER, Simd, dispatch, unrolled};
+#[cfg(target_arch = "x86_64")]
+use super::simd::Isa;
+use super::simd::{LANES, Portable, ROUNDER, Simd, dispatch, dispatch_dots, unrolled};
 use super::tile::{self, BF16, F16, F32, Line, STEP_BYTES, TILE_PANELS};
 use crate::Encoding;
 
@@ -139,6 +144,13 @@ impl Cpu {
         let runs = self.pool.build(terms.div_ceil(RUN) * panels, BLOCK_PANELS, |task, runs: &mut [Int16Run]| {
             for (index, run) in (task * BLOCK_PANELS..).zip(runs) {
                 dispatch!(self.isa, |simd| run.round(simd, left, index % panels, index / panels));
+                #[cfg(target_arch = "x86_64")]
+                if let Isa::Amx(amx) = self.isa {
+                    amx.vectors().enter(
+                        #[inline(always)]
+                        || run.split(amx.vectors(), true),
+                    );
+                }
             }
         });
         Some(Rounded { rows, terms, runs })
@@ -171,7 +183,12 @@ impl Cpu {
             SUMS.with_borrow_mut(|sums| {
                 sums.clear();
                 sums.resize(rows.len().next_multiple_of(LANES), Default::default());
-                dispatch!(self.isa, |simd| multiply(simd, left, rows.start / LANES, right, columns.clone(), sums));
+                let top = rows.start / LANES;
+                match self.isa {
+                    #[cfg(target_arch = "x86_64")]
+                    Isa::Amx(amx) => amx::multiply(amx, left, top, right, columns.clone(), sums),
+                    isa => dispatch_dots!(isa, |simd| multiply(simd, left, top, right, columns.clone(), sums)),
+                }
                 for (row, sums) in rows.zip(&*sums) {
                     let end = if lower { columns.end.min(row + 1) } else { columns.end };
                     // SAFETY: blocks do not overlap, and each belongs to one task.
@@ -195,7 +212,7 @@ fn multiply<S: Simd>(simd: S, left: &Rounded, top: usize, right: Operand, column
             staged.round(simd, right, columns.start / LANES + index, run);
         }
         for (rows, sums) in panels[top..].iter().zip(sums.as_chunks_mut().0) {
-            if S::ROOMY && count == TILE_PANELS {
+            if const { S::ROOMY } && count == TILE_PANELS {
                 add_tiles(simd, rows, &staged, 0, sums);
                 continue;
             }
@@ -215,7 +232,8 @@ fn add_tiles<S: Simd, const PANELS: usize>(
     panel: usize,
     sums: &mut [[Line; TILE_PANELS]; LANES],
 ) {
-    for top in (0..LANES / TILE_ROWS).map(|tile| tile * TILE_ROWS) {
+    let height = if const { S::INTEGER_ROWS > 1 } { TILE_ROWS } else { TILE_ROWS / 2 };
+    for top in (0..LANES / height).map(|tile| tile * height) {
         let mut dots = [[simd.splat_int(0); PANELS]; TILE_ROWS];
         for (step, words) in rows.pairs.iter().enumerate() {
             // The next rows follow these in memory.
@@ -224,18 +242,22 @@ fn add_tiles<S: Simd, const PANELS: usize>(
             for (pairs, column) in pairs.iter_mut().zip(columns) {
                 *pairs = simd.load_bytes(bytemuck::cast_ref(&column.pairs[step]));
             }
-            for (dots, &word) in dots.iter_mut().zip(&words[top..][..TILE_ROWS]) {
+            for (dots, &word) in dots.iter_mut().zip(&words[top..][..height]) {
                 for (dot, pairs) in dots.iter_mut().zip(pairs) {
                     *dot = simd.dot_pairs(*dot, pairs, word);
                 }
             }
         }
-        unrolled!(row < TILE_ROWS => unrolled!(index < PANELS => {
-            let scaled = simd.mul(simd.to_float(dots[row][index]), simd.splat(rows.scales[top + row]));
-            let sum = &mut sums[top + row][panel + index].0;
-            *sum = simd.unload(simd.mul_add(scaled, simd.load(&columns[index].scales), simd.load(sum)));
+        unrolled!(row < TILE_ROWS => unrolled!(index < PANELS => if row < height {
+            add_scaled(simd, dots[row][index], rows.scales[top + row], &columns[index], &mut sums[top + row][panel + index]);
         }));
     }
+}
+
+#[inline(always)]
+fn add_scaled<S: Simd>(simd: S, dots: S::I, row_scale: f32, columns: &Int16Run, sum: &mut Line) {
+    let scaled = simd.mul(simd.to_float(dots), simd.splat(row_scale));
+    sum.0 = simd.unload(simd.mul_add(scaled, simd.load(&columns.scales), simd.load(&sum.0)));
 }
 
 #[cfg(test)]
