@@ -11,12 +11,13 @@ use qconv_format::{Artifact, Provenance};
 use qconv_kernels::{Cpu, DType, Device};
 use qconv_model::{LoadOptions, Model};
 use qconv_quantize::{Effort, Job, Recipe, Target};
+use qconv_runtime::Hardware;
 use qconv_serve::Service;
 use qconv_serve::engine::EngineConfig;
 use serde_json::json;
 
 pub fn quantize_and_ask(checkpoint: &Path, output: &Path, question: &str) -> Result<String> {
-    let device: Arc<dyn Device> = Arc::new(Cpu::new(std::thread::available_parallelism()?.get()));
+    let device: Arc<dyn Device> = Arc::new(Cpu::new(Hardware::default().threads()));
     let source = Checkpoint::open(checkpoint)?;
     // The hashes let a second run know its own output.
     let source_files = source.hashes(&Default::default(), &|_, _| {})?;

@@ -34,7 +34,7 @@ pub struct Arguments {
     /// Where to compute: auto, cpu, cuda, or GPUs such as cuda:0,1
     #[arg(long, global = true, default_value = "auto", help_heading = "Options of every command")]
     pub device: String,
-    /// How many processor threads to use [default: all]
+    /// How many processor threads to use [default: one for each physical core that qconv may use]
     #[arg(long, global = true, value_name = "N", value_parser = count(4096), help_heading = "Options of every command")]
     pub threads: Option<usize>,
     /// Print the result as JSON

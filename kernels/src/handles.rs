@@ -3,29 +3,45 @@
 use std::any::Any;
 use std::sync::OnceLock;
 
-use crate::DType;
+use crate::{DType, Recycled};
 
 /// Output rows in one group of [`linear_groups`](crate::Inference::linear_groups).
 pub const ROW_GROUP: usize = 16;
 
 /// A device's own form of some data. Asking for another type than it holds is a bug, and panics.
-pub struct Opaque(Box<dyn Any + Send + Sync>);
+pub struct Opaque(Contents);
+
+/// What the host makes in every step needs no box.
+enum Contents {
+    Floats(Recycled<f32>),
+    Routes(HostRoutes),
+    Other(Box<dyn Any + Send + Sync>),
+}
 
 impl Opaque {
     pub fn new(contents: impl Any + Send + Sync) -> Self {
-        Self(Box::new(contents))
+        Self(Contents::Other(Box::new(contents)))
     }
 
     pub fn get<T: Any>(&self) -> &T {
-        self.0.downcast_ref().expect("the handle belongs to another device")
+        self.try_get().expect("the handle belongs to another device")
     }
 
     pub fn try_get<T: Any>(&self) -> Option<&T> {
-        self.0.downcast_ref()
+        match &self.0 {
+            Contents::Floats(floats) => <dyn Any>::downcast_ref(floats),
+            Contents::Routes(routes) => <dyn Any>::downcast_ref(routes),
+            Contents::Other(other) => other.downcast_ref(),
+        }
     }
 
     pub fn get_mut<T: Any>(&mut self) -> &mut T {
-        self.0.downcast_mut().expect("the handle belongs to another device")
+        let contents = match &mut self.0 {
+            Contents::Floats(floats) => <dyn Any>::downcast_mut(floats),
+            Contents::Routes(routes) => <dyn Any>::downcast_mut(routes),
+            Contents::Other(other) => other.downcast_mut(),
+        };
+        contents.expect("the handle belongs to another device")
     }
 }
 
@@ -50,9 +66,19 @@ impl Matrix {
         self.columns
     }
 
+    /// Whether it is in the host's memory.
+    pub fn is_on_host(&self) -> bool {
+        matches!(self.data.0, Contents::Floats(_))
+    }
+
+    /// The values, without a copy, if it [is on the host](Self::is_on_host).
+    pub fn into_host(self) -> Result<Recycled<f32>, Self> {
+        if let Contents::Floats(values) = self.data.0 { Ok(values) } else { Err(self) }
+    }
+
     pub(crate) fn on_host(rows: usize, columns: usize, values: Vec<f32>) -> Self {
         assert_eq!(values.len(), rows * columns, "values of a {rows} x {columns} matrix");
-        Self { rows, columns, data: Opaque::new(values) }
+        Self { rows, columns, data: Opaque(Contents::Floats(values.into())) }
     }
 
     pub(crate) fn host_zeros(rows: usize, columns: usize) -> Self {
@@ -60,11 +86,11 @@ impl Matrix {
     }
 
     pub(crate) fn host(&self) -> &[f32] {
-        self.data.get::<Vec<f32>>()
+        self.data.get::<Recycled<f32>>()
     }
 
     pub(crate) fn host_mut(&mut self) -> &mut [f32] {
-        self.data.get_mut::<Vec<f32>>()
+        self.data.get_mut::<Recycled<f32>>()
     }
 
     pub(crate) fn host_row(&self, row: usize) -> &[f32] {
@@ -122,6 +148,19 @@ impl Weights {
 
 /// The experts chosen for each token, and their shares of its output.
 pub struct Routing(pub Opaque);
+
+/// A [`Routing`] of the CPU or the reference, laid out as [`Routes`](crate::Routes) are.
+pub(crate) struct HostRoutes {
+    pub active: usize,
+    pub experts: Recycled<u32>,
+    pub shares: Recycled<f32>,
+}
+
+impl Routing {
+    pub(crate) fn on_host(routes: HostRoutes) -> Self {
+        Self(Opaque(Contents::Routes(routes)))
+    }
+}
 
 /// One attention layer's pool of key and value pages.
 pub struct KvCache(pub Opaque);

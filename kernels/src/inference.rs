@@ -5,9 +5,10 @@ use std::ops::Range;
 use qconv_error::Error;
 
 use crate::cache_copies::CacheCopies;
+use crate::handles::HostRoutes;
 use crate::sampling::Sampling;
 use crate::vision::VisionOps;
-use crate::{DType, KvCache, Matrix, Memo, Precision, RecurrentCache, Routing, WeightShape, Weights};
+use crate::{DType, KvCache, Matrix, Memo, Precision, RecurrentCache, Recycled, Routing, WeightShape, Weights};
 
 /// Tokens in one page of a [`KvCache`].
 pub const PAGE_TOKENS: usize = 16;
@@ -210,6 +211,9 @@ pub fn all_reduce_by_copies(ranks: Vec<Rank>) -> Result<(), Error> {
 ///
 /// A row's result never depends on the other rows of its batch, nor on the number of threads. Operations may run
 /// asynchronously, so their failures surface where data comes back. Shapes that disagree are a caller's bug and panic.
+///
+/// On the CPU, matrices and lists of matrices are made of [`Recycled`] buffers. A caller that must not allocate uploads
+/// such a buffer, and converts a list that it is given back into one.
 pub trait Inference: Send + Sync {
     /// What to call the device in messages, such as `cpu (avx2, 8 threads)`.
     fn name(&self) -> String;
@@ -351,7 +355,7 @@ pub trait Inference: Send + Sync {
 
     /// Adds the result of [`linear`](Self::linear) to `sum`.
     fn add_linear(&self, sum: &mut Matrix, input: &Matrix, weights: &Weights) {
-        self.add(sum, &self.linear(input, &[weights])[0]);
+        self.add(sum, &Recycled::from(self.linear(input, &[weights]))[0]);
     }
 
     /// Adds to `sum` what a mixture makes of it, with the bits that the separate operations give, and returns a routing
@@ -363,11 +367,11 @@ pub trait Inference: Send + Sync {
 
     /// [`route`](Self::route) for weights that are only the `held` experts. The others get no share.
     ///
-    /// The default serves devices whose [`Routing`] is [`Routes`].
+    /// The default serves the CPU and the reference.
     fn route_among(&self, logits: &Matrix, active: usize, forced: Option<&[u32]>, held: Range<u32>) -> Routing {
         let mut routing = self.route(logits, active, forced);
-        let Routes { experts, shares, .. } = routing.0.get_mut();
-        for (expert, share) in experts.iter_mut().zip(shares) {
+        let HostRoutes { experts, shares, .. } = routing.0.get_mut();
+        for (expert, share) in experts.iter_mut().zip(shares.iter_mut()) {
             (*expert, *share) = if held.contains(expert) { (*expert - held.start, *share) } else { (0, 0.0) };
         }
         routing

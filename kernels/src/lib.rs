@@ -10,6 +10,7 @@ mod handles;
 mod host;
 mod inference;
 pub mod kv_rotation;
+mod recycling;
 mod reference;
 pub mod sampling;
 pub mod solver;
@@ -20,6 +21,7 @@ pub use cpu::{Cpu, check_isa_cap};
 pub use dtype::{DType, Encoding, GgufIds, InputTransform, Precision, UnknownType};
 pub use handles::{KvCache, Matrix, Memo, Opaque, ROW_GROUP, RecurrentCache, Routing, WeightShape, Weights};
 pub use inference::*;
+pub use recycling::{Recycled, Shelf};
 pub use reference::Reference;
 pub use solver::{Factor, Regularization, Search, Solver};
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use qconv_kernels::{Inference, KvType, Matrix, PAGE_TOKENS, Span};
+use qconv_kernels::{Inference, KvType, Matrix, PAGE_TOKENS, Recycled, Span};
 
 use crate::CacheSize;
 use crate::rope::Rotary;
@@ -30,7 +30,7 @@ impl<'a> Segment<'a> {
 }
 
 /// Without images, a token's position is its index on every axis.
-pub(crate) fn text_positions(segments: &[Segment]) -> Vec<Position> {
+pub(crate) fn text_positions(segments: &[Segment]) -> Recycled<Position> {
     let indices = segments.iter().flat_map(|segment| segment.start..segment.start + segment.tokens.len());
     indices.map(|index| [index; 3]).collect()
 }
@@ -66,12 +66,12 @@ pub(crate) fn stack<'a>(device: &dyn Inference, matrices: impl IntoIterator<Item
 }
 
 /// The same batch for each device, given its own copy of the rotary angles.
-pub(crate) fn on_each<'a>(segments: &[Segment<'a>], rotaries: &'a [Matrix]) -> Vec<Batch<'a>> {
+pub(crate) fn on_each<'a>(segments: &[Segment<'a>], rotaries: &'a [Matrix]) -> Recycled<Batch<'a>> {
     rotaries.iter().map(|rotary| Batch { spans: segments.iter().map(Segment::span).collect(), rotary }).collect()
 }
 
 pub(crate) struct Batch<'a> {
-    pub(crate) spans: Vec<Span<'a>>,
+    pub(crate) spans: Recycled<Span<'a>>,
     pub(crate) rotary: &'a Matrix,
 }
 

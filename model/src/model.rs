@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use qconv_error::{Context, Error, Result, ensure};
 use qconv_format::{Architecture, LayerKind, Role, RopeScaling, Section, TensorSource};
-use qconv_kernels::{Inference, KvType, Matrix, Precision, Weights};
+use qconv_kernels::{Inference, KvType, Matrix, Precision, Recycled, Weights};
 
 use crate::batch::{on_each, pieces, rows_of, stack, text_positions};
 use crate::cache::{LayerCache, Mixer};
@@ -47,7 +47,7 @@ pub struct Model {
 /// What enters the model for each row of a batch. An image's rows and positions replace those of its placeholders.
 pub struct Inputs {
     pub embeddings: Matrix,
-    pub positions: Vec<Position>,
+    pub positions: Recycled<Position>,
 }
 
 /// Watches a pass from layer to layer, as the check of the fingerprint does.
@@ -172,6 +172,15 @@ impl Model {
         self.devices[1..].iter().try_for_each(|device| device.download_all(&[]).map(drop)).and(values)
     }
 
+    /// [`download`](Self::download) for matrices that are needed no more, so that those on the host are not copied.
+    /// A missing one gives no values.
+    pub fn take<const N: usize>(&self, matrices: [Option<Matrix>; N]) -> Result<[Recycled<f32>; N], Error> {
+        let elsewhere = Vec::from_iter(matrices.iter().flatten().filter(|matrix| !matrix.is_on_host()));
+        let mut downloaded = self.download(&elsewhere)?.into_iter().map(Recycled::from);
+        Ok(matrices
+            .map(|matrix| matrix.and_then(|it| it.into_host().ok().or_else(|| downloaded.next())).unwrap_or_default()))
+    }
+
     pub fn has_mtp(&self) -> bool {
         self.mtp.is_some()
     }
@@ -214,7 +223,7 @@ impl Model {
         for piece in pieces(segments, most) {
             rows = rows.end..rows.end + piece.iter().map(|segment| segment.tokens.len()).sum::<usize>();
             let embeddings = rows_of(self.device(), &inputs.embeddings, rows.clone());
-            let inputs = Inputs { embeddings, positions: inputs.positions[rows.clone()].to_vec() };
+            let inputs = Inputs { embeddings, positions: inputs.positions[rows.clone()].to_vec().into() };
             streams.push(self.run_layers(cache, &piece, inputs, &mut ())?);
         }
         let device = streams[0].device;
@@ -297,7 +306,7 @@ impl Model {
         segments: &[Segment],
         Inputs { embeddings, positions }: &Inputs,
         previous: &Matrix,
-    ) -> (&Layer, Matrix, Vec<Matrix>) {
+    ) -> (&Layer, Matrix, Recycled<Matrix>) {
         let head = self.mtp.as_ref().expect("drafting needs an MTP head");
         assert!(segments.iter().all(|segment| segment.start > 0), "the MTP head has no row at index 0");
         (head, head.mtp_residual(&head.mtp_input(embeddings, previous)), self.rotaries(&self.devices[..1], positions))
@@ -320,7 +329,7 @@ impl Model {
 
     /// A row for each of the segments' tokens.
     pub fn embed(&self, segments: &[Segment]) -> Matrix {
-        let tokens: Vec<u32> = segments.iter().flat_map(|segment| segment.tokens).copied().collect();
+        let tokens: Recycled<u32> = segments.iter().flat_map(|segment| segment.tokens).copied().collect();
         self.device().embed(self.embedding(), &tokens)
     }
 
@@ -330,7 +339,7 @@ impl Model {
     }
 
     /// The rotary angles on each of some devices.
-    pub(crate) fn rotaries(&self, devices: &[Arc<dyn Inference>], positions: &[Position]) -> Vec<Matrix> {
+    pub(crate) fn rotaries(&self, devices: &[Arc<dyn Inference>], positions: &[Position]) -> Recycled<Matrix> {
         devices.iter().map(|device| self.rotary.table(&**device, positions.iter().copied())).collect()
     }
 

@@ -4,7 +4,7 @@
 use std::f64::consts::TAU;
 
 use qconv_format::{Rope, RopeScaling};
-use qconv_kernels::{Inference, Matrix};
+use qconv_kernels::{Inference, Matrix, Recycled};
 
 use crate::vision::Position;
 
@@ -60,13 +60,13 @@ impl Rotary {
 
     /// A row of cosines and sines for each position.
     pub(crate) fn table(&self, device: &dyn Inference, positions: impl Iterator<Item = Position>) -> Matrix {
-        let mut values = Vec::new();
+        let columns = 2 * self.frequencies.len();
+        let mut values = Recycled::with_capacity(positions.size_hint().0 * columns);
         for position in positions {
             let angles =
                 self.frequencies.iter().zip(&self.axes).map(|(frequency, &axis)| position[axis] as f32 * frequency);
             values.extend(angles.clone().map(f32::cos).chain(angles.map(f32::sin)).map(|value| value * self.amplitude));
         }
-        let columns = 2 * self.frequencies.len();
-        device.upload(values.len() / columns, columns, values)
+        device.upload(values.len() / columns, columns, values.into())
     }
 }

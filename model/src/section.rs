@@ -6,7 +6,7 @@ use std::sync::Arc;
 use foldhash::fast::FixedState;
 use qconv_error::{Context, Result};
 use qconv_format::{Role, Section, TensorSource, TensorSpec};
-use qconv_kernels::{Inference, Matrix, Precision, Weights, blocks};
+use qconv_kernels::{Inference, Matrix, Precision, Recycled, Weights, blocks};
 
 use crate::selection::Selection;
 
@@ -106,5 +106,7 @@ impl Tensors {
 }
 
 pub(crate) fn one_each<const N: usize>(outputs: Vec<Matrix>) -> [Matrix; N] {
-    outputs.try_into().unwrap_or_else(|_| panic!("a device gives one output for each weight matrix"))
+    assert_eq!(outputs.len(), N, "a device gives one output for each weight matrix");
+    let mut outputs = Recycled::from(outputs).into_iter();
+    std::array::from_fn(|_| outputs.next().expect("they were counted"))
 }

@@ -11,12 +11,14 @@ use qconv_quantize::GpuBytes;
 use qconv_serve::engine::FreeMemory;
 
 use crate::backend::{BACKENDS, OpenDevice};
+use crate::cores::usable_cores;
 use crate::observer::Observer;
 
 /// Why a device is not used, after its name. There is no name if a whole backend has failed.
 type Unused = Vec<(Option<String>, Error)>;
 
-/// What may be used of this machine. The default is `auto`, every GPU that works or else the CPU, with all threads.
+/// What may be used of this machine. The default is `auto`, every GPU that works or else the CPU, with a thread for
+/// each physical core.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Hardware {
     backend: Option<&'static str>,
@@ -48,7 +50,7 @@ impl Hardware {
     }
 
     pub fn threads(&self) -> usize {
-        self.threads.unwrap_or_else(|| std::thread::available_parallelism().map_or(1, usize::from))
+        self.threads.unwrap_or_else(usable_cores)
     }
 
     pub fn cpu(&self) -> Arc<dyn Device> {

@@ -11,6 +11,7 @@ pub mod artifact;
 mod backend;
 mod calibration;
 pub mod catalog;
+mod cores;
 pub mod destination;
 mod devices;
 mod disk_cache;

@@ -9,15 +9,20 @@ use std::array::from_fn;
 use std::cell::RefCell;
 use std::ops::Range;
 
+use smallvec::SmallVec;
+
 use super::Cpu;
 use super::kv_pages::{KvPages, Side};
 use super::pool::Disjoint;
 use super::rowwise::normalize;
+use super::sharing::Backlog;
 use super::simd::{LANES, Simd, dispatch};
 use super::tile::{self, BF16, F32, Line, Tiled};
 use crate::host::places;
 use crate::kv_rotation::KvRotation;
-use crate::{AttentionInputs, AttentionShape, KeyInputs, KvType, Matrix, PAGE_TOKENS, Span};
+use crate::{
+    AttentionInputs, AttentionShape, KeyInputs, KvType, MAX_TENTATIVE, Matrix, PAGE_TOKENS, Recycled, Span, WORKSPACE,
+};
 
 pub(super) const KV_BLOCK_PAGES: usize = 16;
 const KV_BLOCK: usize = KV_BLOCK_PAGES * PAGE_TOKENS;
@@ -34,9 +39,12 @@ struct Task<'a> {
     rows: Range<usize>,
     position: usize,
     kv_blocks: Range<usize>,
-    /// Set where the task has only some of the KV blocks.
-    partial: Option<Softmax>,
+    /// Set where the task has only some of the KV blocks: which of the batch's partial results, by query, are its own.
+    partial: Option<Range<usize>>,
 }
+
+/// A slice for each of a task's queries, or of a head's panels.
+type Slices<'a, T> = SmallVec<[&'a [T]; TASK_QUERIES]>;
 
 /// Unnormalized attention of some queries over some keys.
 #[derive(Default)]
@@ -78,17 +86,37 @@ impl Cpu {
 
         let mut output = self.zero_rows(rows, shape.heads * size);
         let batch = Batch { inputs, cache, queries: &queries, output: Disjoint::new(output.host_mut()) };
-        let mut tasks = self.plan_attention(shape, spans);
-        self.pool.chunks_mut(&mut tasks, 1, |_, task| {
-            SCRATCH.with_borrow_mut(|scratch| dispatch!(self.isa, |simd| batch.run(simd, &mut task[0], scratch)));
+        let (tasks, partials) = plan(shape, spans, self.pool.threads());
+        let panels = size / LANES;
+        let mut totals = Recycled::filled(partials, (0.0, 0.0));
+        let mut mixed = self.zeroed::<Line>(partials * panels);
+        let places = (Disjoint::new(&mut totals), Disjoint::new(&mut mixed));
+        self.pool.run(tasks.len(), |index| {
+            let task = &tasks[index];
+            SCRATCH.with_borrow_mut(|scratch| {
+                dispatch!(self.isa, |simd| batch.run(simd, task, scratch));
+                let Some(own) = &task.partial else { return };
+                // SAFETY: the tasks' ranges do not overlap.
+                let (totals, mixed) = unsafe {
+                    (places.0.slice(own.start, own.len()), places.1.slice(own.start * panels, own.len() * panels))
+                };
+                totals.copy_from_slice(&scratch.running.totals);
+                mixed.copy_from_slice(&scratch.running.mixed);
+            });
         });
-        for parts in tasks.chunk_by_mut(|_, next| next.kv_blocks.start > 0) {
-            let Some(mut whole) = parts[0].partial.take() else { continue };
-            dispatch!(self.isa, |simd| {
-                for part in parts.iter().filter_map(|task| task.partial.as_ref()) {
-                    whole.merge(simd, part);
-                }
-                batch.finish(simd, &parts[0], &whole);
+        let result = |own: Range<usize>| (&totals[own.clone()], &mixed[own.start * panels..own.end * panels]);
+        for parts in tasks.chunk_by(|_, next| next.kv_blocks.start > 0) {
+            let mut results = parts.iter().filter_map(|task| task.partial.clone()).map(result);
+            let Some((totals, mixed)) = results.next() else { continue };
+            SCRATCH.with_borrow_mut(|Scratch { running, .. }| {
+                totals.clone_into(&mut running.totals);
+                mixed.clone_into(&mut running.mixed);
+                dispatch!(self.isa, |simd| {
+                    for (totals, mixed) in results {
+                        running.merge(simd, totals, mixed);
+                    }
+                    batch.finish(simd, &parts[0], running);
+                });
             });
         }
         output
@@ -115,35 +143,51 @@ impl Cpu {
             }
         })
     }
+}
 
-    fn plan_attention<'a>(&self, shape: AttentionShape, spans: &[Span<'a>]) -> Vec<Task<'a>> {
-        let rows_per_task = (TASK_QUERIES * shape.kv_heads / shape.heads).max(1);
-        let blocks = spans.iter().map(|span| span.rows.div_ceil(rows_per_task)).sum::<usize>() * shape.kv_heads;
-        let by_kv_block = blocks < 2 * self.pool.threads();
-        let mut tasks = Vec::new();
-        let mut first_row = 0;
-        for span in spans {
-            for kv_head in 0..shape.kv_heads {
-                // Later rows see more keys, so they start first.
-                for offset in (0..span.rows).step_by(rows_per_task).rev() {
-                    let rows = first_row + offset..first_row + span.rows.min(offset + rows_per_task);
-                    let position = span.start + offset;
-                    let count = (position + rows.len()).div_ceil(KV_BLOCK);
-                    let step = if by_kv_block { 1 } else { count };
-                    tasks.extend((0..count).step_by(step).map(|first| Task {
-                        pages: span.pages,
-                        kv_head,
-                        rows: rows.clone(),
-                        position,
-                        kv_blocks: first..first + step,
-                        partial: (step < count).then(Softmax::default),
-                    }));
-                }
+/// The tasks, and how many partial results they give.
+fn plan<'a>(shape: AttentionShape, spans: &[Span<'a>], threads: usize) -> (Recycled<Task<'a>>, usize) {
+    let group = shape.heads / shape.kv_heads;
+    let rows_per_task = (TASK_QUERIES / group).max(1);
+    let mut wholes = Recycled::new();
+    let mut first_row = 0;
+    for span in spans {
+        for kv_head in 0..shape.kv_heads {
+            // Later rows see more keys, so they start first.
+            for offset in (0..span.rows).step_by(rows_per_task).rev() {
+                let rows = first_row + offset..first_row + span.rows.min(offset + rows_per_task);
+                let position = span.start + offset;
+                let kv_blocks = 0..(position + rows.len()).div_ceil(KV_BLOCK);
+                wholes.push(Task { pages: span.pages, kv_head, rows, position, kv_blocks, partial: None });
             }
-            first_row += span.rows;
         }
-        tasks
+        first_row += span.rows;
     }
+
+    // A query's partial result is a vector, and its work on a KV block is to read this many of them.
+    let vector_bytes = shape.head_size * size_of::<f32>();
+    let work = |whole: &Task| whole.rows.len() * group * whole.kv_blocks.len() * KV_BLOCK * vector_bytes;
+    let mut backlog = Backlog::new(wholes.iter().map(work).sum(), threads);
+    let are_few = wholes.len() < 2 * threads;
+    let mut tasks = Recycled::new();
+    let mut partials = 0;
+    for whole in wholes {
+        // In a prefill the tasks are many, and merging their results would cost more than it saves.
+        let is_decoding = whole.rows.len() <= 1 + MAX_TENTATIVE;
+        let holds_up = is_decoding && work(&whole) > backlog.share() && backlog.left() / KV_BLOCK <= WORKSPACE;
+        backlog.hand_out(work(&whole));
+        if whole.kv_blocks.len() == 1 || !(are_few || holds_up) {
+            tasks.push(whole);
+            continue;
+        }
+        for kv_block in whole.kv_blocks.clone() {
+            let partial = partials..partials + whole.rows.len() * group;
+            partials = partial.end;
+            let rows = whole.rows.clone();
+            tasks.push(Task { rows, kv_blocks: kv_block..kv_block + 1, partial: Some(partial), ..whole });
+        }
+    }
+    (tasks, partials)
 }
 
 pub(super) fn rotate(head: &mut [f32], cosines: &[f32], sines: &[f32], adjacent_pairs: bool) {
@@ -184,24 +228,25 @@ impl Batch<'_> {
         self.cache.shape.heads / self.cache.shape.kv_heads
     }
 
+    /// Leaves a partial result in the scratch's `running`.
     #[inline(always)]
-    fn run<S: Simd>(&self, simd: S, task: &mut Task, scratch: &mut Scratch) {
+    fn run<S: Simd>(&self, simd: S, task: &Task, scratch: &mut Scratch) {
         let group = self.group();
         let size = self.cache.shape.head_size;
         let heads_of =
             |row| self.queries.host_row(row)[task.kv_head * group * size..][..group * size].chunks_exact(size);
-        let queries: Vec<&[f32]> = task.rows.clone().flat_map(heads_of).collect();
+        let mut queries = Slices::new();
+        queries.extend(task.rows.clone().flat_map(heads_of));
         for kv_block in task.kv_blocks.clone() {
             self.attend_kv_block(simd, task, &queries, kv_block * KV_BLOCK, scratch);
             if kv_block == task.kv_blocks.start {
                 std::mem::swap(&mut scratch.running, &mut scratch.kv_block);
             } else {
-                scratch.running.merge(simd, &scratch.kv_block);
+                scratch.running.merge(simd, &scratch.kv_block.totals, &scratch.kv_block.mixed);
             }
         }
-        match &mut task.partial {
-            Some(partial) => std::mem::swap(partial, &mut scratch.running),
-            None => self.finish(simd, task, &scratch.running),
+        if task.partial.is_none() {
+            self.finish(simd, task, &scratch.running);
         }
     }
 
@@ -215,7 +260,9 @@ impl Batch<'_> {
         let panels = size / LANES;
         let part = |page: usize, side| self.cache.part(pages[page.min(count - 1)], task.kv_head, side);
         let as_stored = self.cache.kv_type == KvType::Bf16 && queries.len() < MANY_QUERIES;
-        scores.resize(queries.len() * count, Line::default());
+        // Room for a whole KV block, so that it does not grow with the sequence.
+        scores.resize(queries.len() * KV_BLOCK_PAGES, Line::default());
+        let scores = &mut scores[..queries.len() * count];
         if as_stored {
             let keys = &from_fn::<_, KV_BLOCK_PAGES, _>(|page| part(page, Side::Keys))[..count];
             tile::cover(simd, queries.len(), count, &mut Scores::<BF16> { queries, keys, scores });
@@ -226,7 +273,7 @@ impl Batch<'_> {
                 let ahead = part(page + 1, Side::Keys);
                 self.cache.expand(simd, keys, ahead, Side::Keys, &mut expanded[page * size..], PAGE_TOKENS);
             }
-            let keys: Vec<&[u8]> = expanded.chunks_exact(size).take(count).map(bytemuck::cast_slice).collect();
+            let keys: Slices<u8> = expanded.chunks_exact(size).take(count).map(bytemuck::cast_slice).collect();
             tile::cover(simd, queries.len(), count, &mut Scores::<F32> { queries, keys: &keys, scores });
         }
         kv_block.totals.clear();
@@ -248,8 +295,8 @@ impl Batch<'_> {
             let ahead = part(page + 1, Side::Values);
             self.cache.expand(simd, values, ahead, Side::Values, &mut expanded[page * PAGE_TOKENS..], tokens);
         }
-        let weights: Vec<&[f32]> = scores.chunks_exact(count).map(bytemuck::cast_slice).collect();
-        let values: Vec<&[u8]> = expanded.chunks_exact(tokens).take(panels).map(bytemuck::cast_slice).collect();
+        let weights: Slices<f32> = scores.chunks_exact(count).map(bytemuck::cast_slice).collect();
+        let values: Slices<u8> = expanded.chunks_exact(tokens).take(panels).map(bytemuck::cast_slice).collect();
         let mut mix = Scores::<F32> { queries: &weights, keys: &values, scores: &mut kv_block.mixed };
         tile::cover(simd, queries.len(), panels, &mut mix);
     }
@@ -297,12 +344,12 @@ pub(super) fn exponentiate<S: Simd>(simd: S, scores: &mut [Line], seen: Range<us
 }
 
 impl Softmax {
-    /// A query that saw none of `later`'s keys keeps its values exactly, as it is scaled by `exp(0)`.
+    /// A query that saw none of the later keys keeps its values exactly, as it is scaled by `exp(0)`.
     #[inline(always)]
-    pub(super) fn merge<S: Simd>(&mut self, simd: S, later: &Self) {
+    pub(super) fn merge<S: Simd>(&mut self, simd: S, later_totals: &[(f32, f32)], later_mixed: &[Line]) {
         let panels = self.mixed.len() / self.totals.len();
-        let mixed = self.mixed.chunks_exact_mut(panels).zip(later.mixed.chunks_exact(panels));
-        for ((ours, theirs), (mixed, later)) in self.totals.iter_mut().zip(&later.totals).zip(mixed) {
+        let mixed = self.mixed.chunks_exact_mut(panels).zip(later_mixed.chunks_exact(panels));
+        for ((ours, theirs), (mixed, later)) in self.totals.iter_mut().zip(later_totals).zip(mixed) {
             let largest = ours.0.max(theirs.0);
             let keep = simd.exp(simd.splat(ours.0 - largest));
             let take = simd.exp(simd.splat(theirs.0 - largest));
@@ -368,5 +415,21 @@ impl<const TYPE: usize> Tiled for Mix<'_, TYPE> {
             tile::accumulate::<S, TYPE, ROWS, PANELS>(simd, weights, 1, panels, &[], &mut sums);
         }
         tile::store(simd, sums, &mut self.mixed[row * self.panels + panel..], self.panels);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_long_sequence_among_short_ones_is_shared_out_and_a_prefill_is_not() {
+        let shape = AttentionShape { heads: 8, kv_heads: 2, head_size: 256, gated: true };
+        let span = |start, rows| Span { rows, start, pages: &[], slot: 0, tentative: 0 };
+        let longest = |spans: &[Span]| plan(shape, spans, 4).0.iter().map(|task| task.kv_blocks.len()).max();
+        assert_eq!(longest(&[30_000, 100, 100, 100, 100].map(|start| span(start, 1))), Some(1));
+        assert_eq!(longest(&[span(30_000, 240)]), Some(30_240_usize.div_ceil(KV_BLOCK)));
+        let (tasks, partials) = plan(shape, &[span(100_000, 9); 8], 4);
+        assert!(tasks[0].partial.is_none() && (1..=WORKSPACE / 1024).contains(&partials), "{partials}");
     }
 }

@@ -4,15 +4,17 @@
 //! are replayed into the state by the slot's next span, while the strip is in cache anyway.
 
 use qconv_error::Error;
+use smallvec::SmallVec;
 
 use super::Cpu;
 use super::pool::Disjoint;
 use super::rowwise::{apply_silu_gate, normalize};
+use super::sharing::{Backlog, Pieces};
 use super::simd::{LANES, Simd, dispatch};
 use super::tile::Line;
 use crate::cache_copies::Drafts;
 use crate::host::sigmoid;
-use crate::{DeltaInputs, DeltaShape, MAX_TENTATIVE, Matrix, Span};
+use crate::{DeltaInputs, DeltaShape, MAX_TENTATIVE, Matrix, Recycled, Span};
 
 /// A head's state is stored in strips of this many value columns, which are independent and fit the first-level cache.
 const STRIP: usize = 2 * LANES;
@@ -136,9 +138,10 @@ impl Slot {
     }
 }
 
-/// One value head of one sequence.
+/// Some strips of one sequence's state.
 struct Task<'a> {
-    head: usize,
+    /// Counted over all value heads.
+    first_strip: usize,
     state: &'a mut [StripRow],
     replayed: &'a [f32],
     span: &'a Span<'a>,
@@ -152,7 +155,8 @@ impl Cpu {
         let channels = shape.channels();
         let width = prepared_width(shape);
         // Each row's span and its offset in it.
-        let places: Vec<_> = spans.iter().flat_map(|span| (0..span.rows).map(move |offset| (span, offset))).collect();
+        let places: Recycled<_> =
+            spans.iter().flat_map(|span| (0..span.rows).map(move |offset| (span, offset))).collect();
         assert_eq!((places.len(), channels), (rows, inputs.qkv.columns()), "shape of a DeltaNet batch");
         spans.iter().for_each(|span| cache.slots[span.slot].settle(shape, span.start == 0));
         let prepared = self.build_rows(rows, width, |row, prepared| {
@@ -163,27 +167,71 @@ impl Cpu {
                     &cache.slots[span.slot].history[(shape.conv_kernel - 1 + offset - back) * channels..][..channels]
                 }
             });
-            let taps: Vec<&[f32]> = taps.collect();
+            let taps: SmallVec<[&[f32]; 8]> = taps.collect();
             dispatch!(self.isa, |simd| prepare(simd, shape, inputs, row, &taps, prepared));
         });
 
-        let mut output = self.zero_rows(rows, shape.value_heads * shape.head_size);
-        let batch = Batch { shape, inputs, prepared: prepared.host(), output: Disjoint::new(output.host_mut()) };
+        let overlaps = self.build_rows(rows, shape.key_heads, |row, overlaps| {
+            dispatch!(self.isa, |simd| {
+                for (head, overlap) in overlaps.iter_mut().enumerate() {
+                    *overlap = Step::of(shape, head, prepared.host_row(row)).overlap(simd);
+                }
+            });
+        });
+
+        let mut readouts = self.zero_rows(rows, shape.value_heads * shape.head_size);
+        let batch = Batch {
+            shape,
+            prepared: prepared.host(),
+            overlaps: overlaps.host(),
+            readouts: Disjoint::new(readouts.host_mut()),
+        };
         let first_rows = spans.iter().scan(0, |next, span| Some(std::mem::replace(next, *next + span.rows)));
-        let mut slots: Vec<_> = cache.slots.iter_mut().map(Some).collect();
-        let mut tasks = Vec::new();
-        for (span, first_row) in spans.iter().zip(first_rows.clone()) {
-            let Slot { state, drafts, .. } = slots[span.slot].take().expect("a slot appears once in a batch");
-            let heads = state.chunks_exact_mut(shape.head_size * shape.head_size / STRIP).enumerate();
-            tasks.extend(heads.map(|(head, state)| Task { head, state, replayed: drafts, span, first_row }));
-        }
+        let mut tasks = cache.tasks(spans.iter().zip(first_rows.clone()), rows, self.pool.threads());
         self.pool.chunks_mut(&mut tasks, 1, |_, task| dispatch!(self.isa, |simd| batch.run(simd, &mut task[0])));
+        drop(tasks);
         for (span, first) in spans.iter().zip(first_rows) {
             let qkv = &inputs.qkv.host()[first * channels..][..span.rows * channels];
             let prepared = &batch.prepared[first * width..][..span.rows * width];
             cache.slots[span.slot].remember(shape, qkv, prepared, span.tentative);
         }
-        output
+        self.build_rows(rows, readouts.columns(), |row, output| {
+            let size = shape.head_size;
+            let heads = readouts.host_row(row).chunks_exact(size).zip(inputs.gate.host_row(row).chunks_exact(size));
+            dispatch!(self.isa, |simd| {
+                for (output, (readout, gates)) in output.chunks_exact_mut(size).zip(heads) {
+                    normalize(simd, readout, inputs.norm.host(), inputs.eps, output);
+                    apply_silu_gate(simd, output, gates);
+                }
+            });
+        })
+    }
+}
+
+impl Slots {
+    /// Each span comes with its first row among the batch's `rows`.
+    fn tasks<'a>(
+        &'a mut self,
+        spans: impl Iterator<Item = (&'a Span<'a>, usize)>,
+        rows: usize,
+        threads: usize,
+    ) -> Recycled<Task<'a>> {
+        let size = self.shape.head_size;
+        let strips = self.shape.value_heads * size / STRIP;
+        let strip_bytes = size * size_of::<StripRow>();
+        let mut backlog = Backlog::new(rows * strips * strip_bytes, threads);
+        let mut slots: Recycled<_> = self.slots.iter_mut().map(Some).collect();
+        let mut tasks = Recycled::new();
+        for (span, first_row) in spans {
+            let Slot { state, drafts, .. } = slots[span.slot].take().expect("a slot appears once in a batch");
+            let mut rest = &mut state[..];
+            let pieces = Pieces { range: 0..strips, work: span.rows * strip_bytes, multiple: 1, most: strips };
+            for strips in backlog.cut(pieces) {
+                let state = rest.split_off_mut(..strips.len() * size).expect("the strips are the state's");
+                tasks.push(Task { first_strip: strips.start, state, replayed: drafts, span, first_row });
+            }
+        }
+        tasks
     }
 }
 
@@ -224,39 +272,39 @@ fn prepare<S: Simd>(
 
 struct Batch<'a> {
     shape: DeltaShape,
-    inputs: &'a DeltaInputs<'a>,
     prepared: &'a [f32],
-    output: Disjoint<'a, f32>,
+    /// By row and key head.
+    overlaps: &'a [f32],
+    /// By row and strip.
+    readouts: Disjoint<'a, f32>,
 }
 
 impl Batch<'_> {
     #[inline(always)]
     fn run<S: Simd>(&self, simd: S, task: &mut Task) {
-        let shape @ DeltaShape { head_size: size, .. } = self.shape;
-        let width = prepared_width(self.shape);
-        let rows = &self.prepared[task.first_row * width..][..task.span.rows * width];
-        let steps_of = |rows| <[f32]>::chunks_exact(rows, width).map(|row| Step::of(shape, task.head, row));
-        let replayed: Vec<_> = steps_of(task.replayed).collect();
-        let steps: Vec<_> = steps_of(rows).collect();
+        let shape @ DeltaShape { head_size: size, key_heads, value_heads, .. } = self.shape;
+        let width = prepared_width(shape);
         let committed = task.span.rows - task.span.tentative;
-        let mut overlaps = Vec::with_capacity(steps.len());
-        for step in &steps {
-            overlaps.push(step.overlap(simd));
-        }
-        let mut readouts = vec![0.0; task.span.rows * size];
-        let mut copy = Vec::new();
-        for (index, strip) in task.state.chunks_exact_mut(size).enumerate() {
-            for step in &replayed {
+        // On the stack for heads of up to this size.
+        let mut copy = SmallVec::<[StripRow; 128]>::new();
+        for (number, strip) in (task.first_strip..).zip(task.state.chunks_exact_mut(size)) {
+            let (head, index) = (number / (size / STRIP), number % (size / STRIP));
+            for row in task.replayed.chunks_exact(width) {
+                let step = Step::of(shape, head, row);
                 let (change, _) = step.read(simd, index, strip, 0.0);
                 step.update(simd, change, strip);
             }
-            for (offset, (step, &overlap)) in steps.iter().zip(&overlaps).enumerate() {
+            for (offset, row) in (task.first_row..).take(task.span.rows).enumerate() {
+                let step = Step::of(shape, head, &self.prepared[row * width..][..width]);
+                let overlap = self.overlaps[row * key_heads + head % key_heads];
                 let (change, readout) =
                     step.read(simd, index, if offset <= committed { strip } else { &copy }, overlap);
-                readouts[offset * size + index * STRIP..][..STRIP].copy_from_slice(readout.as_flattened());
+                // SAFETY: each row's strip belongs to one task.
+                let place = unsafe { self.readouts.slice(row * value_heads * size + number * STRIP, STRIP) };
+                place.copy_from_slice(readout.as_flattened());
                 if offset < committed {
                     step.update(simd, change, strip);
-                } else if offset + 1 < steps.len() {
+                } else if offset + 1 < task.span.rows {
                     if offset == committed {
                         copy.clear();
                         copy.extend_from_slice(strip);
@@ -264,12 +312,6 @@ impl Batch<'_> {
                     step.update(simd, change, &mut copy);
                 }
             }
-        }
-        for (row, readout) in (task.first_row..).zip(readouts.chunks_exact(size)) {
-            // SAFETY: each row's head belongs to one task.
-            let output = unsafe { self.output.slice((row * shape.value_heads + task.head) * size, size) };
-            normalize(simd, readout, self.inputs.norm.host(), self.inputs.eps, output);
-            apply_silu_gate(simd, output, &self.inputs.gate.host_row(row)[task.head * size..][..size]);
         }
     }
 }
@@ -284,6 +326,7 @@ struct Step<'a> {
 }
 
 impl<'a> Step<'a> {
+    #[inline(always)]
     fn of(shape: DeltaShape, head: usize, row: &'a [f32]) -> Self {
         let vector = |index| &row[index * shape.head_size..][..shape.head_size];
         let key_head = head % shape.key_heads;

@@ -9,7 +9,7 @@ use super::panels::Panels;
 use super::rowwise::{apply_silu_gate, normalize};
 use super::simd::dispatch;
 use crate::cache_copies::CacheCopies;
-use crate::handles::Opaque;
+use crate::handles::{HostRoutes, Opaque};
 use crate::host::{self, sigmoid};
 use crate::vision::VisionOps;
 use crate::{
@@ -95,7 +95,7 @@ impl Inference for Cpu {
     }
 
     fn routes(&self, routing: &Routing) -> Result<Routes, Error> {
-        Ok(routing.0.get::<Routes>().clone())
+        Ok(host::routes(routing))
     }
 
     fn expert_linear(&self, input: &Matrix, routing: &Routing, weights: &[&Weights]) -> Vec<Matrix> {
@@ -103,7 +103,7 @@ impl Inference for Cpu {
     }
 
     fn combine(&self, experts: &Matrix, routing: &Routing, shared: &Matrix, shared_gate: &Matrix) -> Matrix {
-        let routes: &Routes = routing.0.get();
+        let routes: &HostRoutes = routing.0.get();
         self.build_rows(shared.rows(), shared.columns(), |row, output| {
             let routed = (row * routes.active..(row + 1) * routes.active)
                 .map(|choice| (routes.shares[choice], experts.host_row(choice)));

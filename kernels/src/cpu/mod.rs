@@ -16,6 +16,7 @@ mod memory;
 mod panels;
 pub(crate) mod pool;
 mod rowwise;
+mod sharing;
 pub(crate) mod simd;
 pub(crate) mod solver;
 mod staged_product;

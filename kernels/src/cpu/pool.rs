@@ -19,34 +19,44 @@ thread_local! {
     static IN_TASK: Cell<bool> = const { Cell::new(false) };
 }
 
-struct Job {
-    /// Borrowed from the caller of [`Pool::run`], and valid until `finished` reaches `tasks`.
-    work: *const (dyn Fn(usize) + Sync),
+/// It lives on the stack of the caller of [`Pool::run`], who waits until it is off the board and every task has
+/// finished. So a worker may use it while it holds the board's lock or an unfinished task.
+#[repr(align(128))]
+struct Job<'a> {
+    work: &'a (dyn Fn(usize) + Sync),
     tasks: usize,
     claimed: AtomicUsize,
     finished: AtomicUsize,
     panic: Mutex<Option<Box<dyn Any + Send>>>,
 }
 
-// SAFETY: `work` points to a `Sync` closure, and the other fields are `Send` and `Sync`.
-unsafe impl Send for Job {}
-// SAFETY: as above.
-unsafe impl Sync for Job {}
+impl Job<'_> {
+    fn claim(&self) -> Option<usize> {
+        Some(self.claimed.fetch_add(1, Ordering::Relaxed)).filter(|&task| task < self.tasks)
+    }
+}
 
-impl Job {
-    fn help(&self) {
+#[derive(Clone, Copy, PartialEq)]
+struct Posted(*const Job<'static>);
+
+// SAFETY: a `Job` is `Sync`.
+unsafe impl Send for Posted {}
+
+impl Posted {
+    /// Runs `task`, and then others for as long as there are any.
+    ///
+    /// # Safety
+    /// The caller has claimed `task` from this job.
+    unsafe fn help(self, mut task: Option<usize>) {
         IN_TASK.set(true);
-        loop {
-            let task = self.claimed.fetch_add(1, Ordering::Relaxed);
-            if task >= self.tasks {
-                break;
+        while let Some(current) = task {
+            // SAFETY: `current` is unfinished until the last use of `job`, and by then the next task has been claimed.
+            let job = unsafe { &*self.0 };
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (job.work)(current))) {
+                *lock(&job.panic) = Some(panic);
             }
-            // SAFETY: this task is unfinished, so the caller that owns the closure is still waiting.
-            let work = unsafe { &*self.work };
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(task))) {
-                *lock(&self.panic) = Some(panic);
-            }
-            self.finished.fetch_add(1, Ordering::Release);
+            task = job.claim();
+            job.finished.fetch_add(1, Ordering::Release);
         }
         IN_TASK.set(false);
     }
@@ -54,7 +64,7 @@ impl Job {
 
 #[derive(Default)]
 struct Board {
-    job: Mutex<Option<Arc<Job>>>,
+    job: Mutex<Option<Posted>>,
     posted: AtomicUsize,
     closing: AtomicBool,
 }
@@ -95,16 +105,18 @@ impl Pool {
         if tasks <= 1 || self.workers.is_empty() || IN_TASK.get() {
             return (0..tasks).for_each(work);
         }
-        // SAFETY: only the lifetime changes, and this function returns after the last use.
-        let work = unsafe { std::mem::transmute::<&(dyn Fn(usize) + Sync), *const (dyn Fn(usize) + Sync)>(work) };
-        let job = Arc::new(Job { work, tasks, claimed: 0.into(), finished: 0.into(), panic: Mutex::new(None) });
-        *lock(&self.board.job) = Some(Arc::clone(&job));
+        let job = Job { work, tasks, claimed: 0.into(), finished: 0.into(), panic: Mutex::new(None) };
+        let posted = Posted((&raw const job).cast());
+        *lock(&self.board.job) = Some(posted);
         self.board.posted.fetch_add(1, Ordering::Release);
         self.workers.iter().take(tasks - 1).for_each(|worker| worker.thread().unpark());
-        job.help();
+        // SAFETY: the task is this job's.
+        unsafe { posted.help(job.claim()) };
+        // Another caller may have posted a job since.
+        lock(&self.board.job).take_if(|latest| *latest == posted);
         let pause = || thread::sleep(Duration::from_micros(50));
         wait_until(|| job.finished.load(Ordering::Acquire) == tasks, pause);
-        if let Some(panic) = lock(&job.panic).take() {
+        if let Some(panic) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
             resume_unwind(panic);
         }
     }
@@ -128,7 +140,18 @@ impl Pool {
         chunk_len: usize,
         work: impl Fn(usize, &mut [T]) + Sync,
     ) -> Vec<T> {
-        let mut items = Vec::with_capacity(len);
+        self.build_in(Vec::with_capacity(len), len, chunk_len, work)
+    }
+
+    /// [`build`](Self::build) in the buffer of `items`, which must have room.
+    pub(crate) fn build_in<T: Pod + Send>(
+        &self,
+        mut items: Vec<T>,
+        len: usize,
+        chunk_len: usize,
+        work: impl Fn(usize, &mut [T]) + Sync,
+    ) -> Vec<T> {
+        items.clear();
         self.chunks_mut(&mut items.spare_capacity_mut()[..len], chunk_len, |index, chunk| {
             chunk.fill(MaybeUninit::zeroed());
             // SAFETY: zeros are a valid `Pod`.
@@ -171,8 +194,13 @@ fn work(board: &Board) {
         if board.closing.load(Ordering::Acquire) {
             return;
         }
-        let job = lock(&board.job).clone();
-        job.inspect(|job| job.help());
+        let latest = lock(&board.job);
+        let Some(posted) = *latest else { continue };
+        // SAFETY: the job is on the board, whose lock is held.
+        let task = unsafe { &*posted.0 }.claim();
+        drop(latest);
+        // SAFETY: the task is this job's.
+        unsafe { posted.help(task) };
     }
 }
 
@@ -214,6 +242,21 @@ mod tests {
             pool.chunks_mut(&mut counts, 70, |_, chunk| pool.chunks_mut(chunk, 1, |_, count| count[0] += 1));
         }
         assert_eq!(counts, [50; 1000]);
+    }
+
+    #[test]
+    fn several_callers_share_a_pool() {
+        let pool = Pool::new(3);
+        let count_up = || {
+            let mut counts = [0_u32; 7];
+            (0..5000).for_each(|_| pool.chunks_mut(&mut counts, 1, |_, count| count[0] += 1));
+            counts
+        };
+        thread::scope(|scope| {
+            for caller in [(); 3].map(|()| scope.spawn(count_up)) {
+                assert_eq!(caller.join().unwrap(), [5000; 7]);
+            }
+        });
     }
 
     #[test]

@@ -1,8 +1,10 @@
 //! Operations that treat each row on its own.
 
+use bytemuck::Pod;
+
 use super::Cpu;
 use super::simd::{LANES, Simd};
-use crate::Matrix;
+use crate::{Matrix, Recycled};
 
 /// Values per task; less is not worth another thread.
 const TASK_VALUES: usize = 8192;
@@ -35,6 +37,16 @@ fn by_rows(columns: usize, work: impl Fn(usize, &mut [f32]) + Sync) -> (usize, i
 }
 
 impl Cpu {
+    /// [`Pool::build`](super::pool::Pool::build) in a recycled buffer.
+    pub(super) fn build<T: Pod + Send>(
+        &self,
+        len: usize,
+        chunk_len: usize,
+        work: impl Fn(usize, &mut [T]) + Sync,
+    ) -> Recycled<T> {
+        self.pool.build_in(Recycled::with_capacity(len).into(), len, chunk_len, work).into()
+    }
+
     pub(super) fn each_row(&self, matrix: &mut Matrix, work: impl Fn(usize, &mut [f32]) + Sync) {
         let (task_len, work) = by_rows(matrix.columns(), work);
         self.pool.chunks_mut(matrix.host_mut(), task_len, work);
@@ -42,11 +54,15 @@ impl Cpu {
 
     pub(super) fn build_rows(&self, rows: usize, columns: usize, work: impl Fn(usize, &mut [f32]) + Sync) -> Matrix {
         let (task_len, work) = by_rows(columns, work);
-        Matrix::on_host(rows, columns, self.pool.build(rows * columns, task_len, work))
+        Matrix::on_host(rows, columns, self.build(rows * columns, task_len, work).into())
+    }
+
+    pub(super) fn zeroed<T: Pod + Send>(&self, len: usize) -> Recycled<T> {
+        self.build(len, 8 * TASK_VALUES * size_of::<f32>() / size_of::<T>(), |_, _| {})
     }
 
     /// For outputs whose tasks do not go by rows.
     pub(super) fn zero_rows(&self, rows: usize, columns: usize) -> Matrix {
-        Matrix::on_host(rows, columns, self.pool.build(rows * columns, 8 * TASK_VALUES, |_, _| {}))
+        Matrix::on_host(rows, columns, self.zeroed(rows * columns).into())
     }
 }

@@ -123,7 +123,7 @@ fn attend<S: Simd>(simd: S, queries: &[&[f32]], keys: &[&[u8]], values: &[&[u8]]
         if index == 0 {
             std::mem::swap(&mut running, &mut kv_block);
         } else {
-            running.merge(simd, &kv_block);
+            running.merge(simd, &kv_block.totals, &kv_block.mixed);
         }
     }
     running

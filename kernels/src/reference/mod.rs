@@ -9,7 +9,7 @@ mod vision;
 
 use qconv_error::Error;
 
-use crate::handles::Opaque;
+use crate::handles::{HostRoutes, Opaque};
 use crate::host::{self, sigmoid, softmax};
 use crate::sampling::Sampling;
 use crate::vision::VisionOps;
@@ -115,11 +115,11 @@ impl Inference for Reference {
     }
 
     fn routes(&self, routing: &Routing) -> Result<Routes, Error> {
-        Ok(routing.0.get::<Routes>().clone())
+        Ok(host::routes(routing))
     }
 
     fn expert_linear(&self, input: &Matrix, routing: &Routing, weights: &[&Weights]) -> Vec<Matrix> {
-        let Routes { active, experts, .. } = routing.0.get();
+        let HostRoutes { active, experts, .. } = routing.0.get();
         let apply = |weights: &&Weights| {
             matrix_of(experts.len(), weights.shape.rows, |choice, output| {
                 let row = if input.rows() == experts.len() { choice } else { choice / active };
@@ -130,7 +130,7 @@ impl Inference for Reference {
     }
 
     fn combine(&self, experts: &Matrix, routing: &Routing, shared: &Matrix, shared_gate: &Matrix) -> Matrix {
-        let Routes { active, shares, .. } = routing.0.get();
+        let HostRoutes { active, shares, .. } = routing.0.get();
         matrix_of(shared.rows(), shared.columns(), |row, column| {
             let routed: f32 = (row * active..(row + 1) * active)
                 .map(|choice| shares[choice] * experts.host_row(choice)[column])

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use qconv_error::Result;
-use qconv_kernels::{Inference, Matrix};
+use qconv_kernels::{Inference, Matrix, Recycled};
 use qconv_model::vision::{Encoding, Layout, Position, Tower};
 use qconv_model::{Inputs, Segment};
 use sha2::{Digest, Sha256};
@@ -108,7 +108,7 @@ pub(super) fn inputs<'a>(
     position: fn(&Layout, usize) -> Position,
 ) -> Inputs {
     let width = embeddings.columns();
-    let mut positions = Vec::new();
+    let mut positions = Recycled::new();
     let mut places = Vec::new();
     let mut values = Vec::new();
     for (segment, pending_images) in segments.iter().zip(pending) {

@@ -6,13 +6,13 @@
 
 use qconv_error::Result;
 use qconv_kernels::sampling::{Draws, Sampling};
-use qconv_kernels::{Matrix, ROW_GROUP};
+use qconv_kernels::{Matrix, ROW_GROUP, Recycled};
 use qconv_model::vision::Layout;
 use qconv_model::{Cache, Inputs, Model, Segment};
 
 use super::images;
 use super::sequence::Sequence;
-use super::verify::BatchEntry;
+use super::verify::{BatchEntry, rows_of};
 use crate::sampling::Columns;
 
 /// BPE numbers tokens by frequency, and added tokens come last.
@@ -42,13 +42,13 @@ pub(super) fn unread_rows(model: &Model, sequence: &Sequence) -> usize {
 /// The part of the vocabulary that is worth drafting from, filled up to a `multiple` of groups. It extends FR-Spec's
 /// frequent tokens (Zhao et al., 2025, arXiv:2502.14856) with those of the context.
 fn likely_columns<'a>(vocabulary: usize, multiple: usize, contexts: impl Iterator<Item = &'a [u32]>) -> Columns {
-    let mut wanted: Vec<bool> = (0..vocabulary)
+    let mut wanted: Recycled<bool> = (0..vocabulary)
         .step_by(ROW_GROUP)
         .map(|first| first < COMMON_IDS || first + ROW_GROUP + LAST_IDS > vocabulary)
         .collect();
     for tokens in contexts {
         let recent = &tokens[tokens.len().saturating_sub(RECENT_TOKENS)..];
-        let mut counts = vec![0; vocabulary.div_ceil(BAND_IDS)];
+        let mut counts = Recycled::filled(vocabulary.div_ceil(BAND_IDS), 0);
         for token in recent.iter().map(|&token| token as usize).filter(|token| token + LAST_IDS < vocabulary) {
             wanted[token / ROW_GROUP] = true;
             counts[token / BAND_IDS] += 1;
@@ -59,15 +59,17 @@ fn likely_columns<'a>(vocabulary: usize, multiple: usize, contexts: impl Iterato
     let count = wanted.iter().filter(|&&wanted| wanted).count();
     let padding = count.next_multiple_of(multiple) - count;
     wanted.iter_mut().filter(|wanted| !**wanted).take(padding).for_each(|wanted| *wanted = true);
-    Columns::of_groups(vocabulary, (0..).zip(wanted).filter_map(|(group, wanted)| wanted.then_some(group)).collect())
+    let mut groups = Recycled::with_capacity(wanted.len());
+    groups.extend((0..).zip(&wanted).filter_map(|(group, wanted)| wanted.then_some(group)));
+    Columns::of_groups(vocabulary, groups)
 }
 
 impl MtpDrafter<'_> {
     /// Has `run` take the head over each sequence's unread states but the last `keep`. There must be some.
     fn read<T>(&mut self, sequences: &mut [&mut Sequence], keep: usize, run: Pass<T>) -> T {
         let width = self.model.architecture().hidden_size;
-        let mut states = Vec::new();
-        let mut ranges = Vec::new();
+        let mut states = Recycled::new();
+        let mut ranges = Recycled::new();
         for sequence in sequences.iter_mut() {
             let rows = unread_rows(self.model, sequence);
             let end = sequence.computed + 1;
@@ -75,10 +77,10 @@ impl MtpDrafter<'_> {
             ranges.push(end - rows..end - keep);
         }
         let segments = sequences.iter().zip(ranges);
-        let segments: Vec<_> = segments
+        let segments: Recycled<_> = segments
             .map(|(sequence, range)| sequence.segment(&sequence.tokens[range.clone()], range.start, 0))
             .collect();
-        let states = self.model.device().upload(states.len() / width, width, states);
+        let states = self.model.device().upload(states.len() / width, width, states.into());
         self.pass(run, sequences.iter().map(|sequence| &**sequence), &segments, self.model.embed(&segments), &states)
     }
 
@@ -98,7 +100,8 @@ impl MtpDrafter<'_> {
 
     /// Fills the head's keys and values for all computed tokens, in the sequences that have `backlog` rows to do.
     pub(super) fn catch_up<'a>(&mut self, sequences: impl Iterator<Item = &'a mut Sequence>, backlog: usize) {
-        let mut behind: Vec<_> = sequences.filter(|sequence| unread_rows(self.model, sequence) > backlog).collect();
+        let mut behind: Recycled<_> =
+            sequences.filter(|sequence| unread_rows(self.model, sequence) > backlog).collect();
         if !behind.is_empty() {
             self.read(&mut behind, 1, Model::store_draft_keys);
         }
@@ -108,11 +111,12 @@ impl MtpDrafter<'_> {
     pub(super) fn draft(&mut self, batch: &mut [&mut BatchEntry], full_vocabulary: bool) -> Result<()> {
         let (columns, mut states) = self.begin(batch, (!full_vocabulary).then_some(1));
         // The entries that are still drafting, each with its row of `states`.
-        let mut active: Vec<_> = batch.iter_mut().enumerate().collect();
+        let mut active: Recycled<_> = batch.iter_mut().enumerate().collect();
         loop {
             let logits = self.logits(&states, &columns);
             let width = logits.columns();
-            let mut logits = self.model.device().download(&logits)?;
+            let download = |logits| self.model.device().download(&logits).map(Recycled::from);
+            let mut logits = logits.into_host().or_else(download)?;
             for (row, ((state_row, entry), logits)) in active.iter_mut().zip(logits.chunks_mut(width)).enumerate() {
                 let Sequence { tokens, output, computed, .. } = &*entry.sequence;
                 // A head that gives no numbers makes a poor guess, not a failed request.
@@ -129,9 +133,9 @@ impl MtpDrafter<'_> {
             let segments = active.iter().map(|(_, BatchEntry { sequence, drafts, .. })| {
                 sequence.segment(&drafts[drafts.len() - 1..], sequence.computed + drafts.len(), 0)
             });
-            let segments = segments.collect::<Vec<_>>();
+            let segments = segments.collect::<Recycled<_>>();
             let drafting = active.iter().map(|(_, entry)| &*entry.sequence);
-            let previous = self.rows(&states, active.iter().map(|&(row, _)| row));
+            let previous = rows_of(self.model, &states, active.iter().map(|&(row, _)| row));
             states = self.pass(Model::draft, drafting, &segments, self.model.embed(&segments), &previous);
         }
     }
@@ -144,7 +148,7 @@ impl MtpDrafter<'_> {
         full_vocabulary: bool,
     ) -> Matrix {
         let (columns, mut states) = self.begin(batch, (!full_vocabulary).then_some(STEADY_GROUPS));
-        batch.iter_mut().for_each(|entry| entry.drafts = vec![0; entry.depth]);
+        batch.iter_mut().for_each(|entry| entry.drafts = Recycled::filled(entry.depth, 0));
         let sequences: Vec<&Sequence> = batch.iter().map(|entry| &*entry.sequence).collect();
         let device = self.model.device();
         let vocabulary = self.model.architecture().vocab_size;
@@ -178,7 +182,8 @@ impl MtpDrafter<'_> {
             active = going_on.iter().map(|&row| active[row]).collect();
             let segment =
                 |&index: &usize| sequences[index].segment(&[0], sequences[index].computed + places[index].len(), 0);
-            let [tokens, previous] = [&chosen, &states].map(|matrix| self.rows(matrix, going_on.iter().copied()));
+            let [tokens, previous] =
+                [&chosen, &states].map(|matrix| rows_of(self.model, matrix, going_on.iter().copied()));
             let embeddings = sampling.embed_chosen(self.model.embedding(), &tokens);
             let segments: Vec<_> = active.iter().map(segment).collect();
             let drafting = active.iter().map(|&index| sequences[index]);
@@ -189,7 +194,7 @@ impl MtpDrafter<'_> {
     /// The ids to draft from, in a multiple of groups or else all; and the state behind each sequence's first draft.
     fn begin(&mut self, batch: &mut [&mut BatchEntry], multiple: Option<usize>) -> (Columns, Matrix) {
         let vocabulary = self.model.architecture().vocab_size;
-        let mut sequences: Vec<_> = batch.iter_mut().map(|entry| &mut *entry.sequence).collect();
+        let mut sequences: Recycled<_> = batch.iter_mut().map(|entry| &mut *entry.sequence).collect();
         let contexts = sequences.iter().map(|sequence| &sequence.tokens[..]);
         let columns = multiple.map_or(Columns::all(vocabulary), |groups| likely_columns(vocabulary, groups, contexts));
         let mut rows = 0;
@@ -197,13 +202,9 @@ impl MtpDrafter<'_> {
             rows += unread_rows(self.model, sequence);
             rows - 1
         };
-        let last_rows: Vec<usize> = sequences.iter().map(last_row).collect();
+        let last_rows: Recycled<usize> = sequences.iter().map(last_row).collect();
         let output = self.read(&mut sequences, 0, Model::draft);
-        (columns, self.rows(&output, last_rows.into_iter()))
-    }
-
-    fn rows(&self, matrix: &Matrix, rows: impl Iterator<Item = usize>) -> Matrix {
-        self.model.device().gather(&rows.map(|row| (matrix, row)).collect::<Vec<_>>())
+        (columns, rows_of(self.model, &output, last_rows.into_iter()))
     }
 
     fn logits(&self, states: &Matrix, columns: &Columns) -> Matrix {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use qconv_error::{Context, Result};
-use qconv_kernels::Matrix;
+use qconv_kernels::{Matrix, Recycled};
 use qconv_model::vision::Layout;
 use qconv_model::{Cache, Model};
 
@@ -15,7 +15,7 @@ use super::mtp::{MtpDrafter, unread_rows};
 use super::prompt_cache::SavePoint;
 use super::scheduler::Scheduled;
 use super::sequence::Sequence;
-use super::verify::{BatchEntry, Prediction, device_sampling, predict, verify_drafts};
+use super::verify::{BatchEntry, Predictions, device_sampling, predict, verify_drafts};
 use super::{MAX_DRAFTS, Readout, images, lookup, scoring};
 use crate::sampling::all_finite;
 
@@ -63,9 +63,9 @@ impl Runner {
     pub(super) fn step(&mut self, running: &mut [Sequence], plan: &[Scheduled]) -> Result<DraftOutcome> {
         let planned = running.iter_mut().enumerate().filter_map(|(index, sequence)| {
             let work = plan.iter().find(|work| work.index == index)?;
-            Some(BatchEntry { sequence, rows: work.rows, depth: work.depth, drafts: Vec::new() })
+            Some(BatchEntry { sequence, rows: work.rows, depth: work.depth, drafts: Recycled::new() })
         });
-        let mut batch: Vec<BatchEntry> = planned.collect();
+        let mut batch: Recycled<BatchEntry> = planned.collect();
         let sequences = batch.iter().filter(|entry| entry.sequence.is_decoding()).count();
         // A long backlog is no part of what drafting costs each step, so it is read before the clock starts.
         let drafting = batch.iter_mut().filter(|entry| entry.depth > 0);
@@ -79,7 +79,7 @@ impl Runner {
             scoring::score(&self.model, entry.sequence, &states, first, entry.rows)?;
             first += entry.len();
         }
-        let (states, predictions) = predict(&self.model, &mut batch, &states, guesses)?;
+        let (states, predictions) = predict(&self.model, &mut batch, states, guesses)?;
         let mut outcome = self.verify_and_record(&mut batch, &states, predictions);
         outcome.sequences = sequences;
         outcome.seconds = (sequences == batch.len()).then(|| started.elapsed().as_secs_f64());
@@ -91,7 +91,7 @@ impl Runner {
 
     /// Gives the entries their drafts. Those that stay on the device are returned, in order.
     fn draft(&mut self, batch: &mut [BatchEntry]) -> Result<Option<Matrix>> {
-        let mut batch: Vec<_> = batch.iter_mut().filter(|entry| entry.depth > 0).collect();
+        let mut batch: Recycled<_> = batch.iter_mut().filter(|entry| entry.depth > 0).collect();
         if batch.is_empty() || !self.uses_mtp {
             for entry in batch {
                 entry.drafts = lookup::continuation(&entry.sequence.tokens, entry.depth);
@@ -107,19 +107,21 @@ impl Runner {
     }
 
     fn forward(&mut self, batch: &[BatchEntry], guesses: Option<&Matrix>) -> Result<Matrix> {
-        let input = |entry: &BatchEntry| {
-            [&entry.sequence.tokens[entry.sequence.computed..][..entry.rows], &entry.drafts].concat()
-        };
-        let inputs: Vec<Vec<u32>> = batch.iter().map(input).collect();
-        let segments: Vec<_> = std::iter::zip(batch, &inputs)
-            .map(|(entry, tokens)| entry.sequence.segment(tokens, entry.sequence.computed, entry.drafts.len()))
-            .collect();
+        let mut tokens = Recycled::new();
+        for BatchEntry { sequence, rows, drafts, .. } in batch {
+            tokens.extend_from_slice(&sequence.tokens[sequence.computed..][..*rows]);
+            tokens.extend_from_slice(drafts);
+        }
+        let mut rest = &tokens[..];
+        let segments = Recycled::from_iter(batch.iter().map(|entry| {
+            let tokens = rest.split_off(..entry.len()).expect("a token per row");
+            entry.sequence.segment(tokens, entry.sequence.computed, entry.drafts.len())
+        }));
         let embeddings = match guesses.zip(device_sampling(&self.model)) {
             None => self.model.embed(&segments),
             Some((guesses, sampling)) => {
                 let device = self.model.device();
-                let known = inputs.concat();
-                let known = device.upload(known.len(), 1, known.iter().map(|&token| token as f32).collect());
+                let known = device.upload(tokens.len(), 1, tokens.iter().map(|&token| token as f32).collect());
                 let mut rows = Vec::new();
                 let mut guessed = (0..).map(|row| (guesses, row));
                 for entry in batch {
@@ -140,11 +142,11 @@ impl Runner {
         &mut self,
         batch: &mut [BatchEntry],
         mut states: &[f32],
-        predictions: Vec<Prediction>,
+        mut predictions: Predictions,
     ) -> DraftOutcome {
         let width = self.model.architecture().hidden_size;
         let mut outcome = DraftOutcome::default();
-        for (entry, prediction) in batch.iter_mut().zip(predictions) {
+        for (entry, prediction) in batch.iter_mut().zip(predictions.each()) {
             let states = states.split_off(..entry.len() * width).expect("a row per token");
             let BatchEntry { sequence, rows, drafts, .. } = entry;
             outcome.drafts += drafts.len();

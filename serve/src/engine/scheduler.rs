@@ -6,7 +6,7 @@
 use std::collections::VecDeque;
 use std::mem;
 
-use qconv_kernels::PAGE_TOKENS;
+use qconv_kernels::{PAGE_TOKENS, Recycled};
 
 use super::Stats;
 use super::images::PendingImages;
@@ -156,14 +156,14 @@ impl Scheduler {
     }
 
     /// The next step, by ascending index: every decoding sequence with up to `depth` drafts, and a chunk of prompts.
-    pub(super) fn plan(&mut self, depth: usize) -> Vec<Scheduled> {
-        let (suspects, mut members): (Vec<_>, Vec<_>) =
+    pub(super) fn plan(&mut self, depth: usize) -> Recycled<Scheduled> {
+        let (suspects, mut members): (Recycled<_>, Recycled<_>) =
             self.ready().partition(|&index| self.running[index].is_suspect());
         // A suspect takes turns with everyone else.
         if !suspects.is_empty() && (members.is_empty() || self.counts.steps.is_multiple_of(2)) {
-            members = vec![suspects[0]];
+            members = Recycled::from_iter([suspects[0]]);
         }
-        let (decoding, prefilling): (Vec<_>, Vec<_>) =
+        let (decoding, prefilling): (Recycled<_>, Recycled<_>) =
             members.into_iter().partition(|&index| self.running[index].is_decoding());
         let mut plan = self.share_chunk(prefilling);
         plan.extend(decoding.into_iter().map(|index| Scheduled {
@@ -177,7 +177,7 @@ impl Scheduler {
     }
 
     /// Equal shares, with what short prompts leave going to the longer ones.
-    fn share_chunk(&self, mut prefilling: Vec<usize>) -> Vec<Scheduled> {
+    fn share_chunk(&self, mut prefilling: Recycled<usize>) -> Recycled<Scheduled> {
         let wanted = |index: usize| self.running[index].next_stop() - self.running[index].computed;
         prefilling.sort_by_key(|&index| wanted(index));
         let mut left = self.prefill_chunk;

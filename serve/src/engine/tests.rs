@@ -78,7 +78,7 @@ impl Simulation {
         if end == sequence.tokens.len() {
             let mut logits = [-1e9; VOCABULARY];
             logits[state as usize % VOCABULARY] = 0.0;
-            verify_drafts(sequence, Prediction::Logits(logits.into()), &[]);
+            verify_drafts(sequence, Prediction::Logits(&mut logits), &[]);
         }
     }
 
@@ -104,7 +104,7 @@ impl Simulation {
             }
         }
         assert!(self.scheduler.is_accounted_for());
-        plan
+        plan.into()
     }
 
     fn drain(&mut self) {

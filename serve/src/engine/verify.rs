@@ -6,8 +6,8 @@
 use std::ops::Range;
 
 use qconv_error::Result;
-use qconv_kernels::Matrix;
 use qconv_kernels::sampling::{Draws, MAX_VOCABULARY, Sampling};
+use qconv_kernels::{Matrix, Recycled};
 use qconv_model::Model;
 
 use super::sequence::Sequence;
@@ -20,7 +20,7 @@ pub(super) struct BatchEntry<'a> {
     /// The most drafts to make.
     pub depth: usize,
     /// Zeros while the drafts are still on the device.
-    pub drafts: Vec<u32>,
+    pub drafts: Recycled<u32>,
 }
 
 impl BatchEntry<'_> {
@@ -40,10 +40,28 @@ pub(super) fn device_sampling(model: &Model) -> Option<&dyn Sampling> {
 
 /// What the main model gave for one sequence: a row after its last token, and one after each draft. There are none in
 /// the middle of a prompt.
-pub(super) enum Prediction {
+pub(super) enum Prediction<'a> {
     /// Token ids as the device sampled them, carried as `f32`. NaN where it met a logit that is not finite.
-    Tokens(Vec<f32>),
-    Logits(Vec<f32>),
+    Tokens(&'a mut [f32]),
+    Logits(&'a mut [f32]),
+}
+
+/// A batch's [`Prediction`]s, side by side.
+pub(super) struct Predictions {
+    tokens: Recycled<f32>,
+    logits: Recycled<f32>,
+    /// For each entry, whether it has tokens and not logits, and how many values that is.
+    parts: Recycled<(bool, usize)>,
+}
+
+impl Predictions {
+    pub(super) fn each(&mut self) -> impl Iterator<Item = Prediction<'_>> {
+        let (mut tokens, mut logits) = (&mut self.tokens[..], &mut self.logits[..]);
+        self.parts.iter().map(move |&(has_tokens, length)| match has_tokens {
+            true => Prediction::Tokens(tokens.split_off_mut(..length).expect("a token per output")),
+            false => Prediction::Logits(logits.split_off_mut(..length).expect("a row per output")),
+        })
+    }
 }
 
 /// Appends the tokens that a step gives to the sequence, and returns how many that is.
@@ -82,25 +100,27 @@ pub(super) fn verify_drafts(sequence: &mut Sequence, mut prediction: Prediction,
 pub(super) fn predict(
     model: &Model,
     batch: &mut [BatchEntry],
-    states: &Matrix,
+    states: Matrix,
     device_drafts: Option<Matrix>,
-) -> Result<(Vec<f32>, Vec<Prediction>)> {
+) -> Result<(Recycled<f32>, Predictions)> {
     let device = model.device();
     let vocabulary = model.architecture().vocab_size;
     let sampling = device_sampling(model);
-    // The request alone decides, since the two ways could round a close call differently.
-    let samples_on_device = |entry: &BatchEntry| sampling.is_some() && entry.sequence.output.needs_only_tokens();
-    let mut device_rows = Vec::new();
-    let mut host_rows = Vec::new();
+    let mut device_rows = Recycled::new();
+    let mut host_rows = Recycled::new();
+    let mut parts = Recycled::new();
     let mut rules = Vec::new();
     let mut draws = Vec::new();
     let mut end = 0;
     let mut first_draft = 0;
     for entry in batch.iter() {
+        // The request alone decides, since the two ways could round a close call differently.
+        let samples_on_device = sampling.is_some() && entry.sequence.output.needs_only_tokens();
+        let (rows, width) = if samples_on_device { (&mut device_rows, 1) } else { (&mut host_rows, vocabulary) };
         end += entry.len();
-        let rows = if samples_on_device(entry) { &mut device_rows } else { &mut host_rows };
-        rows.extend((end - entry.outputs()..end).map(|row| (states, row)));
-        if samples_on_device(entry) && entry.outputs() > 0 {
+        rows.extend(end - entry.outputs()..end);
+        parts.push((samples_on_device, entry.outputs() * width));
+        if samples_on_device && entry.outputs() > 0 {
             let sampler = &entry.sequence.output.sampler;
             let context = entry.sequence.tokens.len();
             draws.extend(
@@ -115,12 +135,13 @@ pub(super) fn predict(
         .or_else(|| (first_draft > 0 && !draws.is_empty()).then(|| device.upload(first_draft, 1, known())));
 
     // The output head is read once for all rows.
-    let rows = [&device_rows[..], &host_rows].concat();
-    let all = (!rows.is_empty()).then(|| model.logits(&device.gather(&rows)));
+    let count = device_rows.len() + host_rows.len();
+    let rows = device_rows.iter().chain(&host_rows).copied();
+    let all = (count > 0).then(|| model.logits(&rows_of(model, &states, rows)));
     let (to_sample, logits) = match all {
         Some(all) if !device_rows.is_empty() && !host_rows.is_empty() => {
-            let select = |rows: Range<usize>| Some(device.gather(&rows.map(|row| (&all, row)).collect::<Vec<_>>()));
-            (select(0..device_rows.len()), select(device_rows.len()..rows.len()))
+            let select = |rows: Range<usize>| Some(rows_of(model, &all, rows));
+            (select(0..device_rows.len()), select(device_rows.len()..count))
         }
         all if device_rows.is_empty() => (None, all),
         all => (all, None),
@@ -128,25 +149,16 @@ pub(super) fn predict(
     let draws = Draws { rows: &draws, rules: &rules, guesses: device_drafts.as_ref(), vocabulary, groups: None };
     let tokens = sampling.zip(to_sample).map(|(sampling, logits)| sampling.choose(logits, &draws));
 
-    let wanted = [Some(states), tokens.as_ref(), logits.as_ref(), device_drafts.as_ref()];
-    let mut values = model.download(&wanted.into_iter().flatten().collect::<Vec<_>>())?.into_iter();
-    let [states, mut tokens, mut logits, device_drafts] =
-        wanted.map(|matrix| matrix.and_then(|_| values.next()).unwrap_or_default());
+    let [states, tokens, logits, device_drafts] = model.take([Some(states), tokens, logits, device_drafts])?;
     batch
         .iter_mut()
-        .flat_map(|entry| &mut entry.drafts)
+        .flat_map(|entry| entry.drafts.iter_mut())
         .zip(device_drafts)
         .for_each(|(draft, guess)| *draft = guess as u32);
-    let prediction = |entry: &BatchEntry| match samples_on_device(entry) {
-        true => Prediction::Tokens(take_last(&mut tokens, entry.outputs())),
-        false => Prediction::Logits(take_last(&mut logits, entry.outputs() * vocabulary)),
-    };
-    let mut predictions: Vec<Prediction> = batch.iter().rev().map(prediction).collect();
-    predictions.reverse();
-    Ok((states, predictions))
+    Ok((states, Predictions { tokens, logits, parts }))
 }
 
-/// Taking everything copies nothing.
-fn take_last(values: &mut Vec<f32>, count: usize) -> Vec<f32> {
-    if count == values.len() { std::mem::take(values) } else { values.split_off(values.len() - count) }
+/// Some rows of a matrix on the main device.
+pub(super) fn rows_of(model: &Model, matrix: &Matrix, rows: impl Iterator<Item = usize>) -> Matrix {
+    model.device().gather(&Recycled::from_iter(rows.map(|row| (matrix, row))))
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use qconv_error::{Error, Kind, Result, ensure, error};
+use qconv_kernels::{Recycled, Shelf};
 
 use super::disk_cache::DiskCache;
 use super::draft_count::{DepthControl, DraftOutcome, WARM_UP_STEPS};
@@ -80,6 +81,7 @@ impl Worker {
 
     pub(super) fn run(mut self) {
         let mut disk_time = POLL;
+        let mut shelf = Shelf::default();
         while self.receive() {
             self.retire();
             while let Some(index) = self.scheduler.make_room() {
@@ -88,13 +90,18 @@ impl Worker {
             self.admit();
             self.load_from_disk(Instant::now() + disk_time);
             let started = Instant::now();
-            let has_stepped = self.step();
+            // Decoding steps repeat, and so use their buffers again. A prefill's are large, and are freed at once.
+            let is_decoding = self.scheduler.decoding() == self.scheduler.running.len();
+            let has_stepped = if is_decoding { shelf.lend(|| self.step()) } else { self.step() };
             let patience = if has_stepped { Duration::ZERO } else { POLL };
             disk_time = if has_stepped { started.elapsed() / DISK_SHARE } else { POLL };
             self.retire();
             self.save_to_disk(Instant::now() + disk_time, patience);
             if let Some(index) = self.scheduler.next_to_encode() {
                 self.guard(&[index], |runner, scheduler| runner.encode_image(&mut scheduler.running[index], patience));
+            }
+            if self.scheduler.is_idle() {
+                shelf = Shelf::default();
             }
         }
     }
@@ -163,7 +170,7 @@ impl Worker {
     /// False if there was nothing to compute.
     fn step(&mut self) -> bool {
         let plan = self.scheduler.plan(self.depth.choose(self.scheduler.decoding()));
-        let members: Vec<usize> = plan.iter().map(|work| work.index).collect();
+        let members: Recycled<usize> = plan.iter().map(|work| work.index).collect();
         if members.is_empty() {
             return false;
         }

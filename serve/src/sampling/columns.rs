@@ -1,11 +1,11 @@
 //! Which token each logit of a row belongs to.
 
-use qconv_kernels::ROW_GROUP;
+use qconv_kernels::{ROW_GROUP, Recycled};
 
 /// The whole vocabulary, or some of its groups of [`ROW_GROUP`] ids side by side.
 pub(crate) struct Columns {
     vocabulary: usize,
-    pub groups: Option<Vec<u32>>,
+    pub groups: Option<Recycled<u32>>,
 }
 
 impl Columns {
@@ -14,7 +14,7 @@ impl Columns {
     }
 
     /// `groups` must ascend.
-    pub(crate) fn of_groups(vocabulary: usize, groups: Vec<u32>) -> Self {
+    pub(crate) fn of_groups(vocabulary: usize, groups: Recycled<u32>) -> Self {
         Self { vocabulary, groups: (groups.len() < vocabulary.div_ceil(ROW_GROUP)).then_some(groups) }
     }
 

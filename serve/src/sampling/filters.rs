@@ -4,7 +4,7 @@
 
 use std::ops::RangeInclusive;
 
-use qconv_kernels::ROW_GROUP;
+use qconv_kernels::{ROW_GROUP, Recycled};
 
 use super::SamplingParams;
 
@@ -15,7 +15,7 @@ const BINS: usize = 512;
 /// A row of logits with the largest of each group, by which a search skips most groups.
 pub(super) struct Ranked<'a> {
     logits: &'a [f32],
-    peaks: Vec<f32>,
+    peaks: Recycled<f32>,
     pub best: f32,
 }
 
@@ -23,7 +23,7 @@ fn largest(values: &[f32]) -> f32 {
     values.iter().copied().fold(f32::NEG_INFINITY, f32::max)
 }
 
-fn nth_largest(mut values: Vec<f32>, rank: usize) -> f32 {
+fn nth_largest(mut values: Recycled<f32>, rank: usize) -> f32 {
     if rank > values.len() {
         return f32::MIN;
     }
@@ -32,7 +32,7 @@ fn nth_largest(mut values: Vec<f32>, rank: usize) -> f32 {
 
 impl<'a> Ranked<'a> {
     pub(super) fn new(logits: &'a [f32]) -> Self {
-        let peaks: Vec<f32> = logits.chunks(ROW_GROUP).map(largest).collect();
+        let peaks: Recycled<f32> = logits.chunks(ROW_GROUP).map(largest).collect();
         Self { logits, best: largest(&peaks).max(f32::MIN), peaks }
     }
 
@@ -50,8 +50,15 @@ impl<'a> Ranked<'a> {
 
     /// The logit of this rank, counted from 1; the lowest finite number if there are fewer tokens.
     pub(super) fn nth_best(&self, rank: usize) -> f32 {
-        let floor = nth_largest(self.peaks.clone(), rank);
-        nth_largest(self.above(floor).map(|(_, logit)| logit).collect(), rank)
+        let floor = nth_largest(self.peaks.iter().copied().collect(), rank);
+        nth_largest(self.list(self.above(floor).map(|(_, logit)| logit)), rank)
+    }
+
+    /// The list has room for the whole row, so that one buffer serves however many of the logits there are.
+    fn list(&self, logits: impl Iterator<Item = f32>) -> Recycled<f32> {
+        let mut list = Recycled::with_capacity(self.logits.len());
+        list.extend(logits);
+        list
     }
 
     /// The logarithm of a token's probability over the best token's.
@@ -102,7 +109,7 @@ impl<'a> Ranked<'a> {
         }
         let below_bin = self.logit_of((-(last as f64 + 2.0) / BINS_PER_UNIT).exp(), temperature);
         let nearby = self.above(floor.max(below_bin)).map(|(_, logit)| logit);
-        let mut edge: Vec<f32> = nearby.filter(|&logit| bin(logit) == last).collect();
+        let mut edge = self.list(nearby.filter(|&logit| bin(logit) == last));
         edge.sort_unstable_by(|left, right| right.total_cmp(left));
         let reached = edge.iter().find(|&&logit| {
             missing -= self.weight(logit, temperature);

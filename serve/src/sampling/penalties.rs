@@ -7,16 +7,21 @@ use super::{Columns, Dry, SamplingParams};
 
 /// Keeps a long repeat's penalty finite, so that some token is always left.
 const MAX_PENALTY: f32 = 1e30;
+/// Few replies have more different tokens, so their counts seldom move to a larger table.
+const USUAL_TOKENS: usize = 1024;
 
 /// How often each token is in the reply; 0 for one that is only in the prompt. `None` when no penalty needs it.
 pub(super) struct Occurrences(Option<HashMap<u32, u32>>);
 
 impl Occurrences {
     pub(super) fn new(params: &SamplingParams, prompt: &[u32]) -> Self {
-        if params.repetition_penalty != 1.0 {
-            return Self(Some(prompt.iter().map(|&token| (token, 0)).collect()));
-        }
-        Self((params.presence_penalty != 0.0 || params.frequency_penalty != 0.0).then(HashMap::new))
+        let sees_prompt = params.repetition_penalty != 1.0;
+        Self((sees_prompt || params.presence_penalty != 0.0 || params.frequency_penalty != 0.0).then(|| {
+            let mut counts: HashMap<_, _> =
+                prompt.iter().take_while(|_| sees_prompt).map(|&token| (token, 0)).collect();
+            counts.reserve(USUAL_TOKENS);
+            counts
+        }))
     }
 
     pub(super) fn record(&mut self, token: u32) {

@@ -162,7 +162,7 @@ fn a_draft_from_the_same_logits_is_the_token_itself() {
         (0..vocabulary).filter(|id| !groups.contains(&((id / ROW_GROUP) as u32))).for_each(|id| logits[id] = -1e9);
 
         let token = choose(&sampler(&params, &prompt, &reply, &[]), &logits, &[&prompt[..], &reply].concat());
-        let columns = Columns::of_groups(vocabulary, groups);
+        let columns = Columns::of_groups(vocabulary, groups.into());
         assert_eq!(sampler(&params, &prompt, &[], &[]).choose(&mut some, &columns, &prompt, &reply), token);
     }
 }

@@ -62,7 +62,7 @@ fn check(device: Arc<dyn Inference>, model: &Path, most_tokens: usize, folder: &
     }
     compare(&file, "pixel_values", &pixels, PIXEL_LIMIT);
     compare(&file, "vision_embeddings", &features, LIMIT);
-    let positions: Vec<_> = (0..tokens.len()).map(|index| layout.position(index)).collect();
+    let positions: qconv_kernels::Recycled<_> = (0..tokens.len()).map(|index| layout.position(index)).collect();
     let by_axis: Vec<u32> = (0..3).flat_map(|axis| positions.iter().map(move |at| at[axis] as u32)).collect();
     assert_eq!(by_axis, integers("position_ids"));
 
@@ -79,7 +79,7 @@ fn check(device: Arc<dyn Inference>, model: &Path, most_tokens: usize, folder: &
         .unwrap();
     compare(&file, "logits_tail", &device.download(&model.logits(&states)).unwrap(), LIMIT);
     if file.tensor("mtp_logits_1").is_ok() {
-        let positions: Vec<_> = (1..tokens.len()).map(|index| layout.draft_position(index)).collect();
+        let positions = (1..tokens.len()).map(|index| layout.draft_position(index)).collect();
         let previous = upload(&device.download(&states).unwrap()[..embeddings.len() - width]);
         let drafts = model.draft(
             &mut cache,
