@@ -12,6 +12,8 @@ mod recipe;
 mod report;
 mod settings;
 mod units;
+#[cfg(windows)]
+mod windows;
 
 use std::process::ExitCode;
 
@@ -27,6 +29,13 @@ fn start_log() {
 }
 
 fn main() -> ExitCode {
+    #[cfg(windows)]
+    return windows::start(run);
+    #[cfg(not(windows))]
+    run()
+}
+
+fn run() -> ExitCode {
     start_log();
     match recipe::arguments().and_then(commands::run) {
         Ok(()) => ExitCode::SUCCESS,

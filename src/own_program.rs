@@ -16,9 +16,16 @@ pub fn command(subcommand: &str) -> Command {
     command
 }
 
+fn template_worker() -> Command {
+    let worker = command("template-worker");
+    #[cfg(windows)]
+    let worker = crate::windows::without_console(worker);
+    worker
+}
+
 /// From now on, each model's chat template runs in a process of its own.
 pub fn isolate_templates() {
-    if qconv_model::isolate_templates(|| command("template-worker")).is_err() {
+    if qconv_model::isolate_templates(template_worker).is_err() {
         warn("qconv cannot start a copy of itself, so a faulty chat template could crash it");
     }
 }

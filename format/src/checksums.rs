@@ -11,8 +11,8 @@ use qconv_error::Result;
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
-use crate::InputFile;
 use crate::files::{CHECKSUMS_FILE, file_length, read_small};
+use crate::{InputFile, is_file_name};
 
 pub fn hash_bytes(bytes: &[u8]) -> String {
     hex::encode(Sha256::digest(bytes))
@@ -74,6 +74,7 @@ pub fn is_hash(text: &str) -> bool {
 pub fn is_plain_name(name: &str) -> bool {
     name.starts_with(|first: char| first.is_ascii_alphanumeric())
         && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte))
+        && is_file_name(name)
 }
 
 /// Hashes by file name.

@@ -37,5 +37,5 @@ pub(crate) fn file_length(path: &Path) -> io::Result<u64> {
 }
 
 pub fn cannot_read(path: &Path, hint: &str) -> impl Fn(io::Error) -> anyhow::Error {
-    move |error| error!("cannot read `{}`: {error}", path.display(), hint = hint).into()
+    move |error| error!("cannot read `{}`: {error}", path.display(), hint = crate::busy::hint(&error, hint)).into()
 }

@@ -46,7 +46,7 @@ impl InputFile {
         if !path.metadata()?.is_file() {
             return Err(io::Error::new(io::ErrorKind::InvalidInput, "it is not an ordinary file"));
         }
-        let file = File::open(path)?;
+        let file = open_steady(path)?;
         Ok(Self { path: path.to_owned(), opened: file.metadata()?, file, hashed: Mutex::default() })
     }
 
@@ -155,12 +155,26 @@ impl InputFile {
 }
 
 #[cfg(unix)]
+fn open_steady(path: &Path) -> io::Result<File> {
+    File::open(path)
+}
+
+/// Windows may not stamp a file until its writer closes it, but it can keep writers out.
+#[cfg(windows)]
+fn open_steady(path: &Path) -> io::Result<File> {
+    use std::os::windows::fs::OpenOptionsExt;
+
+    use windows_sys::Win32::Storage::FileSystem::{FILE_SHARE_DELETE, FILE_SHARE_READ};
+    File::options().read(true).share_mode(FILE_SHARE_READ | FILE_SHARE_DELETE).open(path)
+}
+
+#[cfg(unix)]
 fn changed_at(file: &Metadata) -> (i64, i64) {
     use std::os::unix::fs::MetadataExt;
     (file.ctime(), file.ctime_nsec())
 }
 
-/// Windows does not give this time.
+/// Nobody can write to a file that [`open_steady`] holds.
 #[cfg(windows)]
 fn changed_at(_: &Metadata) -> (i64, i64) {
     (0, 0)

@@ -7,13 +7,15 @@ use std::{io, thread};
 
 use same_file::Handle;
 
+use crate::busy::patiently;
+
 /// How often a lock that nobody holds for work is tried again.
 const LOOKS: usize = 200;
 
 /// Opens a file as it is, or creates it and its folder. Windows cannot lock one that is opened for appending.
 pub fn open_for_update(path: &Path) -> io::Result<File> {
     path.parent().map_or(Ok(()), fs::create_dir_all)?;
-    File::options().read(true).write(true).create(true).truncate(false).open(path)
+    patiently(|| File::options().read(true).write(true).create(true).truncate(false).open(path))
 }
 
 /// Locks `file`, which was opened at `path`, until the result is dropped. `None` while another process has it.
@@ -35,6 +37,16 @@ pub fn try_lock(file: File, path: &Path) -> io::Result<Option<File>> {
         Err(TryLockError::Error(error)) if error.kind() == io::ErrorKind::Unsupported => Ok(Some(file)),
         Err(TryLockError::Error(error)) => Err(error),
     }
+}
+
+/// Removes a folder that holds nothing but the file `lock`, which is `held`.
+///
+/// The file goes while it is locked, so that nobody else takes it first. It is closed before the folder goes, because
+/// Windows may keep a deleted file's name until then.
+pub fn remove_locked_folder(folder: &Path, held: impl Sized) -> io::Result<()> {
+    let removed = fs::remove_file(folder.join("lock"));
+    drop(held);
+    removed.and_then(|()| fs::remove_dir(folder))
 }
 
 /// Whether a process has it from [`try_lock`].

@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 use qconv_error::{Error, Result, ensure, error};
 
 use crate::lock::{is_named, open_for_update, try_lock};
+use crate::{busy, canonical_or_absolute};
 
 /// Ends the hidden name that an output has until it is whole.
 pub const PARTIAL_SUFFIX: &str = ".qconv-partial";
@@ -54,7 +55,7 @@ impl StagedFile {
         }
         let rename = || {
             self.file.sync_all()?;
-            fs::rename(&self.partial, &self.destination)?;
+            busy::rename(&self.partial, &self.destination)?;
             self.destination.parent().map_or(Ok(()), sync_folder)
         };
         rename().map_err(|error| write_error(&self.destination, error))?;
@@ -94,7 +95,7 @@ fn same_contents(mut first: &File, second: &Path) -> io::Result<bool> {
 
 /// The real destination, and the hidden name beside it. Through a link, its target is replaced and the link stays.
 pub(crate) fn staging_paths(destination: &Path) -> Result<(PathBuf, PathBuf)> {
-    let real = destination.canonicalize().or_else(|_| std::path::absolute(destination)).unwrap_or_default();
+    let real = canonical_or_absolute(destination).unwrap_or_default();
     let name = real
         .file_name()
         .ok_or_else(|| error!("`{}` does not end in a name", destination.display(), hint = "give the output a name"))?;
@@ -129,5 +130,5 @@ pub(crate) fn sync_folder(folder: &Path) -> io::Result<()> {
 
 pub(crate) fn write_error(path: &Path, error: io::Error) -> anyhow::Error {
     let failure = error!("cannot write `{}`: {error}", path.display());
-    failure.with_hint("check the free disk space and the folder's permissions").into()
+    failure.with_hint(busy::hint(&error, "check the free disk space and the folder's permissions")).into()
 }

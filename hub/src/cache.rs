@@ -8,7 +8,10 @@
 //! .locks/models--OWNER--NAME/HASH.lock           held while the blob is written
 //! ```
 //!
-//! A dataset's folder begins with `datasets`, and also has `.qconv-listings/COMMIT`, which Python ignores.
+//! Without symbolic links a snapshot holds the bytes themselves, as it does for Python. So that they can be checked
+//! offline, `.qconv-hashes/COMMIT/PATH` then has their hash.
+//!
+//! A dataset's folder begins with `datasets`, and also has `.qconv-listings/COMMIT`. Python ignores both additions.
 
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
@@ -20,21 +23,26 @@ use std::os::windows::fs::symlink_file as symlink;
 use std::path::{Path, PathBuf};
 
 use qconv_error::{Result, error};
+use qconv_format::busy;
 use qconv_format::lock::{open_for_update, try_lock};
 
 use crate::file::is_commit;
-use crate::{Hash, HubFile, RepoId};
+use crate::{Hash, HubConfig, HubFile, RepoId};
+
+const HASHES: &str = ".qconv-hashes";
 
 #[derive(Clone)]
 pub(crate) struct RepoCache {
     pub folder: PathBuf,
     pub locks: PathBuf,
+    symlinks: bool,
 }
 
 impl RepoCache {
-    pub(crate) fn new(root: &Path, repo: &RepoId) -> Self {
+    pub(crate) fn new(config: &HubConfig, repo: &RepoId) -> Self {
+        let root = &config.cache;
         let name = format!("{}--{}--{}", repo.kind(), repo.owner(), repo.name());
-        Self { folder: root.join(&name), locks: root.join(".locks").join(name) }
+        Self { folder: root.join(&name), locks: root.join(".locks").join(name), symlinks: config.symlinks }
     }
 
     pub(crate) fn snapshot(&self, commit: &str) -> PathBuf {
@@ -87,40 +95,98 @@ impl RepoCache {
     /// Whether the cache has other bytes for a file of a commit, or knows the commit to lack it.
     pub(crate) fn contradicts(&self, commit: &str, file: &HubFile) -> bool {
         let entry = self.snapshot(commit).join(&file.name);
-        match self.linked_hash(commit, &file.name) {
+        match self.known_hash(commit, &file.name) {
             Some(hash) => hash != file.hash,
             None if entry.exists() => file.matches(&entry, &|_| ()).is_ok_and(|matches| !matches),
             None => self.absence_marker(commit, &file.name).exists(),
         }
     }
 
-    /// The hash that a snapshot has for a file, which is the name of the blob that it links to.
-    pub(crate) fn linked_hash(&self, commit: &str, name: &str) -> Option<Hash> {
-        Hash::parse(fs::read_link(self.snapshot(commit).join(name)).ok()?.file_name()?.to_str()?)
+    /// The hash that a snapshot has for a file: the name of the blob that it links to, or else what was noted for it.
+    pub(crate) fn known_hash(&self, commit: &str, name: &str) -> Option<Hash> {
+        let entry = self.snapshot(commit).join(name);
+        match fs::read_link(&entry) {
+            Ok(blob) => Hash::parse(blob.file_name()?.to_str()?),
+            Err(_) => self.noted_hash(commit, name).filter(|_| entry.is_file()),
+        }
     }
 
-    /// Gives a checked blob its name in the snapshot.
-    pub(crate) fn link(&self, commit: &str, file: &HubFile) -> Result<()> {
+    pub(crate) fn noted_hash(&self, commit: &str, name: &str) -> Option<Hash> {
+        Hash::parse(&fs::read_to_string(self.folder.join(HASHES).join(commit).join(name)).ok()?)
+    }
+
+    /// For a file that the snapshot holds itself.
+    pub(crate) fn note_hash(&self, commit: &str, file: &HubFile) -> Result<()> {
+        if self.noted_hash(commit, &file.name).as_ref() == Some(&file.hash) {
+            return Ok(());
+        }
+        self.replace(&self.folder.join(HASHES).join(commit).join(&file.name), |path| fs::write(path, &file.hash.0))
+    }
+
+    /// Where the cache should have these bytes: as a blob, or in snapshots without links. They are not checked.
+    pub(crate) fn copies(&self, file: &HubFile) -> Vec<PathBuf> {
+        let noted = fs::read_dir(self.folder.join(HASHES)).into_iter().flatten();
+        let commits = noted.filter_map(|entry| entry.ok()?.file_name().into_string().ok());
+        let commits = commits.filter(|commit| self.noted_hash(commit, &file.name).as_ref() == Some(&file.hash));
+        let entries = commits.map(|commit| self.snapshot(&commit).join(&file.name)).filter(|path| !path.is_symlink());
+        [self.blob(file)].into_iter().chain(entries).filter(|path| path.exists()).collect()
+    }
+
+    /// Gives one of a file's [`copies`](Self::copies) its name in the snapshot. Others may be using that, so it stays.
+    pub(crate) fn link(&self, commit: &str, file: &HubFile, copy: &Path) -> Result<()> {
         let entry = self.snapshot(commit).join(&file.name);
         let up: PathBuf = std::iter::repeat_n("..", file.name.matches('/').count() + 2).collect();
         let target = up.join("blobs").join(&file.hash.0);
-        if fs::read_link(&entry).is_ok_and(|current| current == target) {
+        let is_blob = copy == self.blob(file);
+        if copy == entry || is_blob && fs::read_link(&entry).is_ok_and(|current| current == target) {
             return Ok(());
         }
-        // Without symbolic links the snapshot holds the bytes themselves, as it does for Python.
-        self.replace(&entry, |path| symlink(&target, path).or_else(|_| fs::rename(self.blob(file), path)))
+        if is_blob && self.can_link() {
+            return self.replace(&entry, |path| symlink(&target, path));
+        }
+        self.note_hash(commit, file)?;
+        self.replace(&entry, |path| {
+            // A blob may itself be a relative link, into Python's shared store.
+            let copy = copy.canonicalize()?;
+            fs::hard_link(&copy, path).or_else(|_| fs::copy(&copy, path).map(drop))
+        })
+    }
+
+    /// Gives a download that has passed its hash its name in the snapshot.
+    pub(crate) fn keep_download(&self, commit: &str, file: &HubFile) -> Result<()> {
+        let keep_as = |path: &Path| {
+            let moved = create_parent(path).and_then(|()| busy::rename(self.partial_blob(file), path));
+            moved.map_err(|error| disk_error("write", path, &error))
+        };
+        if self.can_link() {
+            return keep_as(&self.blob(file)).and_then(|()| self.link(commit, file, &self.blob(file)));
+        }
+        self.note_hash(commit, file)?;
+        keep_as(&self.snapshot(commit).join(&file.name))
+    }
+
+    /// Windows allows symbolic links only in Developer Mode or to administrators, and exFAT has none.
+    fn can_link(&self) -> bool {
+        let trial = self.staging_path();
+        // Wine reports success and makes nothing.
+        let is_made = self.symlinks && symlink("blobs", &trial).is_ok() && trial.is_symlink();
+        let _ = fs::remove_file(&trial);
+        is_made
+    }
+
+    /// Python takes everything under `refs` and `snapshots` for a revision or a file, so this lies outside them.
+    fn staging_path(&self) -> PathBuf {
+        // Random, as containers that share a cache also share process ids.
+        self.folder.join(format!(".qconv-{:016x}", RandomState::new().hash_one(&self.folder)))
     }
 
     /// Makes `path` appear by rename, so that no reader sees it half made.
     fn replace(&self, path: &Path, create: impl FnOnce(&Path) -> io::Result<()>) -> Result<()> {
-        // Random, as containers that share a cache also share process ids.
-        let unique = RandomState::new().hash_one(path);
-        // Python takes everything under `refs` and `snapshots` for a revision or a file, so stage outside them.
-        let staged = self.folder.join(format!(".qconv-{unique:016x}"));
-        create_parent(path).and_then(|()| create(&staged)).and_then(|()| fs::rename(&staged, path)).map_err(|error| {
-            let _ = fs::remove_file(&staged);
-            disk_error("write", path, &error)
-        })
+        let staged = self.staging_path();
+        let outcome = create_parent(path).and_then(|()| create(&staged)).and_then(|()| busy::rename(&staged, path));
+        // It also stays if both names were hard links to one file.
+        let _ = fs::remove_file(&staged);
+        outcome.map_err(|error| disk_error("write", path, &error))
     }
 
     /// The right to write a blob, until the result is dropped or the process ends. `None` while another has it.
@@ -135,8 +201,9 @@ impl RepoCache {
 
     /// How much more disk a file will take. A damaged copy counts as present, as it is deleted first.
     pub(crate) fn missing_bytes(&self, commit: &str, file: &HubFile) -> u64 {
-        let copies = [self.blob(file), self.partial_blob(file), self.snapshot(commit).join(&file.name)];
-        let present = copies.iter().filter_map(|path| Some(fs::metadata(path).ok()?.len())).max();
+        let own = [self.partial_blob(file), self.snapshot(commit).join(&file.name)];
+        let present =
+            self.copies(file).into_iter().chain(own).filter_map(|path| Some(fs::metadata(path).ok()?.len())).max();
         file.size.saturating_sub(present.unwrap_or(0))
     }
 }
@@ -144,14 +211,14 @@ impl RepoCache {
 pub(crate) fn disk_error(action: &str, path: &Path, error: &io::Error) -> anyhow::Error {
     let hint = match error.kind() {
         io::ErrorKind::StorageFull | io::ErrorKind::QuotaExceeded => "free some space and pull again to resume",
-        _ => "check that path and its permissions",
+        _ => busy::hint(error, "check that path and its permissions"),
     };
     error!("cannot {action} `{}`: {error}", path.display(), hint = "{hint}, or set HF_HUB_CACHE to another folder")
         .into()
 }
 
 pub(crate) fn remove_file(path: &Path) -> Result<()> {
-    fs::remove_file(path).map_err(|error| disk_error("remove", path, &error))
+    busy::remove_file(path).map_err(|error| disk_error("remove", path, &error))
 }
 
 fn create_parent(path: &Path) -> io::Result<()> {

@@ -50,6 +50,8 @@ pub struct HubConfig {
     pub implicit_token: bool,
     /// The folder that holds `models--OWNER--NAME`.
     pub cache: PathBuf,
+    /// Whether the cache gets symbolic links where the system allows them.
+    pub symlinks: bool,
     /// Where Xet remembers the chunks that a hub has. Without it, uploads go through git LFS.
     pub xet_cache: Option<PathBuf>,
     /// Whether a proxy is named that plain HTTP may go through.
@@ -74,6 +76,7 @@ impl HubConfig {
             token_fault: None,
             implicit_token: true,
             cache: cache.into(),
+            symlinks: true,
             xet_cache: None,
             has_http_proxy: false,
             offline: false,
@@ -108,6 +111,7 @@ impl HubConfig {
 
         let mut config = Self::new(text("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".to_owned()), cache);
         config.offline = text("HF_HUB_OFFLINE").or_else(|| text("TRANSFORMERS_OFFLINE")).is_some_and(is_true);
+        config.symlinks = !text("HF_HUB_DISABLE_SYMLINKS").is_some_and(is_true);
         let xet_cache = path("HF_XET_CACHE").or_else(|| in_hf_home("xet"));
         config.xet_cache = xet_cache.filter(|_| !text("HF_HUB_DISABLE_XET").is_some_and(is_true));
         config.has_http_proxy =
@@ -209,6 +213,7 @@ mod tests {
         for (value, offline) in [("1", true), ("True", true), ("ON", true), ("0", false), ("", false)] {
             assert_eq!(config(&[("HF_HUB_OFFLINE", value)]).unwrap().offline, offline);
             assert_eq!(config(&[("HF_HUB_DISABLE_IMPLICIT_TOKEN", value)]).unwrap().implicit_token, !offline);
+            assert_eq!(config(&[("HF_HUB_DISABLE_SYMLINKS", value)]).unwrap().symlinks, !offline);
         }
         assert!(config(&[("TRANSFORMERS_OFFLINE", "1")]).unwrap().offline);
         assert_eq!(config(&[("HF_HUB_DOWNLOAD_TIMEOUT", "7")]).unwrap().idle_timeout, Duration::from_secs(7));

@@ -5,6 +5,7 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::Path;
 
+use qconv_format::is_file_name;
 use sha1::Sha1;
 use sha2::{Digest, Sha256};
 
@@ -95,10 +96,10 @@ impl Hasher {
     }
 }
 
-/// Whether `path` stays inside any folder that it is joined to, on any system.
+/// Whether `path` stays inside any folder that it is joined to, on any system, and names a file on this one.
 pub(crate) fn is_contained(path: &str) -> bool {
     !path.contains(|c: char| c.is_control() || c == '\\' || c == ':')
-        && path.split('/').all(|part| !matches!(part, "" | "." | ".."))
+        && path.split('/').all(|part| !matches!(part, "" | "." | "..") && is_file_name(part))
 }
 
 pub(crate) fn is_commit(text: &str) -> bool {

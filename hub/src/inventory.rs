@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use qconv_error::{Result, ensure};
 use qconv_format::lock::is_locked;
-use qconv_format::{bytes_in, is_gguf_name, labels_among};
+use qconv_format::{busy, bytes_in, is_gguf_name, labels_among};
 
 use crate::cache::{RepoCache, disk_error, remove_file};
 use crate::pull::files_in;
@@ -31,7 +31,7 @@ impl CachedRepo {
         let store = Store::open(&config.cache);
         let open = |path: PathBuf| {
             let repo = path.file_name()?.to_str()?.strip_prefix("models--")?.replacen("--", "/", 1).parse().ok()?;
-            let cache = RepoCache::new(&config.cache, &repo);
+            let cache = RepoCache::new(config, &repo);
             (cache.folder == path).then(|| Self { repo, cache, store: store.clone() })
         };
         entries(&config.cache).filter_map(open).collect()
@@ -93,7 +93,7 @@ impl CachedRepo {
             blob.symlink_metadata().map_or(Ok(()), |_| remove_file(&blob))?;
         }
         for folder in self.snapshots().iter().map(|snapshot| snapshot.join(label)).filter(|folder| folder.exists()) {
-            fs::remove_dir_all(&folder).map_err(|error| disk_error("remove", &folder, &error))?;
+            busy::remove_dir_all(&folder).map_err(|error| disk_error("remove", &folder, &error))?;
         }
         // Listing a ladder fetches every size's manifest.
         let is_index = |name: String| INDEX_FILES.iter().any(|index| name.rsplit('/').next() == Some(index));
@@ -137,7 +137,7 @@ impl CachedRepo {
         // The store goes first: once the folder is gone, nothing leads to its blobs.
         let release = |store: &Store| self.own_blobs().iter().map(|link| store.release(link)).sum();
         let freed = self.store.as_ref().map_or(Ok(0), release)?;
-        fs::remove_dir_all(self.folder()).map_err(|error| disk_error("remove", &self.folder(), &error))?;
+        busy::remove_dir_all(self.folder()).map_err(|error| disk_error("remove", &self.folder(), &error))?;
         Ok(freed)
     }
 

@@ -46,7 +46,7 @@ impl Snapshot {
 
 /// The commit and folder of an artifact that a pull has brought into the cache, whatever state it is in now.
 pub fn cached_artifact(config: &HubConfig, repo: &RepoId) -> Option<(String, PathBuf)> {
-    let cache = RepoCache::new(&config.cache, repo);
+    let cache = RepoCache::new(config, repo);
     let commit = cache.commit_of(repo.revision())?;
     let mut folder = cache.snapshot(&commit);
     if let Some(wanted) = repo.quant() {
@@ -60,7 +60,7 @@ pub fn cached_artifact(config: &HubConfig, repo: &RepoId) -> Option<(String, Pat
 
 /// Whether the cache shows, without asking the hub, that this revision is a checkpoint.
 pub fn has_cached_checkpoint(config: &HubConfig, repo: &RepoId) -> bool {
-    let cache = RepoCache::new(&config.cache, repo);
+    let cache = RepoCache::new(config, repo);
     let has_weights =
         |commit: String| [INDEX, SINGLE_WEIGHTS].iter().any(|name| cache.snapshot(&commit).join(name).exists());
     cache.commit_of(repo.revision()).is_some_and(has_weights)

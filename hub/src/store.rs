@@ -15,6 +15,7 @@ use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use qconv_error::{Result, ensure, error};
+use qconv_format::canonical;
 use qconv_format::lock::{open_for_update, try_lock};
 
 use crate::Hash;
@@ -31,14 +32,14 @@ impl Store {
     /// `None` if the cache has no store of the layout above.
     pub(crate) fn open(cache: &Path) -> Option<Self> {
         // A store that is itself a link may serve other caches, whose repositories cannot be seen from here.
-        let folder = cache.canonicalize().ok()?.join("blobs");
+        let folder = canonical(cache).ok()?.join("blobs");
         let version = fs::read_to_string(folder.join(".huggingface-shared-blobs")).ok()?;
         (version.trim() == "1" && !folder.is_symlink()).then(|| Self { cache: cache.to_owned(), folder })
     }
 
     /// The blob of the store that `link` leads to.
     pub(crate) fn blob_of(&self, link: &Path) -> Option<PathBuf> {
-        let blob = link.canonicalize().ok()?;
+        let blob = canonical(link).ok()?;
         let name = blob.file_name()?.to_str().filter(|name| Hash::parse(name).is_some_and(|it| it.is_sha256()))?;
         (blob == self.folder.join(&name[..2]).join(name) && blob.is_file()).then_some(blob)
     }

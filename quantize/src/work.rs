@@ -9,7 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use qconv_error::{Result, bail, error};
-use qconv_format::lock::{open_for_update, try_lock};
+use qconv_format::lock::{open_for_update, remove_locked_folder, try_lock};
+use qconv_format::{busy, canonical_or_absolute};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use sha2::{Digest, Sha256};
@@ -24,12 +25,12 @@ pub(crate) struct Work {
     root: PathBuf,
     /// One job's own folder in the root, so that a run with other options neither uses nor destroys its work.
     folder: PathBuf,
-    _lock: Arc<File>,
+    lock: Arc<File>,
 }
 
 pub(crate) fn disk_error(path: &Path, error: io::Error) -> anyhow::Error {
     let hint = "check the free disk space and the permissions, then repeat the command; finished layers are kept";
-    error!("cannot use `{}`: {error}", path.display(), hint = hint).into()
+    error!("cannot use `{}`: {error}", path.display(), hint = busy::hint(&error, hint)).into()
 }
 
 impl Work {
@@ -48,18 +49,18 @@ impl Work {
             );
         };
         fs::create_dir_all(&folder).map_err(failed)?;
-        Ok(Self { root, folder, _lock: lock.into() })
+        Ok(Self { root, folder, lock: lock.into() })
     }
 
     /// A folder within this one, for one size of a ladder.
     pub fn part(&self, index: usize) -> Result<Self> {
         let folder = self.folder.join(format!("size {index}"));
         fs::create_dir_all(&folder).map_err(|error| disk_error(&folder, error))?;
-        Ok(Self { root: self.root.clone(), folder, _lock: self._lock.clone() })
+        Ok(Self { root: self.root.clone(), folder, lock: self.lock.clone() })
     }
 
     pub fn empty(&self) -> Result<()> {
-        fs::remove_dir_all(&self.folder).map_err(|error| disk_error(&self.folder, error))
+        busy::remove_dir_all(&self.folder).map_err(|error| disk_error(&self.folder, error))
     }
 
     pub fn name(identity: &impl Serialize) -> Result<String> {
@@ -72,8 +73,7 @@ impl Work {
     }
 
     fn root(destination: &Path) -> Result<PathBuf> {
-        let path = destination.canonicalize().or_else(|_| std::path::absolute(destination));
-        let path = path.map_err(|error| disk_error(destination, error))?;
+        let path = canonical_or_absolute(destination).map_err(|error| disk_error(destination, error))?;
         let name = path.file_name().ok_or_else(|| {
             error!("`{}` does not end in a name", destination.display(), hint = "choose another output")
         })?;
@@ -98,7 +98,9 @@ impl Work {
         if !others.is_empty() {
             return Ok(others.iter().any(|folder| !folder.join(TEXT_MARK).exists()).then_some(self.root));
         }
-        fs::remove_dir_all(&self.root).map(|()| None).map_err(|error| disk_error(&self.root, error))
+        // The job is done, and another may have moved in already. `qconv list` shows whatever stays.
+        let _ = remove_locked_folder(&self.root, self.lock);
+        Ok(None)
     }
 
     pub fn folder(&self) -> &Path {

@@ -43,7 +43,8 @@ fn program_hash() -> io::Result<&'static str> {
         return Ok(hash);
     }
     // Linux's link leads to the running program even after an upgrade has replaced the file.
-    let program = File::open("/proc/self/exe").or_else(|_| File::open(std::env::current_exe()?))?;
+    let running = cfg!(target_os = "linux").then(|| File::open("/proc/self/exe").ok()).flatten();
+    let program = running.map_or_else(|| File::open(std::env::current_exe()?), Ok)?;
     let hash = hash_reader(program, |_| {})?;
     Ok(HASH.get_or_init(|| hash))
 }

@@ -6,7 +6,7 @@ use std::{fmt, fs};
 
 use qconv_convert::ggufs_in;
 use qconv_error::{Error, Kind, Result, bail, error, invalid};
-use qconv_format::{Artifact, gguf_parts, is_gguf_name, ladder_labels};
+use qconv_format::{Artifact, gguf_parts, is_gguf_name, is_spelled_as_a_path, ladder_labels};
 use qconv_hub::{HubConfig, Snapshot};
 use serde::{Deserialize, Serialize};
 
@@ -33,7 +33,7 @@ pub fn expand_home(path: impl AsRef<Path>) -> PathBuf {
 
 /// Whether `text` is spelled as no repository is.
 pub fn is_only_a_path(text: &str) -> bool {
-    expand_home(text).is_absolute() || text.starts_with('.') || !text.contains('/')
+    is_spelled_as_a_path(text) || expand_home(text).is_absolute() || text.starts_with('.') || !text.contains('/')
 }
 
 /// `owner/name[@revision][:QUANT]`, from that or from the URL of a model's page or of a GGUF file.
@@ -112,7 +112,8 @@ impl Location {
 }
 
 fn canonical(path: &Path) -> Result<PathBuf, Error> {
-    path.canonicalize().map_err(|error| error!("cannot use `{}`: {error}", path.display(), hint = "check the path"))
+    qconv_format::canonical(path)
+        .map_err(|error| error!("cannot use `{}`: {error}", path.display(), hint = "check the path"))
 }
 
 /// Caches, such as Ollama's, name a file after its hash.

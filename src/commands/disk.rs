@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use qconv_error::{Result, bail, ensure, invalid};
-use qconv_format::size;
+use qconv_format::{canonical_or_absolute, size};
 use qconv_runtime::fetch::{self, Download};
 use qconv_runtime::location::{Location, parse_repository};
 use qconv_runtime::spelling::did_you_mean;
@@ -107,7 +107,7 @@ pub(super) fn rm(common: &Common, arguments: Rm) -> Result<()> {
 }
 
 fn is_named(item: &Item, name: &str) -> bool {
-    let path = Path::new(name).canonicalize().or_else(|_| std::path::absolute(name));
+    let path = canonical_or_absolute(Path::new(name));
     let is_its_ladder = |ladder: &PathBuf| {
         item.name.rsplit_once('/').is_some_and(|(start, _)| start == name)
             || path.as_ref().is_ok_and(|path| path == ladder)

@@ -67,7 +67,7 @@ fn with_ladders_unfolded(given: &[Location], typed: &[String]) -> Result<Vec<(St
     let mut models = Vec::new();
     for (index, location) in given.iter().enumerate() {
         let name = match (typed.get(index), location) {
-            (Some(name), _) => name.trim_end_matches('/').into(),
+            (Some(name), _) => name.trim_end_matches(std::path::is_separator).into(),
             // The page may be published, and a whole path is nobody else's business.
             (_, Location::Folder(path) | Location::File(path)) => {
                 path.file_name().unwrap_or_default().to_string_lossy().into_owned()

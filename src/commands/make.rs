@@ -121,7 +121,7 @@ fn job_from(
     recipe: Recipe,
 ) -> Result<Job> {
     check_text_files(&*tensors)?;
-    let name = format!("{}-{label}", source.name().replace(['/', ':'], "--"));
+    let name = format!("{}-{label}", source.name().replace(['/', '\\', ':'], "--"));
     let destination = arguments.output.map_or_else(|| store::models_folder().map(|models| models.join(name)), Ok)?;
     check_destination(&destination, source, &recipe, arguments.force)?;
     let provenance = source.provenance(Some(&destination), common)?;

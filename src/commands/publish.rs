@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 use qconv_error::{Error, Kind, Result, bail, ensure, invalid};
 use qconv_format::{
-    Artifact, Changes, Layout, PrivateKey, Provenance, ReleaseFile, SIGNATURE_FILE, ladder_labels, size,
+    Artifact, Changes, Layout, PrivateKey, Provenance, ReleaseFile, SIGNATURE_FILE, canonical_or_absolute,
+    ladder_labels, size,
 };
 use qconv_hub::{HubConfig, Progress, PublishOptions, Published, Publisher, RepoId, Stage};
 use qconv_runtime::fetch::Download;
@@ -178,9 +179,7 @@ pub(super) fn publish(common: &Common, arguments: Publish) -> Result<()> {
     let reference = match (&target, &commit) {
         (Target::Repository(repo), Some(commit)) => format!("{}@{commit}", repo.full_name()),
         (Target::Repository(repo), None) => repo.to_string(),
-        (Target::Folder(folder), _) => {
-            folder.canonicalize().or_else(|_| std::path::absolute(folder))?.display().to_string()
-        }
+        (Target::Folder(folder), _) => canonical_or_absolute(folder)?.display().to_string(),
     };
     let describe = |file: &ReleaseFile| {
         let changed = changes.missing.contains(&file.name);

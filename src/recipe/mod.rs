@@ -140,9 +140,13 @@ fn explain(error: &toml::de::Error, text: &str) -> Error {
     let place = format!("line {}, column {}", index + 1, column + 1);
     let Some((unknown, _)) = error.message().strip_prefix("unknown field `").and_then(|rest| rest.split_once('`'))
     else {
+        let hint = match before.rsplit('\n').next().is_some_and(|line| line.contains('\\')) {
+            true => r"put a path with backslashes in single quotes, as in `source = 'C:\models\mine'`",
+            false => r#"write lines such as `source = "owner/name"`, `bits = 4.5` and `set = ["attn_v=q8_0"]`"#,
+        };
         return wrong(
             format_args!("{place}{}: {}", key.map(|key| format!(", `{key}`")).unwrap_or_default(), error.message()),
-            r#"write lines such as `source = "owner/name"`, `bits = 4.5` and `set = ["attn_v=q8_0"]`"#,
+            hint,
         );
     };
     let cause = format!("{place}: unknown field `{unknown}`");

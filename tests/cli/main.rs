@@ -49,6 +49,8 @@ mod several_models;
 mod signatures;
 mod templates;
 mod trellis;
+#[cfg(target_os = "linux")]
+mod vast;
 
 use std::ffi::OsStr;
 use std::fs;

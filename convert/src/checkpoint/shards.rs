@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::{fs, io};
 
 use qconv_error::{Context, Result, bail, ensure, error};
-use qconv_format::{ADAPTER_CONFIG, InputFile, SafetensorsHeader};
+use qconv_format::{ADAPTER_CONFIG, InputFile, SafetensorsHeader, busy, is_file_name};
 use safetensors::{Dtype, SafeTensorError};
 
 use crate::config::{RESTORE_HINT, parse_object, refuse_lfs_pointer};
@@ -129,7 +129,7 @@ pub(crate) fn open_file(path: &Path) -> Result<InputFile> {
             hint = "download it again, or copy the folder with `cp -rL` so that links are followed"
         ),
         io::ErrorKind::NotFound => error!("{shown} is missing", hint = DOWNLOAD_HINT),
-        _ => error!("cannot read {shown}: {error}", hint = "check the file's permissions"),
+        _ => error!("cannot read {shown}: {error}", hint = busy::hint(&error, "check the file's permissions")),
     })?)
 }
 
@@ -159,7 +159,7 @@ fn parse_index(bytes: &[u8]) -> Result<Listing> {
 
 fn path_inside_folder(path: &str) -> Option<String> {
     let parts = Path::new(path).components().filter(|part| *part != Component::CurDir).map(|part| match part {
-        Component::Normal(name) => name.to_str().filter(|name| !name.contains(['\\', '\0'])),
+        Component::Normal(name) => name.to_str().filter(|name| !name.contains(['\\', '\0']) && is_file_name(name)),
         _ => None,
     });
     Some(parts.collect::<Option<Vec<_>>>()?.join("/")).filter(|path| !path.is_empty())

@@ -29,7 +29,8 @@ pub(super) fn write(path: &Path, compiled: &Compiled) -> io::Result<()> {
     let mut file = tempfile::NamedTempFile::new_in(folder)?;
     file.write_all(&Sha256::digest(&bytes))?;
     file.write_all(&bytes)?;
-    file.persist(path).map(drop).map_err(|error| error.error)
+    // Unlike `persist`, this takes a long path on Windows.
+    std::fs::rename(file.into_temp_path(), path)
 }
 
 #[cfg(test)]

@@ -40,7 +40,15 @@ macro_rules! call {
     }};
 }
 
+/// Windows' loader needs backslashes, and the prefix `\\?\` before a path of `MAX_PATH` or more.
+fn for_windows(path: &Path) -> Option<PathBuf> {
+    const MAX_PATH: usize = 260;
+    std::path::absolute(path).ok().filter(|path| path.as_os_str().len() < MAX_PATH).or_else(|| path.canonicalize().ok())
+}
+
 fn open_library(path: &Path) -> Result<Library, String> {
+    let respelled = (cfg!(windows) && path.is_file()).then(|| for_windows(path)).flatten();
+    let path = respelled.as_deref().unwrap_or(path);
     // SAFETY: the file is NVIDIA's library, or what the user named as such; its initializers have no preconditions.
     unsafe { Library::new(path) }.map_err(|error| std::error::Error::source(&error).unwrap_or(&error).to_string())
 }

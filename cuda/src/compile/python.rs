@@ -22,7 +22,9 @@ impl Python {
 
     /// Only the interpreter knows its folders, behind the shims of pyenv or a virtual environment that is not active.
     fn find() -> Option<Self> {
-        ["python3", "python"].into_iter().find_map(|command| {
+        // On Windows, `python3` is usually a pointer to the Store, and python.org's installer puts only `py` on `PATH`.
+        let commands = if cfg!(windows) { ["python", "py"] } else { ["python3", "python"] };
+        commands.into_iter().find_map(|command| {
             let output = Command::new(command).args(["-X", "utf8", "-c", QUERY]).stdin(Stdio::null()).output().ok()?;
             let printed = String::from_utf8_lossy(&output.stdout);
             // A relative entry is the current folder, from which no library should be loaded.

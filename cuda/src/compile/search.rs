@@ -24,14 +24,16 @@ fn variable(name: &str) -> Option<PathBuf> {
     env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from)
 }
 
-/// Files that exist, and last the bare names, for the system's loader to look for.
+/// Files that exist, and last, on Linux, the bare names, for the system's loader to look for.
 pub(super) fn in_usual_places(own_packages: &Path) -> Vec<PathBuf> {
     if let Some(given) = variable(VARIABLE) {
         return if given.is_dir() { libraries_in(&[given]) } else { vec![given] };
     }
     let environments = ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(variable);
     let user = variable("HOME").map(|home| home.join(".local"));
-    let prefixes: Vec<PathBuf> = environments.chain(user).chain(["/usr/local".into()]).collect();
+    // On Windows, any user could make these folders and put a library there.
+    let [local, optional] = ["/usr/local", "/opt/cuda"].map(|path| cfg!(unix).then(|| PathBuf::from(path)));
+    let prefixes: Vec<PathBuf> = environments.chain(user).chain(local.clone()).collect();
 
     let mut roots = vec![own_packages.to_owned()];
     for prefix in &prefixes {
@@ -40,9 +42,15 @@ pub(super) fn in_usual_places(own_packages: &Path) -> Vec<PathBuf> {
     }
     roots.extend(prefixes);
     roots.extend(["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(variable));
-    roots.extend(entries(Path::new("/usr/local"), "cuda"));
-    roots.push("/opt/cuda".into());
-    libraries_under(&roots).into_iter().chain(NAMES.map(PathBuf::from)).collect()
+    roots.extend(local.iter().flat_map(|local| entries(local, "cuda")).chain(optional));
+    let on_search_path = if cfg!(windows) { on_path() } else { NAMES.map(PathBuf::from).into() };
+    [libraries_under(&roots), on_search_path].concat()
+}
+
+/// Windows' loader would look in the current folder too.
+fn on_path() -> Vec<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    libraries_in(&Vec::from_iter(env::split_paths(&path).filter(|folder| folder.is_absolute())))
 }
 
 /// This starts a Python, so it is for when the usual places have nothing.
@@ -66,7 +74,11 @@ pub(super) fn install_hint(own_packages: &Path) -> String {
             };
             let url = format!("{DOWNLOADS}/{platform}/cuda_nvrtc-{platform}-{RELEASE}-archive.{extension}");
             let archive = quoted(&own_packages.join(format!("archive.{extension}")));
-            format!("curl -fL --create-dirs -o {archive} {url} && tar -xf {archive} -C {folder} --strip-components 1")
+            // Windows PowerShell has another `curl`, and no `&&`.
+            let (curl, then) = if cfg!(windows) { ("curl.exe", "`, and then `") } else { ("curl", " && ") };
+            format!(
+                "{curl} -fL --create-dirs -o {archive} {url}{then}tar -xf {archive} -C {folder} --strip-components 1"
+            )
         }
     };
     match variable(VARIABLE) {

@@ -16,10 +16,21 @@ use cudarc::driver::sys::{
 use libloading::Library;
 use qconv_error::{Error, error};
 
-pub(crate) static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(|| {
+pub(crate) static LIBRARY: LazyLock<Option<Library>> = LazyLock::new(open_driver);
+
+#[cfg(unix)]
+fn open_driver() -> Option<Library> {
     // SAFETY: the name is that of NVIDIA's driver, whose initializers have no preconditions.
-    unsafe { Library::new(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }) }.ok()
-});
+    unsafe { Library::new("libcuda.so.1") }.ok()
+}
+
+/// Only where the driver installs it. The usual search would also run a file of that name in the current folder.
+#[cfg(windows)]
+fn open_driver() -> Option<Library> {
+    use libloading::os::windows::{self, LOAD_LIBRARY_SEARCH_SYSTEM32};
+    // SAFETY: the name is that of NVIDIA's driver, whose initializers have no preconditions.
+    unsafe { windows::Library::load_with_flags("nvcuda.dll", LOAD_LIBRARY_SEARCH_SYSTEM32) }.ok().map(Library::from)
+}
 
 /// # Safety
 /// `F` is the function's type.

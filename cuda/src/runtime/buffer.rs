@@ -176,8 +176,12 @@ impl Gpu {
 
     fn ask_driver(&self, needed: usize, purpose: &'static str) -> Result<u64, Error> {
         let mut address = 0;
-        let freed = self.free_retired(&mut self.queue()).and_then(|()| self.context.enter());
-        match freed.and_then(|()| call!(cuMemAlloc_v2(&mut address, needed))) {
+        let free = self.free_retired(&mut self.queue()).and_then(|()| self.context.free_bytes());
+        // On Windows and in WSL the driver would not refuse, but page to the host's memory, which is far slower.
+        if needed > free.map_err(|refusal| self.lost(refusal))? {
+            return Err(self.full(needed, purpose));
+        }
+        match call!(cuMemAlloc_v2(&mut address, needed)) {
             Ok(()) => Ok(address),
             Err(refusal) if refusal.is_out_of_memory() => Err(self.full(needed, purpose)),
             Err(refusal) => Err(self.lost(refusal)),

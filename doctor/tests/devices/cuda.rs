@@ -161,3 +161,18 @@ fn the_timed_launches_are_within_the_limits_at_full_size() {
         }
     });
 }
+
+/// On Windows the driver would grant it, and page to the host's memory.
+#[test]
+#[ignore = "needs NVRTC"]
+fn more_than_a_gpu_has_free_is_refused_without_asking_the_driver() {
+    let outcome = emulated("86:16").isolate(false, || {
+        let gpu = Cuda::open(0, compiler()).unwrap();
+        let refusals = [gpu.reserve(20 << 20).unwrap_err(), gpu.download(&gpu.zeros(20, 1 << 18)).unwrap_err()];
+        assert!(refusals.iter().all(|error| error.message.contains("20 MiB more are needed")), "{refusals:?}");
+        gpu.reserve(8 << 20).unwrap();
+        String::new()
+    });
+    // The emulator names each call that it refuses.
+    assert!(outcome.is_some_and(|outcome| !outcome.stderr.contains("cuMemAlloc")));
+}

@@ -1,6 +1,5 @@
 //! Publishes a ladder to a folder: each size by a rename of its own, and then the files that they share.
 
-use std::fs;
 use std::path::Path;
 
 use qconv_error::{Result, ensure};
@@ -13,7 +12,7 @@ use crate::checksums::checksums_in;
 use crate::files::{CHECKSUMS_FILE, SIGNATURE_FILE, cannot_read, read_small};
 use crate::output::{PARTIAL_SUFFIX, StagedFile, write_error};
 use crate::signing::unsigned_entries;
-use crate::{Artifact, ladder_labels};
+use crate::{Artifact, busy, ladder_labels};
 
 /// Any folder with an artifact in it is a ladder. Only one that `publish` wrote may lose its sizes, even by force.
 pub(super) fn check(labels: &[String], destination: &Path) -> Result<()> {
@@ -79,10 +78,10 @@ pub(super) fn publish(
     }
     let is_shared = |name: &&String| !name.contains('/');
     for name in edited.iter().copied().filter(is_shared) {
-        fs::rename(destination.join(name), free_path(destination, name.into())).map_err(failed)?;
+        busy::rename(destination.join(name), free_path(destination, name.into())).map_err(failed)?;
     }
     for name in changes.removed.iter().filter(is_shared).filter(|name| !edited.contains(name)) {
-        fs::remove_file(destination.join(name)).map_err(failed)?;
+        busy::remove_file(destination.join(name)).map_err(failed)?;
     }
     let mut shared = Vec::from_iter(files.iter().filter(|file| is_shared(&&file.name)));
     // Until the new list is there, the old one tells the next run which files are ours.

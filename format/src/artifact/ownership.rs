@@ -6,9 +6,9 @@ use std::{fs, io};
 
 use super::card::{CARD_FILE, matches_own_hash};
 use super::shard::is_shard_name;
-use crate::MODEL_FILES;
 use crate::checksums::{checksums_in, has_hash, hash_bytes};
 use crate::files::{CHECKSUMS_FILE, EXPORT_FILE, MANIFEST_FILE, SIGNATURE_FILE, is_export, read_small};
+use crate::{MODEL_FILES, busy};
 
 /// Deletes the files that qconv wrote into an artifact's folder, and the folder unless that leaves some.
 pub fn remove_artifact(folder: &Path) -> io::Result<()> {
@@ -63,7 +63,7 @@ pub(super) fn owned_names(folder: &Path, candidates: &dyn Fn(&str) -> bool) -> i
 /// The two lists go last, since after a kill they tell the next writer which files are ours.
 pub(super) fn remove_files(folder: &Path, mut names: Vec<String>) -> io::Result<()> {
     names.sort_by_key(|name| [CHECKSUMS_FILE, MANIFEST_FILE].iter().position(|last| last == name));
-    names.iter().try_for_each(|name| fs::remove_file(folder.join(name)))
+    names.iter().try_for_each(|name| busy::remove_file(folder.join(name)))
 }
 
 pub(super) fn entry_names(folder: &Path) -> io::Result<Vec<OsString>> {

@@ -13,7 +13,9 @@ use qconv_error::{Result, ensure, error};
 use super::ownership::{entry_names, owned_names, remove_files};
 use super::shard::is_shard_name;
 use super::verify_artifact;
+use crate::busy;
 use crate::files::{CHECKSUMS_FILE, EXPORT_FILE, MANIFEST_FILE, read_small};
+use crate::lock::remove_locked_folder;
 use crate::output::{Outcome, lock_for, staging_paths, sync_folder, write_error};
 
 pub const FORCE_HINT: &str = "add --force to replace it, or choose another output folder";
@@ -71,7 +73,7 @@ pub struct Staging {
     destination: PathBuf,
     work: PathBuf,
     marker: &'static str,
-    _lock: File,
+    lock: Option<File>,
 }
 
 impl Staging {
@@ -89,7 +91,7 @@ impl Staging {
     fn lock(destination: &Path) -> Result<Self> {
         let (real, work) = staging_paths(destination)?;
         let lock = lock_for(&real, &work.join("lock"))?;
-        Ok(Self { destination: real, work, marker: MANIFEST_FILE, _lock: lock })
+        Ok(Self { destination: real, work, marker: MANIFEST_FILE, lock: Some(lock) })
     }
 
     pub fn destination(&self) -> &Path {
@@ -111,7 +113,7 @@ impl Staging {
             if [MANIFEST_FILE, EXPORT_FILE].iter().any(|marker| self.destination.join(marker).is_file()) {
                 self.retire_old()?;
             } else {
-                fs::rename(self.old(), &self.destination)?;
+                busy::rename(self.old(), &self.destination)?;
             }
         }
         let folder = self.folder();
@@ -120,7 +122,7 @@ impl Staging {
         }
         let paths = entry_names(&folder)?.into_iter().map(|name| folder.join(name));
         let (kept, unwanted): (Vec<_>, Vec<_>) = paths.partition(|path| keep(path));
-        if kept.is_empty() { fs::remove_dir_all(folder) } else { unwanted.iter().try_for_each(fs::remove_file) }
+        if kept.is_empty() { busy::remove_dir_all(folder) } else { unwanted.iter().try_for_each(busy::remove_file) }
     }
 
     /// A damaged copy of the same artifact is repaired without `force`.
@@ -144,9 +146,9 @@ impl Staging {
     fn swap(&self, replaces: bool) -> io::Result<()> {
         sync_folder(&self.folder())?;
         if replaces {
-            fs::rename(&self.destination, self.old())?;
+            busy::rename(&self.destination, self.old())?;
         }
-        fs::rename(self.folder(), &self.destination)?;
+        busy::rename(self.folder(), &self.destination)?;
         sync_folder(&self.destination.join(".."))?;
         if replaces { self.retire_old() } else { Ok(()) }
     }
@@ -156,20 +158,19 @@ impl Staging {
         let old = self.old();
         let owned = owned_names(&old, &|_| true)?;
         for name in entry_names(&old)?.into_iter().filter(|name| !owned.iter().any(|owned| name == owned.as_str())) {
-            fs::rename(old.join(&name), free_path(&self.destination, name))?;
+            busy::rename(old.join(&name), free_path(&self.destination, name))?;
         }
         sync_folder(&self.destination)?;
         remove_files(&old, owned)?;
-        fs::remove_dir_all(old)
+        busy::remove_dir_all(old)
     }
 }
 
 impl Drop for Staging {
     fn drop(&mut self) {
-        // What fails here is left for the next writer. `remove_dir` spares a work folder that still holds `old`.
+        // What fails here is left for the next writer. A work folder that still holds `old` stays.
         let _ = self.recover(&|_| false);
-        let _ = fs::remove_file(self.work.join("lock"));
-        let _ = fs::remove_dir(&self.work);
+        let _ = remove_locked_folder(&self.work, self.lock.take());
     }
 }
 

@@ -104,7 +104,8 @@ fn read_statement(payload: &[u8]) -> Result<Signed> {
     );
     let items = |list: &Value| list.as_array().cloned().unwrap_or_default();
     let file = |resource: Value| {
-        let name = resource["name"].as_str().filter(|name| name.split('/').all(|part| !["", ".."].contains(&part)))?;
+        let is_inside = |part: &str| !["", ".."].contains(&part) && crate::is_file_name(part);
+        let name = resource["name"].as_str().filter(|name| name.split('/').all(is_inside))?;
         Some((name.to_owned(), resource["digest"].as_str().filter(|hash| is_hash(hash))?.to_owned()))
     };
     let files: Option<Vec<_>> = items(&predicate["resources"]).into_iter().map(file).collect();

@@ -1,7 +1,5 @@
 //! ECDSA P-256 keys in PEM files.
 
-use std::fs;
-use std::io::{self, Write};
 use std::path::Path;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
@@ -15,6 +13,7 @@ use qconv_error::{Result, bail, ensure, error};
 use crate::checksums::hash_bytes;
 use crate::files::{cannot_read, read_small};
 use crate::output::write_error;
+use crate::private;
 
 /// A larger file is not looked into for a key.
 pub const MAX_KEY_BYTES: u64 = 1 << 14;
@@ -49,17 +48,7 @@ impl PrivateKey {
     /// Only its owner may read the file. An existing file is never replaced.
     pub fn write(&self, path: &Path) -> Result<()> {
         let pem = self.0.to_pkcs8_pem(LineEnding::LF).expect("a valid key encodes");
-        let write = || -> io::Result<()> {
-            let path = std::path::absolute(path)?;
-            let folder = path.parent().unwrap_or(&path);
-            fs::create_dir_all(folder)?;
-            // A temporary file has mode 0600 from the start.
-            let mut file = tempfile::NamedTempFile::new_in(folder)?;
-            file.write_all(pem.as_bytes())?;
-            file.as_file().sync_all()?;
-            Ok(file.persist_noclobber(&path).map(drop)?)
-        };
-        write().map_err(|error| write_error(path, error))
+        private::write_new(path, pem.as_bytes()).map_err(|error| write_error(path, error))
     }
 
     pub fn public_key(&self) -> PublicKey {

@@ -45,7 +45,7 @@ impl FromStr for Licence {
 impl Licence {
     /// What the model card of `repo` declares: from the cache if it is there, else from the hub.
     pub fn of_repo(config: &HubConfig, repo: &RepoId, progress: &dyn Progress) -> Result<Option<Self>> {
-        let cache = RepoCache::new(&config.cache, repo);
+        let cache = RepoCache::new(config, repo);
         let cached =
             cache.commit_of(repo.revision()).and_then(|commit| fs::read(cache.snapshot(&commit).join(CARD_FILE)).ok());
         let card = cached.map_or_else(|| fetch_card(config, repo, progress), Ok)?;

@@ -1,6 +1,6 @@
 //! Brings one file into the cache: checks the copy there, or downloads, resumes and checks a new one.
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, Read, Seek, Write};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -48,7 +48,7 @@ impl Download<'_> {
         }
         self.discard_damaged()?;
         self.download()?;
-        self.cache.link(&self.pin.commit, self.file)
+        self.cache.keep_download(&self.pin.commit, self.file)
     }
 
     fn report(&self, stage: Stage, bytes: u64) {
@@ -60,12 +60,18 @@ impl Download<'_> {
     }
 
     fn use_cached(&self) -> Result<bool> {
-        if self.is_intact(&self.cache.blob(self.file))? {
-            self.cache.link(&self.pin.commit, self.file)?;
+        let entry = self.entry();
+        if !entry.is_symlink() && self.is_intact(&entry)? {
+            // Python notes no hash. Only an offline pull needs one, and the cache may be read-only.
+            let _ = self.cache.note_hash(&self.pin.commit, self.file);
             return Ok(true);
         }
-        let entry = self.entry();
-        Ok(!entry.is_symlink() && self.is_intact(&entry)?)
+        for copy in self.cache.copies(self.file).iter().filter(|&copy| *copy != entry) {
+            if self.is_intact(copy)? {
+                return self.cache.link(&self.pin.commit, self.file, copy).map(|()| true);
+            }
+        }
+        Ok(false)
     }
 
     fn is_intact(&self, path: &Path) -> Result<bool> {
@@ -124,7 +130,7 @@ impl Download<'_> {
             self.fill(&mut partial).or_else(|error| ensure_unmoved().and(Err(error)))?;
             let found = partial.hasher.hash();
             if found == *expected {
-                return partial.keep_as(&self.cache.blob(self.file));
+                return partial.close();
             }
             partial.restart()?;
             ensure_unmoved()?;
@@ -257,7 +263,8 @@ impl<'a> PartialFile<'a> {
         self.written(outcome)
     }
 
-    fn keep_as(self, blob: &Path) -> Result<()> {
-        self.written(self.file.sync_all().and_then(|()| fs::rename(&self.path, blob)))
+    /// On Windows, a file that is open for writing keeps its readers out.
+    fn close(self) -> Result<()> {
+        self.written(self.file.sync_all())
     }
 }

@@ -45,7 +45,7 @@ pub(super) struct ArtifactFiles {
 impl<'a> PullJob<'a> {
     /// For all of a model's weights, and no other files than those that it must have.
     pub(super) fn new(config: &'a HubConfig, repo: &'a RepoId, progress: &'a dyn Progress) -> Self {
-        let cache = RepoCache::new(&config.cache, repo);
+        let cache = RepoCache::new(config, repo);
         Self { config, repo, cache, model_files: &[], progress, weights: Weights::All, key: None }
     }
 

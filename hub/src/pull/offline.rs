@@ -1,4 +1,4 @@
-//! A snapshot from the cache alone. A blob's name is its hash, so files can still be checked.
+//! A snapshot from the cache alone. The cache knows each file's hash, so files can still be checked.
 
 use std::path::PathBuf;
 use std::{fs, slice};
@@ -58,9 +58,9 @@ impl<'a> Cached<'a> {
         Ok(self.job.snapshot(&self.commit, files))
     }
 
-    /// True also of a link whose blob is gone: that file is missing, not absent from the repository.
+    /// True also of a link or a hash whose bytes are gone: that file is missing, not absent from the repository.
     fn has(&self, name: &str) -> bool {
-        self.folder.join(name).symlink_metadata().is_ok()
+        self.folder.join(name).symlink_metadata().is_ok() || self.job.cache.noted_hash(&self.commit, name).is_some()
     }
 
     fn is_adapter(&self) -> bool {
@@ -108,11 +108,11 @@ impl<'a> Cached<'a> {
         let path = self.folder.join(name);
         let repo = self.job.repo;
         let size = fs::metadata(&path).map_err(|_| self.lacks(&format!("`{name}`")))?.len();
-        let Some(hash) = self.job.cache.linked_hash(&self.commit, name) else {
+        let Some(hash) = self.job.cache.known_hash(&self.commit, name) else {
             let folder = self.folder.display();
             bail!(
-                "the cached `{name}` of `{repo}` is not a link to a blob, so only the hub knows its hash",
-                hint = "pull with the hub reachable, or name the folder `{folder}` to use it unchecked"
+                "the cached `{name}` of `{repo}` is not a link to a blob and was not pulled by qconv, so only the hub knows its hash",
+                hint = "pull once with the hub reachable, or name the folder `{folder}` to use it unchecked"
             );
         };
         Ok(HubFile { name: name.to_owned(), size, hash })

@@ -1,5 +1,6 @@
 //! A snapshot from the hub: first the files that say what the model is, then the disk check, then the rest.
 
+use std::collections::HashMap;
 use std::slice;
 
 use qconv_error::{Error, Result, bail, ensure, error};
@@ -72,6 +73,7 @@ impl Online<'_> {
     pub(super) fn finish(&self, first: Vec<HubFile>, small: Vec<HubFile>, weights: Vec<HubFile>) -> Result<Snapshot> {
         let PullJob { repo, cache, progress, .. } = self.job;
         let commit = &self.listing.pin.commit;
+        self.ensure_distinct(first.iter().chain(&small).chain(&weights))?;
         if let Weights::Unfetched = self.job.weights {
             self.fetch(&small)?;
             let missing_bytes = self.missing_bytes(weights.iter());
@@ -95,6 +97,21 @@ impl Online<'_> {
         Ok(self.job.snapshot(commit, [first, small, weights].concat()))
     }
 
+    /// On Windows and macOS, one would replace the other after that had passed its hash.
+    fn ensure_distinct<'f>(&self, files: impl Iterator<Item = &'f HubFile>) -> Result<()> {
+        let mut names = HashMap::new();
+        for HubFile { name, .. } in files {
+            let other = *names.entry(name.to_lowercase()).or_insert(name);
+            ensure!(
+                other == name,
+                "`{other}` and `{name}` of `{}` differ only in case, so many disks cannot hold both",
+                self.job.repo,
+                hint = "try another revision, or tell the repository's owner"
+            );
+        }
+        Ok(())
+    }
+
     /// A commit that adds a size leaves the others as they were. Those that the cache has whole get their names in the
     /// new snapshot, so that they still work offline once the revision has moved there.
     fn link_other_models(&self) {
@@ -109,11 +126,14 @@ impl Online<'_> {
             let files = ggufs.files_of(first, true);
             Vec::from_iter(files.companions().chain(&files.parts).cloned())
         };
-        let cached = |name: &String| listing.file(name).ok()?.filter(|file| cache.blob(file).exists());
+        let cached = |name: &String| {
+            let file = listing.file(name).ok()??;
+            Some((cache.copies(&file).into_iter().next()?, file))
+        };
         for model in labels_among(names()).into_iter().map(of_size).chain(ggufs.models().map(of_gguf)) {
             let files: Vec<_> = model.iter().map(cached).collect::<Option<_>>().unwrap_or_default();
             // The model that was asked for does not depend on these.
-            let _ = files.iter().try_for_each(|file| cache.link(&listing.pin.commit, file));
+            let _ = files.iter().try_for_each(|(copy, file)| cache.link(&listing.pin.commit, file, copy));
         }
     }
 

@@ -23,8 +23,15 @@ fn a_second_pull_downloads_nothing_and_an_offline_one_asks_nothing() {
 
 #[test]
 fn a_damaged_or_lost_file_is_refused_offline_and_fetched_again_online() {
+    [true, false].into_iter().for_each(damage_and_repair);
+}
+
+fn damage_and_repair(symlinks: bool) {
     let mut world = World::new();
-    world.pull();
+    world.config.symlinks = symlinks;
+    let online = world.pull();
+    world.config.offline = true;
+    assert_eq!(world.pull(), online);
     for name in [FIRST, "config.json", "tokenizer.json", INDEX] {
         let good = world.files[name].clone();
         let flipped = [&[good[0] ^ 1], &good[1..]].concat();
@@ -41,6 +48,39 @@ fn a_damaged_or_lost_file_is_refused_offline_and_fetched_again_online() {
             assert_eq!(world.progress.take_warnings().contains(&format!("`{name}` is damaged")), damage.is_some());
         }
     }
+}
+
+#[test]
+fn without_links_a_new_commit_shares_its_unchanged_files_and_the_old_one_keeps_them() {
+    for had_symlinks in [false, true] {
+        let mut world = World::new();
+        // Two files with one hash arrive at once.
+        world.files.insert(SECOND, world.files[FIRST].clone());
+        world.commit = world.hub.add_repo(REPO, world.files.clone());
+        world.config.symlinks = had_symlinks;
+        let old = (world.pull(), world.files.clone());
+
+        world.config.symlinks = false;
+        world.files.insert("tokenizer.json", b"changed".into());
+        world.commit = world.hub.add_repo(REPO, world.files.clone());
+        world.hub.clear_requests();
+        world.pull();
+        assert_eq!(world.hub.requests("/resolve/").len(), 1);
+        assert!(world.files.keys().all(|name| !world.entry(name).is_symlink()));
+
+        world.config.offline = true;
+        world.pull();
+        assert_holds(&world.pull_repo(&format!("{REPO}@{}", old.0.commit)).unwrap(), &old.1);
+    }
+}
+
+#[test]
+fn files_that_differ_only_in_case_are_refused() {
+    let mut world = World::new();
+    let twin = "Model-1.safetensors";
+    world.files.extend([(INDEX, index(&[FIRST, twin])), (twin, b"other".into())]);
+    world.hub.add_repo(REPO, world.files.clone());
+    world.refuses(REPO, &[FIRST, twin, "only in case"]);
 }
 
 #[test]
@@ -108,10 +148,13 @@ fn a_plain_file_in_a_snapshot_is_checked_against_the_hub() {
     let mut world = World::new();
     world.pull();
     fs::rename(fs::canonicalize(world.entry(FIRST)).unwrap(), world.entry(FIRST)).unwrap();
-    world.pull();
-    assert_eq!(world.hub.requests(FIRST).len(), 1);
     world.config.offline = true;
     world.refuses(REPO, &[FIRST, "not a link"]);
+    for offline in [false, true] {
+        world.config.offline = offline;
+        world.pull();
+    }
+    assert_eq!(world.hub.requests(FIRST).len(), 1);
 
     world.config.offline = false;
     fs::write(world.entry(FIRST), "edited").unwrap();

@@ -2,7 +2,7 @@ use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 use std::{env, fs, thread};
 
-use qconv_hub::{CachedRepo, HubConfig, Stage, Weights, pull};
+use qconv_hub::{CachedRepo, HubConfig, HubFile, Stage, Weights, pull};
 
 use crate::support::*;
 
@@ -28,11 +28,18 @@ fn output(command: &mut Command) -> String {
 #[test]
 #[ignore = "needs QCONV_PYTHON"]
 fn python_reads_our_cache_offline() {
-    let world = World::new();
+    [true, false].into_iter().for_each(read_with_python);
+}
+
+fn read_with_python(symlinks: bool) {
+    let mut world = World::new();
+    world.config.symlinks = symlinks;
     let snapshot = world.pull();
     let seen: serde_json::Value =
         serde_json::from_str(&output(python(&world, "describe").env("HF_HUB_OFFLINE", "1"))).unwrap();
-    let files: Vec<_> = snapshot.files.iter().map(|file| (&file.name, file.size, file.hash.to_string())).collect();
+    let blob =
+        |file: &HubFile| if symlinks { file.hash.to_string() } else { file.name.rsplit('/').next().unwrap().into() };
+    let files: Vec<_> = snapshot.files.iter().map(|file| (&file.name, file.size, blob(file))).collect();
     let expected = serde_json::json!({
         "folder": snapshot.folder, "refs": ["main"], "files": files, "warnings": [], "knows_notice_is_absent": true,
     });

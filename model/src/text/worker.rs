@@ -6,7 +6,7 @@
 use std::io::{Write, stdin, stdout};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::{Duration, Instant};
-use std::{fs, process, thread};
+use std::{process, thread};
 
 use qconv_error::{Error, Result, error};
 
@@ -27,7 +27,8 @@ pub(super) type Answer = Result<String, (String, Option<String>)>;
 /// input and output, returns when the input ends, and may end the process.
 pub fn run_template_worker() -> Result<()> {
     // Where memory runs out before the limit, Linux then kills this process and not the far larger server.
-    let _ = fs::write("/proc/self/oom_score_adj", "1000");
+    #[cfg(target_os = "linux")]
+    let _ = std::fs::write("/proc/self/oom_score_adj", "1000");
     let mut lines = stdin().lines();
     let Some(first) = lines.next() else { return Ok(()) };
     let program: Program = serde_json::from_str(&first?)?;
@@ -77,9 +78,22 @@ fn watch<T: Send>(work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
     })
 }
 
-/// `None` except on Linux.
+/// What this process has committed, whether in memory or in the page file.
+#[cfg(windows)]
 fn memory_kib() -> Option<u64> {
-    let status = fs::read_to_string("/proc/self/status").ok()?;
+    use windows_sys::Win32::System::ProcessStatus::{K32GetProcessMemoryInfo, PROCESS_MEMORY_COUNTERS};
+    use windows_sys::Win32::System::Threading::GetCurrentProcess;
+    let mut counters = PROCESS_MEMORY_COUNTERS::default();
+    let size = size_of_val(&counters) as u32;
+    // SAFETY: the call is given the size of what it fills.
+    let is_filled = unsafe { K32GetProcessMemoryInfo(GetCurrentProcess(), &mut counters, size) } != 0;
+    is_filled.then_some(counters.PagefileUsage as u64 >> 10)
+}
+
+/// `None` except on Linux.
+#[cfg(unix)]
+fn memory_kib() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
     let figure = |label| status.split_once(label)?.1.split_whitespace().next()?.parse::<u64>().ok();
     Some(figure("VmRSS:")? + figure("VmSwap:").unwrap_or(0))
 }

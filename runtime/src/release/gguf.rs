@@ -1,6 +1,5 @@
 //! The GGUF files of a release, under the names by which llama.cpp, Ollama and qconv pick one.
 
-use std::fs;
 use std::path::Path;
 
 use qconv_convert::{ExportOptions, ExportedFile, export_gguf, export_mtp_head, mmproj_path};
@@ -74,7 +73,7 @@ impl<'a> Exporter<'a> {
         let options = ExportOptions { mtp: false, vision: !tower_path.exists(), progress, ..self.options(artifact) };
         let mut exported = export_gguf(artifact, &path, options.clone())?;
         if let Some(tower) = exported.pop_if(|file| file.path == mmproj_path(&path)) {
-            fs::rename(tower.path, &tower_path)?;
+            qconv_format::busy::rename(tower.path, &tower_path)?;
         }
         let head = match architecture.mtp.map(|head| head.experts) {
             Some(None) => export_mtp_head(artifact, &folder.join(format!("mtp-{title}.gguf")), options)?,

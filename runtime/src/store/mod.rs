@@ -4,15 +4,15 @@ mod records;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsString;
-use std::path::{Path, PathBuf};
-use std::{env, fs};
+use std::path::{MAIN_SEPARATOR, Path, PathBuf, is_separator};
+use std::{env, fs, io};
 
 use qconv_convert::{Adapter, GgufModel, mmproj_path, parse_config};
 use qconv_error::{Error, Result, ensure, error, invalid};
 use qconv_format::lock::is_locked;
 use qconv_format::{
-    Artifact, EXPORT_FILE, PARTIAL_SUFFIX, bytes_in, discard_partial_folder, ladder_labels, partial_path,
-    remove_artifact, remove_empty_ladder,
+    Artifact, EXPORT_FILE, PARTIAL_SUFFIX, busy, bytes_in, canonical, discard_partial_folder, is_file_name,
+    ladder_labels, partial_path, remove_artifact, remove_empty_ladder,
 };
 use qconv_hub::{CachedRepo, HubConfig};
 use qconv_quantize::WORK_SUFFIX;
@@ -24,7 +24,11 @@ pub use records::{Scratch, kept_api_key, record_output, save};
 /// The folder of qconv's own state and default outputs.
 pub fn home() -> Result<PathBuf> {
     let variable = |name| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
-    let data = || variable("XDG_DATA_HOME").or_else(|| Some(env::home_dir()?.join(".local/share")));
+    let usual = || match cfg!(windows) {
+        true => variable("LOCALAPPDATA").or_else(|| Some(env::home_dir()?.join(r"AppData\Local"))),
+        false => Some(env::home_dir()?.join(".local/share")),
+    };
+    let data = || variable("XDG_DATA_HOME").or_else(usual);
     let home = variable("QCONV_HOME").or_else(|| Some(data()?.join("qconv")));
     Ok(home.ok_or_else(|| error!("there is no home folder to keep models in", hint = "set QCONV_HOME"))?)
 }
@@ -133,16 +137,18 @@ impl Item {
     pub fn remove(&self) -> Result<u64> {
         let path = &self.path;
         ensure!(!self.in_use, "`{}` is in use", self.name, hint = "wait for that qconv to finish, or stop it");
-        let failed = |error| error!("cannot remove `{}`: {error}", path.display(), hint = "check its permissions");
+        let failed = |error: io::Error| {
+            error!("cannot remove `{}`: {error}", path.display(), hint = busy::hint(&error, "check its permissions"))
+        };
         let before = bytes_in(path);
         let mut shared = 0;
         match (self.kind, &self.repo) {
             (ItemKind::Unfinished, Some(repo)) => repo.remove_partial_files()?,
             (_, Some(repo)) => shared = self.label().map_or_else(|| repo.remove(), |label| repo.remove_size(label))?,
             (ItemKind::Model, _) => remove_artifact(path).map_err(failed)?,
-            _ if !path.is_dir() => fs::remove_file(path).map_err(failed)?,
+            _ if !path.is_dir() => busy::remove_file(path).map_err(failed)?,
             _ if Some(path) == partial_path(&self.output).as_ref() => discard_partial_folder(&self.output)?,
-            _ => fs::remove_dir_all(path).map_err(failed)?,
+            _ => busy::remove_dir_all(path).map_err(failed)?,
         }
         // A ladder's folder goes with the last thing in it.
         let _ = self.ladder.as_deref().map(remove_empty_ladder);
@@ -159,17 +165,17 @@ pub fn total_bytes(items: &[Item]) -> u64 {
 /// Sorted by kind and name.
 pub fn items() -> Result<Vec<Item>> {
     let home = home()?;
-    let home = home.canonicalize().unwrap_or(home);
+    let home = canonical(&home).unwrap_or(home);
     let models = models_folder()?;
     let mut items = downloads()?;
-    let models = models.canonicalize().unwrap_or(models);
+    let models = canonical(&models).unwrap_or(models);
     let named: BTreeSet<_> = entries(&models).map(output_of).chain(records::outputs()).collect();
     let mut outputs = BTreeMap::from_iter(named.iter().map(|output| (output.clone(), None)));
     for ladder in named.iter().filter(|output| is_ladder(output)) {
         outputs.extend(entries(ladder).map(|size| (output_of(size), Some(ladder.clone()))));
     }
     for (output, ladder) in &outputs {
-        let name = output.strip_prefix(&models).unwrap_or(output).to_string_lossy();
+        let name = name_within(&models, output);
         let item = |kind, path| Item { ladder: ladder.clone(), ..Item::new(kind, &name, path, output) };
         if !output.is_symlink() && (Artifact::is_artifact(output) || output.join(EXPORT_FILE).is_file()) {
             items.push(item(ItemKind::Model, output.clone()));
@@ -180,11 +186,19 @@ pub fn items() -> Result<Vec<Item>> {
         items.extend(unfinished.map(|path| item(ItemKind::Unfinished, path)));
     }
     for path in entries(&home.join(records::SCRATCH_FOLDER)) {
-        let name = path.strip_prefix(&home).unwrap_or(&path).to_string_lossy();
+        let name = name_within(&home, &path);
         items.push(Item::new(ItemKind::Unfinished, &name, path.clone(), &path));
     }
     items.sort_by(|a, b| (a.kind, &a.name).cmp(&(b.kind, &b.name)));
     Ok(items)
+}
+
+/// A name has `/` on every system. What lies outside the folder goes by its path.
+fn name_within(folder: &Path, path: &Path) -> String {
+    match path.strip_prefix(folder) {
+        Ok(name) => name.to_string_lossy().replace(MAIN_SEPARATOR, "/"),
+        Err(_) => path.to_string_lossy().into(),
+    }
 }
 
 /// Also one whose first size is still being made.
@@ -197,7 +211,9 @@ fn is_ladder(output: &Path) -> bool {
 
 /// The size that `list` shows as `LADDER/LABEL`.
 pub(crate) fn size_named(name: &str) -> Option<PathBuf> {
-    let (ladder, label) = name.split_once('/').filter(|(ladder, _)| !["", ".", ".."].contains(ladder))?;
+    let (ladder, label) = name
+        .split_once(is_separator)
+        .filter(|(ladder, _)| !["", ".", ".."].contains(ladder) && is_file_name(ladder))?;
     let ladder = models_folder().ok()?.join(ladder);
     ladder_labels(&ladder).ok()?.iter().any(|other| other == label).then(|| ladder.join(label))
 }

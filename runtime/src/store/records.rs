@@ -1,12 +1,12 @@
 //! What qconv leaves under its home for later runs: where its work lies, even after a kill, and the server's key.
 
 use std::fs::{self, File};
-use std::io::{self, ErrorKind, Write};
+use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
 
 use qconv_error::{Result, ensure, error};
-use qconv_format::hash_bytes;
-use qconv_format::lock::{open_for_update, try_lock};
+use qconv_format::lock::{open_for_update, remove_locked_folder, try_lock};
+use qconv_format::{busy, canonical, hash_bytes, private};
 use serde::Serialize;
 
 use super::{entries, home};
@@ -43,26 +43,21 @@ fn decode_path(bytes: Vec<u8>) -> Option<PathBuf> {
 pub(super) fn outputs() -> Vec<PathBuf> {
     let read = |record: PathBuf| {
         let path = decode_path(fs::read(record).ok()?)?;
-        path.canonicalize().ok().or_else(|| Some(path.parent()?.canonicalize().ok()?.join(path.file_name()?)))
+        canonical(&path).ok().or_else(|| Some(canonical(path.parent()?).ok()?.join(path.file_name()?)))
     };
     home().map(|home| entries(&home.join(OUTPUTS_FOLDER)).filter_map(read).collect()).unwrap_or_default()
 }
 
 /// Replaces a JSON file under the home, whole or not at all.
 pub fn save(name: &str, value: &impl Serialize) -> Result<()> {
-    let path = home()?.join(name);
-    let folder = path.parent().unwrap_or(&path);
-    fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(&serde_json::to_vec(value)?)?;
-    Ok(file.persist(&path).map(drop)?)
+    Ok(private::replace(&home()?.join(name), &serde_json::to_vec(value)?)?)
 }
 
 /// An empty folder for the files that a publish adds. It goes when this is dropped, or with the next like publish.
 pub struct Scratch {
     root: PathBuf,
     pub folder: PathBuf,
-    _lock: File,
+    lock: Option<File>,
 }
 
 impl Scratch {
@@ -77,25 +72,25 @@ impl Scratch {
             lock.ok_or_else(|| error!("another qconv is publishing to `{target}`", hint = "wait for it to finish"))?;
         let folder = root.join("files");
         if folder.exists() {
-            fs::remove_dir_all(&folder).map_err(failed)?;
+            busy::remove_dir_all(&folder).map_err(failed)?;
         }
         fs::create_dir(&folder).map_err(failed)?;
-        Ok(Self { root, folder, _lock: lock })
+        Ok(Self { root, folder, lock: Some(lock) })
     }
 }
 
 impl Drop for Scratch {
     fn drop(&mut self) {
         // `qconv list` shows whatever stays.
-        let _ = fs::remove_dir_all(&self.root);
+        let _ = busy::remove_dir_all(&self.folder);
+        let _ = remove_locked_folder(&self.root, self.lock.take());
     }
 }
 
 /// The key of a server that was given none, and its file. It is the same at every start, so that clients keep working.
 pub fn kept_api_key() -> Result<(String, PathBuf)> {
-    let home = home()?;
-    let path = home.join("api-key");
-    let made = if path.exists() { Ok(()) } else { make_api_key(&home, &path) };
+    let path = home()?.join("api-key");
+    let made = if path.exists() { Ok(()) } else { make_api_key(&path) };
     let shown = path.display();
     let hint = "give --api-key, or set QCONV_HOME to a folder of yours";
     let text = made.and_then(|()| fs::read_to_string(&path));
@@ -109,16 +104,11 @@ pub fn kept_api_key() -> Result<(String, PathBuf)> {
     Ok((key, path))
 }
 
-fn make_api_key(folder: &Path, path: &Path) -> io::Result<()> {
+fn make_api_key(path: &Path) -> io::Result<()> {
     let mut secret = [0; 24];
     getrandom::fill(&mut secret).map_err(|error| io::Error::other(error.to_string()))?;
-    fs::create_dir_all(folder)?;
-    // A temporary file has mode 0600 from the start.
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    writeln!(file, "sk-{}", hex::encode(secret))?;
-    file.as_file().sync_all()?;
-    match file.persist_noclobber(path) {
-        Err(failure) if failure.error.kind() != ErrorKind::AlreadyExists => Err(failure.error),
+    match private::write_new(path, format!("sk-{}\n", hex::encode(secret)).as_bytes()) {
+        Err(error) if error.kind() != ErrorKind::AlreadyExists => Err(error),
         // Two servers that start together share the first one's key.
         _ => Ok(()),
     }

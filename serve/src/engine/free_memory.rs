@@ -41,7 +41,7 @@ impl FreeMemory {
     pub fn now() -> Option<Self> {
         let mut system = System::new().ok()?;
         system.refresh_memory();
-        let limit = cgroup_room(Path::new("/"));
+        let limit = room_under_limit();
         let available = system.available_memory();
         // On macOS that includes other programs' pages, which would have to be compressed or swapped out.
         let unused = match cfg!(target_os = "macos") {
@@ -53,7 +53,23 @@ impl FreeMemory {
     }
 }
 
+#[cfg(unix)]
+fn room_under_limit() -> u64 {
+    cgroup_room(Path::new("/"))
+}
+
+/// What is left of the commit limit. Windows counts memory against it when it is allocated and not when it is first
+/// used, so it may refuse a cache of keys and values while much memory is free.
+#[cfg(windows)]
+fn room_under_limit() -> u64 {
+    use windows_sys::Win32::System::SystemInformation::{GlobalMemoryStatusEx, MEMORYSTATUSEX};
+    let mut status = MEMORYSTATUSEX { dwLength: size_of::<MEMORYSTATUSEX>() as u32, ..Default::default() };
+    // SAFETY: the structure states its own size.
+    if unsafe { GlobalMemoryStatusEx(&mut status) } != 0 { status.ullAvailPageFile } else { u64::MAX }
+}
+
 /// What the tightest of the process's control groups leaves it.
+#[cfg_attr(windows, allow(dead_code))]
 fn cgroup_room(root: &Path) -> u64 {
     let mut free = u64::MAX;
     let groups = read_to_string(root.join("proc/self/cgroup")).unwrap_or_default();

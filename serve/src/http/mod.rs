@@ -128,20 +128,31 @@ async fn failure_of(models: &Models) -> Error {
 
 fn shutdown_on_signals() -> std::io::Result<Shutdown> {
     let shutdown = Shutdown::default();
+    // On Windows each signal has a type of its own.
+    macro_rules! listen {
+        ($signal:expr, $requests:literal) => {{
+            let (mut signal, shutdown) = ($signal?, shutdown.clone());
+            tokio::spawn(async move {
+                while signal.recv().await.is_some() {
+                    (0..$requests).for_each(|_| shutdown.request());
+                }
+            });
+        }};
+    }
     #[cfg(unix)]
-    let signals = {
+    {
         use tokio::signal::unix::{SignalKind, signal};
-        [signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?]
-    };
+        listen!(signal(SignalKind::interrupt()), 1);
+        listen!(signal(SignalKind::terminate()), 1);
+    }
     #[cfg(windows)]
-    let signals = [tokio::signal::windows::ctrl_c()?];
-    for mut signal in signals {
-        let shutdown = shutdown.clone();
-        tokio::spawn(async move {
-            while signal.recv().await.is_some() {
-                shutdown.request();
-            }
-        });
+    {
+        use tokio::signal::windows::{ctrl_break, ctrl_c, ctrl_close, ctrl_shutdown};
+        listen!(ctrl_c(), 1);
+        listen!(ctrl_break(), 1);
+        // Windows ends the process about five seconds after these, so replies get no grace.
+        listen!(ctrl_close(), 2);
+        listen!(ctrl_shutdown(), 2);
     }
     Ok(shutdown)
 }

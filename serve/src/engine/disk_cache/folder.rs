@@ -11,9 +11,10 @@ use std::thread;
 use std::time::{Duration, Instant, SystemTime};
 
 use qconv_error::{Result, error};
+use qconv_format::{busy, private};
 use sha2::{Digest, Sha256};
 
-use super::access::{claim, private_file};
+use super::access::claim;
 use super::names::{Name, is_entry};
 
 const LEDGER: &str = "qconv-cache.lock";
@@ -50,7 +51,7 @@ pub(super) fn cost(bytes: usize) -> u64 {
 }
 
 fn remove(path: &Path) -> io::Result<()> {
-    fs::remove_file(path).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
+    busy::remove_file(path).or_else(|error| if error.kind() == ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
 impl CacheFolder {
@@ -124,12 +125,14 @@ impl CacheFolder {
         // First, so that a kill leaves the count too high. That only brings the next listing forward.
         ledger.write(used + needed)?;
         let partial = self.path.join(PARTIAL);
-        let written = private_file().create_new(true).open(&partial).and_then(|mut file| {
+        let written = private::open_file().create_new(true).open(&partial).and_then(|mut file| {
             file.write_all(contents)?;
             file.write_all(&digest)?;
             file.set_modified(name.used)
         });
-        written.and_then(|()| fs::rename(&partial, self.path.join(&name.file))).inspect_err(|_| drop(remove(&partial)))
+        written
+            .and_then(|()| busy::rename(&partial, self.path.join(&name.file)))
+            .inspect_err(|_| drop(remove(&partial)))
     }
 
     /// Counts the folder afresh, and holds it to a bound that may be lower than the last.
@@ -173,7 +176,7 @@ impl CacheFolder {
         if self.path.join(LEDGER).symlink_metadata().is_ok_and(|metadata| !metadata.is_file()) {
             return Err(io::Error::other(format!("`{LEDGER}` is not an ordinary file")));
         }
-        let file = private_file().read(true).create(true).open(self.path.join(LEDGER))?;
+        let file = private::open_file().read(true).create(true).open(self.path.join(LEDGER))?;
         let started = Instant::now();
         loop {
             match file.try_lock() {
