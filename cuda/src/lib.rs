@@ -11,7 +11,7 @@ mod runtime;
 use std::sync::Arc;
 
 use compile::Tuning;
-pub use compile::{Compiled, Compiler, Program};
+pub use compile::{Compiled, Compiler, Packed, Program, TARGETS};
 pub use driver::{GpuInfo, driver_version, gpus};
 use qconv_error::{Error, bail, ensure};
 use runtime::{Gpu, Tables};

@@ -31,7 +31,7 @@ pub mod store;
 mod text;
 mod writer;
 
-pub use backend::compile_kernels;
+pub use backend::KernelSet;
 pub use calibration::{PreparedText, prepare_text};
 pub use devices::{Hardware, free_host_memory};
 pub use load::{LoadedModel, load, load_opened, load_weights};

@@ -151,9 +151,9 @@ pub struct Doctor {
 
 #[derive(Args)]
 pub struct Compile {
-    /// The GPU's compute capability, such as sm_86 or 8.6
-    #[arg(value_parser = capability)]
-    pub target: u32,
+    /// The GPU's compute capability, such as sm_86 or 8.6, or `all` for those of a release
+    #[arg(value_parser = target)]
+    pub target: Target,
     /// Models whose shapes to add to the published ones
     #[arg(value_name = "MODEL")]
     pub models: Vec<String>,
@@ -163,7 +163,16 @@ pub struct Compile {
     /// A folder for QCONV_KERNELS to name [default: where this machine keeps its kernels]
     #[arg(short, long, value_name = "DIR")]
     pub output: Option<PathBuf>,
+    /// Write one compressed file, to append to qconv's executable
+    #[arg(long, value_name = "FILE", conflicts_with = "output")]
+    pub pack: Option<PathBuf>,
+    /// Replace a different file in the way
+    #[arg(long, requires = "pack")]
+    pub force: bool,
 }
+
+/// A compute capability, or `None` for all.
+type Target = Option<u32>;
 
 #[derive(Args)]
 pub struct Generate {
@@ -185,8 +194,11 @@ pub fn shape() -> impl TypedValueParser<Value = Shape> {
     one_of(Shape::ALL.map(|shape| (shape.name, shape)))
 }
 
-fn capability(text: &str) -> Result<u32, String> {
+fn target(text: &str) -> Result<Target, String> {
+    if text.trim().eq_ignore_ascii_case("all") {
+        return Ok(None);
+    }
     let digits = text.trim().to_ascii_lowercase().trim_start_matches("sm").trim_start_matches('_').replacen('.', "", 1);
     let number = digits.parse().ok().filter(|number| (60..1000).contains(number));
-    number.ok_or_else(|| "expected a compute capability from sm_60 on, such as sm_86 or 8.6".into())
+    number.map(Some).ok_or_else(|| "expected a compute capability from sm_60 on, such as sm_86 or 8.6, or all".into())
 }

@@ -6,7 +6,7 @@ use qconv_doctor::{COPY, Speed, Unit};
 use qconv_error::{Result, ensure};
 use qconv_format::size;
 use qconv_runtime::doctor::{DeviceFindings, DoctorOptions, Findings, examine};
-use qconv_runtime::{Companions, Location, compile_kernels, destination, outline};
+use qconv_runtime::{Companions, KernelSet, Location, destination, outline};
 use serde_json::json;
 
 use super::Common;
@@ -14,7 +14,7 @@ use crate::arguments::{Compile, Doctor};
 use crate::output::Table;
 use crate::own_program;
 
-pub(super) fn compile(common: &Common, Compile { target, models, only, output }: Compile) -> Result<()> {
+pub(super) fn compile(common: &Common, Compile { target, models, only, output, pack, force }: Compile) -> Result<()> {
     let mut architectures = Vec::new();
     let mut inputs = Vec::new();
     for model in models {
@@ -23,11 +23,18 @@ pub(super) fn compile(common: &Common, Compile { target, models, only, output }:
         inputs.extend(model.paths);
     }
     output.iter().try_for_each(|output| destination::check(output, &inputs, None))?;
-    let (path, programs) = compile_kernels(target, &architectures, &only, output)?;
+    pack.iter().try_for_each(|pack| destination::check(pack, &inputs, Some(force)))?;
+    let kernels = KernelSet::new(target, &architectures, &only)?;
+    let path = match pack {
+        Some(path) => kernels.write_pack(&path, force).map(|()| path)?,
+        None => kernels.write_folder(output)?,
+    };
     let path = path.to_string_lossy();
+    let programs = kernels.names();
+    let targets = Vec::from_iter(kernels.targets().iter().map(|target| format!("sm_{target}")));
     common.print(
-        json!({"path": path, "programs": programs}),
-        Table::default().add("path", &path).add("programs", format!("{} for sm_{target}", programs.len())),
+        json!({"path": path, "targets": targets, "programs": programs}),
+        Table::default().add("path", &path).add("programs", format!("{} for {}", programs.len(), targets.join(", "))),
     )
 }
 
@@ -67,6 +74,7 @@ fn failures(device: &DeviceFindings) -> impl Iterator<Item = String> {
 
 fn device_lines(device: &DeviceFindings) -> Vec<String> {
     let mut lines = Vec::from_iter(device.free_bytes.map(|bytes| format!("{} free", size(bytes as u64))));
+    lines.extend(device.built_in_kernels.as_ref().map(|target| format!("built-in kernels for {target}")));
     lines.extend(device.nvrtc.as_ref().map(|nvrtc| format!("NVRTC {nvrtc}")));
     if let all @ 1.. = device.checks.len() {
         lines.push(format!("{} of {all} checks pass", all - failures(device).count()));

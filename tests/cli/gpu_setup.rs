@@ -109,3 +109,30 @@ fn kernels_compiled_ahead_of_time_need_no_nvrtc() {
     user.run(&format!("{REPLY} --device cuda:0"));
     user.on(emulated("75:256")).refused(&format!("{REPLY} --device cuda:0"), 1, "unset QCONV_NVRTC, and run");
 }
+
+/// A release is the executable and a pack in one file, which installers copy or link to.
+#[test]
+#[ignore = "needs NVRTC"]
+fn an_executable_that_ends_with_a_pack_needs_no_nvrtc() {
+    let user = User::new().on(emulated("86:256"));
+    user.run("compile sm_86 --only rows --pack rows.pack");
+    user.refused("compile sm_86 --only experts --pack rows.pack", 1, "holds something else");
+    let script = r#"cat "$0" rows.pack >release && chmod +x release && ln -s release link"#;
+    finish(user.program("sh", "-c").args([script, env!("CARGO_BIN_EXE_qconv")]), 0);
+
+    let doctor = |gpus, checks, code| {
+        let mut command = emulated(gpus).command(user.path("link"));
+        command.args(["doctor", "--device", "cuda", "--skip-timing", "--only", checks]);
+        command
+            .env("QCONV_NVRTC", "/nowhere")
+            .env("QCONV_KERNELS", user.path("none"))
+            .env("QCONV_HOME", user.path("home"));
+        finish(&mut command, code)[0].clone()
+    };
+    let report = doctor("89:256", "row operations, 3", 0);
+    assert!(report.contains("built-in kernels for sm_86") && report.contains("1 of 1 checks pass"), "{report}");
+    let report = doctor("89:256", "q8_0: sums", 1);
+    assert!(report.contains("no usable built-in kernels `linear q8_0`"), "{report}");
+    let report = doctor("90:256", "row operations, 3", 1);
+    assert!(report.contains("the kernels for sm_90 need NVRTC"), "{report}");
+}

@@ -59,7 +59,11 @@ impl Gpu {
     }
 
     pub(super) fn loaded(&self, kernel: Kernel) -> Result<Function, Error> {
-        self.function(kernel).map_err(|error| if error.kind.is_of_a_device() { error } else { self.lost(error) })
+        self.function(kernel).map_err(|error| match error.kind.is_of_a_device() {
+            true => error,
+            // The cause's own hint, such as how to install NVRTC, is the next move.
+            false => error.hint.into_iter().fold(self.lost(error.message), Error::with_hint),
+        })
     }
 
     pub(crate) fn always_use_graphs(&self) {

@@ -122,8 +122,9 @@ impl Modules {
         if !self.modules.contains_key(&program) {
             // The cache may have been filled by an NVRTC that is too new for this driver.
             let module = match load(self.compiler.get(program, self.capability)?) {
-                Err(error) if error.kind != Kind::OutOfMemory => {
-                    load(self.compiler.compile(program, self.capability)?)?
+                Err(refusal) if refusal.kind != Kind::OutOfMemory => {
+                    let compiled = self.compiler.compile(program, self.capability);
+                    load(compiled.map_err(|error| error.context(refusal.message))?)?
                 }
                 result => result?,
             };

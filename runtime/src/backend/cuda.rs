@@ -1,14 +1,15 @@
 //! NVIDIA GPUs.
 
 use std::any::Any;
-use std::path::PathBuf;
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
-use qconv_cuda::{Compiler, Cuda, LinkReport, Program};
+use qconv_cuda::{Compiler, Cuda, LinkReport, Packed, Program, TARGETS};
 use qconv_error::{Error, Result, ensure, error, invalid};
-use qconv_format::Architecture;
-use qconv_kernels::KvType;
+use qconv_format::{Architecture, StagedFile};
 use qconv_kernels::vision::MAX_HEAD_SIZE;
+use qconv_kernels::{AttentionShape, KvType};
 use rayon::prelude::*;
 
 use super::{Backend, BackendDevice, OpenDevice};
@@ -79,6 +80,10 @@ impl BackendDevice for Cuda {
         compiler().ok()?.describe(self.info().capability).ok()
     }
 
+    fn built_in_kernels(&self) -> Option<String> {
+        compiler().ok()?.built_in_target(self.info().capability).map(|target| format!("sm_{target}"))
+    }
+
     fn always_use_graphs(&self) {
         Cuda::always_use_graphs(self);
     }
@@ -89,27 +94,50 @@ impl BackendDevice for Cuda {
     }
 }
 
-/// Compiles ahead of time, for a GPU that need not be in this machine: what the doctor, the published shapes and the
-/// `models` in these folders need. Gives the folder that it wrote to, and the programs' names.
-pub fn compile_kernels(
-    capability: u32,
-    models: &[Architecture],
-    only: &[String],
-    output: Option<PathBuf>,
-) -> Result<(PathBuf, Vec<String>)> {
-    let mut programs = [Program::usual(), programs_of_checks()].concat();
-    programs.extend(Shape::ALL.iter().flat_map(|shape| programs_of_model(&shape.architecture(None))));
-    programs.extend(models.iter().flat_map(programs_of_model));
-    programs.iter_mut().for_each(|program| *program = program.on(capability));
-    programs.sort_by_cached_key(Program::to_string);
-    programs.dedup();
-    programs.retain(|program| is_picked(&program.to_string(), only));
-    let none = invalid!("no program has that text in its name", hint = "without --only, --json lists them");
-    ensure!(!programs.is_empty(), none);
-    let compiler = compiler()?;
-    let folder = output.unwrap_or_else(|| compiler.folder().to_owned());
-    programs.par_iter().try_for_each(|&program| compiler.export(program, capability, &folder))?;
-    Ok((folder, programs.iter().map(Program::to_string).collect()))
+/// Programs to compile ahead of time, each with the compute capability of a GPU that need not be in this machine.
+pub struct KernelSet(Vec<(u32, Program)>);
+
+impl KernelSet {
+    /// What the doctor, the published shapes and these `models` need. Without a capability, on every target.
+    pub fn new(capability: Option<u32>, models: &[Architecture], only: &[String]) -> Result<Self> {
+        let mut programs = [Program::usual(), programs_of_checks()].concat();
+        programs.extend(Shape::ALL.iter().flat_map(|shape| programs_of_model(&shape.architecture(None))));
+        programs.extend(models.iter().flat_map(programs_of_model));
+        let targets = capability.as_ref().map_or(&TARGETS[..], std::slice::from_ref);
+        let on = |&target: &u32| programs.iter().map(move |program| (target, program.on(target)));
+        let mut set = Vec::from_iter(targets.iter().flat_map(on));
+        set.sort_by_cached_key(|&(target, program)| (target, program.to_string()));
+        set.dedup();
+        set.retain(|(_, program)| is_picked(&program.to_string(), only));
+        let none = invalid!("no program has that text in its name", hint = "without --only, --json lists them");
+        ensure!(!set.is_empty(), none);
+        Ok(Self(set))
+    }
+
+    pub fn targets(&self) -> BTreeSet<u32> {
+        self.0.iter().map(|&(target, _)| target).collect()
+    }
+
+    pub fn names(&self) -> BTreeSet<String> {
+        self.0.iter().map(|(_, program)| program.to_string()).collect()
+    }
+
+    /// Gives the folder that it wrote to, which is the cache unless there is an `output`.
+    pub fn write_folder(&self, output: Option<PathBuf>) -> Result<PathBuf> {
+        let compiler = compiler()?;
+        let folder = output.unwrap_or_else(|| compiler.folder().to_owned());
+        self.0.par_iter().try_for_each(|&(target, program)| compiler.export(program, target, &folder))?;
+        Ok(folder)
+    }
+
+    pub fn write_pack(&self, path: &Path, force: bool) -> Result<()> {
+        let compiler = compiler()?;
+        let packed = self.0.par_iter().map(|&(target, program)| compiler.pack(program, target));
+        let bytes = Packed::join(&packed.collect::<Result<Vec<_>, _>>()?);
+        let mut file = StagedFile::create(path, bytes.len() as u64, force)?;
+        file.write(&bytes)?;
+        file.commit().map(drop)
+    }
 }
 
 fn programs_of_checks() -> Vec<Program> {
@@ -123,7 +151,10 @@ fn programs_of_checks() -> Vec<Program> {
 /// Those that depend on a model's shape.
 fn programs_of_model(architecture: &Architecture) -> Vec<Program> {
     let shape = architecture.attention.shape();
-    let mut programs = Vec::from(KvType::ALL.map(|kv_type| Program::attention(shape, kv_type)));
+    // In tensor parallel, a GPU may get any number of the query heads that share a KV head.
+    let shares = (1..=shape.heads / shape.kv_heads).map(|heads| AttentionShape { heads, kv_heads: 1, ..shape });
+    let attention = |share| KvType::ALL.map(|kv_type| Program::attention(share, kv_type));
+    let mut programs = Vec::from_iter(shares.flat_map(attention));
     programs.extend(architecture.delta_net.map(|delta| Program::DeltaNet { head_size: delta.head_size }));
     let vision_head = architecture.vision.map(|tower| tower.width / tower.heads).filter(|&size| size <= MAX_HEAD_SIZE);
     programs.extend(vision_head.map(|head_size| Program::VisionAttention { head_size }));

@@ -5,7 +5,7 @@ mod cuda;
 use std::any::Any;
 use std::sync::Arc;
 
-pub use cuda::compile_kernels;
+pub use cuda::KernelSet;
 use qconv_error::{Error, Result};
 use qconv_kernels::{Cpu, Device};
 
@@ -55,6 +55,11 @@ pub trait BackendDevice: Device + Any {
 
     /// Describes what compiles its kernels at run time.
     fn compiler(&self) -> Option<String> {
+        None
+    }
+
+    /// The target of the kernels that came with the executable, if they serve it.
+    fn built_in_kernels(&self) -> Option<String> {
         None
     }
 

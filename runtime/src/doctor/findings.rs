@@ -30,6 +30,7 @@ pub struct Findings {
 pub struct DeviceFindings {
     pub name: String,
     pub free_bytes: Option<usize>,
+    pub built_in_kernels: Option<String>,
     pub nvrtc: Option<String>,
     pub checks: Vec<Checked>,
     /// Those that the checks ran inside graphs, by what the driver loaded them from.

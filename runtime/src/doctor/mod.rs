@@ -62,8 +62,13 @@ pub fn examine(hardware: &Hardware, options: &DoctorOptions, observer: &dyn Obse
     }
     // Every device is closed before a worker opens one, since a GPU may take one process at a time.
     let close = |device: OpenDevice| {
-        let free_bytes = device.memory().map(|memory| memory.free);
-        let found = DeviceFindings { name: device.name(), free_bytes, nvrtc: device.compiler(), ..Default::default() };
+        let found = DeviceFindings {
+            name: device.name(),
+            free_bytes: device.memory().map(|memory| memory.free),
+            built_in_kernels: device.built_in_kernels(),
+            nvrtc: device.compiler(),
+            ..Default::default()
+        };
         (device.id(), checks(&*device), found)
     };
     for (id, mut checks, mut device) in Vec::from_iter(devices.into_iter().map(close)) {
