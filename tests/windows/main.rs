@@ -1,6 +1,7 @@
 //! The Windows binary under Wine. `tests/windows/run` sets that up.
 #![cfg(target_os = "linux")]
 
+#[expect(dead_code, reason = "the tests of the command line use the rest")]
 #[path = "../cli/server.rs"]
 mod server;
 mod under_wine;

@@ -2,17 +2,25 @@
 
 use qconv_error::{Result, bail, error};
 use qconv_format::{Family, Splitting, TensorSource};
-use serde_json::Value;
-use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
+use serde_json::{Value, json};
+use tokenizers::AddedToken;
 
 use super::{named_token, read_json};
+
+/// `tokenizers` comes with this parser compiled. Its other ways in are generic, and would compile it all again here.
+pub(super) fn parse(file: &[u8]) -> tokenizers::Result<tokenizers::Tokenizer> {
+    str::from_utf8(file)?.parse()
+}
 
 pub(super) fn prescribe_splitting(tokenizer: &mut tokenizers::Tokenizer, family: Family, config: &Value) -> Result<()> {
     let in_file = serde_json::to_value(tokenizer.get_pre_tokenizer())?;
     let Some(splitting) = Splitting::prescribed(family, config, &in_file) else { return Ok(()) };
-    let pre_tokenizer: PreTokenizerWrapper = serde_json::from_value(splitting.pre_tokenizer)?;
-    let normalizer: NormalizerWrapper = serde_json::from_value(splitting.normalizer)?;
-    let changed = tokenizer.with_pre_tokenizer(Some(pre_tokenizer)).with_normalizer(Some(normalizer));
+    let model = json!({"type": "BPE", "vocab": {}, "merges": []});
+    let file = json!({"normalizer": splitting.normalizer, "pre_tokenizer": splitting.pre_tokenizer, "model": model});
+    let stages =
+        parse(file.to_string().as_bytes()).map_err(|error| error!("cannot split text as Qwen does: {error}"))?;
+    tokenizer.with_pre_tokenizer(stages.get_pre_tokenizer().cloned());
+    let changed = tokenizer.with_normalizer(stages.get_normalizer().cloned());
     Ok(changed.map(drop).map_err(|error| error!("cannot normalize the tokens of `tokenizer.json`: {error}"))?)
 }
 

@@ -10,7 +10,7 @@ use tokenizers::{
 };
 
 use super::pieces::pieces;
-use super::settings::{add_configured_tokens, leading_token, prescribe_splitting, stop_tokens};
+use super::settings::{add_configured_tokens, leading_token, parse, prescribe_splitting, stop_tokens};
 use super::{read_json, vocabulary};
 
 /// Stands for the text before a piece, so that the piece does not get the space that SentencePiece puts at a start.
@@ -51,7 +51,7 @@ impl Tokenizer {
                 hint = "copy that file from its base model into the checkpoint's folder"
             )
         })?;
-        let mut inner = tokenizers::Tokenizer::from_bytes(file).map_err(|error| {
+        let mut inner = parse(&file).map_err(|error| {
             error!("the model's `tokenizer.json` cannot be read: {error}", hint = "download the model again")
         })?;
         let config = read_json(source, "tokenizer_config.json")?;

@@ -39,7 +39,7 @@ pub struct FreeMemory {
 impl FreeMemory {
     /// `None` on a system that does not say.
     pub fn now() -> Option<Self> {
-        let mut system = System::new().ok()?;
+        let mut system = System::new();
         system.refresh_memory();
         let limit = room_under_limit();
         let available = system.available_memory();

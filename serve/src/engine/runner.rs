@@ -75,7 +75,7 @@ impl Runner {
         let guesses = self.draft(&mut batch)?;
         let states = self.forward(&batch, guesses.as_ref())?;
         let mut first = 0;
-        for entry in &mut batch {
+        for entry in batch.iter_mut() {
             scoring::score(&self.model, entry.sequence, &states, first, entry.rows)?;
             first += entry.len();
         }

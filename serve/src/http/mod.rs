@@ -63,11 +63,15 @@ impl Shutdown {
 
 /// Answers requests until it is told to stop, then lets running replies finish. Blocks.
 pub fn serve(models: impl Into<Models>, listener: TcpListener, options: ServerOptions) -> Result<()> {
+    serve_models(Arc::new(models.into()), listener, options)
+}
+
+/// Not generic, so that the server is compiled here, and not again in each caller.
+fn serve_models(models: Arc<Models>, listener: TcpListener, options: ServerOptions) -> Result<()> {
     // One thread moves all the bytes, which leaves the cores to the engine.
     let mut builder = tokio::runtime::Builder::new_current_thread();
     builder.max_blocking_threads(PREPARING_THREADS).thread_keep_alive(PREPARING_IDLE_TIME);
     let runtime = builder.enable_all().build()?;
-    let models = Arc::new(models.into());
     let result = runtime.block_on(run(models.clone(), listener, options));
     runtime.shutdown_timeout(FLUSH_TIME);
     models.unload_all();
