@@ -145,11 +145,17 @@ impl RepoCache {
             return self.replace(&entry, |path| symlink(&target, path));
         }
         self.note_hash(commit, file)?;
-        self.replace(&entry, |path| {
-            // A blob may itself be a relative link, into Python's shared store.
-            let copy = copy.canonicalize()?;
-            fs::hard_link(&copy, path).or_else(|_| fs::copy(&copy, path).map(drop))
-        })
+        // A blob may itself be a relative link, into Python's shared store.
+        self.replace(&entry, |path| fs::hard_link(copy.canonicalize()?, path))
+    }
+
+    /// [`link`](Self::link) for a disk without hard links, such as exFAT. It needs the file's [lock](Self::try_lock).
+    pub(crate) fn duplicate(&self, commit: &str, file: &HubFile, copy: &Path) -> Result<()> {
+        // Were this interrupted, the next pull would take the rest for a download's beginning.
+        let partial = self.partial_blob(file);
+        let copied = create_parent(&partial).and_then(|()| fs::copy(copy, &partial));
+        copied.map_err(|error| disk_error("write", &partial, &error))?;
+        self.keep_download(commit, file)
     }
 
     /// Gives a download that has passed its hash its name in the snapshot.

@@ -94,6 +94,21 @@ fn a_quant_pulls_only_its_own_files_which_then_run_offline() {
 }
 
 #[test]
+fn without_links_a_damaged_file_of_an_earlier_commit_does_not_get_into_a_new_one() {
+    let (hub, mut user) = hub_and_user();
+    user.variables.push(("HF_HUB_DISABLE_SYMLINKS", "1".into()));
+    let whole = fs::read(user.path("files/tiny-Q8_0.gguf")).unwrap();
+    // Several commits, as the order in which a folder lists them is the file system's.
+    for commit in 0..4 {
+        hub.add_repo("test/gguf", [(FILE, whole.clone()), ("README.md", vec![commit])]);
+        let pulled = user.json("pull test/gguf:UD-Q8_K_XL");
+        let path = pulled["path"].as_str().unwrap();
+        assert!(fs::read(path).unwrap() == whole, "commit {commit}");
+        user.edit(path, |bytes| *bytes.last_mut().unwrap() ^= 1);
+    }
+}
+
+#[test]
 fn a_broken_download_goes_on_where_it_stopped() {
     let (hub, user) = hub_and_user();
     // The first request is for the header, which ends before the cut.

@@ -38,17 +38,18 @@ pub(super) struct Download<'a> {
 impl Download<'_> {
     /// On success the snapshot has the file, with the hub's hash.
     pub(super) fn run(&self) -> Result<()> {
+        let Self { cache, pin, file, .. } = self;
         // Reading takes no lock, so a complete cache may be read-only.
-        if self.use_cached()? {
+        if self.intact_copy()?.is_some_and(|copy| cache.link(&pin.commit, file, &copy).is_ok()) {
             return Ok(());
         }
         let _lock = self.lock()?;
-        if self.use_cached()? {
-            return Ok(());
+        if let Some(copy) = self.intact_copy()? {
+            return cache.link(&pin.commit, file, &copy).or_else(|_| cache.duplicate(&pin.commit, file, &copy));
         }
         self.discard_damaged()?;
         self.download()?;
-        self.cache.keep_download(&self.pin.commit, self.file)
+        cache.keep_download(&pin.commit, file)
     }
 
     fn report(&self, stage: Stage, bytes: u64) {
@@ -59,19 +60,19 @@ impl Download<'_> {
         self.cache.snapshot(&self.pin.commit).join(&self.file.name)
     }
 
-    fn use_cached(&self) -> Result<bool> {
+    fn intact_copy(&self) -> Result<Option<PathBuf>> {
         let entry = self.entry();
         if !entry.is_symlink() && self.is_intact(&entry)? {
             // Python notes no hash. Only an offline pull needs one, and the cache may be read-only.
             let _ = self.cache.note_hash(&self.pin.commit, self.file);
-            return Ok(true);
+            return Ok(Some(entry));
         }
-        for copy in self.cache.copies(self.file).iter().filter(|&copy| *copy != entry) {
-            if self.is_intact(copy)? {
-                return self.cache.link(&self.pin.commit, self.file, copy).map(|()| true);
+        for copy in self.cache.copies(self.file).into_iter().filter(|copy| *copy != entry) {
+            if self.is_intact(&copy)? {
+                return Ok(Some(copy));
             }
         }
-        Ok(false)
+        Ok(None)
     }
 
     fn is_intact(&self, path: &Path) -> Result<bool> {

@@ -131,7 +131,9 @@ impl Online<'_> {
             Some((cache.copies(&file).into_iter().next()?, file))
         };
         for model in labels_among(names()).into_iter().map(of_size).chain(ggufs.models().map(of_gguf)) {
-            let files: Vec<_> = model.iter().map(cached).collect::<Option<_>>().unwrap_or_default();
+            // The copies are not checked, so they must not replace what this pull has just checked.
+            let lacking = model.iter().filter(|name| !cache.snapshot(&listing.pin.commit).join(name).exists());
+            let files: Vec<_> = lacking.map(cached).collect::<Option<_>>().unwrap_or_default();
             // The model that was asked for does not depend on these.
             let _ = files.iter().try_for_each(|(copy, file)| cache.link(&listing.pin.commit, file, copy));
         }
