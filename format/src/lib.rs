@@ -35,7 +35,7 @@ pub use manifest::{
     VISION_FROM,
 };
 pub use output::{Outcome, PARTIAL_SUFFIX, StagedFile, partial_path};
-pub use paths::{canonical, canonical_or_absolute, is_file_name, is_spelled_as_a_path};
+pub use paths::{canonical, canonical_or_absolute, is_file_name, is_spelled_as_a_path, open_running_program};
 pub use quality::{Damage, LongContext, Quality, SectionError};
 pub use room::{Free, bytes_in, free_bytes, size};
 pub use signing::{MAX_KEY_BYTES, PrivateKey, PublicKey, check_signature, check_signed_files, holds_private_key};

@@ -1,5 +1,6 @@
 //! Paths and names, also by Windows' rules. Those are plain text, so they are tested on every system.
 
+use std::fs::File;
 use std::io;
 use std::path::{Path, PathBuf};
 
@@ -14,6 +15,12 @@ pub fn canonical(path: &Path) -> io::Result<PathBuf> {
 /// [`canonical`] if it exists, and else only absolute.
 pub fn canonical_or_absolute(path: &Path) -> io::Result<PathBuf> {
     canonical(path).or_else(|_| std::path::absolute(path))
+}
+
+/// Linux's link leads to it even after an upgrade has replaced its file.
+pub fn open_running_program() -> io::Result<File> {
+    let linked = cfg!(target_os = "linux").then(|| File::open("/proc/self/exe").ok()).flatten();
+    linked.map_or_else(|| File::open(std::env::current_exe()?), Ok)
 }
 
 /// `None` unless it has the prefix, and means the same without.

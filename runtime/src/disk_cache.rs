@@ -1,11 +1,10 @@
 //! The folder that `--prompt-cache-dir` names, and what tells one model's files in it from another's.
 
-use std::fs::File;
 use std::io;
 use std::sync::OnceLock;
 
 use qconv_error::{Context, Result, ensure, invalid};
-use qconv_format::{PROCESSOR_FILES, hash_bytes, hash_reader};
+use qconv_format::{PROCESSOR_FILES, hash_bytes, hash_reader, open_running_program};
 use qconv_serve::engine::{CacheFolder, DiskCacheConfig};
 
 use crate::observer::Observer;
@@ -42,9 +41,6 @@ fn program_hash() -> io::Result<&'static str> {
     if let Some(hash) = HASH.get() {
         return Ok(hash);
     }
-    // Linux's link leads to the running program even after an upgrade has replaced the file.
-    let running = cfg!(target_os = "linux").then(|| File::open("/proc/self/exe").ok()).flatten();
-    let program = running.map_or_else(|| File::open(std::env::current_exe()?), Ok)?;
-    let hash = hash_reader(program, |_| {})?;
+    let hash = hash_reader(open_running_program()?, |_| {})?;
     Ok(HASH.get_or_init(|| hash))
 }

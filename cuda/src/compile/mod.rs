@@ -102,17 +102,22 @@ impl Compiler {
 
     /// From the cache or the built-in kernels, which need no NVRTC, or else compiled now.
     pub fn get(&self, program: Program, capability: u32) -> Result<Compiled, Error> {
-        let built_in = || self.built_in.as_ref()?.get(&self.file_name(program, built_in_target(capability)));
-        let ready = cache::read(&self.cache.join(self.file_name(program, capability))).or_else(built_in);
-        ready.map_or_else(|| self.compile(program, capability), Ok)
+        let cached = cache::read(&self.cache.join(self.file_name(program, capability)));
+        cached.map_or_else(|| self.get_uncached(program, capability), Ok)
+    }
+
+    pub(crate) fn get_uncached(&self, program: Program, capability: u32) -> Result<Compiled, Error> {
+        let name = self.file_name(program, built_in_target(capability));
+        self.built_in.as_ref().and_then(|pack| pack.get(&name)).map_or_else(|| self.compile(program, capability), Ok)
     }
 
     /// Prepares a program for a release, whose cubins must load on the oldest drivers that know their GPU.
     pub fn pack(&self, program: Program, capability: u32) -> Result<Packed, Error> {
         let target = built_in_target(capability);
         let compiled = self.get(program, target)?;
+        let is_for_target = !compiled.cubin.is_empty() && compiled.ptx.contains(&format!(".target sm_{target}\n"));
         ensure!(
-            compiled.ptx.contains(", release 12.") && compiled.ptx.contains(&format!(".target sm_{target}\n")),
+            is_for_target && compiled.ptx.contains(", release 12."),
             "the kernels `{program}` are not from an NVRTC 12 that knows sm_{target}",
             hint = "set QCONV_NVRTC to version 12.9, and QCONV_KERNELS to an empty folder"
         );

@@ -46,9 +46,7 @@ pub(super) struct Pack {
 
 impl Pack {
     pub(super) fn of_executable() -> Option<Self> {
-        // Linux's link leads to the running program even after an upgrade has replaced its file.
-        let link = cfg!(target_os = "linux").then(|| File::open("/proc/self/exe").ok()).flatten();
-        Self::ending(link.or_else(|| File::open(std::env::current_exe().ok()?).ok())?)
+        Self::ending(qconv_format::open_running_program().ok()?)
     }
 
     /// The pack at the end of a file, if there is one.

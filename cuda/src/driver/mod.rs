@@ -19,6 +19,8 @@ pub struct GpuInfo {
     pub capability: u32,
     pub total_bytes: usize,
     pub(crate) multiprocessors: usize,
+    /// Whether it shares the host's memory.
+    pub(crate) is_integrated: bool,
     pub(crate) device: sys::CUdevice,
 }
 
@@ -89,7 +91,9 @@ fn describe(index: i32) -> Result<GpuInfo, Refusal> {
     let minor = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?;
     let multiprocessors = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as usize;
     let name = CStr::from_bytes_until_nul(&name).map_or_else(|_| String::new(), |name| name.to_string_lossy().into());
-    Ok(GpuInfo { index: index as usize, name, capability: 10 * major + minor, total_bytes, multiprocessors, device })
+    let is_integrated = attribute(CUdevice_attribute::CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
+    let capability = 10 * major + minor;
+    Ok(GpuInfo { index: index as usize, name, capability, total_bytes, multiprocessors, is_integrated, device })
 }
 
 #[cfg(test)]

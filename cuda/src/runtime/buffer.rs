@@ -178,7 +178,8 @@ impl Gpu {
         let mut address = 0;
         let free = self.free_retired(&mut self.queue()).and_then(|()| self.context.free_bytes());
         // On Windows and in WSL the driver would not refuse, but page to the host's memory, which is far slower.
-        if needed > free.map_err(|refusal| self.lost(refusal))? {
+        // An integrated GPU's figure leaves out the page cache, which the system gives up when asked.
+        if needed > free.map_err(|refusal| self.lost(refusal))? && !self.info.is_integrated {
             return Err(self.full(needed, purpose));
         }
         match call!(cuMemAlloc_v2(&mut address, needed)) {

@@ -123,7 +123,7 @@ impl Modules {
             // The cache may have been filled by an NVRTC that is too new for this driver.
             let module = match load(self.compiler.get(program, self.capability)?) {
                 Err(refusal) if refusal.kind != Kind::OutOfMemory => {
-                    let compiled = self.compiler.compile(program, self.capability);
+                    let compiled = self.compiler.get_uncached(program, self.capability);
                     load(compiled.map_err(|error| error.context(refusal.message))?)?
                 }
                 result => result?,

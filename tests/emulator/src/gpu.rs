@@ -44,6 +44,7 @@ impl Gpu {
             16 => Some(132), // multiprocessors, as on an H100
             75 => Some(self.capability / 10),
             76 => Some(self.capability % 10),
+            18 => Some(0),  // integrated
             115 => Some(0), // memory pools
             _ => None,
         }
