@@ -74,7 +74,7 @@ impl Shelf {
     fn put_back(&mut self, buffer: Buffer) {
         let size = buffer.layout.size();
         let stack = self.stacks.get_mut(&(size, buffer.layout.align()));
-        let Some(stack) = stack.filter(|stack| stack.lent > 0 && size <= SHELF_BYTES) else { return };
+        let Some(stack) = stack.filter(|stack| stack.lent > 0 && size <= SHELF_BYTES / 2) else { return };
         stack.lent -= 1;
         stack.idle.push(buffer);
         self.bytes += size;
@@ -289,7 +289,7 @@ mod tests {
         let mut shelf = Shelf::default();
         shelf.lend(|| drop(Recycled::<u8>::with_capacity(64)));
         shelf.lend(|| (0..9).for_each(|_| drop(Recycled::from(vec![0_u8; 64]))));
-        shelf.lend(|| drop(Recycled::<u8>::with_capacity(SHELF_BYTES + 1)));
+        shelf.lend(|| drop(Recycled::<u8>::with_capacity(SHELF_BYTES / 2 + 1)));
         assert_eq!(shelf.bytes, 64);
         shelf.lend(|| drop([(); 5].map(|()| Recycled::<u8>::with_capacity(SHELF_BYTES / 4))));
         assert_eq!(shelf.bytes, SHELF_BYTES / 4);

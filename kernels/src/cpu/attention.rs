@@ -174,9 +174,10 @@ fn plan<'a>(shape: AttentionShape, spans: &[Span<'a>], threads: usize) -> (Recyc
     for whole in wholes {
         // In a prefill the tasks are many, and merging their results would cost more than it saves.
         let is_decoding = whole.rows.len() <= 1 + MAX_TENTATIVE;
-        let holds_up = is_decoding && work(&whole) > backlog.share() && backlog.left() / KV_BLOCK <= WORKSPACE;
+        let holds_up = is_decoding && work(&whole) > backlog.share();
+        let partials_fit = backlog.left() / KV_BLOCK <= WORKSPACE;
         backlog.hand_out(work(&whole));
-        if whole.kv_blocks.len() == 1 || !(are_few || holds_up) {
+        if whole.kv_blocks.len() == 1 || !(partials_fit && (are_few || holds_up)) {
             tasks.push(whole);
             continue;
         }
@@ -431,5 +432,7 @@ mod tests {
         assert_eq!(longest(&[span(30_000, 240)]), Some(30_240_usize.div_ceil(KV_BLOCK)));
         let (tasks, partials) = plan(shape, &[span(100_000, 9); 8], 4);
         assert!(tasks[0].partial.is_none() && (1..=WORKSPACE / 1024).contains(&partials), "{partials}");
+        let partials = plan(shape, &[span(250_000, 240)], 64).1;
+        assert!((1..=WORKSPACE / 1024).contains(&partials), "{partials}");
     }
 }

@@ -24,7 +24,7 @@ impl Inference for Cpu {
     }
 
     fn numerics(&self) -> String {
-        format!("cpu {}", self.instruction_set())
+        format!("cpu {} {}", std::env::consts::ARCH, if self.has_fma() { "fused" } else { "unfused" })
     }
 
     fn cache_copies(&self) -> Option<&dyn CacheCopies> {

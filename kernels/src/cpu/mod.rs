@@ -61,7 +61,7 @@ impl Cpu {
     }
 
     /// Whether it rounds a multiply-add once. Devices that agree in this give the same bits.
-    pub fn has_fma(&self) -> bool {
+    fn has_fma(&self) -> bool {
         self.isa.has_fma()
     }
 }

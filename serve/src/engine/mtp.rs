@@ -115,8 +115,7 @@ impl MtpDrafter<'_> {
         loop {
             let logits = self.logits(&states, &columns);
             let width = logits.columns();
-            let download = |logits| self.model.device().download(&logits).map(Recycled::from);
-            let mut logits = logits.into_host().or_else(download)?;
+            let [mut logits] = self.model.take([Some(logits)])?;
             for (row, ((state_row, entry), logits)) in active.iter_mut().zip(logits.chunks_mut(width)).enumerate() {
                 let Sequence { tokens, output, computed, .. } = &*entry.sequence;
                 // A head that gives no numbers makes a poor guess, not a failed request.

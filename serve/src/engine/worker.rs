@@ -82,6 +82,7 @@ impl Worker {
     pub(super) fn run(mut self) {
         let mut disk_time = POLL;
         let mut shelf = Shelf::default();
+        let is_on_cpu = self.runner.model.device().memory().is_none();
         while self.receive() {
             self.retire();
             while let Some(index) = self.scheduler.make_room() {
@@ -92,7 +93,7 @@ impl Worker {
             let started = Instant::now();
             // Decoding steps repeat, and so use their buffers again. A prefill's are large, and are freed at once.
             let is_decoding = self.scheduler.decoding() == self.scheduler.running.len();
-            let has_stepped = if is_decoding { shelf.lend(|| self.step()) } else { self.step() };
+            let has_stepped = if is_decoding && is_on_cpu { shelf.lend(|| self.step()) } else { self.step() };
             let patience = if has_stepped { Duration::ZERO } else { POLL };
             disk_time = if has_stepped { started.elapsed() / DISK_SHARE } else { POLL };
             self.retire();

@@ -43,8 +43,9 @@ impl Isa {
     pub(crate) fn available() -> Vec<Self> {
         let allowed = allowed_names().unwrap_or(Self::NAMES);
         let found = [
+            // Detecting it asks Linux for larger signal stacks, which a cap should be able to avoid.
             #[cfg(target_arch = "x86_64")]
-            Amx::detect().map(Self::Amx),
+            allowed.contains(&"amx").then(Amx::detect).flatten().map(Self::Amx),
             #[cfg(target_arch = "x86_64")]
             Avx512Vnni::detect().map(Self::Avx512Vnni),
             #[cfg(target_arch = "x86_64")]

@@ -1,6 +1,6 @@
 //! Keeps the folder from other users, since keys and values give away the text that they came from.
 
-use std::fs::Metadata;
+use std::fs::DirEntry;
 use std::io;
 use std::path::Path;
 
@@ -21,10 +21,10 @@ fn close_to_others(folder: &Path, is_own_file: fn(&str) -> bool) -> io::Result<(
     if is_closed(folder)? {
         return Ok(());
     }
-    let own = folder.metadata()?;
     for entry in folder.read_dir()? {
         let entry = entry?;
-        let is_foreign = entry.metadata().is_ok_and(|metadata| !metadata.is_file() || owner(&metadata) != owner(&own));
+        let is_foreign =
+            entry.file_type().is_ok_and(|kind| !kind.is_file()) || is_anothers(&entry, folder).unwrap_or(false);
         if is_foreign || !entry.file_name().to_str().is_some_and(is_own_file) {
             return Err(io::Error::other("other users can enter it, and it holds other files"));
         }
@@ -34,12 +34,13 @@ fn close_to_others(folder: &Path, is_own_file: fn(&str) -> bool) -> io::Result<(
 }
 
 #[cfg(unix)]
-fn owner(file: &Metadata) -> Option<u32> {
-    Some(std::os::unix::fs::MetadataExt::uid(file))
+fn is_anothers(file: &DirEntry, folder: &Path) -> io::Result<bool> {
+    use std::os::unix::fs::MetadataExt;
+    Ok(file.metadata()?.uid() != folder.metadata()?.uid())
 }
 
-/// Windows leaves it out of the metadata.
+/// Closing a folder does not close the files in it, and one that may not even be asked about is not ours.
 #[cfg(windows)]
-fn owner(_: &Metadata) -> Option<u32> {
-    None
+fn is_anothers(file: &DirEntry, _: &Path) -> io::Result<bool> {
+    Ok(!is_closed(&file.path()).unwrap_or(false))
 }
