@@ -26,7 +26,7 @@ class Program:
         parser.add_argument("binary", nargs="?", type=existing, help="default: what packaging/make-binary builds")
         parser.add_argument("--kernels", type=existing, help="from `qconv compile all --pack`; default: runs that")
         arguments = parser.parse_args()
-        binary = arguments.binary or Path(run(sys.executable, ROOT / "packaging/make-binary"))
+        binary = arguments.binary or Path(run(sys.executable, "-X", "utf8", ROOT / "packaging/make-binary"))
         if (version := run(binary, "--version").split()[-1]) != package()["version"]:
             fail(f"`{binary}` is version {version}, unlike this checkout", "build it again")
         return Program(binary, (arguments.kernels or pack_kernels(binary)) if HAS_CUDA else None)

@@ -31,3 +31,13 @@ fn steps_are_timed_by_rows_and_their_bytes_follow_the_depth_and_the_type() {
     user.refused("bench --generated tiny --rows 1 --draft 2", 2, "cannot be used with");
     user.refused("bench some/model --generated tiny", 2, "cannot be used with");
 }
+
+#[test]
+fn a_variable_caps_the_instruction_set_and_an_unknown_name_is_refused() {
+    let mut user = User::new();
+    let bench = "bench --generated tiny --layers 1 --rows 1 --threads 1 --device cpu";
+    user.variables = vec![("QCONV_MAX_ISA", "Portable".into())];
+    assert_eq!(user.json(bench)["device"], "cpu (portable, 1 thread)");
+    user.variables = vec![("QCONV_MAX_ISA", "mmx".into())];
+    user.refused(bench, 2, "`mmx`, which is no instruction set");
+}
