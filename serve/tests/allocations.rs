@@ -141,7 +141,8 @@ fn a_warm_decoding_step_allocates_nothing_and_an_idle_engine_keeps_no_buffers() 
     assert_no_calls("greedy", &engine(&mixture, 0, KvType::Bf16), &mixed[2..]);
     assert_no_calls("plain steps together", &engine(&without_head, 0, KvType::Q4), &mixed);
     assert_no_calls("drafts by lookup", &engine(&without_head, 3, KvType::Q8), &mixed[2..]);
-    for (name, model, requests) in [("drafts", &dense, &mixed[..1]), ("drafts together", &mixture, &alike[..])] {
+    assert_no_calls("drafts with filters", &engine(&dense, 3, KvType::Bf16), &mixed[..1]);
+    for (name, model, requests) in [("drafts", &dense, &alike[..1]), ("drafts together", &mixture, &alike[..])] {
         let usage = assert_no_calls(name, &engine(model, 3, KvType::Bf16), requests);
         assert!(usage.accepted > 0 && usage.rejected > 0, "{name}: {usage:?}");
     }

@@ -148,7 +148,9 @@ impl Cpu {
 /// The tasks, and how many partial results they give.
 fn plan<'a>(shape: AttentionShape, spans: &[Span<'a>], threads: usize) -> (Recycled<Task<'a>>, usize) {
     let group = shape.heads / shape.kv_heads;
-    let rows_per_task = (TASK_QUERIES / group).max(1);
+    // Many threads get fewer rows each, since a long prefill's partial results would not fit.
+    let rows_per_thread = spans.iter().map(|span| span.rows).sum::<usize>() * shape.kv_heads / threads;
+    let rows_per_task = rows_per_thread.max(1 + MAX_TENTATIVE).min(TASK_QUERIES / group).max(1);
     let mut wholes = Recycled::new();
     let mut first_row = 0;
     for span in spans {
@@ -432,7 +434,8 @@ mod tests {
         assert_eq!(longest(&[span(30_000, 240)]), Some(30_240_usize.div_ceil(KV_BLOCK)));
         let (tasks, partials) = plan(shape, &[span(100_000, 9); 8], 4);
         assert!(tasks[0].partial.is_none() && (1..=WORKSPACE / 1024).contains(&partials), "{partials}");
-        let partials = plan(shape, &[span(250_000, 240)], 64).1;
+        let (tasks, partials) = plan(shape, &[span(250_000, 240)], 48);
         assert!((1..=WORKSPACE / 1024).contains(&partials), "{partials}");
+        assert_eq!(tasks.iter().filter(|task| task.kv_blocks.start == 0).count(), 48);
     }
 }
