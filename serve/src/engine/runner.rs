@@ -171,7 +171,10 @@ impl Runner {
             }
             sequence.computed += *rows + kept_drafts;
             if self.uses_mtp {
-                sequence.unread_states.extend_from_slice(&states[..(*rows + kept_drafts) * width]);
+                let unread = &mut sequence.unread_states;
+                // Room for the most that decoding leaves unread, so that no later step allocates.
+                unread.reserve(((MTP_BATCH + 1 + MAX_DRAFTS) * width).saturating_sub(unread.len()));
+                unread.extend_from_slice(&states[..(*rows + kept_drafts) * width]);
             }
             sequence.pending_images.forget_before(sequence.computed - unread_rows(&self.model, sequence));
             outcome.hits += sequence.output.usage.accepted - before.accepted;
