@@ -8,8 +8,14 @@ use std::path::{Path, PathBuf};
 ///
 /// On Windows that leaves out the prefix `\\?\`. The standard library adds it again where a path is too long without.
 pub fn canonical(path: &Path) -> io::Result<PathBuf> {
-    let real = path.canonicalize()?;
+    let real = resolve(path)?;
     Ok(real.to_str().and_then(without_verbatim_prefix).map_or(real, PathBuf::from))
+}
+
+/// Windows cannot resolve a path on some drives, such as RAM disks, and Wine cannot resolve a long one.
+pub(crate) fn resolve(path: &Path) -> io::Result<PathBuf> {
+    path.canonicalize()
+        .or_else(|error| if cfg!(windows) && path.exists() { std::path::absolute(path) } else { Err(error) })
 }
 
 /// [`canonical`] if it exists, and else only absolute.

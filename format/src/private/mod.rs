@@ -39,7 +39,7 @@ fn stage(path: &Path, bytes: &[u8]) -> io::Result<(NamedTempFile, PathBuf)> {
     let (folder, name) = path.parent().zip(path.file_name()).ok_or(io::ErrorKind::InvalidFilename)?;
     fs::create_dir_all(folder)?;
     // `tempfile` hands paths to Windows as they are, and a long one needs the prefix that this adds.
-    let folder = folder.canonicalize()?;
+    let folder = crate::paths::resolve(folder)?;
     let mut file = tempfile::Builder::new().make_in(&folder, create_secret)?;
     file.write_all(bytes)?;
     Ok((file, folder.join(name)))

@@ -6,21 +6,23 @@ use std::io;
 use std::os::windows::fs::OpenOptionsExt;
 use std::os::windows::io::{AsRawHandle, FromRawHandle, OwnedHandle};
 use std::path::Path;
-use std::ptr::{null, null_mut};
+use std::ptr::null_mut;
 
 use windows_sys::Win32::Foundation::{ERROR_INVALID_FUNCTION, ERROR_NOT_SUPPORTED, GENERIC_WRITE, LocalFree};
-use windows_sys::Win32::Security::Authorization::{GetSecurityInfo, SE_FILE_OBJECT, SetSecurityInfo};
+use windows_sys::Win32::Security::Authorization::{GetSecurityInfo, SE_FILE_OBJECT};
 use windows_sys::Win32::Security::{
     ACCESS_ALLOWED_ACE, ACL, ACL_REVISION, AddAccessAllowedAceEx, CONTAINER_INHERIT_ACE, DACL_SECURITY_INFORMATION,
-    EqualSid, GetAce, GetTokenInformation, InitializeAcl, IsWellKnownSid, OBJECT_INHERIT_ACE,
-    OWNER_SECURITY_INFORMATION, PROTECTED_DACL_SECURITY_INFORMATION, PSID, TOKEN_QUERY, TOKEN_USER, TokenUser,
-    WinBuiltinAdministratorsSid, WinCreatorOwnerRightsSid, WinCreatorOwnerSid, WinLocalSystemSid,
+    EqualSid, GetAce, GetTokenInformation, InitializeAcl, InitializeSecurityDescriptor, IsWellKnownSid,
+    OBJECT_INHERIT_ACE, OWNER_SECURITY_INFORMATION, PSID, SE_DACL_PROTECTED, SECURITY_DESCRIPTOR,
+    SetKernelObjectSecurity, SetSecurityDescriptorControl, SetSecurityDescriptorDacl, TOKEN_QUERY, TOKEN_USER,
+    TokenUser, WinBuiltinAdministratorsSid, WinCreatorOwnerRightsSid, WinCreatorOwnerSid, WinLocalSystemSid,
 };
 use windows_sys::Win32::Storage::FileSystem::{FILE_ALL_ACCESS, FILE_FLAG_BACKUP_SEMANTICS, READ_CONTROL, WRITE_DAC};
 use windows_sys::Win32::System::Threading::{GetCurrentProcess, OpenProcessToken};
 
 const ACCESS_ALLOWED: u8 = 0;
 const ACCESS_DENIED: u8 = 1;
+const DESCRIPTOR_REVISION: u32 = 1;
 
 /// Aligned room for one identity, which has at most 68 bytes, and the structure around it.
 type Buffer = [u64; 16];
@@ -78,7 +80,7 @@ pub fn is_closed(path: &Path) -> io::Result<bool> {
     }
 }
 
-/// The files in it follow. A file system without access lists, such as exFAT, takes no notice.
+/// New files in it follow. A file system without access lists, such as exFAT, takes no notice.
 pub fn close_folder(folder: &Path) -> io::Result<()> {
     admit_only_the_user(&open(folder, READ_CONTROL | WRITE_DAC)?, OBJECT_INHERIT_ACE | CONTAINER_INHERIT_ACE)
 }
@@ -101,19 +103,22 @@ fn open(path: &Path, access: u32) -> io::Result<File> {
     File::options().access_mode(access).custom_flags(FILE_FLAG_BACKUP_SEMANTICS).open(path)
 }
 
-/// Replaces the list, and stops it from inheriting its folder's.
+/// Replaces the list, and stops it from inheriting its folder's. Under Wine, `SetSecurityInfo` would inherit anyway.
 fn admit_only_the_user(file: &File, inheritance: u32) -> io::Result<()> {
     let user = User::current()?;
-    let mut buffer = Buffer::default();
-    let list = buffer.as_mut_ptr().cast::<ACL>();
-    let changed = DACL_SECURITY_INFORMATION | PROTECTED_DACL_SECURITY_INFORMATION;
+    let (mut buffer, mut descriptor) = (Buffer::default(), SECURITY_DESCRIPTOR::default());
+    let (list, descriptor) = (buffer.as_mut_ptr().cast::<ACL>(), (&raw mut descriptor).cast());
     // SAFETY: the list is given its buffer's size, the identity lives in `user`, and the handle is open.
-    let code = unsafe {
+    let outcome = unsafe {
         succeeded(InitializeAcl(list, size_of::<Buffer>() as u32, ACL_REVISION))?;
         succeeded(AddAccessAllowedAceEx(list, ACL_REVISION, inheritance, FILE_ALL_ACCESS, user.id()))?;
-        SetSecurityInfo(file.as_raw_handle(), SE_FILE_OBJECT, changed, null_mut(), null_mut(), list, null())
+        succeeded(InitializeSecurityDescriptor(descriptor, DESCRIPTOR_REVISION))?;
+        succeeded(SetSecurityDescriptorDacl(descriptor, 1, list, 0))?;
+        succeeded(SetSecurityDescriptorControl(descriptor, SE_DACL_PROTECTED, SE_DACL_PROTECTED))?;
+        succeeded(SetKernelObjectSecurity(file.as_raw_handle(), DACL_SECURITY_INFORMATION, descriptor))
     };
-    if [ERROR_NOT_SUPPORTED, ERROR_INVALID_FUNCTION].contains(&code) { Ok(()) } else { status(code) }
+    let has_no_lists = |code| [ERROR_NOT_SUPPORTED, ERROR_INVALID_FUNCTION].contains(&(code as u32));
+    outcome.or_else(|error| if error.raw_os_error().is_some_and(has_no_lists) { Ok(()) } else { Err(error) })
 }
 
 /// A `TOKEN_USER`, which points into its own buffer. A vector keeps that in place.
