@@ -146,7 +146,7 @@ impl RepoCache {
         }
         self.note_hash(commit, file)?;
         // A blob may itself be a relative link, into Python's shared store.
-        self.replace(&entry, |path| fs::hard_link(qconv_format::canonical(&copy)?, path))
+        self.replace(&entry, |path| fs::hard_link(qconv_format::canonical(copy)?, path))
     }
 
     /// [`link`](Self::link) for a disk without hard links, such as exFAT. It needs the file's [lock](Self::try_lock).
