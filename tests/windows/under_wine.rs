@@ -231,7 +231,7 @@ fn a_template_that_exhausts_the_memory_or_the_stack_fails_only_its_request() {
     let user = User::new();
     let faults = [
         // Wine 8 ends only the thread whose stack overflows, so there the time limit ends the process.
-        ("{% set ns = namespace() %}{% set ns.a = ns %}{{ ns ~ '' }}", "the model's chat template"),
+        ("{% set ns = namespace() %}{% set ns.a = ns %}{{ ns ~ '' }}", "takes more than 60 s"),
         ("{{ '{:>3000000000}'.format('x') }}", "1024 MiB of memory"),
     ];
     let branch = |(index, (source, _))| format!("{{%- if fault == {index} %}}{source}{{% endif -%}}");
